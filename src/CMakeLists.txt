@@ -26,7 +26,7 @@ foreach(isa IN LISTS narrows_isas)
 endforeach()
 
 narrows_add_op(
-  SOURCES core/check.cpp core/parallel.cpp core/tensor.cpp core/views.cpp
+  SOURCES core/check.cpp core/parallel.cpp core/sequence_check.cpp core/tensor.cpp core/views.cpp
           formats/codes.cpp formats/schemes.cpp formats/weight_layout.cpp
           cpu/dispatch.cpp device/call.cpp device/info.cpp
   CUDA cuda/runtime.cu cuda/tma.cu device/strided_copy.cu)

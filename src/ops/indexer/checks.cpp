@@ -2,67 +2,27 @@
 
 #include <bit>
 
-#include "core/check.h"
+#include "core/sequence_check.h"
 #include "core/views.h"
 #include "ops/indexer/params.h"
 
 namespace narrows {
 namespace {
 
-constexpr int64_t kLargestRatio = 128;
-constexpr int64_t kLargestPage = 1024;
-
 /// The checks of a call whose tensors all lie on the device of its first.
-class IndexerCheck : public Check {
+class IndexerCheck : public SequenceCheck {
  public:
-  IndexerCheck(std::string_view op, std::string_view name, const Tensor& first) : Check(op), device_(first.device) {
-    that(!device_.is_cuda(), name, " must be on the CPU, got ", device_, ": this operator runs on the CPU only so far");
+  IndexerCheck(std::string_view op, std::string_view name, const Tensor& first) : SequenceCheck(op, first.device) {
+    that(!first.device.is_cuda(), name, " must be on the CPU, got ", first.device,
+         ": this operator runs on the CPU only so far");
   }
-
-  void range(std::string_view name, int64_t value, int64_t low, int64_t high) const {
-    that(low <= value && value <= high, name, " must be ", low, " to ", high, ", got ", value);
-  }
-
-  void placed(std::string_view name, const Tensor& tensor, const Shape& expected) const {
-    shape(name, tensor, expected);
-    device(name, tensor, device_);
-  }
-
-  void integers(std::string_view name, const std::optional<Tensor>& tensor, const Shape& expected) const {
-    if (!tensor) return;
-    dtype(name, *tensor, {DType::kInt32});
-    placed(name, *tensor, expected);
-  }
-
-  /// The same for a last axis of any length, which it returns.
-  int64_t integer_rows(std::string_view name, const Tensor& tensor, const Shape& rows) const {  // NOLINT(*-nodiscard)
-    that(tensor.rank() == rows.rank() + 1, name, " must have the axes ", rows, " and one more, got ", tensor.shape);
-    integers(name, tensor, replace_last(rows, 0, {tensor.shape[-1]}));
-    return tensor.shape[-1];
-  }
-
-  void output(std::string_view name, const Tensor& tensor, DType type, const Shape& expected) const {
-    dtype(name, tensor, {type});
-    placed(name, tensor, expected);
-    contiguous(name, tensor);
-  }
-
- private:
-  Device device_;
 };
 
 void check_rows(const IndexerCheck& check, const Tensor& q, const IndexerLengths& lengths) {
   check.that(q.rank() == 3 || q.rank() == 4, "q must be [T, H, 128] or [B, S, H, 128], got ", q.shape);
   check.range("the number of heads in q", q.shape[-2], 1, kMostHeads);
   check.range("compress_ratio", lengths.compress_ratio, 1, kLargestRatio);
-  check.that(lengths.cu_seqlens_q.has_value() == (q.rank() == 3), "cu_seqlens_q must be given if and only if q is ",
-             "packed as [T, H, 128], got q of shape ", q.shape);
-  if (lengths.cu_seqlens_q) {
-    const int64_t starts = check.integer_rows("cu_seqlens_q", *lengths.cu_seqlens_q, {});
-    check.that(starts >= 1, "cu_seqlens_q must have B + 1 entries, got none");
-  }
-  check.integers("seq_lens", lengths.seq_lens, {count_sequences(q, lengths)});
-  check.integers("q_lens", lengths.q_lens, {count_sequences(q, lengths)});
+  check.lengths(q, lengths.cu_seqlens_q, lengths.q_lens, lengths.seq_lens);
 }
 
 CodeType code_type(const Tensor& q, const Tensor& q_scale) {
@@ -82,28 +42,12 @@ void check_scale(const IndexerCheck& check, std::string_view name, const Tensor&
   }
 }
 
-void check_pages(const IndexerCheck& check, const IndexerArguments& a, const Tensor& block_table) {
-  check.that(!a.cu_seqlens_k, "block_table and cu_seqlens_k cannot both be given");
-  check.that(a.lengths.seq_lens.has_value(), "seq_lens must be given with block_table");
-  check.integer_rows("block_table", block_table, {count_sequences(a.q, a.lengths)});
-  check.that(a.k.rank() == 3, "k must be [blocks, P, 128] with block_table, got ", a.k.shape);
-  check.range("the page size of k", a.k.shape[1], 1, kLargestPage);
-  check.that(has_dense_blocks(a.k), "k must have contiguous pages, got strides ", a.k.strides);
-  check.that(has_dense_blocks(a.k_scale), "k_scale must have contiguous pages, got strides ", a.k_scale.strides);
-}
-
 void check_keys(const IndexerCheck& check, const IndexerArguments& a) {
-  const int64_t sequences = count_sequences(a.q, a.lengths);
+  check.key_layout({"k", a.k, "block_table", a.block_table, "cu_seqlens_k", a.cu_seqlens_k}, a.q,
+                   count_sequences(a.q, a.lengths));
   if (a.block_table) {
-    check_pages(check, a, *a.block_table);
-  } else if (a.cu_seqlens_k) {
-    check.that(a.q.rank() == 3, "cu_seqlens_k needs packed queries, got q of shape ", a.q.shape);
-    check.integers("cu_seqlens_k", a.cu_seqlens_k, {sequences + 1});
-    check.that(a.k.rank() == 2, "k must be [keys, 128] with cu_seqlens_k, got ", a.k.shape);
-  } else {
-    check.that(a.q.rank() == 4, "block_table or cu_seqlens_k must be given with packed queries");
-    check.that(a.k.rank() == 3 && a.k.shape[0] == sequences, "k must be [B, Sk, 128] with B = ", sequences, ", got ",
-               a.k.shape);
+    check.that(a.lengths.seq_lens.has_value(), "seq_lens must be given with block_table");
+    check.that(has_dense_blocks(a.k_scale), "k_scale must have contiguous pages, got strides ", a.k_scale.strides);
   }
   check.dtype("k", a.k, {a.q.dtype});
   check.placed("k", a.k, replace_last(a.k.shape, 1, {a.q.shape[-1]}));
@@ -133,24 +77,18 @@ void check_selection(const IndexerCheck& check, const IndexerArguments& a, const
 }
 
 void check_storage(const IndexerCheck& check, std::string_view name, const Tensor& storage, const Tensor& q) {
-  check.output(name, storage, DType::kUInt8, {indexer_plan_bytes(q.shape)});
-  check.that(is_aligned(storage.data, 16), name, " must start at a multiple of 16 bytes");
+  check.plan_storage(name, storage, indexer_plan_bytes(q.shape));
 }
 
 void check_plan(const IndexerCheck& check, const IndexerArguments& a, const IndexerPlan& plan) {
-  const auto same = [&](std::string_view what, const auto& planned, const auto& called) {
-    check.that(planned == called, std::boolalpha, "plan was made for ", what, planned, ", but the call has ", called);
-  };
-  same("rows and heads ", plan.query_axes, replace_last(a.q.shape, 1));
-  same("B = ", plan.sequences, count_sequences(a.q, a.lengths));
-  same("causal = ", plan.causal, a.lengths.causal);
-  same("compress_ratio = ", plan.compress_ratio, a.lengths.compress_ratio);
+  check.planned("rows and heads ", plan.query_axes, replace_last(a.q.shape, 1));
+  check.planned("B = ", plan.sequences, count_sequences(a.q, a.lengths));
+  check.planned("causal = ", plan.causal, a.lengths.causal);
+  check.planned("compress_ratio = ", plan.compress_ratio, a.lengths.compress_ratio);
   check_storage(check, "plan", plan.storage, a.q);
 }
 
 }  // namespace
-
-bool has_dense_blocks(const Tensor& tensor) { return tensor.numel() <= 1 || is_contiguous(select(tensor, 0)); }
 
 CodeType check_indexer_topk(const IndexerArguments& arguments, const IndexerResult& out) {
   const Tensor& q = arguments.q;

@@ -1,6 +1,7 @@
 // The validation of the indexer's arguments. Each function throws std::invalid_argument for a bad one.
 #pragma once
 
+#include "core/sequence_check.h"
 #include "narrows/indexer.h"
 #include "narrows/quantize.h"
 
@@ -13,10 +14,7 @@ void check_prepare_indices(const Tensor& indices, const Tensor& positions, const
 
 /// B, for checked arguments.
 inline int64_t count_sequences(const Tensor& q, const IndexerLengths& lengths) {
-  return lengths.cu_seqlens_q ? lengths.cu_seqlens_q->shape[0] - 1 : q.shape[0];
+  return count_sequences(q, lengths.cu_seqlens_q);
 }
-
-/// Whether each index of the first axis is contiguous.
-bool has_dense_blocks(const Tensor& tensor);
 
 }  // namespace narrows

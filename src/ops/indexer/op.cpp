@@ -1,33 +1,11 @@
-#include <forward_list>
-
 #include "core/check.h"
 #include "core/views.h"
+#include "device/inputs.h"
 #include "ops/indexer/checks.h"
 #include "ops/indexer/kernels.h"
 
 namespace narrows {
 namespace {
-
-/// Hands out the addresses of contiguous arguments, and owns the copies that this takes.
-class Inputs {
- public:
-  explicit Inputs(const DeviceCall& call) : call_(call) {}
-
-  const Tensor& keep(const Tensor& tensor) {
-    return is_contiguous(tensor) ? tensor : copies_.emplace_front(call_.contiguous(tensor));
-  }
-
-  /// Leaves the first axis its stride if it can.
-  const Tensor& keep_blocks(const Tensor& tensor) { return has_dense_blocks(tensor) ? tensor : keep(tensor); }
-
-  const int32_t* integers(const std::optional<Tensor>& tensor) {
-    return tensor ? static_cast<const int32_t*>(keep(*tensor).data) : nullptr;
-  }
-
- private:
-  const DeviceCall& call_;
-  std::forward_list<Tensor> copies_;
-};
 
 int64_t count_query_rows(const Shape& q) { return replace_last(q, 2).product(); }
 
@@ -39,19 +17,15 @@ IndexerKeys locate_keys(Inputs& inputs, const IndexerArguments& a, CodeType type
   const bool packed = a.cu_seqlens_k.has_value();
   const Tensor& k = packed ? inputs.keep(a.k) : inputs.keep_blocks(a.k);
   const Tensor& scale = packed ? inputs.keep(a.k_scale) : inputs.keep_blocks(a.k_scale);
-  return {.codes = static_cast<const uint8_t*>(k.data),
-          .key_bytes = k.shape[-1],
-          .blocks = packed ? 1 : k.shape[0],
-          .block_keys = k.shape[-2],
-          .block_stride = k.strides[0],
-          .scale = scale.data,
-          .scale_dtype = scale_dtype(scale),
-          .scale_block_stride = scale.numel() == 1 ? 0 : scale.strides[0],
-          .scale_key_stride = scale_stride(scale, type),
-          .paged = a.block_table.has_value(),
-          .block_table = inputs.integers(a.block_table),
-          .table_width = a.block_table ? a.block_table->shape[1] : 0,
-          .starts = inputs.integers(a.cu_seqlens_k)};
+  IndexerKeys keys{inputs.blocks(k.shape, a.block_table, a.cu_seqlens_k)};
+  keys.codes = static_cast<const uint8_t*>(k.data);
+  keys.key_bytes = k.shape[-1];
+  keys.block_stride = k.strides[0];
+  keys.scale = scale.data;
+  keys.scale_dtype = scale_dtype(scale);
+  keys.scale_block_stride = scale.numel() == 1 ? 0 : scale.strides[0];
+  keys.scale_key_stride = scale_stride(scale, type);
+  return keys;
 }
 
 /// `keys` matters only without seq_lens.
@@ -59,16 +33,13 @@ void write_plan(const DeviceCall& call, const Tensor& q, const IndexerLengths& l
                 const Tensor& storage) {
   constexpr int64_t kRowCost = 16;
   Inputs inputs(call);
-  const PlanRow body{.rows = count_query_rows(q.shape),
-                     .sequences = count_sequences(q, lengths),
-                     .starts = inputs.integers(lengths.cu_seqlens_q),
-                     .q_lens = inputs.integers(lengths.q_lens),
+  const PlanRow body{.queries = inputs.rows(q, lengths.cu_seqlens_q, lengths.q_lens),
                      .seq_lens = inputs.integers(lengths.seq_lens),
                      .keys = keys,
                      .causal = lengths.causal,
                      .compress_ratio = lengths.compress_ratio,
                      .plan = static_cast<RowView*>(storage.data)};
-  call.for_each_on_host(body.rows, kRowCost, body);
+  call.for_each_on_host(body.queries.rows, kRowCost, body);
 }
 
 }  // namespace
