@@ -27,7 +27,7 @@ endforeach()
 
 narrows_add_op(
   SOURCES core/check.cpp core/parallel.cpp core/sequence_check.cpp core/tensor.cpp core/views.cpp
-          formats/codes.cpp formats/schemes.cpp formats/weight_layout.cpp
+          formats/cache_formats.cpp formats/codes.cpp formats/schemes.cpp formats/weight_layout.cpp
           cpu/dispatch.cpp device/call.cpp device/info.cpp
   CUDA cuda/runtime.cu cuda/tma.cu device/strided_copy.cu)
 
