@@ -1,4 +1,4 @@
-// Times `linear` under every plausible launch plan, to calibrate the cost model in src/ops/linear/sm90/choose.cpp.
+// Times `linear` under every plausible launch plan, to calibrate the cost model in src/gemm/sm90/choose.cpp.
 //
 // Reads lines of "scheme M N K" from standard input and writes CSV. `difference` is the largest gap between a plan's
 // result and the default plan's, relative to the largest result. The default plan's row has width 0.
@@ -12,8 +12,8 @@
 
 #include "cuda/launch.cuh"
 #include "formats/weight_layout.h"
+#include "gemm/sm90/plan.h"
 #include "narrows/narrows.h"
-#include "ops/linear/sm90/plan.h"
 
 namespace narrows {
 namespace {

@@ -18,7 +18,7 @@ PYTHON_LAYERS = [
     {"ops"},
     {"_devices", "_native"},
 ]
-CXX_LAYERS = [{"ops"}, {"device"}, {"cpu", "cuda"}, {"formats"}, {"core"}]
+CXX_LAYERS = [{"ops"}, {"gemm"}, {"device"}, {"cpu", "cuda"}, {"formats"}, {"core"}]
 
 
 def rank(layers: list[set[str]], name: str) -> int | None:

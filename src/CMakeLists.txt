@@ -31,6 +31,7 @@ narrows_add_op(
           cpu/dispatch.cpp device/call.cpp device/info.cpp
   CUDA cuda/runtime.cu cuda/tma.cu device/strided_copy.cu)
 
+add_subdirectory(gemm)
 foreach(op IN ITEMS quantize nz weight linear indexer)
   add_subdirectory(ops/${op})
 endforeach()

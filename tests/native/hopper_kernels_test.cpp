@@ -1,7 +1,7 @@
 // The Hopper matrix product under each of its launch plans, whether or not the cost model would pick it.
 #include "core/check.h"
+#include "gemm/sm90/plan.h"
 #include "layers.h"
-#include "ops/linear/sm90/plan.h"
 
 namespace narrows::test {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/divisor.h"
-#include "ops/linear/sm90/plan.h"
+#include "gemm/sm90/plan.h"
 #include "ops/quantize/sm90/walk.h"
 
 namespace narrows::sm90 {

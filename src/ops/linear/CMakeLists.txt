@@ -1,4 +1,1 @@
-narrows_add_op(SOURCES op.cpp reference.cpp select.cpp CUDA reference.cu)
-add_subdirectory(cpu)
-add_subdirectory(sm90)
-add_subdirectory(cublaslt)
+narrows_add_op(SOURCES op.cpp)

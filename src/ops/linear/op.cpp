@@ -2,9 +2,9 @@
 #include <cstdint>
 
 #include "core/views.h"
-#include "formats/weight_layout.h"
+#include "gemm/kernels.h"
+#include "gemm/operands.h"
 #include "narrows/linear.h"
-#include "ops/linear/kernels.h"
 
 namespace narrows {
 namespace {
@@ -12,15 +12,11 @@ namespace {
 constexpr Check kScaledMm("scaled_mm");
 constexpr Check kLinear("linear");
 
-/// The GPU's copy engine needs rows that start at multiples of this, and takes 32-bit coordinates.
-constexpr int64_t kRowAlignment = 16;
-constexpr int64_t kMaxSize = INT32_MAX - 1024;
-
 /// Checks and records what the two operators have in common. `params` has its sizes already.
 void describe_output(const Check& check, const std::optional<Tensor>& bias, const Tensor& out, Device device,
                      GemmParams& params) {
-  check.that(params.m <= kMaxSize && params.n <= kMaxSize && params.k <= kMaxSize, "M, N and K may be at most ",
-             kMaxSize, ", got ", params.m, ", ", params.n, " and ", params.k);
+  check.that(params.m <= kMaxGemmSize && params.n <= kMaxGemmSize && params.k <= kMaxGemmSize,
+             "M, N and K may be at most ", kMaxGemmSize, ", got ", params.m, ", ", params.n, " and ", params.k);
   if (bias) {
     check.floating("bias", *bias);
     check.shape("bias", *bias, {params.n});
@@ -88,43 +84,16 @@ GemmParams describe(const ScaledMmArguments& arguments) {
 GemmParams describe(const LinearArguments& arguments) {
   const Tensor& x = arguments.x;
   const Tensor& storage = arguments.weight.storage();
-  const WeightLayout layout = WeightLayout::of(arguments.weight);
   const Shape shape = arguments.weight.shape();
-  kLinear.that(layout.experts == 0, "weight must be one matrix [N, K], got ", shape);
+  kLinear.that(shape.rank() == 2, "weight must be one matrix [N, K], got ", shape);
   kLinear.floating("x", x);
   kLinear.that(x.rank() >= 1 && x.shape[-1] == shape[1], "x must be [..., ", shape[1], "], got ", x.shape);
   kLinear.that(x.device == storage.device, "x must be on the weight's device, ", storage.device, ", got ", x.device);
-  GemmParams params;
-  params.m = count_rows(x.shape);
-  params.n = layout.rows;
-  params.k = layout.columns.last;
-  params.b = layout.matrix(storage, 0);
-  params.b_is_packed = true;
-  if (layout.scheme == Scheme::kW8A8Static) {
-    params.a_scale = layout.input_quantization(storage, 0);
-    params.a_zero_point = params.a_scale + 1;
-  } else {
-    params.a_scale_stride = 1;
-  }
+  GemmParams params = describe_product(arguments.weight, count_rows(x.shape));
   kLinear.shape("out", arguments.out, replace_last(x.shape, 1, {params.n}));
   describe_output(kLinear, arguments.bias, arguments.out, x.device, params);
   return params;
 }
-
-/// Scratch for [rows, columns] codes and then `floats` scales, in one allocation.
-struct CodeBuffer {
-  Tensor codes;
-  Tensor floats;
-
-  CodeBuffer(const DeviceCall& call, DType dtype, int64_t rows, int64_t columns, int64_t float_count = 0) {
-    // Rows that start on a cache line cost the GPU's copy engine the fewest requests.
-    const int64_t stride = round_up(columns, 128);
-    const Tensor memory = call.scratch(dtype, {rows * stride + float_count * size_of(DType::kFloat32)});
-    codes = narrow(reshape(memory, {rows, stride}), 1, 0, columns);
-    floats = narrow(memory, 0, rows * stride, float_count);
-    floats.dtype = DType::kFloat32;
-  }
-};
 
 /// `codes` itself if the kernels can read it in place, and otherwise a copy.
 Tensor readable_codes(const DeviceCall& call, const Tensor& codes) {
@@ -136,51 +105,6 @@ Tensor readable_codes(const DeviceCall& call, const Tensor& codes) {
   }
   const CodeBuffer buffer(call, codes.dtype, codes.shape[0], codes.shape[1]);
   call.copy(codes, buffer.codes);
-  return buffer.codes;
-}
-
-int64_t padded_tokens(const GemmParams& params) { return round_up(params.m, kRowAlignment / size_of(DType::kFloat32)); }
-
-int64_t count_block_scales(const GemmParams& params) { return ceil_div(params.k, kScaleBlock) * padded_tokens(params); }
-
-/// Views `floats` as block scales [m, blocks] with the tokens innermost, and points `params` at them.
-Tensor place_block_scales(Tensor floats, GemmParams& params) {
-  floats.shape = {params.m, ceil_div(params.k, kScaleBlock)};
-  floats.strides = {1, padded_tokens(params)};
-  params.a_scale = static_cast<const float*>(floats.data);
-  params.a_scale_block_stride = floats.strides[1];
-  return floats;
-}
-
-/// `x` as [m, k], behind as many zeros as the weight has columns of padding in front.
-Tensor activation_rows(const DeviceCall& call, const Tensor& x, const GemmParams& params) {
-  Tensor rows = call.dense_rows(x);
-  rows.strides = {row_stride(rows).value_or(0), 1};
-  rows.shape = {params.m, x.shape[-1]};
-  if (x.shape[-1] == params.k) return rows;
-  Tensor padded = call.scratch(x.dtype, {params.m, params.k});
-  call.fill_zero(padded);
-  call.copy(rows, narrow(padded, 1, params.k - x.shape[-1], x.shape[-1]));
-  return padded;
-}
-
-/// Quantizes `x` into scratch memory, which it returns, and points `params` at the result.
-Tensor quantize_activations(const DeviceCall& call, const Tensor& x, const SchemeTraits& scheme, GemmParams& params) {
-  const CodeFormat format{scheme.activation_type, scheme.activation_granularity};
-  const Tensor rows = activation_rows(call, x, params);
-  const CodeBuffer buffer(call, values_dtype(format.type), params.m, params.k,
-                          params.b.block_scaled ? count_block_scales(params) : params.m);
-  if (params.a_zero_point != nullptr) {
-    const auto scalar = [&](const float* value) { return Tensor::contiguous(value, DType::kFloat32, {}, x.device); };
-    quantize_with_scale(call.context(), rows, format, scalar(params.a_scale), scalar(params.a_zero_point),
-                        buffer.codes);
-  } else {
-    params.a_scale = static_cast<const float*>(buffer.floats.data);
-    const Tensor scale = params.b.block_scaled ? place_block_scales(buffer.floats, params) : buffer.floats;
-    quantize(call.context(), rows, format, buffer.codes, scale);
-  }
-  params.a = static_cast<const uint8_t*>(buffer.codes.data);
-  params.a_stride = buffer.codes.strides[0];
   return buffer.codes;
 }
 
@@ -227,7 +151,7 @@ void linear(const Context& context, const LinearArguments& arguments) {
   const DeviceCall call(context, arguments.x.device);
   if (params.m == 0) return;
   const GemmKernel& kernel = select_gemm(kLinear, call, params);
-  const Tensor activations = quantize_activations(call, arguments.x, traits(arguments.weight.scheme()), params);
+  const CodeBuffer activations = quantize_activations(call, arguments.x, arguments.weight.scheme(), params);
   run(call, kernel, arguments.bias, params);
 }
 

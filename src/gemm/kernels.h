@@ -1,0 +1,37 @@
+// The matrix-product kernels, and the choice among them.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "core/check.h"
+#include "device/call.h"
+#include "gemm/params.h"
+
+namespace narrows {
+
+struct GemmKernel {
+  /// Why it cannot serve the call, or an empty view. Like `name`, it looks at the sizes and types in `params`, and at
+  /// whether bias and a_zero_point are null, but at no address.
+  std::string_view (*refusal)(const DeviceCall& call, const GemmParams& params);
+  std::string (*name)(const DeviceCall& call, const GemmParams& params);
+  void (*run)(const DeviceCall& call, const GemmParams& params);
+};
+
+/// The refusal of a kernel that serves every call on its device.
+inline std::string_view refuses_nothing(const DeviceCall& /*call*/, const GemmParams& /*params*/) { return {}; }
+
+extern const GemmKernel kReferenceGemm;  // Scalar code for either device.
+extern const GemmKernel kCpuGemm;
+extern const GemmKernel kSm90Gemm;
+extern const GemmKernel kCublasLtGemm;
+
+/// Whether `auto` should prefer kCublasLtGemm, provided that it serves the call.
+bool cublaslt_is_faster(const DeviceCall& call, const GemmParams& params);
+
+std::string_view gemm_kind_name(GemmKind kind);
+
+/// Follows the context's back end. Fails through `check` if that one cannot serve the call.
+const GemmKernel& select_gemm(const Check& check, const DeviceCall& call, const GemmParams& params);
+
+}  // namespace narrows

@@ -1,0 +1,265 @@
+// From a tile's sums to results in memory. With the weights on the left, the sums lie transposed.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/pack.cuh"
+#include "gemm/sm90/block.cuh"
+
+namespace narrows::sm90 {
+
+template <Variant kVariant, class Sum>
+class Epilogue {
+ public:
+  using Sums = Sum[kVariant.width / 2];
+
+  __device__ explicit Epilogue(const Block<kVariant>& block) : block_(block) {}
+
+  __device__ __forceinline__ void store(const Tile& tile, const Sums& sums) {
+    block_.factors_full().wait(parity_);
+    parity_ ^= 1;
+    if constexpr (kVariant.tokens_left) {
+      store_staged(tile, sums);
+    } else if (block_.tiles().split > 1) {
+      store_across_cluster(tile, sums);
+    } else if (block_.layout().staging_chunks == 0) {
+      store_by_patches(tile, sums);
+    } else {
+      store_staged(tile, sums);
+    }
+    __syncwarp();
+    if (block_.lane == 0) block_.factors_free().arrive();
+  }
+
+  /// Shared memory must outlive the copies that read it.
+  __device__ void drain() const {
+    if (leads_warpgroup()) cuda::wait_for_store_sources();
+  }
+
+ private:
+  static constexpr int kPatches = kVariant.width / kPatchTokens;
+  static constexpr int kChunkBytes = kChunkLines * kWarpgroupLines * 2;
+
+  /// The factors of a weight row. A token has only the scale.
+  struct Line {
+    float scale;
+    float bias;
+    int32_t zero_point_term;
+  };
+
+  __device__ Line row_factors(int row) const {
+    const Factors<kVariant>& factors = block_.factors();
+    return {factors.row_scale[row], factors.bias[row], factors.zero_point_term[row]};
+  }
+
+  template <bool kLeft>
+  __device__ Line line(int index) const {
+    return kLeft == kVariant.tokens_left ? Line{block_.factors().token_scale[index], 0, 0} : row_factors(index);
+  }
+
+  /// `Integer` is wide enough for a sum less its zero-point term.
+  template <class Integer>
+  static __device__ __forceinline__ float result(Sum sum, const Line& row, float token_scale) {
+    if constexpr (kVariant.kind == GemmKind::kFp8Block) {
+      return sum + row.bias;
+    } else if constexpr (std::is_same_v<Sum, float>) {
+      return fmaf(sum * row.scale, token_scale, row.bias);
+    } else {
+      Integer exact = static_cast<int32_t>(sum);
+      if constexpr (kVariant.kind == GemmKind::kInt8) exact -= row.zero_point_term;
+      return fmaf(static_cast<float>(exact) * row.scale, token_scale, row.bias);
+    }
+  }
+  using Wide = std::conditional_t<kVariant.kind == GemmKind::kInt8, int64_t, int32_t>;
+
+  __device__ int warpgroup() const { return block_.warp / 4; }
+  __device__ bool leads_warpgroup() const { return block_.warp % 4 == 0 && block_.lane == 0; }
+  __device__ void sync_warpgroup() const {
+    warpgroup() == 0 ? cuda::sync_named<1>(cuda::kWarpgroupSize) : cuda::sync_named<2>(cuda::kWarpgroupSize);
+  }
+
+  /// Each warpgroup writes its results to shared memory, from where they leave while it multiplies the next tile.
+  __device__ __forceinline__ void store_staged(const Tile& tile, const Sums& sums) const {
+    constexpr int kChunks = staged_chunks(kVariant);
+    const int capacity = block_.layout().staging_chunks;
+    const uint32_t buffer =
+        cuda::shared_address(block_.memory) + block_.layout().staging + warpgroup() * capacity * kChunkBytes;
+    const Line left[2] = {line<true>(block_.own_left()), line<true>(block_.own_left() + 8)};
+    int filled = 0;
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      // Matrix i has the left lines from 8 (i % 2) on and the right lines from 8 (i / 2) on.
+      const int source = kChunks * kChunkLines > kVariant.width && chunk >= kChunks - 2 ? chunk - 1 : chunk;
+      uint32_t matrices[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const auto value = [&](int second) {
+          const Line right = line<false>(source * kChunkLines + i / 2 * 8 + block_.own_right() + second);
+          const Line& row = kVariant.tokens_left ? right : left[i % 2];
+          return result<int32_t>(sums[8 * source + 2 * i + second], row,
+                                 (kVariant.tokens_left ? left[i % 2] : right).scale);
+        };
+        matrices[i] = cuda::pack_pair(block_.params().out_dtype, value(0), value(1));
+      }
+      if (filled == 0) {
+        drain();
+        sync_warpgroup();
+      }
+      cuda::store_matrices<!kVariant.tokens_left>(buffer + filled * kChunkBytes + staging_offset(chunk), matrices);
+      if (++filled == capacity || chunk == kChunks - 1) {
+        send(buffer, tile, (chunk + 1 - filled) * kChunkLines, filled);
+        filled = 0;
+      }
+    }
+  }
+
+  /// The address that this lane gives to store_matrices, from the start of a chunk, in the swizzle of the boxes.
+  __device__ __forceinline__ int staging_offset(int chunk) const {
+    const int matrix = block_.lane / 8;
+    const int line = block_.lane % 8;
+    if constexpr (kVariant.tokens_left) {
+      // Two chunks lie side by side in a box of 64 tokens by 64 bytes.
+      const int token = block_.warp % 4 * 16 + matrix % 2 * 8 + line;
+      return token * 64 + ((chunk % 2 * 2 + matrix / 2) ^ line / 2) * 16 - chunk % 2 * kChunkBytes;
+    } else {
+      return (matrix / 2 * 8 + line) * cuda::kSwizzleBytes + ((block_.warp % 4 * 2 + matrix % 2) ^ line) * 16;
+    }
+  }
+
+  __device__ __forceinline__ void send(uint32_t buffer, const Tile& tile, int first_line, int chunks) const {
+    cuda::publish_to_copy_engine();
+    sync_warpgroup();
+    if (leads_warpgroup()) {
+      const int left = warpgroup() * kWarpgroupLines;
+#pragma unroll 1
+      for (int chunk = 0; chunk < chunks; chunk += block_.layout().box_chunks) {
+        const int right =
+            smaller(first_line + chunk * kChunkLines, kVariant.width - (kVariant.tokens_left ? 2 : 1) * kChunkLines);
+        const int token = tile.token + (kVariant.tokens_left ? left : right);
+        const int row = tile.row + (kVariant.tokens_left ? right : left);
+        cuda::store_box({&block_.arguments.results, token, row}, buffer + chunk * kChunkBytes);
+      }
+      cuda::commit_stores();
+    }
+    __syncwarp();
+  }
+
+  /// A lane's four sums of a patch, and their byte offset in it.
+  static __device__ __forceinline__ uint4 patch_words(const Sums& sums, int patch) {
+    return {bits_as<uint32_t>(sums[4 * patch]), bits_as<uint32_t>(sums[4 * patch + 1]),
+            bits_as<uint32_t>(sums[4 * patch + 2]), bits_as<uint32_t>(sums[4 * patch + 3])};
+  }
+  static __device__ int patch_offset(int lane) { return lane * 16 + lane / 16 * 64; }
+
+  __device__ int live_patches(const Tile& tile) const {
+    return smaller(kPatches, (static_cast<int>(block_.params().m) - tile.token + kPatchTokens - 1) / kPatchTokens);
+  }
+
+  /// For any type and alignment.
+  __device__ __forceinline__ void store_by_patches(const Tile& tile, const Sums& sums) const {
+    uint8_t* buffer = block_.memory + block_.layout().staging + block_.warp * kPatchBytes;
+#pragma unroll 1
+    for (int patch = 0; patch < live_patches(tile); ++patch) {
+      // Registers have no run-time index.
+#pragma unroll
+      for (int each = 0; each < kPatches; ++each) {
+        cuda::store_shared_if(each == patch, cuda::shared_address(buffer) + patch_offset(block_.lane),
+                              patch_words(sums, each));
+      }
+      __syncwarp();
+      finish_patch(tile, patch_rows(), patch, buffer, 1);
+      __syncwarp();
+    }
+  }
+
+  /// The blocks of a split take turns at owning patches, and each sends its sums to their owner's idle stages.
+  __device__ __forceinline__ void store_across_cluster(const Tile& tile, const Sums& sums) const {
+    const DenseTiles& tiles = block_.tiles();
+    const int share = tiles.share(block_.rank);
+    const int live = live_patches(tile);
+    const int first_owner = block_.warp - tiles.shares.divide(block_.warp) * tiles.split;
+    const int first_owned = share - first_owner + (share < first_owner ? tiles.split : 0);
+    const int owned = tiles.shares.divide(live - first_owned + tiles.split - 1);
+    constexpr int kSumBytes = cuda::kWarpSize * sizeof(uint4);
+    if (block_.lane == 0) block_.patches_full().arrive_expecting(owned * (tiles.split - 1) * kSumBytes);
+    // A warp has a place for each round of owners and each sender.
+    const auto place = [&](int round, int sender) {
+      return block_.memory + ((round * kConsumerWarps + block_.warp) * tiles.split + sender) * kPatchBytes;
+    };
+    __syncwarp();
+    cuda::meet_cluster();
+
+    int owner = first_owner;
+    int round = 0;
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+      if (patch >= live) break;
+      const int rank = owner * tiles.pair + (block_.rank & (tiles.pair - 1));
+      const uint32_t to = cuda::shared_address(place(round, share)) + patch_offset(block_.lane);
+      cuda::store_shared_if(owner == share, to, patch_words(sums, patch));
+      if (owner != share) {
+        cuda::send_to_block(cuda::address_in_block(to, rank), patch_words(sums, patch),
+                            {cuda::address_in_block(block_.patches_full().address, rank)});
+      }
+      if (++owner == tiles.split) owner = 0;
+      if (owner == first_owner) ++round;
+    }
+    const PatchRows rows = patch_rows();
+    __syncwarp();
+    block_.patches_full().wait(0);
+#pragma unroll(kVariant.width > 32 ? 2 : 1)
+    for (int i = 0; i < owned; ++i) finish_patch(tile, rows, first_owned + i * tiles.split, place(i, 0), tiles.split);
+  }
+
+  /// In finishing a patch, each lane takes four neighbouring rows of one token.
+  struct PatchRows {
+    Line factors[4];
+  };
+
+  __device__ __forceinline__ PatchRows patch_rows() const {
+    const int row = block_.warp * 16 + block_.lane % 4 * 4;
+    return {{row_factors(row), row_factors(row + 1), row_factors(row + 2), row_factors(row + 3)}};
+  }
+
+  /// Adds `count` consecutive copies of a patch, in the order of K so that runs repeat, and stores the results.
+  __device__ __forceinline__ void finish_patch(const Tile& tile, const PatchRows& rows, int patch,
+                                               const uint8_t* copies, int count) const {
+    const int token = block_.lane / 4;
+    const int row = block_.lane % 4 * 4;
+    const Sum* first =
+        reinterpret_cast<const Sum*>(copies + patch_offset(row % 8 * 4 + token / 2)) + row / 8 * 2 + token % 2;
+    Sum totals[4] = {};
+#pragma unroll 2
+    for (int copy = 0; copy < count; ++copy) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) totals[i] += first[copy * (kPatchBytes / 4) + i * 16];
+    }
+    const float token_scale = block_.factors().token_scale[patch * kPatchTokens + token];
+    float values[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = result<Wide>(totals[i], rows.factors[i], token_scale);
+    store_four(tile.token + patch * kPatchTokens + token, tile.row + block_.warp * 16 + row, values);
+  }
+
+  __device__ __forceinline__ void store_four(int token, int row, const float (&values)[4]) const {
+    const GemmParams& params = block_.params();
+    if (token >= params.m) return;
+    const int64_t index = token * params.n + row;
+    if (row + 4 > params.n || params.n % 4 != 0 || !is_aligned(params.out, sizeof(float4))) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (row + i < params.n) store_float(params.out, params.out_dtype, index + i, values[i]);
+      }
+    } else if (params.out_dtype == DType::kFloat32) {
+      static_cast<float4*>(params.out)[index / 4] = {values[0], values[1], values[2], values[3]};
+    } else {
+      static_cast<uint2*>(params.out)[index / 4] = {cuda::pack_pair(params.out_dtype, values[0], values[1]),
+                                                    cuda::pack_pair(params.out_dtype, values[2], values[3])};
+    }
+  }
+
+  const Block<kVariant>& block_;
+  uint32_t parity_ = 0;
+};
+
+}  // namespace narrows::sm90

@@ -1,0 +1,212 @@
+// The producers: a thread each for the weights and the tokens of the stages, and a warp for each tile's factors.
+//
+// One thread needs about as long to issue a stage's copies as a narrow tile needs to use them, hence two, and hence
+// loops that only add to what each tile has worked out.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "gemm/sm90/block.cuh"
+
+namespace narrows::sm90 {
+
+/// Where a producer puts its part of the next stage.
+struct StageTarget {
+  uint32_t operand;
+  uint32_t scales;
+  cuda::Barrier full;
+};
+
+/// A producer's side of the ring of stages.
+template <Variant kVariant>
+class StageWriter {
+ public:
+  __device__ StageWriter(const Block<kVariant>& block, const uint8_t* first_operand)
+      : layout_(block.layout()),
+        first_{cuda::shared_address(first_operand), cuda::shared_address(block.scales(0)), block.stage_full(0)},
+        next_(first_),
+        left_in_lap_(layout_.stages) {}
+
+  /// Waits until the next stage is free, and announces this producer's bytes.
+  __device__ __forceinline__ StageTarget claim(int bytes) {
+    const StageTarget target = wait_for_next();
+    target.full.arrive_expecting(bytes);
+    return target;
+  }
+
+  __device__ __forceinline__ StageTarget wait_for_next() {
+    const StageTarget target = next_;
+    target.full[1].wait(parity_);
+    next_ = {target.operand + Block<kVariant>::kStageBytes, target.scales + layout_.scale_bytes, target.full[2]};
+    if (--left_in_lap_ == 0) {
+      next_ = first_;
+      left_in_lap_ = layout_.stages;
+      parity_ ^= 1;
+    }
+    return target;
+  }
+
+ private:
+  const SharedLayout& layout_;
+  StageTarget first_;
+  StageTarget next_;
+  int left_in_lap_;
+  uint32_t parity_ = 1;
+};
+
+/// Loads one 8-bit operand's part of each stage. Each block of a pair loads half of the right operand, for both.
+template <Variant kVariant, bool kIsRight>
+class BoxLoader {
+ public:
+  __device__ BoxLoader(const Block<kVariant>& block, const CUtensorMap& map, cuda::Reuse reuse)
+      : map_(map),
+        reuse_(reuse),
+        paired_(kIsRight && block.tiles().pair > 1),
+        first_line_(paired_ ? block.rank % 2 * (kVariant.width / 2) : 0),
+        both_(static_cast<uint16_t>(0b11 << block.pair_rank())) {}
+
+  __device__ __forceinline__ void load(const StageTarget& to, int line, int slice) const {
+    const cuda::Box box = {&map_, line + first_line_, slice * kSliceColumns};
+    if (paired_) {
+      cuda::multicast_box(to.operand + first_line_ * kSliceColumns, box, to.full, both_);
+    } else {
+      cuda::load_box(to.operand, box, to.full, reuse_);
+    }
+  }
+
+ private:
+  const CUtensorMap& map_;
+  cuda::Reuse reuse_;
+  bool paired_;
+  int first_line_;
+  uint16_t both_;
+};
+
+template <Variant kVariant>
+__device__ __forceinline__ void load_four_bit_tile(const Block<kVariant>& block, StageWriter<kVariant>& writer,
+                                                   const Tile& tile, cuda::Reuse reuse) {
+  constexpr int kBytes = Block<kVariant>::kWeightBytes;
+  constexpr int kGroupBytes = kLeftLines * (kVariant.kind == GemmKind::kInt4FloatGroups ? 4 : 1);
+  const PackedMatrix& b = block.params().b;
+  // A tile past the last row reads the last one again, and nobody stores its results.
+  const int64_t band = smaller(tile.row, static_cast<int>(block.params().n) - 1) / kLeftLines;
+  const uint8_t* codes = b.codes + band * kLeftLines * b.row_bytes + int64_t{tile.first_slice} * kBytes;
+  const uint8_t* scales = static_cast<const uint8_t*>(b.group_scale) + band * b.groups * kGroupBytes;
+  const int scale_bytes = block.layout().scale_bytes;
+  const int shared_by_two = b.group_size > kSliceColumns ? 1 : 0;
+#pragma unroll 1
+  for (int slice = tile.first_slice; slice < tile.last_slice; ++slice, codes += kBytes) {
+    const StageTarget to = writer.claim(kBytes + scale_bytes);
+    cuda::load_bytes(to.operand, codes, kBytes, to.full, reuse);
+    if (scale_bytes == 0) continue;
+    cuda::load_bytes(to.scales, scales + static_cast<uint32_t>((slice >> shared_by_two) * scale_bytes), scale_bytes,
+                     to.full, reuse);
+  }
+}
+
+template <Variant kVariant>
+__device__ void load_weights(const Block<kVariant>& block) {
+  // Packed weights never change, so the first ones stream in while the previous kernels are still running.
+  if (!block.params().b_is_packed) cuda::wait_for_previous_kernel();
+  const cuda::Reuse reuse = block.tiles().token_groups == 1 ? cuda::Reuse::kNone : cuda::Reuse::kLikely;
+  const BoxLoader<kVariant, kVariant.tokens_left> loader(block, block.arguments.weights, reuse);
+  StageWriter writer(block, block.weights(0));
+  block.for_each_tile([&](const Tile& tile) {
+    if constexpr (kVariant.has_four_bit_weights()) {
+      load_four_bit_tile(block, writer, tile, reuse);
+    } else {
+#pragma unroll 1
+      for (int slice = tile.first_slice; slice < tile.last_slice; ++slice) {
+        loader.load(writer.claim(Block<kVariant>::kWeightBytes), tile.row, slice);
+      }
+    }
+  });
+}
+
+template <Variant kVariant>
+__device__ void load_tokens(const Block<kVariant>& block) {
+  constexpr bool kHasScales = kVariant.kind == GemmKind::kFp8Block;
+  const GemmParams& params = block.params();
+  const BoxLoader<kVariant, !kVariant.tokens_left> loader(block, block.arguments.tokens, cuda::Reuse::kLikely);
+  StageWriter writer(block, block.tokens(0));
+  block.for_each_tile([&](const Tile& tile) {
+    const int64_t scale_stride = params.a_scale_block_stride;
+    // A tile past the last token reads the first one's scales, and nobody stores its results.
+    const int token = tile.token < params.m ? tile.token : 0;
+    const int scale_bytes = kHasScales ? smaller(kVariant.tokens(), static_cast<int>(scale_stride) - token) * 4 : 0;
+    const float* scales = params.a_scale + tile.first_slice * scale_stride + token;
+    cuda::wait_for_previous_kernel();
+#pragma unroll 1
+    for (int slice = tile.first_slice; slice < tile.last_slice; ++slice, scales += scale_stride) {
+      const StageTarget to = writer.claim(Block<kVariant>::kTokenBytes + scale_bytes);
+      loader.load(to, tile.token, slice);
+      if constexpr (kHasScales) cuda::load_bytes(to.scales, scales, scale_bytes, to.full, cuda::Reuse::kLikely);
+    }
+  });
+  cuda::release_next_kernel();
+}
+
+/// Puts the weights' scales into each stage. Their rows are too ragged for the copy engine, so each lane fetches the
+/// scales of one slice in 32.
+template <Variant kVariant>
+__device__ __forceinline__ void load_block_scales(const Block<kVariant>& block, StageWriter<kVariant>& writer,
+                                                  const Tile& tile) {
+  constexpr int kRuns = kVariant.rows() / kVariant.run_rows();
+  const GemmParams& params = block.params();
+  for (int first = tile.first_slice; first < tile.last_slice; first += cuda::kWarpSize) {
+    const int count = smaller(cuda::kWarpSize, tile.last_slice - first);
+    float scales[kRuns];
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int row = smaller(tile.row + run * kVariant.run_rows(), static_cast<int>(params.n) - 1);
+      scales[run] =
+          params.b.has_block_scales_by_row() ? 1 : params.b.scale_at(row, first + smaller(block.lane, count - 1));
+    }
+#pragma unroll 1
+    for (int lane = 0; lane < count; ++lane) {
+      const StageTarget to = writer.wait_for_next();
+      __syncwarp();  // A lane that lagged past the stage's next release would wait for ever.
+      if (lane == block.lane) {
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run)
+          cuda::store_shared(to.scales + (kVariant.tokens() + run) * 4, scales[run]);
+        to.full.arrive();
+      }
+    }
+  }
+}
+
+template <Variant kVariant>
+__device__ void load_factors(const Block<kVariant>& block) {
+  const GemmParams& params = block.params();
+  Factors<kVariant>& factors = block.factors();
+  constexpr bool kScaledInSum = kVariant.kind == GemmKind::kFp8Block;
+  const auto for_each_place = [&](int count, auto body) {
+#pragma unroll
+    for (int first = 0; first < count; first += cuda::kWarpSize) {
+      if (first + block.lane < count) body(first + block.lane);
+    }
+  };
+  uint32_t parity = 1;
+  StageWriter writer(block, block.weights(0));
+  // As with the weights themselves, their scales need not wait if they are packed.
+  if (!params.b_is_packed) cuda::wait_for_previous_kernel();
+  block.for_each_tile([&](const Tile& tile) {
+    if constexpr (kScaledInSum) load_block_scales(block, writer, tile);
+    block.factors_free().wait(parity);
+    parity ^= 1;
+    const auto row = [&](int place) { return smaller(tile.row + place, static_cast<int>(params.n) - 1); };
+    for_each_place(kScaledInSum ? 0 : kVariant.rows(), [&](int place) {
+      factors.row_scale[place] = params.b.scale_at(row(place));
+      if (kVariant.kind == GemmKind::kInt8) factors.zero_point_term[place] = params.zero_point_term(row(place));
+    });
+    cuda::wait_for_previous_kernel();
+    for_each_place(kVariant.rows(), [&](int place) { factors.bias[place] = params.bias_at(row(place)); });
+    for_each_place(kScaledInSum ? 0 : kVariant.tokens(), [&](int place) {
+      const int token = smaller(tile.token + place, static_cast<int>(params.m) - 1);
+      factors.token_scale[place] = params.a_scale[token * params.a_scale_stride];
+    });
+    block.factors_full().arrive();
+  });
+}
+
+}  // namespace narrows::sm90

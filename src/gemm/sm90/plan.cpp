@@ -1,0 +1,108 @@
+#include "gemm/sm90/plan.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace narrows::sm90 {
+namespace {
+
+constexpr int kMaxStages = 24;
+/// The tokens in a band of DenseTiles: about as many as the rows that run beside them.
+constexpr int kBandTokens = 2048;
+constexpr int kMaxClusterSize = 8;
+/// What the driver keeps of an SM's shared memory for each block.
+constexpr int kReservedBytes = 1024;
+/// Left over beside two blocks, for a block of the kernel that quantizes their input.
+constexpr int kNeighbourBytes = 2048;
+
+int count(int64_t size, int64_t step) { return static_cast<int>(ceil_div(size, step)); }
+
+int scale_bytes(const GemmParams& params, int tokens) {
+  if (params.b.block_scaled) return (tokens + kMaxRuns) * 4;
+  if (params.b.group_scales == GroupScales::kNone) return 0;
+  return count(kSliceColumns, params.b.group_size) * kLeftLines *
+         (params.b.group_scales == GroupScales::kFloat ? 4 : 1);
+}
+
+/// The kernels with the tokens on the left have only the staged epilogue, and read square block scales only.
+bool allows_tokens_left(const GemmParams& params, const Choice& choice) {
+  return choice.split == 1 && can_stage(params) && !params.b.has_block_scales_by_row();
+}
+
+DenseTiles cut(const GemmParams& params, const cuda::DeviceFacts& gpu, const Variant& variant, const Choice& choice) {
+  const int token_pair = variant.tokens_left ? choice.pair : 1;
+  DenseTiles tiles{.tile_rows = variant.rows(),
+                   .tile_tokens = variant.tokens(),
+                   .token_groups = count(params.m, int64_t{variant.tokens()} * token_pair),
+                   .row_groups = count(params.n, int64_t{variant.rows()} * choice.pair / token_pair),
+                   .slices = count(params.k, kSliceColumns),
+                   .pair = choice.pair,
+                   .pairs_tokens = variant.tokens_left,
+                   .split = choice.split};
+  const int band = std::min(kBandTokens / variant.tokens() / token_pair, tiles.token_groups);
+  tiles.band = Divisor(band);
+  tiles.last_band = Divisor((tiles.token_groups - 1) % band + 1);
+  tiles.band_jobs = Divisor(band * tiles.row_groups);
+  tiles.shares = Divisor(tiles.split);
+  // A split reuses the stages for its partial sums, so its cluster does one job. Otherwise the fewest clusters that
+  // need no more rounds leave the most bandwidth and power to each.
+  const int rounds = choice.split > 1 ? 1 : count(tiles.jobs(), gpu.sm_count * choice.blocks_per_sm / choice.pair);
+  tiles.clusters = count(tiles.jobs(), rounds);
+  return tiles;
+}
+
+SharedLayout arrange(const GemmParams& params, const Choice& choice, const DenseTiles& tiles, int budget) {
+  SharedLayout shared;
+  shared.stage_bytes = (tiles.tile_rows / codes_per_byte(params.b.type) + tiles.tile_tokens) * kSliceColumns;
+  shared.scale_bytes = scale_bytes(params, tiles.tile_tokens);
+  const bool staged = choice.split == 1 && can_stage(params);
+  const int chunks = staged_chunks({params.kind(), choice.width, choice.tokens_left});
+  // A box of results is 32 rows wide with the tokens on the left, and otherwise as tall as divides every pass.
+  const int box_step = choice.tokens_left ? 2 : 1;
+  shared.staging_chunks = staged ? count(chunks / box_step, choice.passes) * box_step : 0;
+  shared.box_chunks = choice.tokens_left ? box_step : std::gcd(shared.staging_chunks, chunks);
+  const int patch_bytes = choice.split == 1 ? kConsumerWarps * kPatchBytes : 0;
+  const int staging_bytes = staged ? shared.staging_chunks * kChunkLines * kLeftLines * 2 : patch_bytes;
+  const int factor_bytes = (3 * tiles.tile_rows + tiles.tile_tokens) * 4;
+  constexpr int kBarrierPairBytes = 16;
+  const int room = budget - staging_bytes - factor_bytes - 2 * kBarrierPairBytes;
+  const int64_t useful = tiles.rounds() * ceil_div(tiles.slices, tiles.split);
+  shared.stages = std::min(room / (shared.stage_bytes + shared.scale_bytes + kBarrierPairBytes),
+                           static_cast<int>(std::clamp<int64_t>(useful, 2, kMaxStages)));
+  const int patches = kConsumerWarps * static_cast<int>(round_up(choice.width / kPatchTokens, choice.split));
+  const int partial_bytes = choice.split > 1 ? patches * kPatchBytes : 0;
+  shared.staging = std::max(shared.stages * shared.stage_bytes, partial_bytes);
+  shared.scales = shared.staging + staging_bytes;
+  shared.factors = shared.scales + shared.stages * shared.scale_bytes;
+  shared.barriers = shared.factors + factor_bytes;
+  shared.end = shared.barriers + (shared.stages + 2) * kBarrierPairBytes;
+  return shared;
+}
+
+}  // namespace
+
+bool can_stage(const GemmParams& params) {
+  return params.out_dtype != DType::kFloat32 && params.n % 8 == 0 && is_aligned(params.out, 16) &&
+         (params.a_zero_point == nullptr || params.k <= kMaxInt8Depth / 2);
+}
+
+std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice) {
+  const Variant variant = {params.kind(), choice.width, choice.tokens_left};
+  if (!variant.is_compiled() || (choice.blocks_per_sm > 1 && !variant.is_light()) ||
+      (choice.tokens_left && !allows_tokens_left(params, choice)) || choice.pair * choice.split > kMaxClusterSize ||
+      choice.split > count(params.k, kSliceColumns)) {
+    return std::nullopt;
+  }
+  const int budget =
+      choice.blocks_per_sm == 1 ? gpu.shared_bytes : (gpu.shared_bytes - kReservedBytes - kNeighbourBytes) / 2;
+  Plan plan;
+  plan.variant = variant;
+  plan.tiles = cut(params, gpu, variant, choice);
+  plan.shared = arrange(params, choice, plan.tiles, budget);
+  plan.release_late = choice.release_late;
+  // A consumer holds one stage while it waits for the next.
+  if (plan.shared.stages < 2 || plan.shared.end > budget) return std::nullopt;
+  return plan;
+}
+
+}  // namespace narrows::sm90

@@ -1,0 +1,79 @@
+// Launch plans of the Hopper matrix product. Pure functions of shapes and device facts, so they are tested on any host.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "cuda/runtime.h"
+#include "gemm/params.h"
+#include "gemm/sm90/tiles.h"
+#include "gemm/sm90/variant.h"
+
+namespace narrows::sm90 {
+
+/// Results leave through shared memory in chunks of this many lines of the right operand.
+inline constexpr int kChunkLines = 16;
+/// With the tokens on the left a store takes two chunks, so an odd width repeats its last chunk but one.
+NARROWS_INLINE constexpr int staged_chunks(const Variant& variant) {
+  return static_cast<int>(round_up(variant.width / kChunkLines, variant.tokens_left ? 2 : 1));
+}
+/// Otherwise they pass through it as patches: one warp's sums of 16 rows by 8 tokens, with padding against bank
+/// conflicts.
+inline constexpr int kPatchTokens = 8;
+inline constexpr int kPatchBytes = 576;
+
+/// A stage's block scales are one for each token, and then up to this many for the runs of rows.
+inline constexpr int kMaxRuns = 8;
+
+/// The free decisions.
+struct Choice {
+  /// As in Variant. With the tokens on the left, a plan has no split, and needs results it can stage.
+  int width = 16;
+  bool tokens_left = false;
+  /// 2 makes two blocks each load half of their common right operand for both.
+  int pair = 1;
+  /// Blocks that share K and add their sums through each other's shared memory.
+  int split = 1;
+  /// 2 keeps a block within half of an SM's shared memory. Needs is_light.
+  int blocks_per_sm = 1;
+  /// Passes in which a tile's results go through the staging buffer.
+  int passes = 1;
+  /// Lets the next kernels start only as this one runs out of loads, so that theirs fill the gap between the two.
+  bool release_late = false;
+};
+
+/// Byte offsets into dynamic shared memory. The stages start at 0, each with its weights and then its tokens.
+struct SharedLayout {
+  int stages = 0;
+  int stage_bytes = 0;
+  int staging = 0;
+  int staging_chunks = 0;  // For each warpgroup; 0 without staging.
+  int box_chunks = 0;      // Chunks in one store.
+  int scales = 0;          // For each stage, its block scales or group scales.
+  int scale_bytes = 0;
+  int factors = 0;
+  int barriers = 0;
+  int end = 0;
+};
+
+struct Plan {
+  Variant variant;
+  DenseTiles tiles;
+  SharedLayout shared;
+  bool release_late = false;
+};
+
+/// Whether results can leave through the copy engine. That path rounds to 16 bits, needs rows that start at multiples
+/// of 16 bytes, and corrects for a zero point in int32.
+bool can_stage(const GemmParams& params);
+
+/// Nothing if the choice does not fit the product or the GPU.
+std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice);
+
+/// The choice that a cost model expects to be fastest. make_plan accepts it.
+Choice choose(const GemmParams& params, const cuda::DeviceFacts& gpu);
+
+/// For tests and tuning: this thread's products use `choice`, until it is unset.
+void force_choice(std::optional<Choice> choice);
+
+}  // namespace narrows::sm90

@@ -1,0 +1,55 @@
+// A consumer warp's side of the ring of stages.
+#pragma once
+
+#include "cuda/wgmma.cuh"
+#include "gemm/sm90/block.cuh"
+
+namespace narrows::sm90 {
+
+inline constexpr int kStepsPerSlice = kSliceColumns / cuda::kMmaDepth;
+
+template <Variant kVariant>
+class StageReader {
+ public:
+  __device__ explicit StageReader(const Block<kVariant>& block)
+      : block_(block),
+        free_{cuda::address_in_block(block.stage_free(0).address,
+                                     block.pair_rank() + (block.lane & (block.tiles().pair - 1)))} {}
+
+  /// Waits for the next stage and returns it.
+  __device__ __forceinline__ int acquire() {
+    const int stage = position_.slot;
+    block_.stage_full(stage).wait(position_.parity);
+    position_.advance(block_.layout().stages);
+    return stage;
+  }
+
+  /// Both loaders of a pair write into a stage, so both hear that it is free.
+  __device__ __forceinline__ void release(int stage) const {
+    __syncwarp();
+    if (block_.lane < block_.tiles().pair) free_[2 * stage].arrive_in_cluster();
+  }
+
+  /// This warpgroup's half of the left operand, unless that is four-bit weights.
+  __device__ __forceinline__ cuda::SharedOperand left(int stage) const {
+    const uint8_t* lines = kVariant.tokens_left ? block_.tokens(stage) : block_.weights(stage);
+    return {cuda::shared_address(lines) + block_.warp / 4 * kWarpgroupLines * kSliceColumns};
+  }
+
+  __device__ __forceinline__ cuda::SharedOperand right(int stage, int first_line = 0) const {
+    const uint8_t* lines = kVariant.tokens_left ? block_.weights(stage) : block_.tokens(stage);
+    return {cuda::shared_address(lines) + first_line * kSliceColumns};
+  }
+
+ private:
+  const Block<kVariant>& block_;
+  cuda::Barrier free_;
+  cuda::RingPosition position_;
+};
+
+/// Each kind of operand specializes this with a type `Sum`, uint32_t for int32 or float, and
+/// `static void add_slices(block, reader, tile, Sum (&sums)[kVariant.width / 2])`, where the sums start at zero.
+template <Variant kVariant>
+struct Multiplier;
+
+}  // namespace narrows::sm90

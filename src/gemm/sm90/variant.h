@@ -1,0 +1,65 @@
+// The compiled variants of the Hopper kernel.
+#pragma once
+
+#include <array>
+
+#include "gemm/params.h"
+
+namespace narrows::sm90 {
+
+/// The tensor cores take 128 lines of one operand, the left, 64 for each of two warpgroups. Only the number of lines
+/// of the other, the right, is free.
+inline constexpr int kLeftLines = 128;
+inline constexpr int kConsumerWarps = 8;
+inline constexpr std::array<int, 9> kWidths = {16, 32, 64, 96, 128, 160, 176, 192, 256};
+
+struct Variant {
+  GemmKind kind = GemmKind::kInt8;
+  /// Lines of the right operand.
+  int width = 16;
+  /// With the weights on the left, a tile fits the number of tokens, and four-bit weights can come from registers.
+  /// With the tokens there, it fits N, and a thread needs the block scales of two tokens instead of dozens.
+  bool tokens_left = false;
+
+  [[nodiscard]] NARROWS_INLINE constexpr int rows() const { return tokens_left ? width : kLeftLines; }
+  [[nodiscard]] NARROWS_INLINE constexpr int tokens() const { return tokens_left ? kLeftLines : width; }
+
+  [[nodiscard]] NARROWS_INLINE constexpr bool has_four_bit_weights() const {
+    return kind == GemmKind::kInt4 || kind == GemmKind::kInt4FloatGroups;
+  }
+
+  /// For block scales: the rows that no edge of a block can part, wherever a tile starts.
+  [[nodiscard]] NARROWS_INLINE constexpr int run_rows() const { return smaller<int>(rows() & -rows(), kScaleBlock); }
+
+  /// Only those that are the fastest for some shape.
+  [[nodiscard]] NARROWS_INLINE constexpr bool is_compiled() const {
+    if (kind == GemmKind::kInt4FloatGroups) return !tokens_left && (width == 16 || width == 64 || width == 128);
+    if (kind == GemmKind::kInt4) return !tokens_left && width != 160;
+    if (width == 256) return kind == GemmKind::kFp8 || tokens_left == (kind == GemmKind::kFp8Block);
+    if (width == 176) return tokens_left && kind != GemmKind::kFp8Block;
+    return tokens_left ? width == 64 || width >= 128 : width <= 128;
+  }
+
+  /// What a consumer thread spends on sums. Kinds that sum in float hold a partial sum beside each total.
+  [[nodiscard]] NARROWS_INLINE constexpr int sum_registers() const {
+    return kind == GemmKind::kInt8 || kind == GemmKind::kInt4 ? width / 2 : width;
+  }
+
+  /// Whether two blocks fit in an SM's registers.
+  [[nodiscard]] NARROWS_INLINE constexpr bool is_light() const {
+    return width <= (kind == GemmKind::kInt8 || (kind == GemmKind::kFp8 && tokens_left) ? 64 : 32);
+  }
+
+  /// For each thread at launch. What a block leaves free lets the next kernel's blocks wait beside it.
+  [[nodiscard]] NARROWS_INLINE constexpr int launch_registers() const {
+    if (is_light()) return 80;
+    if (kind == GemmKind::kInt8 && width == 128) return 96;
+    const bool folds_simply = kind == GemmKind::kFp8 || (kind == GemmKind::kFp8Block && tokens_left);
+    if (folds_simply && (width == 128 || width == 160)) return width == 128 ? 128 : 144;
+    return 168;
+  }
+
+  friend bool operator==(const Variant&, const Variant&) = default;
+};
+
+}  // namespace narrows::sm90
