@@ -1,5 +1,6 @@
 #include "cuda/runtime.h"
 
+#include <map>
 #include <mutex>
 #include <stdexcept>
 #include <vector>
@@ -30,6 +31,22 @@ DeviceFacts query_facts(int index) {
                                     index, " has compute capability ", major, ".", minor, "; use the CPU back end"));
   }
   return {attribute(cudaDevAttrMultiProcessorCount, index), attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)};
+}
+
+/// A block gets more than 48 KiB of shared memory, its static arrays included, only if its kernel has asked for it.
+void allow_shared_bytes(const void* kernel, int bytes) {
+  constexpr int kAlwaysAllowed = 16 * 1024;
+  if (bytes <= kAlwaysAllowed) return;
+  int device = 0;
+  check(cudaGetDevice(&device), "reading the current device");
+  static std::map<std::pair<const void*, int>, int> allowances;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  int& allowed = allowances[{kernel, device}];
+  if (bytes <= allowed) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "raising a kernel's shared memory");
+  allowed = bytes;
 }
 
 cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
@@ -87,6 +104,7 @@ void synchronize(void* stream) { check(cudaStreamSynchronize(as_stream(stream)),
 
 void launch_kernel(const void* kernel, const LaunchShape& shape, void* stream, void** arguments) {
   if (shape.blocks > INT32_MAX) throw std::runtime_error("the input is too large for one CUDA launch");
+  allow_shared_bytes(kernel, shape.shared_bytes);
   cudaLaunchAttribute attributes[3] = {};
   int count = 0;
   attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -1,0 +1,45 @@
+// Prefix sums over the threads of a block.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/sync.cuh"
+
+namespace narrows::cuda {
+
+struct PrefixSum {
+  uint32_t before;  // Over the threads with a lower number.
+  uint32_t total;
+};
+
+/// Every thread of the block, which has whole warps, makes the same calls. Each call holds one __syncthreads.
+class BlockScan {
+ public:
+  /// Calls take turns between the halves, so that a fast warp cannot overwrite what a slow one has yet to read.
+  using Storage = uint32_t[2][kWarpSize];
+
+  __device__ __forceinline__ explicit BlockScan(Storage& shared) : shared_(shared) {}
+
+  __device__ __forceinline__ PrefixSum operator()(uint32_t value) {
+    const unsigned lane = threadIdx.x % kWarpSize;
+    const unsigned warp = threadIdx.x / kWarpSize;
+    uint32_t sum = value;
+#pragma unroll
+    for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
+      const uint32_t lower = __shfl_up_sync(kAllLanes, sum, distance);
+      if (lane >= distance) sum += lower;
+    }
+    uint32_t* warp_sums = shared_[turn_ ^= 1];
+    if (lane == kWarpSize - 1) warp_sums[warp] = sum;
+    __syncthreads();
+    const uint32_t of_warp = lane < blockDim.x / kWarpSize ? warp_sums[lane] : 0;
+    return {sum - value + __reduce_add_sync(kAllLanes, lane < warp ? of_warp : 0),
+            __reduce_add_sync(kAllLanes, of_warp)};
+  }
+
+ private:
+  Storage& shared_;
+  int turn_ = 0;
+};
+
+}  // namespace narrows::cuda
