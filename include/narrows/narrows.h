@@ -5,6 +5,7 @@
 #include "narrows/indexer.h"
 #include "narrows/info.h"
 #include "narrows/linear.h"
+#include "narrows/moe.h"
 #include "narrows/nz.h"
 #include "narrows/quantize.h"
 #include "narrows/scheme.h"

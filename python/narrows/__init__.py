@@ -6,6 +6,7 @@ from narrows.nn._quantize import quantize_model
 from narrows.ops.builder import WeightBuilder
 from narrows.ops.indexer import IndexerPlan, IndexerResult, indexer_plan, indexer_topk, prepare_indices
 from narrows.ops.linear import gemm_backend, linear, scaled_mm, which_kernel
+from narrows.ops.moe import fused_moe
 from narrows.ops.nz import from_nz, to_nz
 from narrows.ops.quantize import Quantized, dequantize, quantize
 from narrows.ops.weight import QuantizedWeight, pack_weight, quantize_weight
@@ -20,6 +21,7 @@ __all__ = [
     "WeightBuilder",
     "dequantize",
     "from_nz",
+    "fused_moe",
     "gemm_backend",
     "indexer_plan",
     "indexer_topk",

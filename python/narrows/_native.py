@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable
 from importlib import resources
+from numbers import Real
 from operator import index
 from typing import Any, TypeVar
 
@@ -79,6 +80,13 @@ def integers(name: str, argument: Any) -> tuple[int, ...]:
     if not isinstance(argument, Iterable):
         raise ValueError(f"{name} must be a sequence of integers, got {argument!r}")
     return tuple(integer(f"each of {name}", element) for element in argument)
+
+
+def real(name: str, argument: Any) -> float:
+    """A plain float, from any real number."""
+    if not isinstance(argument, Real):
+        raise ValueError(f"{name} must be a number, got {argument!r}")
+    return float(argument)
 
 
 _FLOAT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

@@ -1,6 +1,7 @@
 // The matrix-product kernels, and the choice among them.
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -26,10 +27,16 @@ extern const GemmKernel kCpuGemm;
 extern const GemmKernel kSm90Gemm;
 extern const GemmKernel kCublasLtGemm;
 
+/// kCpuGemm for one or more products of one kind and one depth, which share the threads.
+void run_cpu_products(const DeviceCall& call, std::span<const GemmParams> products);
+
 /// Whether `auto` should prefer kCublasLtGemm, provided that it serves the call.
 bool cublaslt_is_faster(const DeviceCall& call, const GemmParams& params);
 
 std::string_view gemm_kind_name(GemmKind kind);
+
+/// The context's choice, or else the environment's.
+GemmBackend wanted_gemm_backend(const Context& context);
 
 /// Follows the context's back end. Fails through `check` if that one cannot serve the call.
 const GemmKernel& select_gemm(const Check& check, const DeviceCall& call, const GemmParams& params);

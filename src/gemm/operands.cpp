@@ -39,6 +39,11 @@ GemmParams describe_product(const QuantizedWeight& weight, int64_t tokens) {
   return params;
 }
 
+ExpertParams describe_experts(const QuantizedWeight& weight, int64_t tokens) {
+  const int64_t experts = WeightLayout::of(weight).matrices();
+  return {describe_product(weight, tokens), experts, weight.nbytes() / experts};
+}
+
 CodeBuffer::CodeBuffer(const DeviceCall& call, DType dtype, int64_t rows, int64_t columns, int64_t float_count) {
   // Rows that start on a cache line cost the GPU's copy engine the fewest requests.
   const int64_t stride = round_up(columns, 128);

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "device/call.h"
-#include "gemm/params.h"
+#include "gemm/experts.h"
 #include "narrows/weight.h"
 
 namespace narrows {
@@ -16,6 +16,7 @@ inline constexpr int64_t kMaxGemmSize = INT32_MAX - 1024;
 /// A product of `tokens` rows by a packed weight, or by its first expert. It lacks the activations, their scales unless
 /// the weight has those, the bias and the output.
 GemmParams describe_product(const QuantizedWeight& weight, int64_t tokens);
+ExpertParams describe_experts(const QuantizedWeight& weight, int64_t tokens);
 
 /// Scratch for [rows, columns] codes and then `float_count` scales, in one allocation.
 struct CodeBuffer {

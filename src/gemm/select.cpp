@@ -17,13 +17,13 @@ GemmBackend parse_backend(std::string_view source, std::string_view name) {
   return static_cast<GemmBackend>(found - kBackendNames.begin());
 }
 
-GemmBackend wanted_backend(const Context& context) {
+}  // namespace
+
+GemmBackend wanted_gemm_backend(const Context& context) {
   if (context.gemm_backend) return *context.gemm_backend;
   const char* name = std::getenv("NARROWS_GEMM");
   return name == nullptr || *name == '\0' ? GemmBackend::kAuto : parse_backend("NARROWS_GEMM", name);
 }
-
-}  // namespace
 
 GemmBackend parse_gemm_backend(std::string_view name) { return parse_backend("the GEMM back end", name); }
 
@@ -33,7 +33,7 @@ std::string_view gemm_kind_name(GemmKind kind) {
 }
 
 const GemmKernel& select_gemm(const Check& check, const DeviceCall& call, [[maybe_unused]] const GemmParams& params) {
-  const GemmBackend backend = wanted_backend(call.context());
+  const GemmBackend backend = wanted_gemm_backend(call.context());
   if (backend == GemmBackend::kReference) return kReferenceGemm;
   constexpr std::string_view kRefused = "the cublaslt back end cannot serve this call: ";
   if constexpr (kBuiltWithCuda) {

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from narrows._native import check_optional_tensors, check_tensors, float_type, library, traceable
-from narrows.ops.weight import QuantizedWeight
+from narrows.ops.weight import QuantizedWeight, weight_arguments
 
 _thread = threading.local()
 
@@ -74,14 +74,7 @@ def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Te
     `x` is a float `[..., K]`, and the result is `[..., N]` of the same type. A row's result never depends on the
     values in other rows. No gradient flows through it.
     """
-    _check_weight(weight)
-    descriptor = weight._descriptor if torch.compiler.is_compiling() else weight._native_descriptor
-    return _linear(x, weight._storage, descriptor, weight._shape[-2], bias)
-
-
-def _check_weight(weight: object) -> None:
-    if not isinstance(weight, QuantizedWeight):
-        raise ValueError(f"linear: weight must be a QuantizedWeight, got {type(weight).__name__}")
+    return _linear(x, *weight_arguments("linear: weight", weight), weight._shape[-2], bias)
 
 
 @contextlib.contextmanager
@@ -117,11 +110,11 @@ def _scaled_mm_kernel(
 
 
 def _linear_kernel(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> str:
-    _check_weight(weight)
+    packed = weight_arguments("linear: weight", weight)
     check_tensors(x=x)
     check_optional_tensors(bias=bias)
     out = _empty_output(x, weight.shape[-2])
-    return str(library.linear_kernel(x, weight._storage, weight._native_descriptor, bias, out))
+    return str(library.linear_kernel(x, *packed, bias, out))
 
 
 def which_kernel(op: str | Callable[..., Any], *args: Any, **kwargs: Any) -> str:

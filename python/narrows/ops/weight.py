@@ -107,6 +107,13 @@ def _repack(parts: dict[str, Any]) -> QuantizedWeight:
     return pack_weight(**parts)
 
 
+def weight_arguments(name: str, weight: object) -> tuple[Tensor, Sequence[int]]:
+    """The storage and the descriptor by which a traceable operator takes a weight."""
+    if not isinstance(weight, QuantizedWeight):
+        raise ValueError(f"{name} must be a QuantizedWeight, got {type(weight).__name__}")
+    return weight._storage, weight._descriptor if torch.compiler.is_compiling() else weight._native_descriptor
+
+
 def join(parts: list[QuantizedWeight], *, stack: bool) -> QuantizedWeight:
     """Joins weights along N, or stacks them as experts."""
     if not parts or not all(isinstance(part, QuantizedWeight) for part in parts):

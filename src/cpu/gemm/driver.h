@@ -6,7 +6,6 @@
 
 #include <cstdint>
 
-#include "core/parallel.h"
 #include "cpu/gemm/fp8.h"
 #include "cpu/gemm/int4.h"
 #include "cpu/gemm/int8.h"
@@ -24,18 +23,11 @@ class Product {
   [[nodiscard]] int64_t tiles() const { return ceil_div(tokens_, Kernel::kTileTokens); }
   [[nodiscard]] int64_t tasks() const { return blocks() * strips(); }
   [[nodiscard]] int64_t tile_bytes() const { return round_up(kernel_.tile_bytes(), kCacheLine); }
+  [[nodiscard]] int64_t prepared_bytes() const { return tiles() * tile_bytes(); }
   /// What each thread needs for itself.
   [[nodiscard]] int64_t worker_bytes() const { return is_packed() ? 0 : kStripRows * round_up(depth_, kChunk); }
 
-  /// Threads that are worth waking.
-  [[nodiscard]] int64_t workers(const Context& context) const {
-    constexpr double kProductsWorthAThread = 32768;
-    const double wanted = static_cast<double>(rows_ * depth_) * static_cast<double>(tokens_) / kProductsWorthAThread;
-    return static_cast<int64_t>(
-        clamped<double>(wanted, 1, static_cast<double>(smaller<int64_t>(num_threads(context), tasks()))));
-  }
-
-  /// Every tile is prepared before any task runs. `prepared` has tiles() · tile_bytes() bytes. It starts on a cache
+  /// Every tile is prepared before any task runs. `prepared` has prepared_bytes(). It starts on a cache
   /// line, as does `own` below.
   void prepare(int64_t first_tile, int64_t last_tile, uint8_t* prepared) const {
     for (int64_t index = first_tile; index < last_tile; ++index) kernel_.prepare(tile(index, prepared));
@@ -57,21 +49,6 @@ class Product {
         for (int64_t token = 0; token < tokens.tokens; ++token) finish(tokens.first_token + token, sums[token]);
       }
     }
-  }
-
-  [[nodiscard]] int64_t scratch_bytes(int64_t workers) const {
-    return tiles() * tile_bytes() + workers * worker_bytes();
-  }
-
-  /// The whole product, on `workers` of the context's threads.
-  template <class Epilogue>
-  void run(const Context& context, int64_t workers, uint8_t* scratch, const Epilogue& epilogue) const {
-    constexpr int64_t kCodesWorthAThread = 32768;
-    for_each_range(context, tiles(), ceil_div(kCodesWorthAThread, Kernel::kTileTokens * depth_),
-                   [&](int64_t first, int64_t last) { prepare(first, last, scratch); });
-    for_each_range(context, workers, 1, [&](int64_t first, int64_t last) {
-      run(first * tasks() / workers, last * tasks() / workers, scratch, scratch + scratch_bytes(first), epilogue);
-    });
   }
 
  private:

@@ -1,5 +1,6 @@
 #include "gemm/cpu/gemm.h"
 
+#include "core/parallel.h"
 #include "cpu/gemm/driver.h"
 #include "cpu/vector_formats.h"
 
@@ -47,33 +48,78 @@ class StripOutput {
   int64_t rows_;
 };
 
-simd::Activations activations(const GemmParams& params, int32_t zero_point) {
+simd::Activations activations(const GemmParams& params) {
   return {.codes = params.a,
           .stride = params.a_stride,
           .tokens = params.m,
           .depth = params.k,
-          .zero_point = zero_point,
+          .zero_point = params.a_zero_point == nullptr ? 0 : static_cast<int32_t>(*params.a_zero_point),
           .block_scale = params.a_scale,
           .scale_token_stride = params.a_scale_stride,
           .scale_block_stride = params.a_scale_block_stride};
 }
 
-}  // namespace
+/// Calls body(product, its number, the offset of its prepared tiles) for each product in turn.
+template <class Body>
+void for_each_product(CpuProducts products, const Body& body) {
+  int64_t offset = 0;
+  for (int64_t index = 0; index < products.count; ++index) {
+    const GemmParams& params = products.list[index];
+    simd::with_product(activations(params), params.b, params.n, [&](const auto& product) {
+      body(product, index, offset);
+      offset += product.prepared_bytes();
+    });
+  }
+}
 
-template <>
-CpuGemmPlan plan_cpu_gemm<cpu::Isa::NARROWS_ISA>(const Context& context, const GemmParams& params) {
-  return simd::with_product(activations(params, 0), params.b, params.n, [&](const auto& product) {
-    const int64_t workers = product.workers(context);
-    return CpuGemmPlan{workers, product.scratch_bytes(workers)};
+/// Tiles are numbered through all the products.
+void prepare_tiles(CpuProducts products, int64_t first, int64_t last, uint8_t* scratch) {
+  for_each_product(products, [&](const auto& product, int64_t /*index*/, int64_t offset) {
+    product.prepare(larger<int64_t>(first, 0), smaller(last, product.tiles()), scratch + offset);
+    first -= product.tiles();
+    last -= product.tiles();
   });
 }
 
+/// A worker takes a share of every product, which balances any mix of sizes. The shares rotate, as they may be unequal.
+void run_shares(CpuProducts products, const CpuGemmPlan& plan, int64_t worker, uint8_t* scratch) {
+  uint8_t* own = scratch + plan.prepared_bytes + worker * plan.worker_bytes;
+  for_each_product(products, [&](const auto& product, int64_t index, int64_t offset) {
+    const int64_t share = (worker + index) % plan.workers;
+    product.run(share * product.tasks() / plan.workers, (share + 1) * product.tasks() / plan.workers, scratch + offset,
+                own, [&](const simd::Strip& strip) { return StripOutput(products.list[index], strip); });
+  });
+}
+
+}  // namespace
+
 template <>
-void run_cpu_gemm<cpu::Isa::NARROWS_ISA>(const Context& context, const GemmParams& params, const CpuGemmPlan& plan,
+CpuGemmPlan plan_cpu_gemm<cpu::Isa::NARROWS_ISA>(const Context& context, CpuProducts products) {
+  constexpr double kProductsWorthAThread = 32768;
+  CpuGemmPlan plan;
+  int64_t tasks = 0;
+  double wanted = 0;
+  for_each_product(products, [&](const auto& product, int64_t index, int64_t offset) {
+    const GemmParams& params = products.list[index];
+    plan.tiles += product.tiles();
+    plan.prepared_bytes = offset + product.prepared_bytes();
+    plan.worker_bytes = larger(plan.worker_bytes, product.worker_bytes());
+    tasks += product.tasks();
+    wanted += static_cast<double>(params.n * params.k) * static_cast<double>(params.m) / kProductsWorthAThread;
+  });
+  plan.workers = static_cast<int64_t>(
+      clamped<double>(wanted, 1, static_cast<double>(smaller<int64_t>(num_threads(context), tasks))));
+  return plan;
+}
+
+template <>
+void run_cpu_gemm<cpu::Isa::NARROWS_ISA>(const Context& context, CpuProducts products, const CpuGemmPlan& plan,
                                          uint8_t* scratch) {
-  const int32_t zero_point = params.a_zero_point == nullptr ? 0 : static_cast<int32_t>(*params.a_zero_point);
-  simd::with_product(activations(params, zero_point), params.b, params.n, [&](const auto& product) {
-    product.run(context, plan.workers, scratch, [&](const simd::Strip& strip) { return StripOutput(params, strip); });
+  constexpr int64_t kTileColumnsWorthAThread = 8192;
+  for_each_range(context, plan.tiles, ceil_div(kTileColumnsWorthAThread, products.list->k),
+                 [&](int64_t first, int64_t last) { prepare_tiles(products, first, last, scratch); });
+  for_each_range(context, plan.workers, 1, [&](int64_t first, int64_t last) {
+    for (int64_t worker = first; worker < last; ++worker) run_shares(products, plan, worker, scratch);
   });
 }
 

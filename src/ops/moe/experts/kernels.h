@@ -1,0 +1,15 @@
+// The kernels of fused_moe.
+#pragma once
+
+#include "device/call.h"
+#include "narrows/moe.h"
+#include "ops/moe/experts/params.h"
+
+namespace narrows {
+
+/// Scalar code for either device.
+void fused_moe_reference(const DeviceCall& call, const FusedMoeArguments& arguments, const MoeParams& params);
+void fused_moe_cpu(const DeviceCall& call, const FusedMoeArguments& arguments, const MoeParams& params);
+void fused_moe_sm90(const DeviceCall& call, const FusedMoeArguments& arguments, const MoeParams& params);
+
+}  // namespace narrows

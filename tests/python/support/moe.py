@@ -1,0 +1,109 @@
+"""Random expert layers, and both operators' formulas in float64."""
+
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+import narrows
+from support.weights import random_parts, real_activations, real_weight
+
+
+class Layer(NamedTuple):
+    """The arguments of pack_weight for both projections."""
+
+    gate_up: dict
+    down: dict
+
+    def packed(self):
+        return narrows.pack_weight(**self.gate_up), narrows.pack_weight(**self.down)
+
+    @property
+    def limit(self):
+        """The promised relative L2 error."""
+        return 3e-2 if "fp8" in self.gate_up["scheme"] + self.down["scheme"] else 2e-2
+
+
+def random_layer(kind, experts, hidden, intermediate, device, down_kind=None):
+    """Weights whose products are about as large as their inputs, so that the gates are on both sides of the bend."""
+
+    def projection(kind, n, k):
+        parts = random_parts(kind, (experts, n, k), device)
+        parts["scale"] /= real_weight(_expert(parts, 0)).norm().item() / n**0.5 or 1
+        return parts
+
+    return Layer(projection(kind, 2 * intermediate, hidden), projection(down_kind or kind, hidden, intermediate))
+
+
+def random_routing(tokens, top_k, experts, device):
+    """Weights and ids. Some ids repeat."""
+    ids = torch.randint(experts, (tokens, top_k), dtype=torch.int32, device=device)
+    return torch.rand(tokens, top_k, device=device) + 0.1, ids
+
+
+def _expert(parts, expert):
+    return {name: part if name == "scheme" else part[expert] for name, part in parts.items()}
+
+
+def _project(x, parts):
+    return real_activations(x, parts) @ real_weight(parts).T
+
+
+def expect_experts(x, layer, weights, ids, swiglu_limit=None):
+    out = torch.zeros_like(x, dtype=torch.float64)
+    for expert in set(ids.unique().tolist()) & set(range(len(layer.down["values"]))):
+        tokens, places = (ids == expert).nonzero(as_tuple=True)
+        gate, up = _project(x[tokens], _expert(layer.gate_up, expert)).chunk(2, dim=1)
+        if swiglu_limit is not None:
+            gate, up = gate.clamp(max=swiglu_limit), up.clamp(-swiglu_limit, swiglu_limit)
+        results = _project((functional.silu(gate) * up).float(), _expert(layer.down, expert))
+        out.index_add_(0, tokens, weights[tokens, places, None].double() * results)
+    return out
+
+
+def expect_routing(
+    logits,
+    bias=None,
+    image_bias=None,
+    image_mask=None,
+    token_ids=None,
+    hash_table=None,
+    *,
+    top_k,
+    scoring="softmax",
+    normalize=True,
+    scale=1.0,
+    num_groups=1,
+    top_groups=1,
+    group_score="top2_sum",
+):
+    """The weights, the ids, and the rows in which no comparison is so close that float32 could decide it otherwise."""
+    x = logits.double()
+    tokens, experts = x.shape
+    scores = {"softmax": x.softmax(1), "sigmoid": x.sigmoid(), "sqrt_softplus": functional.softplus(x).sqrt()}[scoring]
+    offsets = torch.zeros_like(scores) if bias is None else bias.expand_as(scores)
+    if image_mask is not None:
+        offsets = torch.where(image_mask[:, None], image_bias, offsets)
+    choices, clear = scores + offsets, True
+    if num_groups > 1:
+        groups = choices.view(tokens, num_groups, experts // num_groups)
+        kept, clear = _best(groups.topk(2 if group_score == "top2_sum" else 1).values.sum(2), top_groups)
+        dropped = torch.ones_like(groups[..., 0], dtype=torch.bool).scatter(1, kept, False)
+        choices = groups.masked_fill(dropped[..., None], -torch.inf).flatten(1)
+    ids, experts_clear = _best(choices, top_k)
+    if hash_table is not None:
+        known = (token_ids >= 0) & (token_ids < len(hash_table))
+        fixed = hash_table[token_ids.where(known, 0)].long()
+        fixed = fixed.where(known[:, None] & (fixed >= 0) & (fixed < experts), -1)
+        ids = fixed if image_mask is None else ids.where(image_mask[:, None], fixed)
+    weights = scores.gather(1, ids.clamp(min=0)).where(ids >= 0, 0)
+    if normalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return weights * scale, ids.int(), clear & experts_clear
+
+
+def _best(values, count):
+    ordered, indices = values.sort(dim=1, descending=True, stable=True)
+    top = ordered[:, : count + 1]
+    gaps = -top.diff()
+    return indices[:, :count], ~((gaps > 0) & (gaps < 1e-5 * top[:, :-1].abs() + 2e-7)).any(1)
