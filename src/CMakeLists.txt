@@ -32,6 +32,6 @@ narrows_add_op(
   CUDA cuda/runtime.cu cuda/tma.cu device/strided_copy.cu)
 
 add_subdirectory(gemm)
-foreach(op IN ITEMS quantize nz weight linear moe indexer)
+foreach(op IN ITEMS quantize nz weight linear moe indexer sparse_mla)
   add_subdirectory(ops/${op})
 endforeach()

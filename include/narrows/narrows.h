@@ -9,5 +9,6 @@
 #include "narrows/nz.h"
 #include "narrows/quantize.h"
 #include "narrows/scheme.h"
+#include "narrows/sparse_mla.h"
 #include "narrows/tensor.h"
 #include "narrows/weight.h"

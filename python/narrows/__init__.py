@@ -9,6 +9,7 @@ from narrows.ops.linear import gemm_backend, linear, scaled_mm, which_kernel
 from narrows.ops.moe import fused_moe
 from narrows.ops.nz import from_nz, to_nz
 from narrows.ops.quantize import Quantized, dequantize, quantize
+from narrows.ops.sparse_mla import SparseMlaPlan, SparseMlaResult, sparse_mla, sparse_mla_plan
 from narrows.ops.weight import QuantizedWeight, pack_weight, quantize_weight
 
 __version__: str = _native.library.version()
@@ -18,6 +19,8 @@ __all__ = [
     "IndexerResult",
     "Quantized",
     "QuantizedWeight",
+    "SparseMlaPlan",
+    "SparseMlaResult",
     "WeightBuilder",
     "dequantize",
     "from_nz",
@@ -34,6 +37,8 @@ __all__ = [
     "quantize_model",
     "quantize_weight",
     "scaled_mm",
+    "sparse_mla",
+    "sparse_mla_plan",
     "to_nz",
     "which_kernel",
 ]

@@ -89,6 +89,12 @@ def real(name: str, argument: Any) -> float:
     return float(argument)
 
 
+def optional_name(name: str, argument: Any) -> str | None:
+    if argument is None or isinstance(argument, str):
+        return argument
+    raise ValueError(f"{name} must be a string or None, got {argument!r}")
+
+
 _FLOAT_TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 

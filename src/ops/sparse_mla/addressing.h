@@ -42,7 +42,7 @@ struct MlaSource : KeyBlocks {
   const uint8_t* data = nullptr;
   int64_t block_stride = 0;  // In bytes.
   CacheEncoding encoding = CacheEncoding::kPlain;
-  PageLayout layout;
+  PageLayout layout{};
 
   const int32_t* indices = nullptr;  // [rows, topk], or null.
   int32_t topk = 0;

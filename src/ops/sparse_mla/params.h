@@ -12,6 +12,8 @@ inline constexpr int kMlaValueDims = 512;
 inline constexpr int kMlaMostDims = 576;
 inline constexpr int kMlaMostHeads = 128;
 inline constexpr int kMlaMostTopK = 8192;
+/// Of `q` and `out`, in bytes.
+inline constexpr int kMlaAlignment = 16;
 
 /// All that the division of the work may depend on, besides the masks. A plan and its calls agree on it.
 struct MlaWork {
@@ -38,7 +40,7 @@ struct MlaRowView {
   [[nodiscard]] NARROWS_INLINE bool is_padding() const { return sequence < 0; }
 };
 
-/// All arrays but the caches are contiguous, with the row axes merged. `q` and `out` start at multiples of 16 bytes.
+/// All arrays but the caches are contiguous, with the row axes merged.
 struct SparseMlaParams {
   MlaWork work;
   DType dtype = DType::kBFloat16;  // Of `q`, `out` and plain caches.
