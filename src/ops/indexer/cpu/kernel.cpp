@@ -7,6 +7,7 @@
 #include <functional>
 #include <vector>
 
+#include "core/tasks.h"
 #include "ops/indexer/cpu/scores.h"
 #include "ops/indexer/cpu/selection.h"
 #include "ops/indexer/kernels.h"
@@ -218,10 +219,7 @@ void cpu_indexer(const DeviceCall& call, const IndexerParams& params) {
     for (int64_t number = 0; number < part.count; ++number) merged.merge(ranks(saved, first + number));
     merged.write(part.row);
   };
-  std::atomic<int64_t> next = 0;
-  for_each_range(call.context(), schedule.workers, 1, [&](int64_t worker, int64_t /*last*/) {
-    for (int64_t index = next++; index < std::ssize(schedule.parts); index = next++) run_part(worker, index);
-  });
+  for_each_task(call.context(), schedule.workers, std::ssize(schedule.parts), run_part);
 }
 
 }  // namespace narrows
