@@ -51,7 +51,7 @@ void check_slot_layout(const SequenceCheck& check, const CacheArguments& cache) 
 void check_plain_entries(const SequenceCheck& check, const CacheArguments& cache, const Tensor& q) {
   const Tensor& keys = cache.keys;
   check.that(keys.dtype != DType::kUInt8, cache.format_name, " must be given, as ", cache.name, " is uint8");
-  check.dtype(cache.name, keys, {q.dtype});
+  check.that(keys.dtype == q.dtype, cache.name, " must be uint8 or, like q, ", q.dtype, ", got ", keys.dtype);
   check.shape(cache.name, keys, replace_last(keys.shape, 1, {q.shape[-1]}));
   check.that(has_dense_blocks(keys), cache.name, " must be contiguous but for axis 0, got strides ", keys.strides);
 }

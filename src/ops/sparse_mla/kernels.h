@@ -22,6 +22,7 @@ void plan_masks(const DeviceCall& call, const MlaWork& work, const MlaMasks& mas
 
 /// On either device.
 void reference_sparse_mla(const DeviceCall& call, const SparseMlaParams& params);
+void cpu_sparse_mla(const DeviceCall& call, const SparseMlaParams& params);
 
 void sparse_mla_with(const SparseMlaBackend& backend, const Context& context, const SparseMlaArguments& arguments,
                      const SparseMlaResult& result);

@@ -5,7 +5,9 @@
 namespace narrows {
 namespace {
 
-SparseMlaBackend backend_for(Device /*device*/) { return {plan_masks, reference_sparse_mla}; }
+SparseMlaBackend backend_for(Device device) {
+  return {plan_masks, device.is_cuda() ? reference_sparse_mla : cpu_sparse_mla};
+}
 
 int64_t count_query_rows(const Shape& q) { return replace_last(q, 2).product(); }
 

@@ -1,0 +1,76 @@
+// Widens the entries of a cache to float32, for the instruction set that this file is being compiled for.
+#pragma once
+
+#include "cpu/vector_formats.h"
+#include "ops/sparse_mla/params.h"
+
+namespace narrows::cpu::NARROWS_ISA {
+
+NARROWS_INLINE void widen_floats(const void* from, DType dtype, int count, float* to) {
+  for (int d = 0; d < count; d += kLanes) store(to + d, load_floats(from, dtype, d));
+}
+
+/// To nearest, ties to even. A NaN's low bits are zero.
+NARROWS_INLINE F32 round_to_bfloat16(F32 values) {
+  const auto bits = bits_as<U32>(values);
+  return bits_as<F32>((bits + 0x7FFFU + ((bits >> 16) & 1U)) & 0xFFFF0000U);
+}
+
+/// An E4M3 code's fields, moved into a float16, stand for 2^-8 of its value, subnormals included.
+template <bool kRounds>
+NARROWS_INLINE void widen_e4m3(const uint8_t* codes, int count, float scale, float* to) {
+  for (int d = 0; d < count; d += 2 * kLanes) {
+    const U16 fields = (load_bytes_as_words(codes + d) << 7) & 0xBF80;
+    const U16 halves = fields | ((fields + 0x80) & 0x4000);  // Only NaN's fields carry into this exponent bit.
+    const F32 low = widen_float16<0>(halves) * 256.0F * scale;
+    const F32 high = widen_float16<1>(halves) * 256.0F * scale;
+    store(to + d, kRounds ? round_to_bfloat16(low) : low);
+    store(to + d + kLanes, kRounds ? round_to_bfloat16(high) : high);
+  }
+}
+
+template <CacheEncoding kEncoding>
+NARROWS_INLINE void widen_token(const EntryAddress& token, float* to) {
+  constexpr CacheRecord kRecord = cache_record(kEncoding);
+  for (int group = 0; group < kRecord.groups(); ++group) {
+    const int first = group * kRecord.group_size;
+    const float scale = load_cache_scale(kRecord, token.scales, group);
+    if constexpr (kRecord.codes == CodeType::kMxFp4) {
+      for (int d = first; d < first + kRecord.group_size; d += kLanes) {
+        store(to + d, decode_lanes(kRecord.codes, load_codes(kRecord.codes, token.data, d)) * scale);
+      }
+    } else if (scale >= 0x1p-100F && scale == ceil_to_power_of_two(scale)) {  // Then bfloat16 holds every product.
+      widen_e4m3<false>(token.data + first, kRecord.group_size, scale, to + first);
+    } else {
+      widen_e4m3<true>(token.data + first, kRecord.group_size, is_nan(scale) ? bits_float(kNanBits) : scale,
+                       to + first);
+    }
+  }
+  widen_floats(token.data + kRecord.tail_offset, DType::kBFloat16, kRecord.dims - kRecord.coded_dims,
+               to + kRecord.coded_dims);
+}
+
+NARROWS_INLINE void widen_entry(const SparseMlaParams& params, CacheEncoding encoding, const EntryAddress& entry,
+                                float* to) {
+  switch (encoding) {
+    case CacheEncoding::kPlain:
+      return widen_floats(entry.data, params.dtype, params.work.dims, to);
+    case CacheEncoding::kV32Fp8:
+      return widen_token<CacheEncoding::kV32Fp8>(entry, to);
+    case CacheEncoding::kV4Fp8:
+      return widen_token<CacheEncoding::kV4Fp8>(entry, to);
+    case CacheEncoding::kV41Fp8:
+      return widen_token<CacheEncoding::kV41Fp8>(entry, to);
+    case CacheEncoding::kV41Fp4:
+      return widen_token<CacheEncoding::kV41Fp4>(entry, to);
+  }
+}
+
+NARROWS_INLINE void prefetch_entry(const SparseMlaParams& params, CacheEncoding encoding, const EntryAddress& entry) {
+  constexpr int kLineBytes = 64;
+  const int bytes = encoding == CacheEncoding::kPlain ? 2 * params.work.dims : cache_record(encoding).token_bytes;
+  for (int offset = 0; offset < bytes; offset += kLineBytes) __builtin_prefetch(entry.data + offset);
+  __builtin_prefetch(entry.scales);
+}
+
+}  // namespace narrows::cpu::NARROWS_ISA
