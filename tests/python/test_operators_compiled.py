@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.products import FORMS, random_operands
+from support.sparse_mla import Cache, Case, plan_for
 from support.tensors import activations, assert_same
 from support.weights import MAIN_KINDS, random_parts
 
@@ -67,3 +68,14 @@ def test_weights_as_arguments(device, dynamic):
     weights = [narrows.pack_weight(**random_parts(kind, shape, device)) for kind, shape in shapes.items()]
     calls = [[activations((5, weight.shape[1]), device), weight] for weight in weights]
     check(lambda x, weight: [narrows.linear(x, weight)], calls, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_sparse_mla(device, dynamic):
+    def attention(arguments, plan):
+        planned = (narrows.sparse_mla(**arguments, plan=each) for each in (None, plan, plan_for(arguments)))
+        return [tensor for result in planned for tensor in result]
+
+    caches = Cache("v41_fp8"), Cache("v41_fp4", 12)
+    cases = [Case(device, [(m, m, 9 * m)] * m, *caches, window=(7, 0), compress_ratio=2) for m in (2, 3, 4)]
+    check(attention, [[case.arguments, plan_for(case.arguments)] for case in cases], dynamic=dynamic)
