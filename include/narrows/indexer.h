@@ -1,7 +1,7 @@
 // The lightning indexer of DeepSeek sparse attention: the best keys of each query. See docs/ops/indexer.md.
 //
 // R stands for the row axes of `q`: [T] when packed, [B, S] when batched. Index and length tensors are int32. Their
-// values are not checked: bad ones give unspecified results, but no access out of bounds. All tensors are on the CPU.
+// values are not checked: bad ones give unspecified results, but no access out of bounds.
 #pragma once
 
 #include <cstdint>

@@ -1,16 +1,18 @@
-// The CPU's indexer against the reference.
+// The indexer's kernels against the reference, which runs on the host.
 #include <algorithm>
+#include <cstring>
 #include <random>
 
 #include "core/views.h"
 #include "harness.h"
 #include "ops/indexer/kernels.h"
+#include "ops/indexer/sm90/plan.h"
 
 namespace narrows::test {
 namespace {
 
 constexpr int64_t kRows = 4;
-constexpr int64_t kPage = 25;
+constexpr int64_t kPage = 24;
 
 Tensor integers(const Shape& shape, const std::vector<int32_t>& values) {
   Tensor tensor = host_tensor(DType::kInt32, shape);
@@ -45,22 +47,39 @@ IndexerArguments paged_call(CodeType type, int64_t heads, int32_t pages) {
 
 class Indexer : public TargetTest {
  protected:
-  static IndexerResult run(IndexerKernel kernel, const IndexerArguments& call, const Context& threads = context()) {
+  static IndexerResult results_for(const IndexerArguments& call, Tensor (*make)(DType, const Shape&)) {
     const Shape rows = replace_last(call.q.shape, 2);
     const Shape shape = replace_last(rows, 0, {call.topk});
-    IndexerResult out{poisoned(DType::kInt32, shape), poisoned(DType::kFloat32, shape), std::nullopt};
-    if (call.num_candidates > 0) out.candidates = poisoned(DType::kInt32, replace_last(rows, 0, {call.num_candidates}));
-    indexer_topk_with(kernel, threads, call, out);
+    IndexerResult out{make(DType::kInt32, shape), make(DType::kFloat32, shape), std::nullopt};
+    if (call.num_candidates > 0) out.candidates = make(DType::kInt32, replace_last(rows, 0, {call.num_candidates}));
     return out;
+  }
+
+  /// Takes and returns tensors on the host.
+  static IndexerResult run(IndexerArguments call, const Context& threads = context()) {
+    for (Tensor* tensor : {&call.q, &call.k, &call.weights, &call.q_scale, &call.k_scale}) *tensor = upload(*tensor);
+    for (auto* tensor : {&call.lengths.seq_lens, &call.lengths.cu_seqlens_q, &call.lengths.q_lens, &call.block_table,
+                         &call.cu_seqlens_k, &call.candidates, &call.index_offset}) {
+      if (*tensor) *tensor = upload(**tensor);
+    }
+    if (call.plan) call.plan->storage = upload(call.plan->storage);
+    IndexerResult out = results_for(call, [](DType dtype, const Shape& shape) { return poisoned(dtype, shape); });
+    indexer_topk(threads, call, out);
+    if (out.candidates) out.candidates = download(*out.candidates);
+    return {download(out.indices), download(*out.scores), out.candidates};
   }
 
   /// Returns the candidates, each row sorted.
   static Tensor expect_as_reference(const IndexerArguments& call) {
-    const IndexerResult got = run(cpu_indexer, call);
-    const IndexerResult want = run(reference_indexer, call);
+    const IndexerResult got = run(call);
+    const IndexerResult want = results_for(call, host_tensor);
+    indexer_topk_with(reference_indexer, {}, call, want);
+    EXPECT_TRUE(same_bits(*got.scores, *run(call, {}).scores));
+    // FP8 tensor cores keep about 14 bits of a sum, which may swap close keys.
+    const bool coarse = GetParam().device.is_cuda() && call.q.dtype == DType::kFloat8E4M3;
+    EXPECT_TRUE(close_to(without_infinities(*got.scores), without_infinities(*want.scores), coarse ? 2e-3F : 1e-5F));
+    if (coarse) return got.candidates.value_or(Tensor{});
     EXPECT_TRUE(same_bits(got.indices, want.indices));
-    EXPECT_TRUE(same_bits(*got.scores, *run(cpu_indexer, call, {}).scores));
-    EXPECT_TRUE(close_to(without_infinities(*got.scores), without_infinities(*want.scores), 1e-5F));
     if (!got.candidates) return {};
     EXPECT_TRUE(same_bits(sorted_rows(*got.candidates), sorted_rows(*want.candidates)));
     return *got.candidates;
@@ -114,7 +133,6 @@ TEST_P(Indexer, BadValuesStayInBounds) {
     IndexerArguments call = good;
     call.lengths = {wild({2}), wild({3}), wild({2}), draw % 5 != 0, 1};
     call.block_table = wild({2, 3});
-    call.index_offset = wild({kRows});
     if (draw % 2 == 0) {
       call.block_table.reset();
       call.cu_seqlens_k = wild({3});
@@ -123,34 +141,37 @@ TEST_P(Indexer, BadValuesStayInBounds) {
     }
     if (draw % 3 == 0) call.candidates = wild({kRows, 6});
     if (draw % 7 == 0) {
-      const Tensor storage = poisoned(DType::kUInt8, {indexer_plan_bytes(call.q.shape)});
-      call.plan = indexer_plan(context(), call.q, good.lengths, storage);
+      const Tensor storage = host_tensor(DType::kUInt8, {indexer_plan_bytes(call.q.shape)});
+      call.plan = indexer_plan({}, call.q, good.lengths, storage);
       call.plan->causal = call.lengths.causal;
+      if (draw % 4 == 0) std::memcpy(storage.data, wild({storage.numel() / 4}).data, storage.numel());
     }
-    expect_as_reference(call);
+    const Tensor indices = run(call).indices;
+    const auto* first = static_cast<const int32_t*>(indices.data);
+    EXPECT_TRUE(std::all_of(first, first + indices.numel(), [](int32_t key) { return key >= -1 && key < 3 * kPage; }));
   }
 }
 
 TEST_P(Indexer, PrepareIndicesFiltersAndSorts) {
   const Tensor out = poisoned(DType::kInt32, {1, 6});
-  prepare_indices(context(), integers({1, 6}, {6, 2, 3, -1, 3, 0}), integers({1}, {7}), out, 2);
+  prepare_indices(context(), upload(integers({1, 6}, {6, 2, 3, -1, 3, 0})), upload(integers({1}, {7})), out, 2);
   EXPECT_TRUE(same_bits(out, integers({1, 6}, {0, 2, 3, 3, -1, -1})));
 }
 
-TEST_P(Indexer, RefusesTheGpu) {
-  IndexerArguments call;
-  call.q.device = {DeviceType::kCuda, 0};
-  EXPECT_TRUE(refuses("indexer_topk: q must be on the CPU, got cuda:0: this operator runs on the CPU only so far",
-                      [&] { indexer_topk(context(), call, {}); }));
-}
+NARROWS_TEST_ON(Indexer, all_targets());
 
-std::vector<Target> cpu_targets() {
-  std::vector<Target> targets = all_targets();
-  std::erase_if(targets, [](const Target& target) { return target.device.is_cuda(); });
-  return targets;
+TEST(IndexerLayout, ALongPrefillFitsTheScratchMemory) {
+  IndexerParams params{
+      .rows = 8192, .heads = 64, .sequences = 1, .keys = {}, .candidate_size = 2, .num_candidates = 2048};
+  params.keys.blocks = 1;
+  for (params.keys.block_keys = 1; params.keys.block_keys <= 1 << 24; params.keys.block_keys *= 2) {
+    const sm90::IndexerLayout layout = sm90::lay_out_indexer(params);
+    EXPECT_EQ(layout.mode, sm90::ScoreMode::kTeam);
+    EXPECT_GE(layout.chunk_rows, 1);
+    EXPECT_GE(layout.scratch.coarse_ratings - layout.scratch.ratings, params.keys.block_keys / 2);
+    EXPECT_LE(layout.chunk_rows * layout.scratch.end * 4, sm90::kScratchBytes);
+  }
 }
-
-NARROWS_TEST_ON(Indexer, cpu_targets());
 
 }  // namespace
 }  // namespace narrows::test

@@ -22,7 +22,7 @@ def _tiny(monkeypatch):
     monkeypatch.setattr(_shapes, "LINEAR_TOKENS", dict.fromkeys(("cpu", "cuda"), (1, 40)))
     monkeypatch.setattr(_shapes, "STREAM_TOKENS", (1, 256))
     monkeypatch.setattr(_shapes, "CHANNELS", 256)
-    monkeypatch.setattr(_shapes, "INDEXER_DECODE", (4, 16, 256))
+    monkeypatch.setattr(_shapes, "INDEXER_WORK", {"cpu": ((1, 1, 1024),), "cuda": ((2, 1, 4096), (1, 8, 4096))})
     monkeypatch.setattr(_timer, "COLD_BYTES", 100_000)
     monkeypatch.setattr(_timer, "_ROUNDS", 3)
 

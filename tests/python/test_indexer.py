@@ -7,13 +7,22 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import tensors
-from support.indexer import DEVICE, FORMATS, LAYOUTS, Case, integers, with_scores
+from support.indexer import FORMATS, LAYOUTS, Case, integers, with_scores
 from support.tensors import assert_same, bits, laid_out, poisoned_allocations
 
 import narrows
 
 SEQUENCES = [(3, 3, 300), (0, 0, 40), (4, 2, 77), (2, 2, 0), (5, 5, 3)]
 LENGTHS = ("seq_lens", "cu_seqlens_q", "q_lens", "causal", "compress_ratio")
+
+
+@pytest.fixture(autouse=True)
+def _default_device(device):
+    with torch.device(device):
+        yield
+
+
+on_gpu_only = pytest.mark.parametrize("device", ["cuda"] if torch.cuda.is_available() else [])
 
 
 def assert_same_result(got, want):
@@ -80,15 +89,49 @@ SCORES = {
 
 
 @pytest.mark.parametrize("kind", SCORES)
-@pytest.mark.parametrize(("rows", "keys", "topk"), [(1, 4097, 2048), (33, 16385, 512), (1, 16512, 2048)])
+@pytest.mark.parametrize(
+    ("rows", "keys", "topk"), [(1, 4097, 2048), (33, 16385, 512), (1, 16512, 2048), (2, 300001, 70)]
+)
 def test_hard_scores_are_ranked_exactly(kind, rows, keys, topk):
     scores = SCORES[kind](keys)
     order = scores.double().nan_to_num(-1e300, 1e200, -1e200).sort(descending=True, stable=True).indices[:topk]
     ranked = narrows.indexer_topk(**with_scores(scores, rows), topk=topk, return_scores=True)
-    assert (ranked.indices.cpu() == order).all()
-    assert_same(ranked.scores[0, -1].cpu(), scores[order] + 0.0)
+    assert (ranked.indices == order).all()
+    assert_same(ranked.scores[0, -1], scores[order] + 0.0)
     unranked = narrows.indexer_topk(**with_scores(scores, rows), topk=topk)
-    assert (unranked.indices.cpu().sort().values == order.sort().values).all()
+    assert (unranked.indices.sort().values == order.sort().values).all()
+
+
+@pytest.mark.parametrize("size", [1, 2, 4, 8, 16, 64])
+@pytest.mark.parametrize("kind", ["narrow", "equal"])
+def test_candidates_of_a_long_row_are_chosen_exactly(kind, size):
+    scores = SCORES[kind](250001)
+    ratings = scores[: 250000 // size * size].view(-1, size).amax(1)
+    want = [*ratings.sort(descending=True, stable=True).indices[:99].sort().values.tolist(), len(ratings)]
+    got = narrows.indexer_topk(**with_scores(scores), topk=1, num_candidates=100, candidate_size=size).candidates
+    assert got.flatten().sort().values.tolist() == want
+
+
+@pytest.mark.parametrize(("dtype", "heads"), [("int8", 32), ("fp8", 64), ("mxfp4", 20)])
+def test_a_prefill_among_decode_rows(dtype, heads):
+    Case(dtype, "packed-paged", [(1, 1, 3000), (45, 43, 1500), (3, 3, 900), (1, 1, 7)], heads=heads).check(topk=64)
+
+
+@pytest.mark.parametrize("dtype", ["mxfp8", "mxfp4"])
+def test_groups_whose_scales_lie_far_apart(dtype):
+    x = torch.zeros(1, 3, 128)
+    x[..., :32], x[..., 96:] = 2.0**20, torch.tensor([[1.0], [-1.0], [2.0**-6]])
+    k, k_scale = narrows.quantize(x, dtype)
+    q, q_scale = narrows.quantize((torch.arange(128) >= 96).float().view(1, 1, 1, 128), dtype)
+    result = narrows.indexer_topk(q, k, torch.ones(1, 1, 1), q_scale, k_scale, topk=3, return_scores=True)
+    assert (result.indices.flatten().tolist(), result.scores.flatten().tolist()) == ([0, 2, 1], [32, 0.5, 0])
+
+
+def test_rows_whose_scores_would_not_fit_in_memory_at_once():
+    case = Case("int8", "packed-paged", [(1, 1, 900), (21, 21, 2000), (2, 2, 600)], page=1024)
+    want = case.check(topk=50, num_candidates=9)
+    case.arguments["block_table"] = torch.nn.functional.pad(case.arguments["block_table"], (0, 8192), value=-1)
+    assert_same_result(case.run(topk=50, num_candidates=9), want)
 
 
 def test_the_newest_candidate_is_kept_and_ties_go_to_the_lower_one():
@@ -108,18 +151,18 @@ def test_equal_keys_get_equal_scores(dtype):
 
 
 def test_infinite_and_nan_codes():
-    q = torch.full((1, 1, 1, 128), 0x08, dtype=torch.uint8, device=DEVICE)
+    q = torch.full((1, 1, 1, 128), 0x08, dtype=torch.uint8)
     k = q.new_zeros(1, 4, 128)
     k[0, :, 7] = q.new_tensor([0x80, 0xEF, 0x08, 0x6F])  # NaN, -inf, 1 and +inf in HiFloat8.
-    one = torch.ones(1, 1, 1, device=DEVICE)
+    one = torch.ones(1, 1, 1)
     result = narrows.indexer_topk(q, k, one, one, one, topk=4, return_scores=True)
     assert result.indices.flatten().tolist() == [3, 2, 1, 0]
-    assert_same(result.scores.flatten().cpu(), torch.tensor([math.inf, 1, 0, math.nan]))
+    assert_same(result.scores.flatten(), torch.tensor([math.inf, 1, 0, math.nan]))
 
 
 def test_an_offset_moves_only_valid_indices():
     case = Case("int8", "packed-packed", SEQUENCES)
-    offset = torch.randint(1000, case.rows, dtype=torch.int32, device=DEVICE)
+    offset = torch.randint(1000, case.rows, dtype=torch.int32)
     plain, moved = (case.run(topk=100, num_candidates=4, index_offset=value) for value in (None, offset))
     assert_same(moved.indices, torch.where(plain.indices < 0, -1, plain.indices + offset[:, None]))
     assert_same(moved.candidates, plain.candidates)
@@ -155,7 +198,7 @@ def test_other_types_of_the_same_values():
 def test_codes_and_scales_in_one_buffer_past_two_gigabytes(dtype):
     case = Case(dtype, "batched-paged", [(1, 1, 40)])
     pages, slot = [0, 2142, 2143], 1002240
-    buffer = torch.empty(pages[-1] + 1, slot, dtype=torch.uint8, device=DEVICE)
+    buffer = torch.empty(pages[-1] + 1, slot, dtype=torch.uint8)
     views, start = {}, 4
     for name in ("k", "k_scale"):
         source = case.arguments[name]
@@ -165,6 +208,42 @@ def test_codes_and_scales_in_one_buffer_past_two_gigabytes(dtype):
             bits(views[name])[page] = bits(source)[number]
     got = case.run(topk=40, return_scores=True, block_table=integers([pages]), **views)
     assert_same_result(got, case.run(topk=40, return_scores=True))
+
+
+@on_gpu_only
+def test_a_graph_replays_with_other_lengths():
+    case = Case("int8", "packed-paged", [(5, 5, 3000), (1, 1, 9000), (2, 2, 500)], page=64)
+
+    def step():
+        plan = plan_for(case.arguments)
+        source = case.run(topk=70, num_candidates=40, plan=plan)
+        consumer = case.run(topk=30, candidates=source.candidates, return_scores=True, plan=plan)
+        return *source, *consumer, narrows.prepare_indices(consumer.indices, source.indices[:, 9])
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step()
+    for q_lens, seq_lens in [([5, 1, 2], [3000, 9000, 500]), ([3, 0, 2], [40, 0, 499]), ([0, 1, 1], [0, 8000, 1])]:
+        case.arguments["q_lens"].copy_(integers(q_lens))
+        case.arguments["seq_lens"].copy_(integers(seq_lens))
+        graph.replay()
+        assert_same_result(captured, step())
+
+
+@on_gpu_only
+def test_a_million_keys_need_no_score_matrix():
+    rows, keys = 8192, 2**20
+    q, k = (narrows.quantize(torch.randn(1, *shape, 128), "int8") for shape in [(rows, 32), (keys,)])
+    weights = torch.randn(1, rows, 32)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    indices = narrows.indexer_topk(q.values, k.values, weights, q.scale, k.scale, topk=512).indices
+    assert torch.cuda.max_memory_allocated() - before < 512 * 2**20
+    real_keys = k.values[0].double() * k.scale[0, :, None]
+    for row in (0, 1, 79, 80, 4099, 8191):
+        real_query = q.values[0, row].double() * q.scale[0, row, :, None]
+        scores = (real_keys[: keys - rows + row + 1] @ real_query.T).relu() @ weights[0, row].double()
+        assert torch.equal(indices[0, row].sort().values.long(), scores.topk(512).indices.sort().values)
 
 
 def test_tracing_with_a_plan_made_inside_or_outside():
@@ -237,18 +316,6 @@ def test_a_plan_for_another_call_is_refused():
             case.run(topk=4, plan=plan_for(case.arguments | change))
 
 
-def test_cuda_tensors_are_refused(gpu):
-    arguments = with_scores(torch.ones(9))
-    q, lengths = arguments["q"].to(gpu), integers([9]).to(gpu)
-    for call in (
-        lambda: narrows.indexer_topk(**(arguments | {"q": q}), topk=1),
-        lambda: narrows.indexer_plan(q, lengths),
-        lambda: narrows.prepare_indices(lengths[None], lengths),
-    ):
-        with pytest.raises(ValueError, match="on the CPU only so far"):
-            call()
-
-
 @given(
     width=st.sampled_from([1, 33, 8192]),
     top=st.sampled_from([50, 2**31 - 1]),
@@ -257,8 +324,8 @@ def test_cuda_tensors_are_refused(gpu):
     layout=st.sampled_from(tensors.LAYOUTS),
 )
 def test_prepare_indices(width, top, ratio, positions, layout):
-    indices = torch.randint(-2, top, (len(positions), width), dtype=torch.int32, device=DEVICE)
-    places = torch.tensor(positions, device=DEVICE, dtype=torch.int32 if max(positions, default=0) < 2**31 else None)
+    indices = torch.randint(-2, top, (len(positions), width), dtype=torch.int32)
+    places = torch.tensor(positions, dtype=torch.int32 if max(positions, default=0) < 2**31 else None)
     got = narrows.prepare_indices(laid_out(indices, layout), laid_out(places, layout), compress_ratio=ratio)
     for row, entries, position in zip(got.tolist(), indices.tolist(), positions, strict=True):
         kept = sorted(x for x in entries if 0 <= x < (position + 1) // ratio)

@@ -1,7 +1,8 @@
-"""Rows of `indexer_topk`: one query over one long sequence of paged keys."""
+"""Rows of `indexer_topk`: decode over paged keys, and prefill over packed ones."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,63 +10,175 @@ from torch import Tensor
 from narrows.bench import _shapes, _timer
 from narrows.bench._machine import floor_us
 from narrows.bench._row import Outcome, Peer, Row
-from narrows.ops.indexer import indexer_topk
+from narrows.ops.indexer import indexer_plan, indexer_topk
 from narrows.ops.quantize import dequantize, quantize
 
 _EAGER = Peer("torch_widened", "matmul, ReLU, weighted sum and topk in eager torch, on keys already widened to float32")
-_FORMATS = {"cpu": ("int8", "fp8", "mxfp4"), "cuda": ()}
 _HEAD_SIZE = 128
 _PAGE = 64
+_CANDIDATE_SIZE = 8
+_CHECKED_ROWS = 4
+# A prefill takes long enough for a few calls to time it, and the scores that it writes empty the caches.
+_PREFILL_CALLS = 2
 # Of the largest score. Keys that are closer than this to the last kept one may fall on either side.
 _ERROR_LIMIT = 1e-5
+_FP8_TENSOR_CORE_LIMIT = 2**-10
+# Scores that defeat a histogram or a running threshold, as functions of position / length.
+_HARD_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
+    "equal": torch.ones_like,
+    "narrow": lambda places: 1 + torch.rand_like(places) / 1024,
+    "rising": lambda places: places,
+    "nan": lambda places: places * torch.nan,
+}
+# In an unequal batch, the first sequence is this many times as long as the others.
+_INEQUALITY = 64
+# Copies of a cache may hold this many times what the calls read of them.
+_MOST_UNREAD = 32
+
+
+class _Work(NamedTuple):
+    dtype: str
+    heads: int
+    topk: int
+    sequences: int
+    queries: int
+    keys: int
+    # "consumer", "unequal" or one of _HARD_SCORES
+    variant: str = ""
+
+    @property
+    def consumer(self) -> bool:
+        return self.variant == "consumer"
+
+    @property
+    def row_id(self) -> str:
+        rows = f"B{self.sequences}" if self.queries == 1 else f"Q{self.queries}"
+        mode = f"_{self.variant}" if self.variant else ""
+        return f"indexer_topk/{self.dtype}{mode}/H{self.heads}_top{self.topk}_{rows}_L{self.keys}"
+
+
+def _all_work(device: torch.device) -> list[_Work]:
+    sizes = _shapes.INDEXER_WORK[device.type]
+    work = [_Work(dtype, *_shapes.INDEXER_V41, *size) for dtype in ("int8", "fp8", "mxfp4") for size in sizes]
+    if device.type == "cuda":
+        longest = max(keys for _, _, keys in sizes)
+        work += [_Work("fp8", *_shapes.INDEXER_V32, *size) for size in sizes]
+        work += [_Work("mxfp4", *_shapes.INDEXER_V41, *size, "consumer") for size in sizes if size[-1] == longest]
+        work += [_Work("fp8", *_shapes.INDEXER_V41, *size) for size in _shapes.INDEXER_LONG]
+        work += [_Work("fp8", *_shapes.INDEXER_V41, *sizes[i], kind) for kind in _HARD_SCORES for i in (0, -2)]
+        work.append(_Work("fp8", *_shapes.INDEXER_V41, *max(sizes), "unequal"))
+    return work
 
 
 def row_ids(device: torch.device) -> list[str]:
-    heads, topk, keys = _shapes.INDEXER_DECODE
-    return [f"indexer_topk/{dtype}/H{heads}_top{topk}_B1_L{keys}" for dtype in _FORMATS[device.type]]
+    return [work.row_id for work in _all_work(device)]
 
 
 def measure(wanted: Collection[str], device: torch.device) -> Iterator[Row]:
-    for row_id, dtype in zip(row_ids(device), _FORMATS[device.type], strict=True):
-        if row_id in wanted:
-            yield _measure(row_id, dtype, device)
+    return (_Call(work, device).measure() for work in _all_work(device) if work.row_id in wanted)
 
 
 def _scores(q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
     return (k @ q.T).relu_() @ weights
 
 
-def _measure(row_id: str, dtype: str, device: torch.device) -> Row:
-    heads, topk, keys = _shapes.INDEXER_DECODE
-    q = quantize(torch.randn(1, 1, heads, _HEAD_SIZE, device=device), dtype)
-    k = quantize(torch.randn(keys // _PAGE, _PAGE, _HEAD_SIZE, device=device), dtype)
-    weights = torch.randn(1, 1, heads, device=device)
-    table = torch.randperm(keys // _PAGE, dtype=torch.int32, device=device)[None]
-    lengths = table.new_tensor([keys])
-    wide_q, wide_k = dequantize(*q, dtype)[0, 0], dequantize(*k, dtype)[table[0]].flatten(0, 1)
+class _Call:
+    """A row's random arguments. The plan is made beforehand, as the layers of a model share it."""
 
-    def ours(codes: Tensor, scale: Tensor) -> Tensor:
-        result = indexer_topk(q.values, codes, weights, q.scale, scale, topk=topk, seq_lens=lengths, block_table=table)
-        return result.indices.flatten()
+    def __init__(self, work: _Work, device: torch.device) -> None:
+        self._work, self._device = work, device
+        rows, pages = work.sequences * work.queries, work.sequences * work.keys // _PAGE
+        starts = torch.arange(work.sequences + 1, dtype=torch.int32, device=device)
+        self._seq_lens = [work.keys] + [work.keys // (_INEQUALITY if work.variant == "unequal" else 1)] * (
+            work.sequences - 1
+        )
+        lengths = {"seq_lens": starts.new_tensor(self._seq_lens), "cu_seqlens_q": starts * work.queries}
+        if work.queries == 1:
+            self._k = self._random(pages, _PAGE)
+            table = torch.randperm(pages, dtype=torch.int32, device=device).view(work.sequences, -1)
+            self._options: dict[str, Any] = {"block_table": table}
+        else:
+            self._k = self._random(pages * _PAGE)
+            self._options = {"cu_seqlens_k": starts * work.keys}
+        self._q = self._random(rows, work.heads)
+        self._weights = torch.randn(rows, work.heads, device=device)
+        self._options |= {"topk": work.topk, "plan": indexer_plan(self._q[0], **lengths), **lengths}
+        if work.variant in _HARD_SCORES:
+            self._make_scores(_HARD_SCORES[work.variant](torch.arange(work.keys, device=device) / work.keys))
+        if work.consumer:
+            source = self._run(self._random(rows, work.heads), self._k, num_candidates=_shapes.INDEXER_CANDIDATES)
+            self._options["candidates"] = source.candidates
 
-    def eager(widened: Tensor) -> Tensor:
-        return _scores(wide_q, widened, weights[0, 0]).topk(topk, sorted=False).indices
+    def _random(self, *shape: int) -> tuple[Tensor, Tensor]:
+        x = torch.randn(*shape, _HEAD_SIZE, dtype=torch.bfloat16, device=self._device)
+        return quantize(x, self._work.dtype, scale_dtype="float16" if self._work.dtype == "int8" else None)
 
-    nbytes = k.values.nbytes + k.scale.nbytes
-    caches = _timer.cold_copies(lambda: (k.values.clone(), k.scale.clone()), nbytes)
-    calls: dict[Peer | None, list[_timer.Call]] = {
-        None: [partial(ours, *cache) for cache in caches],
-        _EAGER: [partial(eager, copy) for copy in _timer.cold_copies(wide_k.clone, wide_k.nbytes)],
-    }
-    timings = _timer.time_each(calls, device)
-    error = _shortfall(timings[None].output, _scores(wide_q.double(), wide_k.double(), weights[0, 0].double()))
-    floor = floor_us(device, nbytes, 2 * heads * _HEAD_SIZE * keys)
-    return Row(row_id, Outcome.checked(timings[None].us, error, _ERROR_LIMIT), {_EAGER: timings[_EAGER].us}, floor)
+    def _make_scores(self, pattern: Tensor) -> None:
+        """With equal codes and positive weights, a row's scores are a multiple of the keys' scales."""
+        codes, scale = self._k
+        codes.copy_(codes.flatten(0, -2)[0].clone())
+        self._weights.abs_()
+        if self._work.queries == 1:
+            scale[self._options["block_table"]] = pattern.view(-1, _PAGE)
+        else:
+            scale.copy_(pattern)
 
+    def _run(self, q: tuple[Tensor, Tensor], k: tuple[Tensor, Tensor], **options: Any) -> Any:
+        return indexer_topk(q[0], k[0], self._weights, q[1], k[1], **self._options, **options)
 
-def _shortfall(indices: Tensor, scores: Tensor) -> float:
-    """How far the worst kept key scores below the true cut, as a share of the largest score."""
-    topk = len(indices)
-    if len(indices[indices >= 0].unique()) != topk:
-        return float("inf")
-    return float((scores.topk(topk).values[-1] - scores[indices].min()) / scores.abs().max())
+    def _widened(self, row: int) -> tuple[Tensor, Tensor]:
+        """A row's query and the keys that it sees, in float32."""
+        work, (codes, scale) = self._work, self._k
+        if work.queries == 1:
+            pages = self._options["block_table"][row, : self._seq_lens[row] // _PAGE]
+            keys = dequantize(codes.view(torch.uint8)[pages].view(codes.dtype), scale[pages], work.dtype).flatten(0, 1)
+        else:
+            keys = dequantize(codes, scale, work.dtype)[: work.keys - work.queries + row + 1]
+        return dequantize(self._q[0][row], self._q[1][row], work.dtype), keys
+
+    def _eager(self, q: Tensor, k: Tensor) -> Tensor:
+        return _scores(q, k, self._weights[0]).topk(self._work.topk, sorted=False).indices
+
+    def _shortfall(self, row: int, indices: Tensor) -> float:
+        """How far the worst kept key scores below the true cut, as a share of the largest score."""
+        q, keys = self._widened(row)
+        scores = _scores(q.double(), keys.double(), self._weights[row].double()).nan_to_num(-1)
+        largest = scores.abs().max()
+        if self._work.consumer:
+            runs = torch.arange(len(scores), device=self._device) // _CANDIDATE_SIZE
+            scores[torch.isin(runs, self._options["candidates"][row], invert=True)] = -torch.inf
+        if len(indices[(indices >= 0) & (indices < len(scores))].unique()) != len(indices):
+            return torch.inf
+        return float((scores.topk(len(indices)).values[-1] - scores[indices].min()) / largest)
+
+    def measure(self) -> Row:
+        work, rows = self._work, len(self._weights)
+        searched = sum(self._seq_lens) // work.sequences - (work.queries - 1) // 2
+        if work.consumer:
+            searched = min(searched, _shapes.INDEXER_CANDIDATES * _CANDIDATE_SIZE)
+        stored = sum(part.nbytes for part in self._k)
+        nbytes = stored * min(searched * work.queries, work.keys) // work.keys
+
+        def copy() -> tuple[Tensor, Tensor]:
+            return self._k[0].clone(), self._k[1].clone()
+
+        caches = (
+            _timer.cold_copies(copy, max(nbytes, stored // _MOST_UNREAD))
+            if work.queries == 1
+            else [copy() for _ in range(_PREFILL_CALLS)]
+        )
+        calls: dict[Peer | None, list[_timer.Call]] = {None: [partial(self._run, self._q, k) for k in caches]}
+        if rows == 1 and not work.variant:
+            q, keys = self._widened(0)
+            calls[_EAGER] = [partial(self._eager, q, k) for k in _timer.cold_copies(keys.clone, keys.nbytes)]
+        timings = _timer.time_each(calls, self._device)
+
+        checked = {(rows - 1) * i // (_CHECKED_ROWS - 1) for i in range(_CHECKED_ROWS)}
+        error = max(self._shortfall(row, timings[None].output.indices[row]) for row in checked)
+        limit = _FP8_TENSOR_CORE_LIMIT if self._device.type == "cuda" and work.dtype != "int8" else _ERROR_LIMIT
+        return Row(
+            work.row_id,
+            Outcome.checked(timings[None].us, error, limit),
+            {peer: timing.us for peer, timing in timings.items() if peer is not None},
+            floor_us(self._device, nbytes, 2 * rows * work.heads * _HEAD_SIZE * searched),
+        )

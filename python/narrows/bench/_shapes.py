@@ -18,5 +18,12 @@ LINEAR_TOKENS = {"cuda": (1, 16, 64, 128, 512, 4096), "cpu": (1, 16, 512)}
 STREAM_TOKENS = (1, 64, 8192)
 CHANNELS = 4096
 
-# (heads, topk, keys) of DeepSeek V4.1 Flash's indexer
-INDEXER_DECODE = (32, 512, 131072)
+# (heads, topk) of the indexers of DeepSeek V4.1 Flash and V3.2
+INDEXER_V41, INDEXER_V32 = (32, 512), (64, 2048)
+# (sequences, queries of each, keys of each)
+INDEXER_WORK = {
+    "cuda": ((1, 1, 131072), (16, 1, 32768), (16, 1, 131072), (64, 1, 131072), (1, 4096, 32768), (1, 4096, 131072)),
+    "cpu": ((1, 1, 131072),),
+}
+INDEXER_LONG = ((1, 1, 1048576), (1, 8192, 131072), (1, 8192, 1048576))
+INDEXER_CANDIDATES = 2048

@@ -10,7 +10,7 @@ from narrows._native import integer, library, traceable
 
 _FP4_HEAD_BYTES = 64
 _MOST_RESULTS = 8192
-_PLAN_BYTES_PER_ROW = 8
+_PLAN_BYTES_PER_ROW = 16
 _LENGTHS = "Tensor? seq_lens, Tensor? cu_seqlens_q, Tensor? q_lens, bool causal, int compress_ratio"
 
 
@@ -94,7 +94,7 @@ def indexer_topk(
     return_scores: bool = False,
     plan: IndexerPlan | None = None,
 ) -> IndexerResult:
-    """Ranks each row's keys by Σ_h weights[h] · max(0, q[h] · k), and keeps the best `topk`. CPU only so far.
+    """Ranks each row's keys by Σ_h weights[h] · max(0, q[h] · k), and keeps the best `topk`.
 
     The selection is exact: ties go to the lower index, and NaN ranks last. A row with too few keys ends in -1.
     R stands for `[T]` (packed) or `[B, S]` (batched). Index and length tensors are int32.
@@ -175,6 +175,6 @@ def _prepare_indices(indices: Tensor, positions: Tensor, compress_ratio: int) ->
 def prepare_indices(indices: Tensor, positions: Tensor, *, compress_ratio: int = 1) -> Tensor:
     """Returns each row's entries x with 0 ≤ x < (position + 1) // compress_ratio in rising order, and then -1.
 
-    `indices` is int32 `[R, K]` with K up to 8192, and `positions` is int32 or int64 `[R]`. CPU only so far.
+    `indices` is int32 `[R, K]` with K up to 8192, and `positions` is int32 or int64 `[R]`.
     """
     return _prepare_indices(indices, positions, integer("compress_ratio", compress_ratio))

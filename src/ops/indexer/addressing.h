@@ -9,9 +9,12 @@
 namespace narrows {
 
 /// A row sees the first `visible` keys of its sequence. A plan is one of these for each row.
-struct RowView {
+struct alignas(16) RowView {
   int32_t sequence = 0;
   int32_t visible = 0;
+  /// The other used rows of the sequence, which the GPU scores together.
+  int32_t earlier_rows = 0;
+  int32_t later_rows = 0;
 };
 
 /// Consecutive keys.
@@ -56,7 +59,8 @@ struct PlanRow {
     if (at.is_padding()) return {};
     const int64_t tokens = seq_lens == nullptr ? keys.capacity(at.sequence) * compress_ratio : seq_lens[at.sequence];
     const int64_t position = causal ? at.position(tokens) : tokens - 1;
-    return {static_cast<int32_t>(at.sequence), static_cast<int32_t>(keys_up_to(position, compress_ratio))};
+    return {static_cast<int32_t>(at.sequence), static_cast<int32_t>(keys_up_to(position, compress_ratio)),
+            static_cast<int32_t>(row - queries.first_row(at.sequence)), static_cast<int32_t>(at.later_rows)};
   }
 };
 

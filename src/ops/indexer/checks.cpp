@@ -9,16 +9,7 @@
 namespace narrows {
 namespace {
 
-/// The checks of a call whose tensors all lie on the device of its first.
-class IndexerCheck : public SequenceCheck {
- public:
-  IndexerCheck(std::string_view op, std::string_view name, const Tensor& first) : SequenceCheck(op, first.device) {
-    that(!first.device.is_cuda(), name, " must be on the CPU, got ", first.device,
-         ": this operator runs on the CPU only so far");
-  }
-};
-
-void check_rows(const IndexerCheck& check, const Tensor& q, const IndexerLengths& lengths) {
+void check_rows(const SequenceCheck& check, const Tensor& q, const IndexerLengths& lengths) {
   check.that(q.rank() == 3 || q.rank() == 4, "q must be [T, H, 128] or [B, S, H, 128], got ", q.shape);
   check.range("the number of heads in q", q.shape[-2], 1, kMostHeads);
   check.range("compress_ratio", lengths.compress_ratio, 1, kLargestRatio);
@@ -31,7 +22,7 @@ CodeType code_type(const Tensor& q, const Tensor& q_scale) {
   return q.shape[-1] == kHeadSize / 2 ? CodeType::kMxFp4 : CodeType::kHiFloat8;
 }
 
-void check_scale(const IndexerCheck& check, std::string_view name, const Tensor& scale, const Tensor& codes,
+void check_scale(const SequenceCheck& check, std::string_view name, const Tensor& scale, const Tensor& codes,
                  CodeType type) {
   if (is_mx(type)) {
     check.dtype(name, scale, {DType::kFloat8E8M0, DType::kUInt8});
@@ -42,7 +33,7 @@ void check_scale(const IndexerCheck& check, std::string_view name, const Tensor&
   }
 }
 
-void check_keys(const IndexerCheck& check, const IndexerArguments& a) {
+void check_keys(const SequenceCheck& check, const IndexerArguments& a) {
   check.key_layout({"k", a.k, "block_table", a.block_table, "cu_seqlens_k", a.cu_seqlens_k}, a.q,
                    count_sequences(a.q, a.lengths));
   if (a.block_table) {
@@ -53,7 +44,7 @@ void check_keys(const IndexerCheck& check, const IndexerArguments& a) {
   check.placed("k", a.k, replace_last(a.k.shape, 1, {a.q.shape[-1]}));
 }
 
-void check_selection(const IndexerCheck& check, const IndexerArguments& a, const IndexerResult& out) {
+void check_selection(const SequenceCheck& check, const IndexerArguments& a, const IndexerResult& out) {
   const Shape rows = replace_last(a.q.shape, 2);
   check.range("topk", a.topk, 1, kMostTopK);
   check.range("num_candidates", a.num_candidates, 0, kMostCandidates);
@@ -76,11 +67,11 @@ void check_selection(const IndexerCheck& check, const IndexerArguments& a, const
   }
 }
 
-void check_storage(const IndexerCheck& check, std::string_view name, const Tensor& storage, const Tensor& q) {
+void check_storage(const SequenceCheck& check, std::string_view name, const Tensor& storage, const Tensor& q) {
   check.plan_storage(name, storage, indexer_plan_bytes(q.shape));
 }
 
-void check_plan(const IndexerCheck& check, const IndexerArguments& a, const IndexerPlan& plan) {
+void check_plan(const SequenceCheck& check, const IndexerArguments& a, const IndexerPlan& plan) {
   check.planned("rows and heads ", plan.query_axes, replace_last(a.q.shape, 1));
   check.planned("B = ", plan.sequences, count_sequences(a.q, a.lengths));
   check.planned("causal = ", plan.causal, a.lengths.causal);
@@ -92,7 +83,7 @@ void check_plan(const IndexerCheck& check, const IndexerArguments& a, const Inde
 
 CodeType check_indexer_topk(const IndexerArguments& arguments, const IndexerResult& out) {
   const Tensor& q = arguments.q;
-  const IndexerCheck check("indexer_topk", "q", q);
+  const SequenceCheck check("indexer_topk", q.device);
   check_rows(check, q, arguments.lengths);
   check.dtype("q", q, {DType::kInt8, DType::kFloat8E4M3, DType::kUInt8});
   const CodeType type = code_type(q, arguments.q_scale);
@@ -108,14 +99,14 @@ CodeType check_indexer_topk(const IndexerArguments& arguments, const IndexerResu
 }
 
 void check_indexer_plan(const Tensor& q, const IndexerLengths& lengths, const Tensor& storage) {
-  const IndexerCheck check("indexer_plan", "q", q);
+  const SequenceCheck check("indexer_plan", q.device);
   check_rows(check, q, lengths);
   check.that(lengths.seq_lens.has_value(), "seq_lens must be given");
   check_storage(check, "storage", storage, q);
 }
 
 void check_prepare_indices(const Tensor& indices, const Tensor& positions, const Tensor& out, int64_t compress_ratio) {
-  const IndexerCheck check("prepare_indices", "indices", indices);
+  const SequenceCheck check("prepare_indices", indices.device);
   check.dtype("indices", indices, {DType::kInt32});
   check.that(indices.rank() == 2 || indices.rank() == 3, "indices must be [T, K] or [B, S, K], got ", indices.shape);
   check.range("the last axis of indices", indices.shape[-1], 1, kMostTopK);

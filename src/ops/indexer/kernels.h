@@ -11,6 +11,9 @@ using IndexerKernel = void (*)(const DeviceCall& call, const IndexerParams& para
 
 void reference_indexer(const DeviceCall& call, const IndexerParams& params);
 void cpu_indexer(const DeviceCall& call, const IndexerParams& params);
+/// These two exist only in a build with CUDA.
+void sm90_indexer(const DeviceCall& call, const IndexerParams& params);
+void sm90_prepare_indices(const DeviceCall& call, const PrepareParams& params);
 
 void indexer_topk_with(IndexerKernel kernel, const Context& context, const IndexerArguments& arguments,
                        const IndexerResult& out);

@@ -39,7 +39,14 @@ void write_plan(const DeviceCall& call, const Tensor& q, const IndexerLengths& l
                      .causal = lengths.causal,
                      .compress_ratio = lengths.compress_ratio,
                      .plan = static_cast<RowView*>(storage.data)};
-  call.for_each_on_host(body.queries.rows, kRowCost, body);
+  call.for_each_index(body.queries.rows, kRowCost, body);
+}
+
+void fastest_indexer(const DeviceCall& call, const IndexerParams& params) {
+  if constexpr (kBuiltWithCuda) {
+    if (call.on_gpu()) return sm90_indexer(call, params);
+  }
+  cpu_indexer(call, params);
 }
 
 }  // namespace
@@ -78,7 +85,7 @@ void indexer_topk_with(IndexerKernel kernel, const Context& context, const Index
 }
 
 void indexer_topk(const Context& context, const IndexerArguments& arguments, const IndexerResult& out) {
-  indexer_topk_with(cpu_indexer, context, arguments, out);
+  indexer_topk_with(fastest_indexer, context, arguments, out);
 }
 
 int64_t indexer_plan_bytes(const Shape& q) {

@@ -49,10 +49,10 @@ struct IndexerParams {
 
   /// Within the keys' bounds, whatever the plan holds.
   [[nodiscard]] NARROWS_INLINE RowView view(int64_t row) const {
-    const RowView planned = plan[row];
+    RowView planned = plan[row];
     if (planned.sequence < 0 || planned.sequence >= sequences) return {};
-    const int64_t capacity = keys.capacity(planned.sequence);
-    return {planned.sequence, static_cast<int32_t>(clamped<int64_t>(planned.visible, 0, capacity))};
+    planned.visible = static_cast<int32_t>(clamped<int64_t>(planned.visible, 0, keys.capacity(planned.sequence)));
+    return planned;
   }
 
   [[nodiscard]] NARROWS_INLINE const uint8_t* query(int64_t row, int64_t head) const {
@@ -99,6 +99,23 @@ struct IndexerParams {
 
   NARROWS_INLINE void write_candidate(int64_t row, int64_t slot, Rank rank) const {
     candidates[row * num_candidates + slot] = ranked_index(rank);
+  }
+};
+
+/// What the kernels of prepare_indices receive. All arrays are contiguous.
+struct PrepareParams {
+  int64_t rows = 0;
+  int64_t width = 0;
+  const int32_t* indices = nullptr;
+  const void* positions = nullptr;
+  DType positions_dtype = DType::kInt32;
+  int64_t compress_ratio = 1;
+  int32_t* out = nullptr;
+
+  [[nodiscard]] NARROWS_INLINE int64_t visible(int64_t row) const {
+    return keys_up_to(positions_dtype == DType::kInt64 ? static_cast<const int64_t*>(positions)[row]
+                                                       : static_cast<const int32_t*>(positions)[row],
+                      compress_ratio);
   }
 };
 

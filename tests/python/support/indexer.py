@@ -1,4 +1,4 @@
-"""Calls of indexer_topk in every layout, and what they must return, in float64."""
+"""Calls of indexer_topk in every layout, and what they must return, in float64, on torch's default device."""
 
 import itertools
 import math
@@ -9,19 +9,17 @@ import narrows
 from support import formats
 from support.tensors import bits
 
-# The indexer has no CUDA kernels yet. Every tensor of its tests is made here.
-DEVICE = "cpu"
 FORMATS = ["int8", "fp8", "hifloat8", "mxfp8", "mxfp4"]
 # Queries, and then keys.
 LAYOUTS = ["packed-paged", "packed-packed", "batched-paged", "batched-batched"]
 
 
 def integers(values):
-    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+    return torch.tensor(values, dtype=torch.int32)
 
 
 def _codes(shape, dtype):
-    x = torch.randn(*shape, 128, device=DEVICE) * (torch.rand(*shape, 4, device=DEVICE) + 0.2).repeat_interleave(32, -1)
+    x = torch.randn(*shape, 128) * (torch.rand(*shape, 4) + 0.2).repeat_interleave(32, -1)
     values, scale = narrows.quantize(x, dtype, scale_dtype="float16" if dtype == "int8" else None)
     return values, scale, formats.real_values(values, scale, dtype, granularity="row")
 
@@ -48,8 +46,10 @@ class Case:
             self.rows = (sum(owned) + 1,)  # The last row belongs to no sequence.
             self.arguments["cu_seqlens_q"] = integers([0, *itertools.accumulate(owned)])
         q, q_scale, self._q = _codes((*self.rows, heads), dtype)
-        self.arguments.update(q=q, q_scale=q_scale, weights=torch.randn(*self.rows, heads, device=DEVICE))
+        self.arguments.update(q=q, q_scale=q_scale, weights=torch.randn(*self.rows, heads))
 
+        # FP8 tensor cores keep about 14 bits of a sum.
+        self._error = 2**-10 if q.is_cuda and dtype in ("fp8", "mxfp4") else 2**-18
         counts = [length // ratio for length in tokens]
         k, k_scale, real = _codes((sum(counts),), dtype)
         places, shape = self._place(layout, counts, page)
@@ -81,17 +81,17 @@ class Case:
         return narrows.indexer_topk(**(self.arguments | options))
 
     def scores(self):
-        """For each row, the score of each visible key, and the error that float32 sums may have."""
+        """For each row, the score of each visible key, and the error that it may have."""
         weights = self.arguments["weights"].flatten(0, -2).double()
         for q, w, keys in zip(self._q.flatten(0, -3), weights, self._seen, strict=True):
-            yield (keys @ q.T).relu() @ w, (keys.abs() @ q.abs().T) @ w.abs() * 2**-18
+            yield (keys @ q.T).relu() @ w, (keys.abs() @ q.abs().T) @ w.abs() * self._error
 
     def check(self, **options):
         result = self.run(**options)
         size, given = options.get("candidate_size", 8), options.get("candidates")
         assert result.indices.shape == (*self.rows, options["topk"])
         for row, (scores, slack) in enumerate(self.scores()):
-            runs = torch.arange(len(scores), device=DEVICE) // size
+            runs = torch.arange(len(scores)) // size
             eligible = runs >= 0 if given is None else torch.isin(runs, given.flatten(0, -2)[row])
             kept = _check_best(result.indices.flatten(0, -2)[row], scores, slack, eligible)
             if result.scores is not None:
@@ -125,10 +125,10 @@ def _check_best(row, scores, slack, eligible):
 
 def with_scores(scores, rows=1):
     """The arguments of a call in which every row gives the keys exactly these float32 scores."""
-    q = torch.zeros(1, rows, 2, 128, dtype=torch.int8, device=DEVICE)
+    q = torch.zeros(1, rows, 2, 128, dtype=torch.int8)
     q[..., 0] = q.new_tensor([1, -1])
     k = q.new_zeros(1, len(scores), 128)
     k[..., 0] = torch.where(scores.signbit(), -1, 1)
-    weights = torch.tensor([1.0, -1.0], device=DEVICE).expand(1, rows, 2)
-    scales = {"q_scale": weights.new_ones(1), "k_scale": scores.abs()[None].to(DEVICE)}
+    weights = torch.tensor([1.0, -1.0]).expand(1, rows, 2)
+    scales = {"q_scale": weights.new_ones(1), "k_scale": scores.abs()[None]}
     return {"q": q, "k": k, "weights": weights, "causal": False, **scales}

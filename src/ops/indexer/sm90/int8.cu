@@ -1,0 +1,7 @@
+#include "ops/indexer/sm90/scores.cuh"
+
+namespace narrows::sm90 {
+
+template void score_chunk<CodeType::kInt8>(const DeviceCall&, const IndexerChunk&);
+
+}  // namespace narrows::sm90

@@ -1,0 +1,44 @@
+#include <bit>
+
+#include "ops/indexer/kernels.h"
+#include "ops/indexer/sm90/launch.h"
+
+namespace narrows {
+namespace {
+
+auto scorer_of(CodeType type) {
+  if (type == CodeType::kInt8) return sm90::score_chunk<CodeType::kInt8>;
+  if (type == CodeType::kFp8) return sm90::score_chunk<CodeType::kFp8>;
+  if (type == CodeType::kHiFloat8) return sm90::score_chunk<CodeType::kHiFloat8>;
+  return type == CodeType::kMxFp8 ? sm90::score_chunk<CodeType::kMxFp8> : sm90::score_chunk<CodeType::kMxFp4>;
+}
+
+}  // namespace
+
+void sm90_indexer(const DeviceCall& call, const IndexerParams& params) {
+  sm90::IndexerChunk chunk{.params = params,
+                           .layout = sm90::lay_out_indexer(params),
+                           .run_shift = std::countr_zero(static_cast<uint64_t>(params.candidate_size)),
+                           .last_block = static_cast<int>(smaller<int64_t>(params.keys.blocks - 1, INT32_MAX))};
+  // One allocation: the chunk's rows, and then a consumer's plan and candidates.
+  const int64_t chunk_words = chunk.layout.chunk_rows * chunk.layout.scratch.end;
+  const int64_t plan_words = params.given_count == 0 ? 0 : params.rows * int64_t{sizeof(RowView) / 4};
+  const Tensor scratch = call.scratch(DType::kInt32, {chunk_words + plan_words + params.rows * params.given_count});
+  chunk.scratch = static_cast<uint32_t*>(scratch.data);
+  if (params.given_count > 0) {
+    auto* plan = reinterpret_cast<RowView*>(chunk.scratch + chunk_words);
+    int32_t* runs = static_cast<int32_t*>(scratch.data) + chunk_words + plan_words;
+    sm90::sort_candidates(call, params, runs, plan);
+    chunk.params.plan = plan;
+    chunk.runs = runs;
+  }
+
+  for (; chunk.first_row < params.rows; chunk.first_row += chunk.rows) {
+    chunk.rows = static_cast<int>(smaller(chunk.layout.chunk_rows, params.rows - chunk.first_row));
+    scorer_of(params.type)(call, chunk);
+    sm90::select_from_chunk(call, chunk);
+  }
+  if (params.scores != nullptr) sm90::sort_by_rank(call, params);
+}
+
+}  // namespace narrows

@@ -1,0 +1,50 @@
+#include "ops/indexer/sm90/plan.h"
+
+namespace narrows::sm90 {
+namespace {
+
+/// Every block of the scoring kernel reads the plan of the whole chunk.
+constexpr int64_t kMostChunkRows = 4096;
+
+/// The most keys that a row can score. The host does not know the lengths.
+int64_t most_keys(const IndexerParams& params) {
+  const IndexerKeys& keys = params.keys;
+  const int64_t stored = keys.starts == nullptr ? keys.capacity(0) : smaller(keys.block_keys, kMostKeys);
+  return params.given_count == 0 ? stored : smaller(stored, params.given_count * params.candidate_size);
+}
+
+ScratchRow lay_out_scratch(const IndexerParams& params) {
+  const auto reduced = [](int64_t count, int64_t factor) { return round_up(ceil_div(count, factor), kOctet); };
+  const int64_t keys = round_up(larger<int64_t>(most_keys(params), 1), kStepKeys);
+  const int64_t size = params.candidate_size;
+  const int64_t candidates = params.num_candidates > 0 ? reduced(keys, size) : 0;
+  ScratchRow row;
+  row.maxima = keys;
+  row.coarse_maxima = row.maxima + keys / kOctet;
+  row.ratings = row.coarse_maxima + reduced(keys / kOctet, kOctet);
+  row.coarse_ratings = row.ratings + (size == 1 || size == kOctet ? 0 : candidates);
+  row.end = round_up(row.coarse_ratings + reduced(candidates, kOctet), kStepKeys);
+  return row;
+}
+
+ScoreMode choose_mode(const IndexerParams& params) {
+  const IndexerKeys& keys = params.keys;
+  const bool codes = is_aligned(params.q, 16) && is_aligned(keys.codes, 16) && keys.block_stride % 16 == 0;
+  const bool scales = is_aligned(params.q_scale, 4) && is_aligned(keys.scale, 4) && keys.scale_block_stride % 4 == 0;
+  if (!codes || (is_mx(params.type) && !scales)) return ScoreMode::kUnalignedRow;
+  return params.given_count == 0 && params.rows >= 2 * params.sequences ? ScoreMode::kTeam : ScoreMode::kRow;
+}
+
+}  // namespace
+
+IndexerLayout lay_out_indexer(const IndexerParams& params) {
+  IndexerLayout layout{.mode = choose_mode(params), .scratch = lay_out_scratch(params)};
+  constexpr int64_t kLargestTeam = kTeamColumns / 32;
+  const int64_t fitting = clamped<int64_t>(kScratchBytes / (layout.scratch.end * 4), 1, kMostChunkRows);
+  const int64_t unit = fitting < kLargestTeam ? 1 : kLargestTeam;
+  const int64_t chunks = ceil_div(params.rows, fitting / unit * unit);
+  layout.chunk_rows = smaller(round_up(ceil_div(params.rows, chunks), unit), params.rows);
+  return layout;
+}
+
+}  // namespace narrows::sm90
