@@ -5,24 +5,6 @@ namespace narrows {
 namespace sm90 {
 namespace {
 
-/// Codes 2i and 2i + 1.
-template <CodeType kCode>
-__device__ __forceinline__ float2 decode_pair(CodeVector<kCode> codes, int i) {
-  if constexpr (kCode == CodeType::kFp8) {
-    return cuda::unpack_e4m3_pair(static_cast<uint16_t>(codes >> (16 * i)));
-  } else if constexpr (kCode == CodeType::kMxFp4) {
-    // With its sign moved up, an E2M1 code is the E4M3 code of a value 64 times smaller.
-    const uint32_t nibbles = (codes >> (8 * i) & 0x0FU) | (codes >> (8 * i) & 0xF0U) << 4;
-    const float2 small =
-        cuda::unpack_e4m3_pair(static_cast<uint16_t>((nibbles & 0x0707U) << 2 | (nibbles & 0x0808U) << 4));
-    return {small.x * 64, small.y * 64};
-  } else {
-    constexpr int kBits = 8 / codes_per_byte(kCode);
-    return {decode(kCode, static_cast<uint8_t>(codes >> (2 * i * kBits))),
-            decode(kCode, static_cast<uint8_t>(codes >> ((2 * i + 1) * kBits)))};
-  }
-}
-
 template <DType kFloat, CodeType kCode>
 __global__ void __maxnreg__(48)
     dequantize_kernel(const __grid_constant__ QuantizeParams params, const __grid_constant__ Walk walk) {
@@ -49,10 +31,10 @@ __global__ void __maxnreg__(48)
     FloatVector<kFloat> floats;
 #pragma unroll
     for (int pair = 0; pair < Walk::kVector / 2; ++pair) {
-      const float2 values = decode_pair<kCode>(codes[i], pair);
+      const float2 values = cuda::decode_pair<kCode>(codes[i], pair);
       floats.set_pair(pair, (values.x - zero_point) * scale, (values.y - zero_point) * scale);
     }
-    FloatVector<kFloat>::at(params, walk, share, i) = floats;
+    floats_at<kFloat>(params, walk, share, i) = floats;
   }
 }
 

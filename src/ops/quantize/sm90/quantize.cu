@@ -1,5 +1,6 @@
+#include "cuda/encode.cuh"
 #include "ops/quantize/kernels.h"
-#include "ops/quantize/sm90/encode.cuh"
+#include "ops/quantize/sm90/vectors.cuh"
 
 namespace narrows {
 namespace sm90 {
@@ -22,7 +23,7 @@ struct Input {
   __device__ __forceinline__ void load(const Walk& walk) {
 #pragma unroll
     for (int i = 0; i < Walk::kMaxPerLane; ++i) {
-      if (team.is_whole(share) && i < share.vectors) vectors[i] = FloatVector<kFloat>::at(params, walk, share, i);
+      if (team.is_whole(share) && i < share.vectors) vectors[i] = floats_at<kFloat>(params, walk, share, i);
     }
   }
 
@@ -54,6 +55,19 @@ __global__ void __launch_bounds__(Walk::kMaxLanes)
   }
   largest = team.largest(largest);
   if (team.lane == 0) measurements.largest[blockIdx.x] = largest;
+}
+
+template <DType kFloat, CodeType kCode, bool kDynamic>
+__device__ __forceinline__ CodeVector<kCode> encode_quickly(const FloatVector<kFloat>& floats,
+                                                            const cuda::Divider& divider, float zero_point) {
+  float values[Walk::kVector];
+#pragma unroll
+  for (int i = 0; i < Walk::kVector; ++i) {
+    const float value = i % 2 == 0 ? floats.pair(i / 2).x : floats.pair(i / 2).y;
+    values[i] = is_mx(kCode) ? divider.exact(value) : divider.quick(kDynamic ? value : divider.bounded(value));
+    if constexpr (kCode == CodeType::kInt8 && !kDynamic) values[i] += zero_point;
+  }
+  return cuda::encode_vector<kCode, kDynamic>(values);
 }
 
 /// For a share that is not whole, or a scale that is extremely large or small, or not finite.
@@ -103,7 +117,7 @@ __global__ void __maxnreg__((kRegisters<kFloat, kCode, kDynamic>))
     zero_point = params.zero_point_at(team.unit.scale_index);
   }
 
-  const Divider divider(scale);
+  const cuda::Divider divider(scale);
   if (!team.is_whole(share) || !divider.can_be_quick()) return encode_slowly<kFloat, kCode>(input, scale, zero_point);
 #pragma unroll
   for (int i = 0; i < Walk::kMaxPerLane; ++i) {

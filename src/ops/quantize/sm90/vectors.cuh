@@ -4,11 +4,15 @@
 #include <type_traits>
 
 #include "cuda/launch.cuh"
-#include "cuda/pack.cuh"
 #include "cuda/sync.cuh"
+#include "cuda/vectors.cuh"
 #include "ops/quantize/sm90/walk.h"
 
 namespace narrows::sm90 {
+
+using cuda::CodeVector;
+using cuda::FloatVector;
+static_assert(Walk::kVector == cuda::kVector);
 
 class Team {
  public:
@@ -70,56 +74,13 @@ class Team {
   const Walk& walk_;
 };
 
-/// Eight floats as they lie in memory.
+/// Vector `i` of a whole share.
 template <DType kType>
-struct alignas(16) FloatVector {
-  static constexpr int kBytes = kType == DType::kFloat32 ? 4 : 2;
-
-  uint32_t words[Walk::kVector * kBytes / 4];
-
-  /// Vector `i` of a whole share.
-  static __device__ __forceinline__ FloatVector& at(const QuantizeParams& params, const Walk& walk, const Share& share,
-                                                    int i) {
-    return *reinterpret_cast<FloatVector*>(static_cast<char*>(params.floats) +
-                                           (share.float_index + i * walk.float_step) * kBytes);
-  }
-
-  /// Elements 2i and 2i + 1.
-  __device__ __forceinline__ float2 pair(int i) const {
-    if constexpr (kType == DType::kFloat32) {
-      return {bits_float(words[2 * i]), bits_float(words[2 * i + 1])};
-    } else {
-      return cuda::unpack_pair<kType>(words[i]);
-    }
-  }
-
-  __device__ __forceinline__ void set_pair(int i, float low, float high) {
-    if constexpr (kType == DType::kFloat32) {
-      words[2 * i] = float_bits(low), words[2 * i + 1] = float_bits(high);
-    } else {
-      words[i] = cuda::pack_pair<kType>(low, high);
-    }
-  }
-
-  /// The largest magnitude_bits. 16-bit magnitudes sort as integers too, and are compared two at a time.
-  __device__ __forceinline__ uint32_t largest() const {
-    uint32_t top = 0;
-    if constexpr (kType == DType::kFloat32) {
-#pragma unroll
-      for (const uint32_t word : words) top = max(top, word & ~kSignBit);
-      return top;
-    } else {
-#pragma unroll
-      for (const uint32_t word : words) top = __vmaxu2(top, word & 0x7FFF7FFFU);
-      const float2 tops = cuda::unpack_pair<kType>(top);
-      return max(magnitude_bits(tops.x), magnitude_bits(tops.y));
-    }
-  }
-};
-
-/// Eight codes as they lie in memory.
-template <CodeType kType>
-using CodeVector = std::conditional_t<codes_per_byte(kType) == 1, uint64_t, uint32_t>;
+__device__ __forceinline__ FloatVector<kType>& floats_at(const QuantizeParams& params, const Walk& walk,
+                                                         const Share& share, int i) {
+  return *reinterpret_cast<FloatVector<kType>*>(static_cast<char*>(params.floats) +
+                                                (share.float_index + i * walk.float_step) * FloatVector<kType>::kBytes);
+}
 
 template <CodeType kType>
 __device__ __forceinline__ CodeVector<kType>& codes_at(const QuantizeParams& params, const Walk& walk,

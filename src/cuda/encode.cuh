@@ -1,9 +1,9 @@
-// `encode(value / scale)` for a vector, in few enough instructions to keep up with memory. The bits are the same.
+// The parts of `encode(value / scale)`, in few enough instructions to keep up with memory. The bits are the same.
 #pragma once
 
-#include "ops/quantize/sm90/vectors.cuh"
+#include "cuda/vectors.cuh"
 
-namespace narrows::sm90 {
+namespace narrows::cuda {
 
 /// Divides many values by one scale, with correct rounding.
 class Divider {
@@ -69,8 +69,7 @@ __device__ __forceinline__ uint32_t encode_e2m1_quad(const float* values) {
     rounded[i] = fmaf(binade, -0x1p22F, fmaf(binade, 0x1p22F, magnitude)) * 0x1p-6F;
     signs[i] = float_bits(values[i]);
   }
-  const uint32_t fields = cuda::pack_e4m3_pair(rounded[0], rounded[1]) | cuda::pack_e4m3_pair(rounded[2], rounded[3])
-                                                                             << 16;
+  const uint32_t fields = pack_e4m3_pair(rounded[0], rounded[1]) | pack_e4m3_pair(rounded[2], rounded[3]) << 16;
   const uint32_t tops =
       __byte_perm(__byte_perm(signs[0], signs[1], 0x73), __byte_perm(signs[2], signs[3], 0x73), 0x5410);
   return fields >> 2 | (tops >> 4 & 0x08080808U);
@@ -80,7 +79,7 @@ __device__ __forceinline__ uint32_t encode_e2m1_quad(const float* values) {
 template <CodeType kCode, bool kDynamic>
 __device__ __forceinline__ uint32_t encode_quad(const float* values) {
   if constexpr (kCode == CodeType::kFp8) {
-    return cuda::pack_e4m3_pair(values[0], values[1]) | cuda::pack_e4m3_pair(values[2], values[3]) << 16;
+    return pack_e4m3_pair(values[0], values[1]) | pack_e4m3_pair(values[2], values[3]) << 16;
   } else if constexpr (kCode == CodeType::kMxFp4) {
     return encode_e2m1_quad(values);
   } else {
@@ -102,16 +101,9 @@ __device__ __forceinline__ uint32_t encode_quad(const float* values) {
   }
 }
 
-template <DType kFloat, CodeType kCode, bool kDynamic>
-__device__ __forceinline__ CodeVector<kCode> encode_quickly(const FloatVector<kFloat>& floats, const Divider& divider,
-                                                            float zero_point) {
-  float values[Walk::kVector];
-#pragma unroll
-  for (int i = 0; i < Walk::kVector; ++i) {
-    const float value = i % 2 == 0 ? floats.pair(i / 2).x : floats.pair(i / 2).y;
-    values[i] = is_mx(kCode) ? divider.exact(value) : divider.quick(kDynamic ? value : divider.bounded(value));
-    if constexpr (kCode == CodeType::kInt8 && !kDynamic) values[i] += zero_point;
-  }
+/// Eight quotients.
+template <CodeType kCode, bool kDynamic>
+__device__ __forceinline__ CodeVector<kCode> encode_vector(const float* values) {
   const uint32_t first = encode_quad<kCode, kDynamic>(values);
   const uint32_t second = encode_quad<kCode, kDynamic>(values + 4);
   if constexpr (codes_per_byte(kCode) == 1) {
@@ -121,4 +113,4 @@ __device__ __forceinline__ CodeVector<kCode> encode_quickly(const FloatVector<kF
   }
 }
 
-}  // namespace narrows::sm90
+}  // namespace narrows::cuda
