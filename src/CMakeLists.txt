@@ -27,11 +27,12 @@ endforeach()
 
 narrows_add_op(
   SOURCES core/check.cpp core/parallel.cpp core/sequence_check.cpp core/tensor.cpp core/views.cpp
-          formats/cache_formats.cpp formats/codes.cpp formats/schemes.cpp formats/weight_layout.cpp
-          cpu/dispatch.cpp device/call.cpp device/info.cpp
+          formats/cache_formats.cpp formats/codes.cpp formats/row_format.cpp formats/schemes.cpp
+          formats/weight_layout.cpp cpu/dispatch.cpp device/call.cpp device/info.cpp
   CUDA cuda/runtime.cu cuda/tma.cu device/strided_copy.cu)
 
+add_subdirectory(device/rows)
 add_subdirectory(gemm)
-foreach(op IN ITEMS quantize nz weight linear moe indexer sparse_mla)
+foreach(op IN ITEMS quantize nz weight linear moe indexer sparse_mla cache)
   add_subdirectory(ops/${op})
 endforeach()

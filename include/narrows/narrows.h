@@ -1,6 +1,7 @@
 // The whole public API.
 #pragma once
 
+#include "narrows/cache.h"
 #include "narrows/context.h"
 #include "narrows/indexer.h"
 #include "narrows/info.h"

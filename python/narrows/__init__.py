@@ -4,6 +4,7 @@ from narrows import _native, nn
 from narrows.nn._load import load_model
 from narrows.nn._quantize import quantize_model
 from narrows.ops.builder import WeightBuilder
+from narrows.ops.cache import read_cache, rope, write_cache
 from narrows.ops.indexer import IndexerPlan, IndexerResult, indexer_plan, indexer_topk, prepare_indices
 from narrows.ops.linear import gemm_backend, linear, scaled_mm, which_kernel
 from narrows.ops.moe import fused_moe
@@ -36,9 +37,12 @@ __all__ = [
     "quantize",
     "quantize_model",
     "quantize_weight",
+    "read_cache",
+    "rope",
     "scaled_mm",
     "sparse_mla",
     "sparse_mla_plan",
     "to_nz",
     "which_kernel",
+    "write_cache",
 ]

@@ -11,7 +11,8 @@ class Divider {
   __device__ explicit Divider(float scale) : scale_(scale), reciprocal_(1 / scale) {}
 
   /// Whether no step of `quick` can overflow, or underflow in a way that changes a code.
-  __device__ bool can_be_quick() const { return scale_ >= 0x1p-60F && scale_ <= 0x1p60F; }
+  static __device__ bool is_quick(float scale) { return scale >= 0x1p-60F && scale <= 0x1p60F; }
+  __device__ bool can_be_quick() const { return is_quick(scale_); }
 
   /// A product with the rounded reciprocal, corrected once by its exact residual, is the rounded quotient (Markstein).
   /// The signs are arranged so that -0 stays -0.

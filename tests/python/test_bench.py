@@ -45,7 +45,17 @@ def test_a_full_run_checks_and_stores_every_row(path, capsys):
     bench.run(None, path, CPU)
     rows, report = read_rows(path), capsys.readouterr().out
     operators = {row_id.split("/")[0] for row_id in rows}
-    assert operators == {"linear", "quantize", "dequantize", "to_nz", "from_nz", "indexer_topk"}
+    assert operators >= {
+        "rope",
+        "write_cache",
+        "read_cache",
+        "linear",
+        "quantize",
+        "dequantize",
+        "to_nz",
+        "from_nz",
+        "indexer_topk",
+    }
     assert all(row["us"] > 0 and row["peers"] and row_id in report for row_id, row in rows.items())
     assert rows[ROW]["peers"].keys() == {"float32", "dynamic_int8"}
     assert rows[ROW]["backends"] == {"native": {key: rows[ROW][key] for key in ("us", "error", "kernel")}}

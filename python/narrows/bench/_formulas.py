@@ -1,4 +1,4 @@
-"""Quantization in plain torch: the check on our results and, compiled, their peer. Inputs are finite and not zero."""
+"""Formulas in plain torch: the check on our results and, compiled, their peer. Inputs are finite and not zero."""
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ class Formula:
             scale = peak / torch.full_like(peak, _LARGEST[self._dtype])
             scaled = units / scale
         largest = _LARGEST[self._dtype]
-        return self._encode(scaled.clamp(-largest, largest).view(x.shape)), scale[:, 0, :, 0]
+        return self.encode(scaled.clamp(-largest, largest).view(x.shape)), scale[:, 0, :, 0]
 
     def dequantize(self, values: Tensor, scale: Tensor) -> Tensor:
         """The float32 values of int8, FP8 or MX codes."""
@@ -57,7 +57,8 @@ class Formula:
             height, width = rows if self._granularity == "tensor" else 1, columns
         return x.view(rows // height, height, columns // width, width)
 
-    def _encode(self, scaled: Tensor) -> Tensor:
+    def encode(self, scaled: Tensor) -> Tensor:
+        """The codes of values that are already divided by their scales."""
         if self._dtype == "int8":
             return scaled.round().to(torch.int8)
         if self._dtype == "int4":
@@ -73,6 +74,23 @@ class Formula:
 def quantize_with_scale(x: Tensor, scale: Tensor) -> Tensor:
     """int8 codes for one given scale, of shape `[1]`."""
     return (x.float() / scale).round().clamp(-128, 127).to(torch.int8)
+
+
+def normalize(x: Tensor, weight: Tensor) -> Tensor:
+    """The RMS norm in float32, with the default eps."""
+    x = x.float()
+    return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = True) -> Tensor:
+    """The formula of `rope`."""
+    plain = x.shape[-1] - 2 * cos.shape[1]
+    turned = x[..., plain:].float()
+    a, b = (turned[..., 0::2], turned[..., 1::2]) if interleaved else turned.chunk(2, -1)
+    if x.ndim == 3:
+        cos, sin = cos[:, None], sin[:, None]
+    pairs = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2).flatten(-2).to(x.dtype)
+    return torch.cat([x[..., :plain], pairs], -1) if plain else pairs
 
 
 def _power_of_two(biased_exponent: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ LINEAR_TOKENS = {"cuda": (1, 16, 64, 128, 512, 4096), "cpu": (1, 16, 512)}
 # Operators that are bound by memory take [tokens, CHANNELS] on every device.
 STREAM_TOKENS = (1, 64, 8192)
 CHANNELS = 4096
+# On a GPU, those with much narrower rows also take this many tokens.
+NARROW_STREAM_TOKENS = 262144
 
 # (heads, topk) of the indexers of DeepSeek V4.1 Flash and V3.2
 INDEXER_V41, INDEXER_V32 = (32, 512), (64, 2048)

@@ -18,32 +18,40 @@ _COMPILED = Peer("torch.compile", "the same formula, compiled for this shape")
 
 
 class Work(NamedTuple):
-    """Two functions of `inputs` that must give the same bytes. The floor is to write those and read `bytes_read`."""
+    """Two functions of `inputs` that must give the same bytes, but for a share of `limit`.
+
+    The floor is to write those bytes and to read `bytes_read`.
+    """
 
     ours: Callable[..., _Outputs]
     formula: Callable[..., _Outputs]
     inputs: Sequence[Tensor]
     bytes_read: int
+    limit: float = 0
 
 
 class Streams:
     """The rows of some cases, each of which makes its work from random bfloat16 `[tokens, channels]`."""
 
-    def __init__(self, cases: Mapping[str, Callable[[Tensor], Work]]) -> None:
+    def __init__(self, cases: Mapping[str, Callable[[Tensor], Work]], widths: Mapping[str, int] | None = None) -> None:
+        """`widths` names the cases whose channels are fixed and few. They need more tokens to fill a GPU."""
         self._cases = cases
+        self._widths = widths or {}
 
-    def row_ids(self, _device: torch.device) -> list[str]:
-        return [row_id for row_id, _, _ in self._rows()]
+    def row_ids(self, device: torch.device) -> list[str]:
+        return [row_id for row_id, _, _ in self._rows(device)]
 
     def measure(self, wanted: Collection[str], device: torch.device) -> Iterator[Row]:
-        for row_id, make_work, shape in self._rows():
+        for row_id, make_work, shape in self._rows(device):
             if row_id in wanted:
                 yield _measure(row_id, make_work(torch.randn(shape, dtype=torch.bfloat16, device=device)), device)
 
-    def _rows(self) -> Iterator[tuple[str, Callable[[Tensor], Work], tuple[int, int]]]:
+    def _rows(self, device: torch.device) -> Iterator[tuple[str, Callable[[Tensor], Work], tuple[int, int]]]:
         for name, make_work in self._cases.items():
-            for tokens in _shapes.STREAM_TOKENS:
-                yield f"{name}/T{tokens}_K{_shapes.CHANNELS}", make_work, (tokens, _shapes.CHANNELS)
+            channels = self._widths.get(name, _shapes.CHANNELS)
+            more = (_shapes.NARROW_STREAM_TOKENS,) if name in self._widths and device.type == "cuda" else ()
+            for tokens in (*_shapes.STREAM_TOKENS, *more):
+                yield f"{name}/T{tokens}_K{channels}", make_work, (tokens, channels)
 
 
 def _measure(row_id: str, work: Work, device: torch.device) -> Row:
@@ -61,7 +69,7 @@ def _measure(row_id: str, work: Work, device: torch.device) -> Row:
     error = int((got != expected).count_nonzero()) / expected.numel()
     return Row(
         row_id,
-        Outcome.checked(timings[None].us, error, limit=0),
+        Outcome.checked(timings[None].us, error, work.limit),
         {peer: timing.us for peer, timing in timings.items() if peer is not None},
         floor_us(device, work.bytes_read + expected.numel()),
     )

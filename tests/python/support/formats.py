@@ -57,7 +57,7 @@ def ladder(dtype, device):
     return codes.to(device), ((values[codes][1:] + values[codes][:-1]) / 2).to(device)
 
 
-def _encode(t, dtype, lowest):
+def encode(t, dtype, lowest=None):
     if dtype in ("int8", "int4"):
         return t.nan_to_num(0).round().clamp(lowest, LIMITS[dtype]).long() & (255 if dtype == "int8" else 15)
     codes, midpoints = ladder(dtype, t.device)
@@ -152,7 +152,7 @@ def quantize(x, dtype, scale=None, zero_point=None, *, granularity=None, scale_d
     t = divide(x, divisor)
     if zero_point is not None:
         t = t + spread(zero_point.float(), granularity, x.shape)
-    codes = _encode(t.double(), dtype, -LIMITS[dtype] - (0 if dynamic else 1))
+    codes = encode(t.double(), dtype, -LIMITS[dtype] - (0 if dynamic else 1))
     return pack_codes(codes * divisor.isfinite() if dynamic else codes, dtype), scale
 
 

@@ -1,0 +1,154 @@
+// The sixteen neighbouring columns of a row that one GPU thread holds.
+#pragma once
+
+#include "cuda/encode.cuh"
+#include "device/rows/job.h"
+
+namespace narrows::sm90 {
+
+/// Safe before the previous kernel has finished, since every write passes through L2.
+__device__ __forceinline__ void prefetch_to_l2(const void* data) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
+}
+
+template <class Words>
+struct Unaligned {
+  uint8_t bytes[sizeof(Words)];
+};
+
+/// These two take any alignment, though only an unusual stride between pages needs that.
+template <class Words>
+__device__ __forceinline__ Words load_words(const uint8_t* from) {
+  if (is_aligned(from, alignof(Words))) return *reinterpret_cast<const Words*>(from);
+  return bits_as<Words>(*reinterpret_cast<const Unaligned<Words>*>(from));
+}
+
+template <class Words>
+__device__ __forceinline__ void store_words(uint8_t* to, const Words& words) {
+  if (is_aligned(to, alignof(Words))) {
+    *reinterpret_cast<Words*>(to) = words;
+  } else {
+    *reinterpret_cast<Unaligned<Words>*>(to) = bits_as<Unaligned<Words>>(words);
+  }
+}
+
+template <int kCount>
+struct Values {
+  float at[kCount] = {};
+
+  /// `from` is a multiple of 16 bytes.
+  template <DType kType>
+  static __device__ __forceinline__ Values load(const void* from) {
+    Values values;
+#pragma unroll
+    for (int first = 0; first < kCount; first += cuda::kVector) {
+      const auto vector = static_cast<const cuda::FloatVector<kType>*>(from)[first / cuda::kVector];
+#pragma unroll
+      for (int i = 0; i < cuda::kVector / 2; ++i) values.set_pair(first / 2 + i, vector.pair(i));
+    }
+    return values;
+  }
+
+  static __device__ __forceinline__ Values load(Floats floats) {
+    if (floats.dtype == DType::kFloat32) return load<DType::kFloat32>(floats.data);
+    if (floats.dtype == DType::kBFloat16) return load<DType::kBFloat16>(floats.data);
+    return load<DType::kFloat16>(floats.data);
+  }
+
+  template <DType kType>
+  __device__ __forceinline__ void store(uint8_t* to) const {
+#pragma unroll
+    for (int first = 0; first < kCount; first += cuda::kVector) {
+      cuda::FloatVector<kType> vector;
+#pragma unroll
+      for (int i = 0; i < cuda::kVector / 2; ++i) vector.set_pair(i, at[first + 2 * i], at[first + 2 * i + 1]);
+      store_words(to + first * vector.kBytes, vector);
+    }
+  }
+
+  __device__ __forceinline__ void store(uint8_t* to, DType dtype) const {
+    if (dtype == DType::kFloat32) return store<DType::kFloat32>(to);
+    dtype == DType::kBFloat16 ? store<DType::kBFloat16>(to) : store<DType::kFloat16>(to);
+  }
+
+  __device__ __forceinline__ void set_pair(int pair, float2 values) {
+    at[2 * pair] = values.x;
+    at[2 * pair + 1] = values.y;
+  }
+
+  /// Replaces each value by change(value, index).
+  template <class Change>
+  __device__ __forceinline__ void update(Change change) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) at[i] = change(at[i], i);
+  }
+
+  template <DType kType>
+  __device__ __forceinline__ void round_to() {
+    if constexpr (kType != DType::kFloat32) {
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i) {
+        set_pair(i, cuda::unpack_pair<kType>(cuda::pack_pair<kType>(at[2 * i], at[2 * i + 1])));
+      }
+    }
+  }
+
+  /// The largest magnitude_bits.
+  __device__ __forceinline__ uint32_t largest() const {
+    float top = 0;
+#pragma unroll
+    for (const float value : at) asm("max.NaN.f32 %0, %0, %1;" : "+f"(top) : "f"(fabsf(value)));
+    return float_bits(top);
+  }
+};
+
+using Piece = Values<RowJob::kPiece>;
+
+template <CodeType kCode>
+struct alignas(2 * sizeof(cuda::CodeVector<kCode>)) PieceCodes {
+  cuda::CodeVector<kCode> vectors[2];
+};
+
+template <CodeType kCode, bool kDynamic = true>
+__device__ __forceinline__ void store_codes(uint8_t* to, const Piece& quotients) {
+  store_words(to, PieceCodes<kCode>{cuda::encode_vector<kCode, kDynamic>(quotients.at),
+                                    cuda::encode_vector<kCode, kDynamic>(quotients.at + cuda::kVector)});
+}
+
+/// Leaves quotients that have the codes of the correctly rounded ones, or zeros if the scale is not finite.
+__device__ __forceinline__ void divide(Piece& piece, float scale, const RowFormat& format) {
+  if (!cuda::Divider::is_quick(scale)) {
+    const float shift = scale < 1 ? 0x1p80F : 0x1p-64F;
+    piece.update([&](float value, int) { return is_finite(scale) ? value * shift : 0; });
+    scale = is_finite(scale) ? scale * shift : 1;
+  }
+  const cuda::Divider divider(scale);
+  if (format.given != nullptr) piece.update([&](float value, int) { return divider.bounded(value); });
+  if (format.rule.round_up) {
+    piece.update([&](float value, int) { return divider.exact(value); });
+  } else {
+    piece.update([&](float value, int) { return divider.quick(value); });
+  }
+}
+
+__device__ __forceinline__ void encode_piece(uint8_t* to, Piece piece, float scale, float zero_point,
+                                             const RowFormat& format) {
+  divide(piece, scale, format);
+  if (format.through_float16) {
+    piece.update([&](float value, int) { return value + zero_point; });
+    piece.round_to<DType::kFloat16>();
+    return store_codes<CodeType::kInt8, false>(to, piece);
+  }
+  switch (format.rule.type) {
+    case CodeType::kInt8:
+      return store_codes<CodeType::kInt8>(to, piece);
+    case CodeType::kHiFloat8:
+      return store_codes<CodeType::kHiFloat8>(to, piece);
+    case CodeType::kMxFp4:
+      return store_codes<CodeType::kMxFp4>(to, piece);
+    default:
+      return store_codes<CodeType::kFp8>(to, piece);
+  }
+}
+
+}  // namespace narrows::sm90

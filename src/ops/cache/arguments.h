@@ -1,0 +1,20 @@
+// The checks that rope, write_cache and read_cache share, and what their arguments mean to the kernels.
+#pragma once
+
+#include "core/check.h"
+#include "device/call.h"
+#include "device/rows/job.h"
+#include "narrows/cache.h"
+
+namespace narrows {
+
+/// `x` has its tokens first and its channels last.
+void check_angles(const Check& check, const RopeAngles& angles, const Tensor& x);
+
+/// Replaces tables whose strides the kernels cannot follow by copies, which `angles` keeps alive.
+Rotation rotation_of(const DeviceCall& call, RopeAngles& angles);
+
+/// Checks the tensors against the format, and describes their rows.
+RowFormat checked_format(const Check& check, const PagedCache& paged);
+
+}  // namespace narrows

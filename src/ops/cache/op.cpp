@@ -1,0 +1,116 @@
+#include <cfloat>
+
+#include "core/views.h"
+#include "device/rows/run.h"
+#include "ops/cache/arguments.h"
+#include "ops/cache/read.h"
+
+namespace narrows {
+namespace {
+
+/// The job that only copies `x`, whose channels have no gaps.
+RowJob rows_of(const Tensor& x) {
+  RowJob job;
+  job.input = {x.data, x.dtype};
+  job.tokens = x.shape[0];
+  job.columns = x.shape[-1];
+  job.token_stride = x.strides[0];
+  if (x.rank() == 3) {
+    job.heads = x.shape[1];
+    job.head_stride = x.strides[1];
+  }
+  return job;
+}
+
+Tensor dense_channels(const DeviceCall& call, const Tensor& x) { return x.strides[-1] == 1 ? x : call.contiguous(x); }
+
+void check_slots(const Check& check, std::string_view name, const Tensor& slots, const Tensor& cache) {
+  check.dtype(name, slots, {DType::kInt32, DType::kInt64});
+  check.device(name, slots, cache.device);
+}
+
+void check_output(const Check& check, const Tensor& out, DType dtype, const Shape& shape, Device device) {
+  check.dtype("out", out, {dtype});
+  check.shape("out", out, shape);
+  check.device("out", out, device);
+  check.contiguous("out", out);
+}
+
+void run_read(const DeviceCall& call, const ReadParams& params) {
+  if (!params.divides_into_pieces()) {
+    call.for_each_index(params.rows * params.columns, 1, ReferenceRead{params});
+  } else if (!call.on_gpu()) {
+    cpu::with_current_isa([&](auto isa) { read_cache_cpu<decltype(isa)::value>(call.context(), params); });
+  } else if constexpr (kBuiltWithCuda) {
+    read_cache_sm90(call, params);
+  }
+}
+
+}  // namespace
+
+void rope(const Context& context, const Tensor& x, const RopeAngles& angles, const Tensor& out, bool inverse) {
+  constexpr Check kCheck("rope");
+  kCheck.floating("x", x);
+  kCheck.that(x.rank() == 2 || x.rank() == 3, "x must be [T, D] or [T, H, D], got ", x.shape);
+  check_angles(kCheck, angles, x);
+  check_output(kCheck, out, x.dtype, x.shape, x.device);
+
+  const DeviceCall call(context, x.device);
+  if (x.numel() == 0) return;
+  const Tensor input = dense_channels(call, x);
+  RopeAngles tables = angles;
+  RowJob job = rows_of(input);
+  job.rotation = rotation_of(call, tables);
+  job.rotation.inverse = inverse;
+  job.format = float_rows(out);
+  run_rows(call, {job});
+}
+
+void write_cache(const Context& context, const WriteCacheArguments& arguments, const PagedCache& cache) {
+  constexpr Check kCheck("write_cache");
+  const Tensor& x = arguments.x;
+  const RowFormat format = checked_format(kCheck, cache);
+  const int64_t columns = cache_row_size(cache.format, cache.cache.shape[2]);
+  kCheck.floating("x", x);
+  kCheck.that(x.rank() == 2 && x.shape[1] == columns, "x must be [T, ", columns, "] for this cache, got ", x.shape);
+  kCheck.device("x", x, cache.cache.device);
+  check_slots(kCheck, "slot_mapping", arguments.slot_mapping, cache.cache);
+  kCheck.shape("slot_mapping", arguments.slot_mapping, {x.shape[0]});
+  kCheck.that(arguments.eps >= 0 && arguments.eps <= FLT_MAX, "eps must be finite and not negative, got ",
+              arguments.eps);
+  if (arguments.norm_weight) {
+    kCheck.floating("norm_weight", *arguments.norm_weight);
+    kCheck.shape("norm_weight", *arguments.norm_weight, {columns});
+    kCheck.device("norm_weight", *arguments.norm_weight, x.device);
+  }
+  if (arguments.angles) check_angles(kCheck, *arguments.angles, x);
+
+  const DeviceCall call(context, x.device);
+  if (x.numel() == 0) return;
+  const Tensor input = dense_channels(call, x);
+  const Tensor slots = call.contiguous(arguments.slot_mapping);
+  const Tensor weight = arguments.norm_weight ? call.contiguous(*arguments.norm_weight) : Tensor();
+  std::optional<RopeAngles> tables = arguments.angles;
+  RowJob job = rows_of(input);
+  job.norm.weight = {weight.data, weight.dtype};
+  job.norm.eps = static_cast<float>(arguments.eps);
+  if (tables) job.rotation = rotation_of(call, *tables);
+  job.format = format;
+  job.slots = slots_of(slots, cache.cache);
+  run_rows(call, {job});
+}
+
+void read_cache(const Context& context, const PagedCache& cache, const Tensor& slots, const Tensor& out) {
+  constexpr Check kCheck("read_cache");
+  const RowFormat format = checked_format(kCheck, cache);
+  const int64_t columns = cache_row_size(cache.format, cache.cache.shape[2]);
+  check_slots(kCheck, "slots", slots, cache.cache);
+  check_output(kCheck, out, format.float_dtype, replace_last(slots.shape, 0, {columns}), slots.device);
+
+  const DeviceCall call(context, slots.device);
+  if (slots.numel() == 0) return;
+  const Tensor numbers = call.contiguous(slots);
+  run_read(call, {format, slots_of(numbers, cache.cache), slots.numel(), columns, static_cast<uint8_t*>(out.data)});
+}
+
+}  // namespace narrows
