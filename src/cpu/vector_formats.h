@@ -85,6 +85,16 @@ NARROWS_INLINE F32 decode_lanes(CodeType type, U32 codes) {
   return bits_as<F32>(fields == uint32_t{kE4M3Nan} ? broadcast(kNanBits) : bits);
 }
 
+/// Read as float16, the fields of an E4M3 code give a value this many times too small.
+inline constexpr float kFloat16Shrink = 256;
+
+/// Takes codes with their signs extended. Subnormals stay subnormals, and NaN becomes NaN.
+NARROWS_INLINE U16 e4m3_as_float16(U16 codes) {
+  // Bit 14 starts as a copy of the sign, and must end up set for NaN alone: the only code that carries into it.
+  const U16 shifted = codes << 7;
+  return shifted ^ ((shifted + 0x80) & 0x4000);
+}
+
 /// The codes of a row from number `index` on, which is even for four-bit types.
 NARROWS_INLINE U32 load_codes(CodeType type, const uint8_t* row, int64_t index) {
   if (codes_per_byte(type) == 1) return load_bytes(row + index);

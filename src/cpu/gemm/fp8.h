@@ -1,4 +1,5 @@
 // E4M3 × E4M3, in float32. Activations are widened once, and weights in registers, by way of float16.
+// That shrinks the weights, which the activations make up for.
 //
 // A vector of widened weights holds whole quads, so each row has four running sums, one for each place in a quad. They
 // join the totals after every block of 128 columns, which is where block scales apply, and meet at the very end.
@@ -64,23 +65,12 @@ class Fp8Kernel {
  private:
   static constexpr int kSumVectors = 4 * kStripVectors;
   static constexpr int64_t kBlockChunks = kScaleBlock / kChunk;
-  /// Read as float16, the fields of an E4M3 code give a value this many times too small. The activations make up for
-  /// it.
-  static constexpr float kFloat16Shrink = 256;
-
-  /// Takes codes with their signs extended. Subnormals stay subnormals, and NaN becomes NaN.
-  static NARROWS_INLINE U16 to_float16(U16 codes) {
-    // Bit 14 starts as a copy of the sign, and must end up set for NaN alone: the only code that carries into it.
-    const U16 shifted = codes << 7;
-    return shifted ^ ((shifted + 0x80) & 0x4000);
-  }
-
   template <int kTokens, int kWidth>
   static NARROWS_INLINE void add_chunk(const float* values, const uint8_t* codes, F32 (&sums)[kTokens][kWidth]) {
     _Pragma("GCC unroll 2") for (int64_t quad = 0; quad < kChunkQuads; ++quad) {
       F32 weights[kWidth];
       NARROWS_UNROLL for (int v = 0; v < kWidth; v += 2) {
-        const U16 halves = to_float16(load_bytes_as_words(codes + quad * kQuadStride + v * kLanes));
+        const U16 halves = e4m3_as_float16(load_bytes_as_words(codes + quad * kQuadStride + v * kLanes));
         weights[v] = widen_float16<0>(halves);
         weights[v + 1] = widen_float16<1>(halves);
       }

@@ -16,14 +16,12 @@ NARROWS_INLINE F32 round_to_bfloat16(F32 values) {
   return bits_as<F32>((bits + 0x7FFFU + ((bits >> 16) & 1U)) & 0xFFFF0000U);
 }
 
-/// An E4M3 code's fields, moved into a float16, stand for 2^-8 of its value, subnormals included.
 template <bool kRounds>
 NARROWS_INLINE void widen_e4m3(const uint8_t* codes, int count, float scale, float* to) {
   for (int d = 0; d < count; d += 2 * kLanes) {
-    const U16 fields = (load_bytes_as_words(codes + d) << 7) & 0xBF80;
-    const U16 halves = fields | ((fields + 0x80) & 0x4000);  // Only NaN's fields carry into this exponent bit.
-    const F32 low = widen_float16<0>(halves) * 256.0F * scale;
-    const F32 high = widen_float16<1>(halves) * 256.0F * scale;
+    const U16 halves = e4m3_as_float16(load_bytes_as_words(codes + d));
+    const F32 low = widen_float16<0>(halves) * kFloat16Shrink * scale;
+    const F32 high = widen_float16<1>(halves) * kFloat16Shrink * scale;
     store(to + d, kRounds ? round_to_bfloat16(low) : low);
     store(to + d + kLanes, kRounds ? round_to_bfloat16(high) : high);
   }
