@@ -23,6 +23,7 @@ def _tiny(monkeypatch):
     monkeypatch.setattr(_shapes, "STREAM_TOKENS", (1, 256))
     monkeypatch.setattr(_shapes, "CHANNELS", 256)
     monkeypatch.setattr(_shapes, "INDEXER_WORK", {"cpu": ((1, 1, 1024),), "cuda": ((2, 1, 4096), (1, 8, 4096))})
+    monkeypatch.setattr(_shapes, "SPARSE_MLA_CPU", (4, 16, 64, (1, 3)))
     monkeypatch.setattr(_timer, "COLD_BYTES", 100_000)
     monkeypatch.setattr(_timer, "_ROUNDS", 3)
 
@@ -55,6 +56,7 @@ def test_a_full_run_checks_and_stores_every_row(path, capsys):
         "to_nz",
         "from_nz",
         "indexer_topk",
+        "sparse_mla",
     }
     assert all(row["us"] > 0 and row["peers"] and row_id in report for row_id, row in rows.items())
     assert rows[ROW]["peers"].keys() == {"float32", "dynamic_int8"}

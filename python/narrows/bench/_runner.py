@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from tqdm import tqdm
 
-from narrows.bench import _cache, _indexer, _linear, _nz, _quantize
+from narrows.bench import _cache, _indexer, _linear, _nz, _quantize, _sparse_mla_cpu
 from narrows.bench._machine import device_name
 from narrows.bench._report import print_report
 from narrows.bench._results import ResultsFile
@@ -22,7 +22,7 @@ class _Operator(Protocol):
         """Those of its rows whose ids are in `wanted`."""
 
 
-_OPERATORS: tuple[_Operator, ...] = (_linear, _quantize.ROWS, _nz.ROWS, _cache.ROWS, _indexer)
+_OPERATORS: tuple[_Operator, ...] = (_linear, _quantize.ROWS, _nz.ROWS, _cache.ROWS, _indexer, _sparse_mla_cpu)
 
 
 def run(op: str | None, json_path: Path | None, device: torch.device) -> None:

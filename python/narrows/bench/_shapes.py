@@ -29,3 +29,6 @@ INDEXER_WORK = {
 }
 INDEXER_LONG = ((1, 1, 1048576), (1, 8192, 131072), (1, 8192, 1048576))
 INDEXER_CANDIDATES = 2048
+
+# (heads, topk, slots, row counts) of sparse attention on the CPU
+SPARSE_MLA_CPU = (64, 640, 32768, (1, 256))
