@@ -1,10 +1,10 @@
 // The indexer's kernels against the reference, which runs on the host.
 #include <algorithm>
 #include <cstring>
-#include <random>
 
 #include "core/views.h"
 #include "harness.h"
+#include "integers.h"
 #include "ops/indexer/kernels.h"
 #include "ops/indexer/sm90/plan.h"
 
@@ -13,12 +13,6 @@ namespace {
 
 constexpr int64_t kRows = 4;
 constexpr int64_t kPage = 24;
-
-Tensor integers(const Shape& shape, const std::vector<int32_t>& values) {
-  Tensor tensor = host_tensor(DType::kInt32, shape);
-  std::copy(values.begin(), values.end(), static_cast<int32_t*>(tensor.data));
-  return tensor;
-}
 
 std::pair<Tensor, Tensor> quantized(CodeType type, const Shape& shape) {
   const CodeFormat format{type, std::nullopt};
@@ -121,12 +115,8 @@ TEST_P(Indexer, ThreadsShareALongRow) {
 }
 
 TEST_P(Indexer, BadValuesStayInBounds) {
-  constexpr int32_t kValues[] = {INT32_MIN, -1, 0, 1, 2, 3, 30, 76, INT32_MAX};
-  std::mt19937 generator(1);
-  const auto wild = [&](const Shape& shape) {
-    std::vector<int32_t> values(shape.product());
-    for (int32_t& value : values) value = kValues[generator() % std::size(kValues)];
-    return integers(shape, values);
+  const auto wild = [](const Shape& shape) {
+    return drawn_from({INT32_MIN, -1, 0, 1, 2, 3, 30, 76, INT32_MAX}, shape);
   };
   const IndexerArguments good = paged_call(CodeType::kMxFp4, 1, 3);
   for (int draw = 0; draw < 200; ++draw) {

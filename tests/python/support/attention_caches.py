@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from support import formats
+from support.cache import ATTENTION_FORMATS
 from support.tensors import FP8
 
 
@@ -16,17 +17,12 @@ class Record(NamedTuple):
     scales: str
 
 
-_RECORDS = {
-    "v32_fp8": Record(576, 512, "fp8", 128, "float32"),
-    "v4_fp8": Record(512, 448, "fp8", 64, "e8m0"),
-    "v41_fp8": Record(512, 512, "fp8", 32, "e8m0"),
-    "v41_fp4": Record(512, 512, "mxfp4", 16, "fp8"),
-}
-FORMATS = ["v32_fp8", "v4_fp8_split", "v41_fp8", "v41_fp8_split", "v41_fp4", "v41_fp4_split"]
+FORMATS = list(ATTENTION_FORMATS)
 
 
 def record_of(name):
-    return _RECORDS[name.removesuffix("_split")]
+    codes, scales = ("mxfp4", "fp8") if "fp4" in name else ("fp8", "float32" if name == "v32_fp8" else "e8m0")
+    return Record(*ATTENTION_FORMATS[name][:3], codes, scales)
 
 
 def _bytes(tensor):
