@@ -12,8 +12,8 @@ from support.tensors import FP8
 class Record(NamedTuple):
     dims: int
     coded_dims: int
-    codes: str
     group: int
+    codes: str
     scales: str
 
 

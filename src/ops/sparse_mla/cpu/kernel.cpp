@@ -37,7 +37,7 @@ class Attention {
       : call_(call), params_(params), threads_(num_threads(call.context())) {
     cpu::with_current_isa([&](auto isa) { kernels_ = strip_kernels<decltype(isa)::value>(); });
     const int64_t strips = ceil_div(params.work.heads, kStripHeads);
-    const int64_t group_strips = clamped<int64_t>(strips / ceil_div(threads_, params.work.rows), 1, kGroupStrips);
+    const auto group_strips = clamped<int64_t>(strips / ceil_div(threads_, params.work.rows), 1, kGroupStrips);
     group_heads_ = static_cast<int>(group_strips) * kStripHeads;
     groups_per_row_ = ceil_div(strips, group_strips);
     groups_ = params.work.rows * groups_per_row_;

@@ -140,6 +140,7 @@ void attend(const SparseMlaParams& params, const HeadGroup& group, int64_t first
     const int count = load_tile(params, group, term, end, space);
     for (int strip = 0; count > 0 && strip < group.strips(); ++strip) {
       const bool is_half = heads_in(group, strip) <= kStripHeads / 2;
+      // NOLINTNEXTLINE(misc-redundant-expression): they are the same where one vector holds a strip.
       (is_half ? add_tile<kHalfVectors> : add_tile<kFullVectors>)(params, space, count, strip, softmax[strip]);
     }
   }
