@@ -1,6 +1,7 @@
 """Precompiled, exact operators for low-bit LLM inference on Hopper GPUs and on CPUs."""
 
 from narrows import _native, nn
+from narrows.checkpoint._load import load_weights
 from narrows.nn._load import load_model
 from narrows.nn._quantize import quantize_model
 from narrows.ops.builder import WeightBuilder
@@ -31,6 +32,7 @@ __all__ = [
     "indexer_topk",
     "linear",
     "load_model",
+    "load_weights",
     "nn",
     "pack_weight",
     "prepare_indices",

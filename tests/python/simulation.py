@@ -31,21 +31,41 @@ def _two_level(w):
     return ((wide / group_scale).round().clamp(-8, 7) * group_scale * scale).flatten(1)
 
 
+def _weight(w, scheme):
+    if scheme == "w4a8_dynamic":
+        return _two_level(w)
+    tile = {"fp8_per_tensor": w.shape, "fp8_block": (128, 128)}.get(scheme, (1, w.shape[1]))
+    return _rounded(w, 448 if scheme.startswith("fp8") else 127, *tile).contiguous()
+
+
+def _activations(x, scheme):
+    rows = x.flatten(0, -2)
+    top, width = 448 if scheme.startswith("fp8") else 127, 128 if scheme == "fp8_block" else rows.shape[1]
+    return _rounded(rows, top, 1, width).reshape(x.shape)
+
+
+def _experts(module, scheme):
+    """The forward of transformers' experts. Every expert sees every token, and the weights pick among the results."""
+    gate_up = torch.stack([_weight(w, scheme) for w in module.gate_up_proj.data])
+    down = torch.stack([_weight(w, scheme) for w in module.down_proj.data])
+
+    def forward(x, ids, weights):
+        gate, up = (_activations(x, scheme) @ gate_up.mT).chunk(2, dim=2)
+        results = _activations(torch.nn.functional.silu(gate) * up, scheme) @ down.mT
+        return (weights[..., None] * results[ids, torch.arange(len(x))[:, None]]).sum(1)
+
+    return forward
+
+
 def simulated(model, scheme):
     """A copy of a float32 Llama-like model whose decoder layers round as `scheme` does, and multiply in float32."""
-    top = 448 if scheme.startswith("fp8") else 127
-
-    def round_input(_layer, inputs):
-        rows = inputs[0].flatten(0, -2)
-        return _rounded(rows, top, 1, 128 if scheme == "fp8_block" else rows.shape[1]).reshape(inputs[0].shape)
-
     model = copy.deepcopy(model)
     for layer in model.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
-            w = layer.weight.data
-            tile = {"fp8_per_tensor": w.shape, "fp8_block": (128, 128)}.get(scheme, (1, w.shape[1]))
-            layer.weight.data = _two_level(w) if scheme == "w4a8_dynamic" else _rounded(w, top, *tile).contiguous()
-            layer.register_forward_pre_hook(round_input)
+            layer.weight.data = _weight(layer.weight.data, scheme)
+            layer.register_forward_pre_hook(lambda _layer, inputs: _activations(inputs[0], scheme))
+        elif hasattr(layer, "gate_up_proj"):
+            layer.forward = _experts(layer, scheme)
     return model
 
 

@@ -9,10 +9,10 @@ import sys
 import pytest
 import torch
 from simulation import simulated
+from support.cli import assert_refused
 from tiny_models import SCHEMES, byte_tokenizer, tiny_model
 
 import narrows
-from narrows.cli import main
 
 TEXT = "The café by the narrows opens at nine.\nBoats pass, and <s> is just text.\n" * 4
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '[bot]' if add_generation_prompt }}"
@@ -34,28 +34,6 @@ def folder(tmp_path):
 def text_file(tmp_path):
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
     return tmp_path / "text.txt"
-
-
-@pytest.fixture
-def run(capsys):
-    """Returns the exit status, standard output and standard error."""
-
-    def call(*arguments):
-        capsys.readouterr()
-        try:
-            status = main([str(argument) for argument in arguments])
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return call
-
-
-def assert_refused(result, message):
-    status, out, err = result
-    assert status != 0
-    assert out == ""
-    assert re.fullmatch(f"narrows: error: .*{message}.*\n", err)
 
 
 def table(out):

@@ -1,12 +1,11 @@
 """load_model on float checkpoints, sound and broken."""
 
-import json
 import weakref
 
 import huggingface_hub
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from support.checkpoints import edit_json, edit_tensors
 from tiny_models import SCHEMES, logits, tiny_model
 
 import narrows
@@ -31,23 +30,17 @@ def load(folder, scheme="w8a8_dynamic", **options):
     return narrows.load_model(folder, scheme=scheme, **{"device": "cpu", **options})
 
 
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(folder, changes):
-    """None removes a tensor."""
-    path = folder / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in (load_file(path) | changes).items() if tensor is not None}
-    save_file(tensors, path)
-
-
 @pytest.mark.filterwarnings("ignore:narrows cannot quantize")
 @pytest.mark.parametrize(
     ("family", "scheme"),
     [
         *(("llama", scheme) for scheme in [None, *SCHEMES]),
-        *((family, "w4a8_dynamic") for family in ("qwen2", "gpt2", "opt", "qwen2_moe", "deepseek_v3")),
+        *(
+            (family, "w4a8_dynamic")
+            for family in ("qwen2", "gpt2", "opt", "qwen2_moe", "deepseek_v3", "gpt_oss", "hrm_text")
+        ),
+        *(("qwen3_moe", scheme) for scheme in [None, *SCHEMES]),
+        *((family, "fp8_per_tensor") for family in ("mixtral", "granitemoe")),
     ],
 )
 def test_equals_quantizing_in_memory(family, scheme, device, tmp_path):
@@ -90,8 +83,7 @@ def test_the_result_is_an_ordinary_model(folder, device):
     assert model.name_or_path == str(folder)
     assert "quantization_config" not in model.config.to_dict()
     assert model.generate(torch.tensor([[1, 2]], device=device)).shape == (1, 5)
-    with pytest.raises(ValueError, match="save_pretrained cannot write"):
-        model.save_pretrained(folder / "copy")
+    assert not hasattr(model, "hf_quantizer")
 
 
 def test_a_float_model_saves_and_loads_again(folder):
@@ -137,8 +129,11 @@ def test_a_cached_hub_model_loads_offline(tmp_path, monkeypatch):
         ({"lm_head.weight": None}, "lacks lm_head.weight"),
         ({UP: torch.zeros(128, 192)}, rf"{UP} has shape \(128, 192\), but the config calls for \(192, 128\)"),
         ({"model.norm.weight": torch.ones(1)}, r"model.norm.weight has shape \(1,\)"),
-        ({UP: torch.zeros(192, 128, dtype=torch.int8)}, f"{UP} .* has the type I8"),
-        ({f"{UP}_scale": torch.ones(1)}, f"holds {UP}_scale, which the model"),
+        ({UP: torch.zeros(192, 128, dtype=torch.int8)}, f"{UP} has the type int8"),
+        ({f"{UP}_scale": torch.ones(1)}, f"holds {UP}_scale, but no quantized {UP}"),
+        ({"model.extra.weight": torch.ones(1)}, "holds model.extra.weight, which the model"),
+        ({"model.norm.bias": torch.ones(128)}, "holds model.norm.bias, which the model"),
+        ({"norm.weight": torch.ones(128)}, "holds both .*norm.weight"),
     ],
 )
 @pytest.mark.parametrize("scheme", [None, "w8a8_dynamic"])
@@ -154,11 +149,13 @@ def test_a_weight_that_is_not_finite_is_named(folder):
         load(folder)
 
 
-@pytest.mark.parametrize(("layer", "fused"), [("up_proj", "gate_up_proj"), ("down_proj", "down_proj")])
-def test_a_missing_expert_is_an_error(tmp_path, layer, fused):
-    tiny_model("qwen2_moe").save_pretrained(tmp_path)
-    edit_tensors(tmp_path, {f"model.layers.1.mlp.experts.2.{layer}.weight": None})
-    with pytest.raises(ValueError, match=f"model.layers.1.mlp.experts.{fused}"):
+@pytest.mark.parametrize(
+    ("family", "layer"), [("qwen2_moe", "mlp.experts.2.up_proj"), ("mixtral", "block_sparse_moe.experts.2.w2")]
+)
+def test_a_missing_expert_is_named(tmp_path, family, layer):
+    tiny_model(family).save_pretrained(tmp_path)
+    edit_tensors(tmp_path, {f"model.layers.1.{layer}.weight": None})
+    with pytest.raises(ValueError, match=f"lacks model.layers.1.{layer}.weight$"):
         load(tmp_path, None)
 
 
@@ -179,6 +176,7 @@ def test_rotary_frequencies_and_prediction_heads_are_skipped(folder):
         ("model-00002-*", lambda old: old[:-1], "model-00002.* is truncated"),
         ("model-00002-*", lambda _: b"", "model-00002.* is truncated"),
         ("model-00002-*", lambda _: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("*.index.json", lambda old: old.replace(b"model.norm", b"model.other"), "lacks model.other.weight"),
         ("*.index.json", None, "only safetensors"),
         ("*.index.json", lambda _: b"{}", "no weight_map"),
         ("*.index.json", lambda old: old.replace(b'"model-00002', b'"../model-00002'), "outside the folder"),
@@ -198,7 +196,9 @@ def test_a_broken_file_is_named(sharded, file, change, message):
     ("changes", "message"),
     [
         ({"quantization_config": {"quant_method": "fp8"}}, "already quantized"),
-        ({"quantize": "w8a8"}, "already quantized"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quant_method 'gptq'"),
+        ({"quantization_config": {"group_size": 0}}, "has no quant_model_description.json"),
+        ({"quantization_config": "int8"}, "must be an object"),
         ({"model_type": "vit"}, "'vit', which is not a causal language model"),
         ({"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}, "runs no code"),
         ({"hidden_size": "wide"}, "config.json .* is not valid"),

@@ -90,6 +90,31 @@ def test_a_shard_cut_inside_a_group_loads(device):
     assert torch.equal(target.weight.dequantize(), source.weight.dequantize())
 
 
+def test_block_shards_load_whatever_the_form_of_their_scales(device):
+    whole = make_layer("fp8_block", device, shape=(384, 256)).weight
+    first, second = (narrows.nn.Linear(whole.shard("column", rank, 2)) for rank in range(2))
+    assert first.state_dict()["scale"].shape != second.state_dict()["scale"].shape
+    first.load_state_dict(second.state_dict())
+    assert torch.equal(first.weight.dequantize(), whole.dequantize()[192:])
+
+
+@every_scheme
+def test_a_whole_state_loads_without_unpacking_the_old_weight(scheme, monkeypatch):
+    source, target = (make_layer(scheme, "cpu") for _ in range(2))
+    state = source.state_dict()
+    monkeypatch.delattr(narrows.QuantizedWeight, "unpack")
+    target.load_state_dict(state)
+    assert torch.equal(target.weight.dequantize(), source.weight.dequantize())
+
+
+def test_a_partial_state_keeps_the_other_tensors():
+    layer = make_layer("w4a8_dynamic", "cpu")
+    want = 2 * layer.weight.dequantize()
+    result = layer.load_state_dict({"scale": 2 * layer.state_dict()["scale"]}, strict=False)
+    assert sorted(result.missing_keys) == ["bias", "group_scale", "values"]
+    assert torch.equal(layer.weight.dequantize(), want)
+
+
 @pytest.mark.parametrize(
     ("other", "message"),
     [

@@ -4,9 +4,11 @@ import copy
 import pickle
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
+import transformers
 from simulation import simulated
 from tiny_models import SCHEMES, logits, relative_error, tiny_model
 
@@ -50,14 +52,6 @@ def test_takes_the_layers_of_the_decoder_blocks(family, prefix, names, device):
     assert quantized_layers(model).keys() == in_both_blocks(prefix, names)
     assert not any(module.training for module in model.modules())
     assert 0 < relative_error(logits(model), want) < 0.04
-
-
-def test_routers_and_fused_experts_stay_float():
-    model = tiny_model("qwen2_moe")
-    with pytest.warns(UserWarning, match="Qwen2MoeExperts modules, so they stay float"):
-        narrows.quantize_model(model, "w8a8_dynamic")
-    shared = {name.replace("mlp", "mlp.shared_expert") for name in MLP}
-    assert quantized_layers(model).keys() == in_both_blocks("model.layers", ATTENTION | shared)
 
 
 def test_a_plain_module_is_one_block():
@@ -179,12 +173,36 @@ def test_copies_and_states_give_the_same_logits(device):
         assert torch.equal(logits(twin), logits(model))
 
 
-def test_save_pretrained_refuses_and_writes_nothing(tmp_path):
+def test_forward_hooks_stay_and_can_be_removed():
+    model, calls = tiny_model(), []
+    layer = model.model.layers[0].mlp.up_proj
+    handles = [
+        layer.register_forward_pre_hook(lambda _layer, _inputs, options: calls.append(options), with_kwargs=True),
+        layer.register_forward_hook(lambda layer, _inputs, _output: calls.append(type(layer))),
+    ]
+    logits(narrows.quantize_model(model, "w8a8_dynamic"))
+    for handle in handles:
+        handle.remove()
+    logits(model)
+    assert calls == [{}, narrows.nn.Linear]
+
+
+def test_the_memory_footprint_counts_quantized_weights():
+    model = tiny_model()
+    before = model.get_memory_footprint()
+    layers = quantized_layers(narrows.quantize_model(model, "w8a8_dynamic")).values()
+    saved = sum(4 * layer.in_features * layer.out_features - layer.weight.nbytes for layer in layers)
+    assert model.get_memory_footprint() == copy.deepcopy(model).get_memory_footprint() == before - saved
+
+
+def test_the_model_keeps_its_class_name_and_is_freed_at_once():
     model = narrows.quantize_model(tiny_model(), "w8a8_dynamic")
-    for part in (model, model.model, copy.deepcopy(model)):
-        with pytest.raises(ValueError, match="save_pretrained cannot write"):
-            part.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
+    assert isinstance(model, transformers.LlamaForCausalLM)
+    assert str(type(model)) == str(transformers.LlamaForCausalLM)
+    assert len(model(torch.tensor([[1]]), output_hidden_states=True).hidden_states) == 3
+    alive = weakref.ref(model)
+    del model
+    assert alive() is None
 
 
 def test_importing_narrows_leaves_transformers_alone():

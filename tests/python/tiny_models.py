@@ -18,6 +18,7 @@ _COMMON = {
     "pad_token_id": None,
 }
 _GATED = {"intermediate_size": 192, "num_key_value_heads": 2}
+_ROUTED = {**_GATED, "num_experts_per_tok": 2}
 _FAMILIES = {
     "llama": _GATED,
     "qwen2": {**_GATED, "tie_word_embeddings": True},
@@ -26,13 +27,14 @@ _FAMILIES = {
     "gpt2": {},
     "falcon": {},
     "opt": {"ffn_dim": 192, "word_embed_proj_dim": 64},
-    "qwen2_moe": {
-        **_GATED,
-        "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 32,
-        "shared_expert_intermediate_size": 64,
-    },
+    "qwen2_moe": {**_ROUTED, "num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
+    "qwen3_moe": {**_ROUTED, "num_experts": 4, "moe_intermediate_size": 64, "head_dim": 32, "norm_topk_prob": True},
+    # Their checkpoints call an expert's layers w1, w3 and w2, or hold all the experts in one tensor.
+    "mixtral": {**_ROUTED, "num_local_experts": 3},
+    "granitemoe": {**_ROUTED, "num_local_experts": 3},
+    "gpt_oss": {**_ROUTED, "num_local_experts": 4, "head_dim": 32},
+    # Its checkpoints hold fused layers, which transformers splits.
+    "hrm_text": {"intermediate_size": 192, "head_dim": 32, "H_cycles": 1, "L_cycles": 1},
     "deepseek_v3": {
         "intermediate_size": 192,
         "num_key_value_heads": 4,

@@ -1,1 +1,1 @@
-"""Reads checkpoints from folders and from the Hugging Face Hub. Nothing here is public."""
+"""Reads and writes checkpoints. It goes by files and tensor names, and knows no model architecture."""

@@ -1,13 +1,39 @@
 """The files of a checkpoint, wherever they are."""
 
+import codecs
+import fnmatch
+import functools
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import HfApi, errors, hf_hub_download
+from huggingface_hub.utils import SafetensorsFileMetadata  # type: ignore[attr-defined]
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_FILES = (
+    "tokenizer*",
+    "*tokens*.json",
+    "vocab*",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "*.codes",
+    "tekken.json",
+    "*chat_template*",
+)
+# The one subfolder that a tokenizer reads.
+_TEMPLATES = "additional_chat_templates"
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`") from None
 
 
 class Files:
@@ -25,11 +51,25 @@ class Files:
             self._folder = self._download_config().parent
             self._revision = self._folder.name
 
+    def matching(self, *patterns: str) -> list[str]:
+        """The files whose names match one of the glob patterns. Downloads nothing."""
+        near = [file for file in self._names if file.rpartition("/")[0] in ("", _TEMPLATES)]
+        return sorted({file for pattern in patterns for file in fnmatch.filter(near, pattern)})
+
+    def is_remote(self, file: str) -> bool:
+        return self._revision is not None and not (self._folder / file).is_file() and file in self._names
+
+    def remote_header(self, file: str) -> SafetensorsFileMetadata:
+        """The header of a safetensors file on the Hub, without the rest of it."""
+        try:
+            return HfApi().parse_safetensors_file_metadata(self.name, file, revision=self._revision)
+        except Exception as error:  # The errors of the HTTP client come through as they are.
+            raise ValueError(f"cannot read the header of {file} of {self.name}: {error}") from error
+
     def find(self, file: str) -> Path | None:
         """Where `file` is on this machine, or None if the checkpoint lacks it."""
         path = self._folder / file
-        # The cache also remembers the files that a revision lacks.
-        if self._revision is not None and try_to_load_from_cache(self.name, file, revision=self._revision) is None:
+        if self.is_remote(file):
             try:
                 return Path(hf_hub_download(self.name, file, revision=self._revision))
             except errors.EntryNotFoundError as error:
@@ -44,6 +84,8 @@ class Files:
 
     def lacks(self, file: str) -> str:
         """Words the failure of `find`."""
+        if (self._folder / file).is_symlink():
+            return f"{file} of {self.name} is a link to a file that does not exist"
         if self._unreachable:
             return f"{file} of {self.name} is not in the cache, and could not be downloaded from the Hugging Face Hub"
         return f"{self.name} has no {file}"
@@ -53,10 +95,29 @@ class Files:
         try:
             content = json.loads(path.read_bytes())
         except ValueError as error:
+            refuse_lfs_pointer(path)
             raise ValueError(f"{path} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
             raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}")
         return content
+
+    def copy(self, files: Iterable[str], folder: Path) -> None:
+        """Copies small files. JSON loses its byte-order mark, which the libraries that read it would refuse."""
+        for file in files:
+            refuse_lfs_pointer(path := self.require(file))
+            content = path.read_bytes()
+            (folder / file).parent.mkdir(exist_ok=True)
+            (folder / file).write_bytes(content.removeprefix(codecs.BOM_UTF8) if file.endswith(".json") else content)
+
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        if self._revision is not None:
+            try:
+                return set(HfApi().list_repo_files(self.name, revision=self._revision))
+            except Exception:  # Whatever keeps the Hub away, the cache may still hold the model.
+                self._unreachable = True
+        paths = [*self._folder.iterdir(), *self._folder.glob(f"{_TEMPLATES}/*")]
+        return {path.relative_to(self._folder).as_posix() for path in paths if not path.is_dir()}
 
     def _download_config(self) -> Path:
         try:

@@ -12,10 +12,7 @@ from rich.table import Table
 
 import narrows
 from narrows._devices import resolve_device
-from narrows.nn._quantize import GROUP_SIZES
-
-# Those that need no calibration data.
-SCHEMES = ("w8a8_dynamic", "w4a8_dynamic", "fp8_per_tensor", "fp8_per_channel", "fp8_block")
+from narrows.ops.weight import GROUP_SIZES
 
 
 def positive(text: str) -> int:
@@ -35,7 +32,7 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: cuda if narrows runs on it)")
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
+def add_group_size(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--group-size",
         type=_group_size,
@@ -43,6 +40,10 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         metavar="G",
         help="weights that share a scale in w4a8_dynamic: 32, 64, 128 (default), 256, or none for a whole row",
     )
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    add_group_size(parser)
     parser.add_argument(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),
@@ -79,6 +80,11 @@ def format_bytes(count: int) -> str:
     return f"{count / 1e3:.1f} kB"
 
 
+def one_line(text: object) -> str:
+    """Text from a file, such as a tensor's name, with nothing in it that a terminal would act on."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(str(text).split()))
+
+
 class _Console(Console):
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError(errno.EPIPE)
@@ -90,5 +96,5 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, numeric
     for index, title in enumerate(header):
         table.add_column(title, justify="right" if numeric and index else "left")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(one_line, row))
     _Console(markup=False, emoji=False, highlight=False, width=1000).print(table)

@@ -1,4 +1,4 @@
-"""Answer a prompt with a model that is quantized as it loads."""
+"""Answer a prompt with a quantized model, or one that is quantized as it loads."""
 
 import argparse
 import sys
@@ -7,16 +7,18 @@ import warnings
 
 import torch
 
-from narrows.cli._common import SCHEMES, add_model_options, format_bytes, positive
+from narrows.cli._common import add_model_options, format_bytes, positive
 from narrows.cli._source import Source, add_model
-from narrows.nn._quantize import weight_bytes
-from narrows.ops.weight import canonical_scheme
+from narrows.nn._module import quantized_weights, weight_bytes
+from narrows.ops.weight import DYNAMIC_SCHEMES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("prompt", metavar="PROMPT", help="the user's message, or text to continue for a base model")
-    parser.add_argument("--scheme", metavar="S", help=f"{', '.join(SCHEMES)} (default: leave the model float)")
+    parser.add_argument(
+        "--scheme", metavar="S", help=f"{', '.join(DYNAMIC_SCHEMES)} (default: leave the model as it is)"
+    )
     parser.add_argument("--max-new-tokens", type=positive, default=256, metavar="N", help="(default: 256)")
     add_model_options(parser)
 
@@ -29,7 +31,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     model = source.load(arguments.scheme)
     dtype = str(model.dtype).removeprefix("torch.")
-    kind = dtype if arguments.scheme is None else f"{canonical_scheme(arguments.scheme)} with {dtype}"
+    schemes = sorted({weight.scheme for weight in quantized_weights(model)})
+    kind = f"{' and '.join(schemes)} with {dtype}" if schemes else dtype
     print(f"{kind} on {source.device}: {format_bytes(weight_bytes(model))} of weights", file=sys.stderr)
 
     from narrows.cli._streamer import TimedStreamer

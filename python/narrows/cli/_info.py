@@ -7,7 +7,8 @@ import torch
 
 import narrows
 from narrows._native import library
-from narrows.cli._common import SCHEMES, print_table, why_unusable
+from narrows.cli._common import print_table, why_unusable
+from narrows.ops.weight import DYNAMIC_SCHEMES
 
 _FEATURES = 4096
 _TOKEN_COUNTS = (1, 512)
@@ -36,7 +37,7 @@ def _describe(device: torch.device, facts: str) -> None:
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     matrix = torch.zeros(_FEATURES, _FEATURES, dtype=dtype, device=device)
     rows = []
-    for scheme in SCHEMES:
+    for scheme in DYNAMIC_SCHEMES:
         weight = narrows.quantize_weight(matrix, scheme)
         rows.append([scheme, *(_kernel(matrix[:count], weight) for count in _TOKEN_COUNTS)])
     print_table([f"linear, N = K = {_FEATURES}", *(f"M = {count}" for count in _TOKEN_COUNTS)], rows)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from narrows.cli._common import SCHEMES, add_model_options, format_bytes, positive, print_table
+from narrows.cli._common import add_model_options, format_bytes, positive, print_table
 from narrows.cli._scoring import Scorer
 from narrows.cli._source import Source, add_model
-from narrows.nn._quantize import weight_bytes
-from narrows.ops.weight import canonical_scheme
+from narrows.nn._module import weight_bytes
+from narrows.ops.weight import DYNAMIC_SCHEMES, canonical_scheme
 
 _WINDOW = 1024
 # Far above any tokenizer's average. It spares reading gigabytes of text to use a few thousand tokens.
@@ -24,14 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("text_file", type=Path, metavar="TEXT_FILE", help="UTF-8 text")
     parser.add_argument(
-        "--scheme", nargs="+", action="extend", metavar="S", help=f"any of {', '.join(SCHEMES)} (default: all)"
+        "--scheme", nargs="+", action="extend", metavar="S", help=f"any of {', '.join(DYNAMIC_SCHEMES)} (default: all)"
     )
     parser.add_argument("--max-tokens", type=positive, metavar="N", help="use only the first N tokens (default: all)")
     add_model_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    schemes = list(dict.fromkeys(canonical_scheme(scheme) for scheme in arguments.scheme or SCHEMES))
+    schemes = list(dict.fromkeys(canonical_scheme(scheme) for scheme in arguments.scheme or DYNAMIC_SCHEMES))
     text = _read_text(arguments.text_file, arguments.max_tokens)
     source = Source(arguments, schemes)
     windows = _windows(source, text, arguments.max_tokens)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import narrows
@@ -14,6 +16,9 @@ from narrows.nn._quantize import Recipe
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+    from narrows.checkpoint._files import Files
+    from narrows.checkpoint._read import Checkpoint
+
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or the name of a model on the Hugging Face Hub")
@@ -22,7 +27,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 class Source:
     """Checks the options and reads the config and tokenizer, so that a mistake shows before any weight is loaded."""
 
-    def __init__(self, arguments: argparse.Namespace, schemes: Iterable[str]) -> None:
+    def __init__(self, arguments: argparse.Namespace, schemes: Sequence[str]) -> None:
         for scheme in schemes:
             Recipe(scheme, arguments.group_size)
         self.device = choose_device(arguments.device)
@@ -32,15 +37,16 @@ class Source:
         self._dtype: str | None = arguments.dtype or ("float32" if self.device.type == "cpu" else None)
 
         # Imported here, since these take seconds and `--help` and `info` do not need them.
-        from narrows.checkpoint._files import Files
-        from narrows.nn._pretrained import read_config
+        from narrows.nn._architecture import read_config
 
-        _quieten_libraries()
-        config = read_config(Files(self._name))
+        checkpoint = open_checkpoint(self._name)
+        if schemes:
+            checkpoint.require_float()
+        config = read_config(checkpoint)
         self._vocabulary: int | None = getattr(config.get_text_config(), "vocab_size", None)
         positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
         self.context_length: int = positions if positions > 0 else sys.maxsize
-        self.tokenizer = _load_tokenizer(self._name, config)
+        self.tokenizer = _load_tokenizer(checkpoint.files, config)
 
     def check_tokens(self, tokens: list[int]) -> None:
         if self._vocabulary is not None and max(tokens, default=0) >= self._vocabulary:
@@ -54,23 +60,31 @@ class Source:
         )
 
 
-def _quieten_libraries() -> None:
-    """What transformers would log, the commands either check themselves or do not depend on."""
+def open_checkpoint(name: str) -> Checkpoint:
     from transformers.utils import logging
 
+    from narrows.checkpoint._files import Files
+    from narrows.checkpoint._read import Checkpoint
+
+    # What transformers would log, the commands either check themselves or do not depend on.
     logging.set_verbosity_error()
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
+    return Checkpoint(Files(name))
 
 
-def _load_tokenizer(name: str, config: Any) -> Any:
+def _load_tokenizer(files: Files, config: Any) -> Any:
     from transformers import AutoTokenizer
 
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises the base class.
-        raise ValueError(f"cannot load the tokenizer of {name}: {error}") from error
+    from narrows.checkpoint._files import TOKENIZER_FILES
+
+    with tempfile.TemporaryDirectory() as folder:
+        files.copy(files.matching(*TOKENIZER_FILES), Path(folder))
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        except Exception as error:  # The tokenizers library raises the base class.
+            raise ValueError(f"cannot load the tokenizer of {files.name}: {error}") from error
     # Without its files, transformers builds a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError(f"{name} has no tokenizer files")
+        raise ValueError(f"{files.name} has no tokenizer files")
     return tokenizer

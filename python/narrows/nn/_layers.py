@@ -1,10 +1,16 @@
 """Decides which layers of a model are quantized. Knows transformers' models by their names alone."""
 
 import fnmatch
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+from narrows.nn._experts import PROJECTIONS, swiglu
+from narrows.nn._module import QuantizedModule
 
 # Exact classes: another subclass of nn.Linear may compute something else.
 _LINEAR_CLASSES = {
@@ -35,21 +41,32 @@ def as_rows(layer: nn.Module, weight: Tensor) -> Tensor:
 
 
 def select_layers(model: nn.Module, skip: Sequence[str] = ()) -> list[str]:
-    """Names the linear layers to quantize, and warns of large weights that have to stay float."""
+    """Names the linear layers and blocks of experts to quantize, and warns of large weights that have to stay float."""
     modules = dict(_block_modules(model))
     # Matching a mere container, such as a block, leaves nothing out.
-    skippable = [name for name, module in model.named_modules(remove_duplicate=False) if module._parameters]
+    skippable = [name for name, module in model.named_modules(remove_duplicate=False) if _holds_weights(module)]
     for pattern in skip:
         if not any(fnmatch.fnmatchcase(name, pattern) for name in skippable):
             warnings.warn(f"the skip pattern {pattern!r} matches no layer's full name", stacklevel=3)
     wanted = {name: module for name, module in modules.items() if not _matches(name, skip)}
-    layers = [name for name, module in wanted.items() if _is_linear(module)]
+    layers = [name for name, module in wanted.items() if is_linear(module) or is_experts(module)]
     if not layers:
         raise ValueError(f"this {type(model).__name__} has no float linear layer that can be quantized")
     unsupported = sorted({type(module).__name__ for module in wanted.values() if _is_unsupported(module)})
     if unsupported:
         warnings.warn(f"narrows cannot quantize {' or '.join(unsupported)} modules, so they stay float", stacklevel=3)
     return layers
+
+
+def quantizable_layers(model: Any) -> list[str]:
+    """Names the linear layers of a transformers model that can stay quantized if a checkpoint has them so."""
+    head = model.get_output_embeddings()
+    modules = [*_block_modules(model), *((name, module) for name, module in model.named_modules() if module is head)]
+    return [name for name, module in modules if is_linear(module)]
+
+
+def _holds_weights(module: nn.Module) -> bool:
+    return bool(module._parameters) or isinstance(module, QuantizedModule)
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
@@ -85,10 +102,28 @@ def _reads_child_weights(module: nn.Module) -> bool:
     )
 
 
-def _is_linear(module: nn.Module) -> bool:
+def is_linear(module: nn.Module) -> bool:
     return f"{type(module).__module__}.{type(module).__name__}" in _LINEAR_CLASSES
+
+
+def is_experts(module: Any) -> bool:
+    """Whether this is one of transformers' blocks of float experts, and computes what `fused_moe` does."""
+    layout = [getattr(module, flag, None) for flag in ("has_gate", "is_concatenated", "is_transposed", "has_bias")]
+    if layout != [True, True, False, False] or dict(module.named_parameters()).keys() != PROJECTIONS.keys():
+        return False
+    # Each family writes its own activation, so it is tried out, on both sides of any limit.
+    values = torch.tensor([-1e4, -3, -0.5, 0.25, 2, 1e4], dtype=torch.float64, device="cpu")
+    gate_up = torch.cartesian_prod(values, values)
+    want = swiglu(gate_up[:, :1], gate_up[:, 1:], swiglu_limit(module))
+    return torch.allclose(module._apply_gate(gate_up), want, rtol=1e-9)
+
+
+def swiglu_limit(experts: nn.Module) -> float | None:
+    limit = getattr(experts, "swiglu_limit", getattr(experts, "limit", None))
+    return None if limit in (None, math.inf) else limit
 
 
 def _is_unsupported(module: nn.Module) -> bool:
     fused_experts = "Expert" in type(module).__name__ and any(p.ndim > 1 for p in module.parameters(recurse=False))
-    return fused_experts or _reads_child_weights(module) or (isinstance(module, nn.Linear) and not _is_linear(module))
+    other_linear = isinstance(module, nn.Linear) and not is_linear(module)
+    return (fused_experts and not is_experts(module)) or _reads_child_weights(module) or other_linear

@@ -23,14 +23,14 @@ def load_model(
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
 ) -> PreTrainedModel:
-    """Loads a causal language model in eval mode, and quantizes each layer as its float weight is read.
+    """Loads a causal language model in eval mode, layer by layer, so that the float model is never in memory.
 
-    The result equals `quantize_model` of the float model, which is never in memory as a whole. Only safetensors
-    weights are read, and no code from the checkpoint runs. A missing, unused or misshapen tensor raises ValueError.
+    The checkpoint is float, or quantized in a format that `load_weights` reads. Only safetensors weights are read, and
+    no code from the checkpoint runs. A missing, unused, misshapen or unsupported tensor raises ValueError.
 
     Args:
         path_or_hub_id: A folder, or the name of a model on the Hugging Face Hub.
-        scheme: As for `quantize_model`, like `group_size`. None leaves the model float.
+        scheme: For a float checkpoint: gives the same bits as `quantize_model` with this and `group_size`.
         dtype: Of the activations and the layers that stay float. None means the one in the model's config.
         device: None means CUDA if there is a GPU, and otherwise the CPU.
     """
@@ -42,6 +42,7 @@ def load_model(
 
     # Imported here, since these take seconds and the operators do not need them.
     from narrows.checkpoint._files import Files
+    from narrows.checkpoint._read import Checkpoint
     from narrows.nn._pretrained import load_pretrained
 
-    return load_pretrained(Files(path_or_hub_id), recipe, dtype, device)
+    return load_pretrained(Checkpoint(Files(path_or_hub_id)), recipe, dtype, device)

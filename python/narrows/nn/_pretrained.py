@@ -1,101 +1,156 @@
-"""Drives transformers' loader, which knows each architecture's tensor names, ties and buffers."""
+"""Fills a model from a checkpoint: the float tensors through transformers' loader, and then the quantized layers."""
 
-import json
-import re
-import tempfile
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel
 
-from narrows.checkpoint._files import CONFIG, Files
-from narrows.checkpoint._float import open_float_tensors, read_float_config
-from narrows.nn._quantize import Recipe
+from narrows.checkpoint._entries import LazyTensor, LazyWeight, layer_of, some
+from narrows.checkpoint._files import GENERATION_CONFIG
+from narrows.checkpoint._read import Checkpoint, progress, raise_first
+from narrows.nn._architecture import OWN_KERNELS, Architecture
+from narrows.nn._experts import PROJECTIONS, join_experts
+from narrows.nn._layers import quantizable_layers, swiglu_limit
+from narrows.nn._linear import Linear
+from narrows.nn._placement import Placement
+from narrows.nn._quantize import Recipe, sharing_weights
 from narrows.nn._receiver import Receiver, ReceiverConfig
-
-_CAUSAL_MODELS: Any = MODEL_FOR_CAUSAL_LM_MAPPING
-_GENERATION_CONFIG = "generation_config.json"
-_LISTED_TENSORS = 4
-
-
-def read_config(files: Files) -> PreTrainedConfig:
-    """The config of the causal language model in a checkpoint."""
-    content = read_float_config(files)
-    model_type = content.get("model_type")
-    known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
-    if not known or CONFIG_MAPPING[str(model_type)] not in _CAUSAL_MODELS:
-        raise ValueError(
-            f"{files.name} has the model_type {model_type!r}, which is not a causal language model of transformers; "
-            "narrows runs no code from a checkpoint"
-        )
-    # AutoConfig applies its rules for older configs only to a file, and only to one without a byte-order mark.
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, CONFIG).write_text(json.dumps(content))
-        try:
-            config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:
-            raise ValueError(f"{CONFIG} of {files.name} is not valid: {error}") from error
-    # Of a model that also takes images or sound, the causal LM may be the text part alone.
-    if _CAUSAL_MODELS[type(config)].config_class is config.sub_configs.get("text_config"):
-        return config.get_text_config()
-    return config
+from narrows.nn._replace import add_bias, replace_module
+from narrows.nn._streaming import quantize_lazily
 
 
 def load_pretrained(
-    files: Files, recipe: Recipe | None, dtype: torch.dtype | None, device: torch.device
+    checkpoint: Checkpoint, recipe: Recipe | None, dtype: torch.dtype | None, device: torch.device
 ) -> PreTrainedModel:
-    config = read_config(files)
-    receiver = Receiver(recipe, device)
-    try:
-        model, report = _CAUSAL_MODELS[type(config)].from_pretrained(
-            None,
-            config=config,
-            state_dict=open_float_tensors(files),
-            generation_config=_read_generation_config(files),
-            quantization_config=ReceiverConfig(receiver),
-            dtype=dtype or config.dtype or torch.float32,
-            # A config can name a kernel repository on the Hub in either of these.
-            attn_implementation=None,
-            experts_implementation=None,
-            output_loading_info=True,
-        )
-    except RuntimeError as error:
-        receiver.raise_failure()
-        if "conversion of the weights" in str(error):
-            raise ValueError(f"{files.name} has missing or misshapen parts of {_some(receiver.absent())}") from None
-        raise
-    receiver.raise_failure()
-    _check_report(files.name, report, config)
-    model.name_or_path = model.config.name_or_path = files.name
-    receiver.finish(model)
+    if recipe is not None:
+        checkpoint.require_float()
+    placement = Placement(Architecture.of(checkpoint, dtype), checkpoint.contents())
+    raise_first(placement.problems)
+    if recipe is not None:
+        placement = quantize_lazily(placement, recipe)
+    model = _Loader(placement, device).load(_read_generation_config(checkpoint))
+    model.name_or_path = model.config.name_or_path = checkpoint.files.name
+    if checkpoint.format == "msmodelslim":
+        model._checkpoint_format = checkpoint.format
     return cast(PreTrainedModel, model)
 
 
-def _read_generation_config(files: Files) -> GenerationConfig:
-    if files.find(_GENERATION_CONFIG):
-        return GenerationConfig.from_dict(files.read_json(_GENERATION_CONFIG))
-    return GenerationConfig.from_model_config(files.read_json(CONFIG))
+def _read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
+    if checkpoint.files.find(GENERATION_CONFIG):
+        return GenerationConfig.from_dict(checkpoint.files.read_json(GENERATION_CONFIG))
+    return GenerationConfig.from_model_config(dict(checkpoint.config))
 
 
-def _check_report(name: str, report: dict[str, Any], config: PreTrainedConfig) -> None:
-    if report["missing_keys"]:
-        raise ValueError(f"{name} lacks {_some(report['missing_keys'])}")
-    unused = [tensor for tensor in report["unexpected_keys"] if not _may_go_unused(tensor, config)]
-    if unused:
-        raise ValueError(f"{name} holds {_some(unused)}, which the model in its {CONFIG} does not use")
+@dataclass
+class _Slice:
+    """Stands for a safetensors slice, which transformers reads as `slice[...]`."""
+
+    read: Callable[[], Tensor]
+
+    def __getitem__(self, _index: object) -> Tensor:
+        return self.read()
 
 
-def _may_go_unused(tensor: str, config: PreTrainedConfig) -> bool:
-    """Rotary frequencies are recomputed, and layers past the last one are multi-token prediction heads."""
-    layer = re.search(r"\blayers\.(\d+)\.", tensor)
-    count = getattr(config.get_text_config(), "num_hidden_layers", None)
-    return tensor.endswith("rotary_emb.inv_freq") or bool(layer and count and int(layer[1]) >= count)
+class _Loader:
+    def __init__(self, placement: Placement, device: torch.device) -> None:
+        self._placement = placement
+        self._architecture = architecture = placement.architecture
+        self._device = device
+        self._linear = [name for name in quantizable_layers(architecture.model) if self._is_quantized(name)]
+        self._experts = [name for name in architecture.experts if self._builds(name)]
 
+    def load(self, generation_config: GenerationConfig) -> Any:
+        model = self._load_floats(generation_config)
+        tied = {name: group for group in sharing_weights(model, quantizable_layers(model)) for name in group}
+        built = [*self._linear, *self._experts]
+        for name in progress(built, "Loading quantized layers") if built else ():
+            if name in self._architecture.experts:
+                replace_module(model, name, self._build_experts(name, model.get_submodule(name)))
+            else:
+                self._replace_linear(model, name, [n for n in tied[name] if f"{n}.weight" not in self._placement.slots])
+        for slot in self._placement.slots.keys() & self._architecture.added_biases:
+            if f"{layer_of(slot)}.weight" in self._architecture.tensors and layer_of(slot) not in self._linear:
+                add_bias(model.get_submodule(layer_of(slot)), self._read_float(slot))
+        # Buffers such as rotary frequencies were computed on the CPU.
+        return model.to(self._device)
 
-def _some(tensors: Iterable[str]) -> str:
-    names = sorted(tensors)
-    more = f" and {len(names) - _LISTED_TENSORS} more" if len(names) > _LISTED_TENSORS else ""
-    return ", ".join(names[:_LISTED_TENSORS]) + more
+    def _load_floats(self, generation_config: GenerationConfig) -> Any:
+        """transformers knows each architecture's ties, buffers and types, and how it converts its tensors."""
+        architecture = self._architecture
+        reserved = {f"{name}.weight" for name in self._linear}
+        reserved |= {f"{name}.{parameter}" for name in self._experts for parameter in PROJECTIONS}
+        slots = (self._placement.slots.keys() & architecture.tensors.keys()) - reserved
+        for name in architecture.experts.keys() - self._experts:
+            slots |= {f"{layer}.weight" for layer, *_ in architecture.experts[name]} & self._placement.slots.keys()
+        receiver = Receiver(self._device, reserved - architecture.ties.keys())
+        try:
+            model, report = type(architecture.model).from_pretrained(
+                None,
+                config=architecture.model.config,
+                state_dict={name: part for slot in slots for name, part in self._slices(slot).items()},
+                generation_config=generation_config,
+                quantization_config=ReceiverConfig(receiver),
+                dtype=architecture.dtype,
+                output_loading_info=True,
+                **OWN_KERNELS,
+            )
+        finally:
+            receiver.raise_failure()
+        if unplaced := report["missing_keys"] | report["unexpected_keys"]:
+            raise ValueError(f"transformers could not load {some(unplaced)}")
+        return model
+
+    def _slices(self, slot: str) -> dict[str, _Slice]:
+        """A quantized weight that the model reads as a plain matrix, such as MLA's kv_b_proj, is dequantized."""
+
+        def read(name: str) -> Tensor:
+            entry = self._placement.entries[name]
+            return entry.read(self._device).dequantize() if isinstance(entry, LazyWeight) else entry.read()
+
+        return {name: _Slice(partial(read, name)) for name in self._placement.sources[slot]}
+
+    def _replace_linear(self, model: nn.Module, name: str, tied: list[str]) -> None:
+        layer = self._build_quantized(name)
+        if layer.bias is None:  # A tie may have filled it.
+            layer.bias = model.get_submodule(name)._parameters.get("bias")
+        replace_module(model, name, layer)
+        for other in tied:
+            replace_module(model, other, Linear(layer.weight, model.get_submodule(other)._parameters.get("bias")))
+
+    def _build_experts(self, name: str, original: nn.Module) -> nn.Module:
+        layers = {}
+        for layer, *_ in self._architecture.experts[name]:
+            build = self._build_quantized if self._is_quantized(layer) else self._build_float
+            layers[layer.removeprefix(f"{name}.")] = build(layer)
+        return join_experts(layers, swiglu_limit(original))
+
+    def _build_quantized(self, layer: str) -> Linear:
+        weight = cast(LazyWeight, self._placement.slots[f"{layer}.weight"]).read(self._device)
+        if f"{layer}.bias" not in self._placement.slots:
+            return Linear(weight)
+        # A static layer's bias stands for an int32 term of its sum, which 16 bits cannot hold.
+        dtype = torch.float32 if weight.scheme == "w8a8_static" else self._architecture.dtype
+        return Linear(weight, self._read_float(f"{layer}.bias").to(dtype))
+
+    def _build_float(self, layer: str) -> nn.Linear:
+        weight = self._read_float(f"{layer}.weight").to(self._architecture.dtype)
+        module = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        module.weight = nn.Parameter(weight)
+        if f"{layer}.bias" in self._placement.slots:
+            add_bias(module, self._read_float(f"{layer}.bias"))
+        return module
+
+    def _builds(self, experts: str) -> bool:
+        """Whether a block of experts has more to it than the float weights that transformers' module holds."""
+        layers = self._architecture.experts[experts]
+        return any(self._is_quantized(layer) or f"{layer}.bias" in self._placement.slots for layer, *_ in layers)
+
+    def _is_quantized(self, layer: str) -> bool:
+        return isinstance(self._placement.slots.get(f"{layer}.weight"), LazyWeight)
+
+    def _read_float(self, slot: str) -> Tensor:
+        return cast(LazyTensor, self._placement.slots[slot]).read().to(self._device)

@@ -12,6 +12,12 @@ from torch import Tensor
 from narrows._devices import resolve_device
 from narrows._native import check_optional_tensors, check_tensors, integer, integers, library
 
+# The schemes that need no calibration data.
+DYNAMIC_SCHEMES = ("w8a8_dynamic", "w4a8_dynamic", "fp8_per_tensor", "fp8_per_channel", "fp8_block")
+GROUP_SIZES = (256, 128, 64, 32)
+# The side of the squares that share a scale in fp8_block.
+SCALE_BLOCK = 128
+
 
 class QuantizedWeight:
     """An immutable weight `[N, K]`, or `[E, N, K]` for experts. `quantize_weight` and `pack_weight` make one."""

@@ -1,0 +1,88 @@
+"""What a checkpoint holds, in a form that hides its format and reads nothing until asked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from narrows.ops.weight import QuantizedWeight
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_LISTED_NAMES = 4
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True, eq=False)
+class LazyTensor:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+    # Reading it would download a file.
+    remote: bool = False
+
+    @staticmethod
+    def of(tensor: Tensor) -> LazyTensor:
+        return LazyTensor(tuple(tensor.shape), tensor.dtype, tensor.detach)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class LazyWeight:
+    """A quantized `[N, K]` weight. `group_size` and `nbytes` are known only for one that is in a file."""
+
+    shape: tuple[int, ...]
+    scheme: str
+    read: Callable[[torch.device], QuantizedWeight]
+    group_size: int | None = None
+    nbytes: int = 0
+
+
+# By tensor name, as `load_weights` returns them: a quantized layer L is "L.weight" and perhaps "L.bias".
+Entries = dict[str, LazyTensor | LazyWeight]
+
+
+@dataclass
+class Contents:
+    entries: Entries = field(default_factory=dict)
+    # Why a layer cannot be loaded, by the layer's name. Such a layer has no entries.
+    faults: dict[str, str] = field(default_factory=dict)
+
+
+class Latest(Generic[_Value]):
+    """Keeps the one large value that was last asked for, while entries that are pieces of it are read in turn."""
+
+    def __init__(self) -> None:
+        self._kept: dict[object, _Value] = {}
+
+    def get(self, key: object, read: Callable[[], _Value]) -> _Value:
+        if key not in self._kept:
+            self._kept.clear()
+            self._kept[key] = read()
+        return self._kept[key]
+
+
+def schemes_of(entries: Entries) -> list[str]:
+    return sorted({entry.scheme for entry in entries.values() if isinstance(entry, LazyWeight)})
+
+
+def layer_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def some(names: Iterable[str]) -> str:
+    """The first few names, for a message."""
+    ordered = sorted(names)
+    more = f" and {len(ordered) - _LISTED_NAMES} more" if len(ordered) > _LISTED_NAMES else ""
+    return ", ".join(ordered[:_LISTED_NAMES]) + more

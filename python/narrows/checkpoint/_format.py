@@ -1,0 +1,70 @@
+"""What each checkpoint format provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from narrows.checkpoint._entries import Entries, LazyWeight
+from narrows.checkpoint._files import Files
+from narrows.checkpoint._layer import StoredLayer
+from narrows.checkpoint._tensors import standard_weights
+from narrows.ops.weight import QuantizedWeight
+
+
+class Reader:
+    """Reads a float checkpoint. Each quantized format overrides what differs."""
+
+    name: ClassVar[str] = "float"
+
+    def weights_file(self, files: Files) -> str:
+        return standard_weights(files)
+
+    def read_layer(self, layer: StoredLayer) -> LazyWeight | None:
+        """Claims a quantized layer's tensors, all but its bias. None for a float layer."""
+        return None
+
+    def other_faults(self, tensors: Collection[str]) -> dict[str, str]:
+        """Faults that no stored layer shows, as in `Contents.faults`."""
+        return {}
+
+
+@dataclass
+class Draft:
+    """A checkpoint that is yet to be written."""
+
+    config: dict[str, Any]
+    entries: Entries
+    # Each linear layer's name in the model, and its name among the entries.
+    layer_names: dict[str, str]
+    # The entries that are biases where the architecture has none.
+    added_biases: Collection[str]
+
+
+class Writer(ABC):
+    name: ClassVar[str]
+    # The start of the weight files' names.
+    stem: ClassVar[str]
+    schemes: ClassVar[Collection[str]]
+
+    def __init__(self, draft: Draft) -> None:
+        self.draft = draft
+
+    @classmethod
+    def check_scheme(cls, scheme: str) -> None:
+        if scheme not in cls.schemes:
+            raise ValueError(f"the {cls.name} format cannot hold {scheme}, only {', '.join(cls.schemes)}")
+
+    @abstractmethod
+    def encode(self, layer: str, weight: QuantizedWeight, parts: dict[str, Any]) -> dict[str, Tensor]:
+        """The tensors to store, by the last part of their names. `parts` is `weight.unpack()`."""
+
+    def omits(self, name: str) -> bool:
+        """Whether `encode` has made a float entry needless."""
+        return False
+
+    @abstractmethod
+    def describe(self) -> dict[str, dict[str, Any]]:
+        """The JSON files by name, config.json among them, once every layer has been encoded."""

@@ -1,0 +1,218 @@
+"""The format of msmodelslim, Huawei's quantizer for Ascend NPUs. See docs/checkpoints.md."""
+
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrows.checkpoint._entries import FLOATS, LazyTensor, LazyWeight, layer_of, some
+from narrows.checkpoint._files import CONFIG, Files
+from narrows.checkpoint._format import Draft, Reader, Writer
+from narrows.checkpoint._layer import FINITE, INT8, ONE_ELEMENT, POSITIVE, ZERO, StoredLayer, by_channel
+from narrows.checkpoint._nibbles import join_nibbles, split_nibbles
+from narrows.checkpoint._tensors import INDEX, SINGLE
+from narrows.ops.weight import QuantizedWeight
+
+DESCRIPTION = "quant_model_description.json"
+_OLD_DESCRIPTIONS = "quant_model_description_*.json"
+_WEIGHTS = "quant_model_weight*"
+FILES = (DESCRIPTION, _OLD_DESCRIPTIONS, _WEIGHTS + SINGLE, _WEIGHTS + INDEX)
+
+_TYPES = {
+    "w8a8_dynamic": "W8A8_DYNAMIC",
+    "w8a8_static": "W8A8",
+    "w4a8_dynamic": "W4A8_DYNAMIC",
+    "fp8_per_channel": "WFP8AFP8_DYNAMIC",
+}
+_SCHEMES = {kind: scheme for scheme, kind in _TYPES.items()} | {"W8A8_MIX": "w8a8_dynamic", "W8A8S": "w8a8_static"}
+# The KV cache's and attention's own scales.
+_UNAPPLIED_TYPES = ("C8", "FAQuant")
+# Ascend cuts these layers along K, and takes a column of `scale_bias` for each of up to 16 ranks.
+_ROW_PARALLEL = ("o_proj", "down_proj", "w2")
+_MOST_RANKS = 16
+
+
+def find_description(files: Files) -> dict[str, Any] | None:
+    file = _only(files, DESCRIPTION) or _only(files, _OLD_DESCRIPTIONS)
+    return None if file is None else files.read_json(file)
+
+
+def _only(files: Files, pattern: str) -> str | None:
+    found = files.matching(pattern)
+    if len(found) > 1:
+        raise ValueError(
+            f"{files.name} has several files named {pattern}, so it is unclear which to read: {some(found)}"
+        )
+    return found[0] if found else None
+
+
+class MsmodelslimReader(Reader):
+    name = "msmodelslim"
+
+    def __init__(self, description: dict[str, Any]) -> None:
+        if isinstance(metadata := description.get("metadata"), dict) and "quarot" in metadata:
+            raise ValueError("the description's metadata asks for quarot rotations at run time, which narrows lacks")
+        self._types = {name: str(kind) for name, kind in description.items()}
+
+    def weights_file(self, files: Files) -> str:
+        return _only(files, _WEIGHTS + INDEX) or _only(files, _WEIGHTS + SINGLE) or super().weights_file(files)
+
+    def read_layer(self, layer: StoredLayer) -> LazyWeight | None:
+        kinds = {part: self._types.get(layer.full_name(part)) for part in layer.unclaimed}
+        layer.skip_with_warning(*(part for part, kind in kinds.items() if kind in _UNAPPLIED_TYPES))
+        if self._repeats_a_norm(layer.name):
+            layer.skip("weight", "bias")
+            return None
+        kind = self._types.get(layer.full_name("weight"), "FLOAT")
+        if kind == "FLOAT":
+            return None
+        if kind not in _SCHEMES:
+            raise layer.refusal(f"its type is {kind}, and narrows supports only FLOAT, {', '.join(_SCHEMES)}")
+        layer.skip("weight_offset", "weight_offset_second", rule=ZERO)
+        if kind == "W8A8_MIX":
+            layer.skip("input_scale", "input_offset", "deq_scale", "quant_bias")
+        return _READERS.get(_SCHEMES[kind], _read_dynamic)(layer, _SCHEMES[kind])
+
+    def other_faults(self, tensors: Collection[str]) -> dict[str, str]:
+        """A layer would load without a bias, an offset or its group scales, so only the description misses them."""
+        absent = [name for name in self._types if name not in tensors and self._must_exist(name)]
+        return {layer_of(name): f"the checkpoint lacks {name}, which its description lists" for name in absent}
+
+    def _must_exist(self, name: str) -> bool:
+        layer, _, part = name.rpartition(".")
+        if name == "lm_head.weight" or self._repeats_a_norm(layer):
+            return False
+        if _SCHEMES.get(self._types.get(f"{layer}.weight", "")) == "w8a8_static":
+            return part == "weight"
+        return part in ("weight", "bias", "weight_offset", "weight_scale_second", "weight_offset_second")
+
+    def _repeats_a_norm(self, layer: str) -> bool:
+        return layer.endswith(".module") and f"{layer_of(layer)}.weight" in self._types
+
+
+def _read_dynamic(layer: StoredLayer, scheme: str) -> LazyWeight:
+    values = layer.take("weight", [torch.int8 if scheme == "w8a8_dynamic" else torch.float8_e4m3fn])
+    scale = layer.take("weight_scale", FLOATS, [(values.shape[0], 1), values.shape[:1]], FINITE)
+    return layer.weight(scheme, values.shape, {"values": values, "scale": scale}, by_channel)
+
+
+def _read_w4a8(layer: StoredLayer, scheme: str) -> LazyWeight:
+    values = layer.take("weight", [torch.int8])
+    stored_rows, columns = values.shape
+    scale = layer.take("weight_scale", FLOATS, [(2 * stored_rows, 1), (stored_rows, 1)], FINITE)
+    rows = scale.shape[0]
+    parts = {"values": values, "scale": scale}
+    if "weight_scale_second" in layer.unclaimed:
+        parts["group_scale"] = layer.take_group_scale("weight_scale_second", rows, columns)
+    layer.skip("scale_bias")
+
+    def decode(values: Tensor, **scales: Tensor) -> dict[str, Tensor]:
+        return by_channel(values if rows == stored_rows else split_nibbles(values, 0), **scales)
+
+    return layer.weight(scheme, (rows, columns), parts, decode)
+
+
+def _read_static(layer: StoredLayer, scheme: str) -> LazyWeight:
+    """Ascend computes (Σ xq·q + quant_bias) · deq_scale, with the zero point's term and the bias in quant_bias."""
+    values = layer.take("weight", [torch.int8])
+    rows = values.shape[:1]
+    input_scale = layer.take("input_scale", FLOATS, ONE_ELEMENT, POSITIVE)
+    zero_point = layer.take("input_offset", (*FLOATS, torch.int8), ONE_ELEMENT, INT8)
+    product = layer.take("deq_scale", (torch.float32, torch.int64), [rows], FINITE)
+    quant_bias = layer.take("quant_bias", [torch.int32], [rows])
+    layer.skip("weight_scale", "bias")
+
+    def read_bias() -> Tensor:
+        return (quant_bias.read() + _zero_point_term(values.read(), zero_point.read())).float() * _bits(product.read())
+
+    def decode(product: Tensor, input_scale: Tensor, **others: Tensor) -> dict[str, Tensor]:
+        return {"scale": _bits(product) / input_scale.flatten(), "input_scale": input_scale, **others}
+
+    layer.derive_bias(quant_bias, read_bias)
+    parts = {"values": values, "product": product, "input_scale": input_scale, "input_zero_point": zero_point}
+    return layer.weight(scheme, values.shape, parts, decode)
+
+
+_READERS = {"w4a8_dynamic": _read_w4a8, "w8a8_static": _read_static}
+
+
+def _bits(deq_scale: Tensor) -> Tensor:
+    """The low half of an int64 deq_scale is the bit pattern of a float32."""
+    return deq_scale if deq_scale.is_floating_point() else deq_scale.int().view(torch.float32)
+
+
+def _zero_point_term(values: Tensor, zero_point: Tensor) -> Tensor:
+    return zero_point.flatten().long() * values.sum(1, dtype=torch.int32).long()
+
+
+class MsmodelslimWriter(Writer):
+    """Writes the current generation of the format."""
+
+    name = MsmodelslimReader.name
+    stem = "quant_model_weights"
+    schemes = tuple(_TYPES)
+
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft)
+        self._types: dict[str, str] = {}
+        self._group_sizes: Counter[int] = Counter()
+
+    def encode(self, layer: str, weight: QuantizedWeight, parts: dict[str, Any]) -> dict[str, Tensor]:
+        if weight.scheme == "w8a8_static":
+            tensors = self._encode_static(layer, parts)
+        else:
+            scale = parts["scale"][:, None]
+            tensors = {"weight": parts["values"], "weight_scale": scale, "weight_offset": torch.zeros_like(scale)}
+            if weight.scheme == "w4a8_dynamic":
+                tensors |= self._encode_w4a8(layer, weight, parts)
+        self._types |= {f"{layer}.{part}": _TYPES[weight.scheme] for part in tensors}
+        return tensors
+
+    def omits(self, name: str) -> bool:
+        weight = self.draft.entries.get(f"{layer_of(name)}.weight")
+        return name in self.draft.added_biases and isinstance(weight, LazyWeight) and weight.scheme == "w8a8_static"
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        floats = {name: "FLOAT" for name in self.draft.entries if not self.omits(name)}
+        summary = {
+            "version": "1.0.0",
+            "model_quant_type": Counter(self._types.values()).most_common(1)[0][0],
+            "group_size": max(self._group_sizes, key=self._group_sizes.__getitem__, default=0),
+            "metadata": {},
+            "optional": {},
+        }
+        return {DESCRIPTION: floats | self._types | summary, CONFIG: self.draft.config}
+
+    def _encode_w4a8(self, layer: str, weight: QuantizedWeight, parts: dict[str, Any]) -> dict[str, Tensor]:
+        rows, columns = weight.shape
+        if rows % 2:
+            raise ValueError(f"its rows are packed in pairs, and it has {rows}")
+        slices = weight.dequantize().tensor_split(_MOST_RANKS if layer.rpartition(".")[2] in _ROW_PARALLEL else 1, 1)
+        tensors = {
+            "weight": join_nibbles(parts["values"], 0),
+            "scale_bias": 8 * torch.stack([part.sum(1) for part in slices], 1),
+        }
+        if (group_scale := parts.get("group_scale")) is not None:
+            self._group_sizes[columns // group_scale.shape[1]] += 1
+            tensors["weight_scale_second"] = group_scale
+            tensors["weight_offset_second"] = torch.zeros_like(group_scale, dtype=torch.int64)
+        return tensors
+
+    def _encode_static(self, layer: str, parts: dict[str, Any]) -> dict[str, Tensor]:
+        product = parts["scale"] * parts["input_scale"]
+        quant_bias = -_zero_point_term(parts["values"], parts["input_zero_point"]).double()
+        if isinstance(bias := self.draft.entries.get(f"{layer}.bias"), LazyTensor):
+            wide = bias.read().to(product.device, torch.float64)
+            quant_bias += torch.where(wide == 0, 0, wide / product).round()
+        if not (quant_bias.abs() < 2**31).all():
+            raise ValueError("its bias is too large for the int32 quant_bias")
+        is_bfloat16 = (self.draft.config.get("dtype") or self.draft.config.get("torch_dtype")) == "bfloat16"
+        return {
+            "weight": parts["values"],
+            "input_scale": parts["input_scale"].reshape(1),
+            "input_offset": parts["input_zero_point"].reshape(1),
+            "deq_scale": product if is_bfloat16 else product.view(torch.uint32).long(),
+            "quant_bias": quant_bias.int(),
+        }

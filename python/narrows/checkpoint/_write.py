@@ -1,0 +1,151 @@
+"""Writes a checkpoint shard by shard, in a hidden folder that takes its place only once it is whole."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from narrows.checkpoint import _msmodelslim
+from narrows.checkpoint._compressed_tensors import CompressedTensorsWriter
+from narrows.checkpoint._entries import LazyWeight, layer_of, schemes_of
+from narrows.checkpoint._files import CONFIG
+from narrows.checkpoint._format import Draft, Writer
+from narrows.checkpoint._read import progress
+from narrows.checkpoint._tensors import INDEX, SINGLE
+
+# A shard waits in memory until it is full.
+SHARD_BYTES = 2 * 10**9
+_WRITERS: dict[str, type[Writer]] = {
+    writer.name: writer for writer in (CompressedTensorsWriter, _msmodelslim.MsmodelslimWriter)
+}
+# What an earlier checkpoint in the same folder has, which would be read in place of the new one.
+_STALE_FILES = (CONFIG, f"model{SINGLE}", f"model{INDEX}", f"model-?????-of-?????{SINGLE}", *_msmodelslim.FILES)
+
+
+def find_writer(name: str) -> type[Writer]:
+    if name not in _WRITERS:
+        raise ValueError(f"format must be {' or '.join(_WRITERS)}, got {name!r}")
+    return _WRITERS[name]
+
+
+def write_checkpoint(folder: Path, draft: Draft, kind: type[Writer], device: torch.device, shard_bytes: int) -> int:
+    """Fills a folder from `new_folder` or `updated_folder`, and returns the size of the tensors."""
+    schemes = schemes_of(draft.entries)
+    if not schemes:
+        raise ValueError("the model has no quantized layer")
+    for scheme in schemes:
+        kind.check_scheme(scheme)
+    writer, shards = kind(draft), _Shards(folder, shard_bytes)
+    for name, entry in progress(draft.entries.items(), "Writing weights"):
+        if isinstance(entry, LazyWeight):
+            shards.add(_encode(writer, layer_of(name), entry, device))
+        elif not writer.omits(name):
+            shards.add({name: entry.read()})
+    shards.finish(writer.stem)
+    for file, content in writer.describe().items():
+        _write_json(folder / file, content)
+    return shards.total_bytes
+
+
+def _encode(writer: Writer, layer: str, entry: LazyWeight, device: torch.device) -> dict[str, Tensor]:
+    weight = entry.read(device)
+    try:
+        parts = weight.unpack()
+        if "columns" in parts:
+            raise ValueError("it is a shard that was cut inside a group or block")
+        return {f"{layer}.{part}": tensor for part, tensor in writer.encode(layer, weight, parts).items()}
+    except ValueError as error:
+        raise ValueError(f"the {writer.name} format cannot hold {layer}: {error}") from None
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+class _Shards:
+    def __init__(self, folder: Path, shard_bytes: int) -> None:
+        self.total_bytes = 0
+        self._folder = folder
+        self._limit = shard_bytes
+        self._waiting: dict[str, Tensor] = {}
+        self._waiting_bytes = 0
+        # The tensors' names in each file. The files are named by number until their count is known.
+        self._written: list[list[str]] = []
+
+    def add(self, tensors: dict[str, Tensor]) -> None:
+        """Keeps the tensors of a layer in one file."""
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        if self._waiting and self._waiting_bytes + size > self._limit:
+            self._flush()
+        for name, tensor in tensors.items():
+            # safetensors refuses tensors that share memory.
+            self._waiting[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        self._waiting_bytes += size
+        self.total_bytes += size
+
+    def finish(self, stem: str) -> None:
+        self._flush()
+        count = len(self._written)
+        weight_map: dict[str, str] = {}
+        for index, names in enumerate(self._written):
+            file = stem + SINGLE if count == 1 else f"{stem}-{index + 1:05}-of-{count:05}{SINGLE}"
+            (self._folder / str(index)).rename(self._folder / file)
+            weight_map |= dict.fromkeys(names, file)
+        if count > 1:
+            content = {"metadata": {"total_size": self.total_bytes}, "weight_map": weight_map}
+            _write_json(self._folder / (stem + INDEX), content)
+
+    def _flush(self) -> None:
+        path = self._folder / str(len(self._written))
+        try:
+            save_file(self._waiting, path, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(f"cannot write the weights: {error}") from None
+        # safetensors lets only the owner read its files.
+        path.chmod(self._folder.stat().st_mode & 0o666)
+        self._written.append(list(self._waiting))
+        self._waiting, self._waiting_bytes = {}, 0
+
+
+@contextlib.contextmanager
+def _staging(parent: Path) -> Iterator[Path]:
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".narrows-unfinished-", dir=parent) as hidden:
+        # A temporary folder is private, and one made inside it has the usual permissions.
+        (folder := Path(hidden, "checkpoint")).mkdir()
+        yield folder
+
+
+def refuse_existing(path: Path) -> None:
+    if os.path.lexists(path):
+        raise ValueError(f"{path} already exists, and narrows never overwrites it")
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Gives a folder to fill, which becomes `path` in one step if all goes well."""
+    with _staging(path.parent) as folder:
+        yield folder
+        refuse_existing(path)
+        folder.rename(path)
+
+
+@contextlib.contextmanager
+def updated_folder(path: Path) -> Iterator[Path]:
+    """Gives a folder to fill, whose files replace the checkpoint in `path` if all goes well. Other files stay."""
+    with _staging(path) as folder:
+        yield folder
+        # The config goes first and comes last, so that a mixture of the two checkpoints never loads.
+        for pattern in _STALE_FILES:
+            for stale in list(path.glob(pattern)):
+                stale.unlink()
+        for file in sorted(folder.iterdir(), key=lambda file: file.name == CONFIG):
+            file.replace(path / file.name)

@@ -1,0 +1,140 @@
+"""The routed experts of a mixture-of-experts block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from narrows._native import real
+from narrows.nn._linear import Linear
+from narrows.nn._module import QuantizedModule
+from narrows.ops.moe import fused_moe
+from narrows.ops.weight import SCALE_BLOCK, QuantizedWeight, join, pack_weight
+
+# The layers of one expert, by the parameter of transformers' experts that holds them.
+PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+class Experts(QuantizedModule):
+    """Computes `narrows.fused_moe`, for inference only, with the attributes and the call of transformers' experts.
+
+    `.to()`, `state_dict()` and `load_state_dict()` work as for `narrows.nn.Linear`.
+
+    Args:
+        gate_up_proj: `[E, 2I, H]`, the gate's rows first, in any scheme but "w8a8_static".
+        down_proj: `[E, H, I]`, likewise, on the same device.
+        swiglu_limit: As for `fused_moe`.
+    """
+
+    _WEIGHTS: ClassVar = {name: f"{name}." for name in PROJECTIONS}
+
+    def __init__(
+        self, gate_up_proj: QuantizedWeight, down_proj: QuantizedWeight, *, swiglu_limit: float | None = None
+    ) -> None:
+        super().__init__()
+        for name, weight in zip(PROJECTIONS, (gate_up_proj, down_proj), strict=True):
+            if not isinstance(weight, QuantizedWeight) or len(weight.shape) != 3 or weight.scheme == "w8a8_static":
+                found = weight if isinstance(weight, QuantizedWeight) else type(weight).__name__
+                raise ValueError(f"Experts: {name} must be a QuantizedWeight [E, N, K] that is not static, got {found}")
+        count, hidden, intermediate = down_proj.shape
+        if (gate_up_proj.shape, gate_up_proj.device) != ((count, 2 * intermediate, hidden), down_proj.device):
+            raise ValueError(
+                f"Experts: gate_up_proj must be [E, 2I, H] and down_proj [E, H, I], on one device, "
+                f"got {gate_up_proj} and {down_proj}"
+            )
+        if swiglu_limit is not None and not real("Experts: swiglu_limit", swiglu_limit) > 0:
+            raise ValueError(f"Experts: swiglu_limit must be positive or None, got {swiglu_limit}")
+        self.gate_up_proj = gate_up_proj
+        self.down_proj = down_proj
+        self.swiglu_limit = swiglu_limit
+
+    @property
+    def num_experts(self) -> int:
+        return self.down_proj.shape[0]
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """`[T, H]`, and ids and weights `[T, k]`. The ids come first, unlike in `fused_moe`."""
+        weights = (self.gate_up_proj, self.down_proj)
+        return fused_moe(hidden_states, *weights, top_k_weights, top_k_index, swiglu_limit=self.swiglu_limit)
+
+    def extra_repr(self) -> str:
+        count, hidden, intermediate = self.down_proj.shape
+        schemes = "/".join(dict.fromkeys([self.gate_up_proj.scheme, self.down_proj.scheme]))
+        limit = "" if self.swiglu_limit is None else f", swiglu_limit={self.swiglu_limit}"
+        return f"num_experts={count}, hidden={hidden}, intermediate={intermediate}, scheme={schemes}{limit}"
+
+
+class SeparateExperts(nn.Module):
+    """Experts that cannot be stacked, run one at a time. Its children have the names that checkpoints give them."""
+
+    def __init__(self, layers: Mapping[str, nn.Module], swiglu_limit: float | None) -> None:
+        super().__init__()
+        for name, layer in layers.items():
+            expert, projection = name.split(".")
+            if expert not in self._modules:
+                self.add_module(expert, nn.Module())
+            self.get_submodule(expert).add_module(projection, layer)
+        self.swiglu_limit = swiglu_limit
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        by_slot = hidden_states.new_zeros(*top_k_index.shape, hidden_states.shape[-1], dtype=torch.float32)
+        for index in top_k_index.unique().tolist():
+            expert: Any = self._modules.get(str(index))
+            if expert is not None:
+                tokens, slots = (top_k_index == index).nonzero(as_tuple=True)
+                x = hidden_states[tokens]
+                h = swiglu(expert.gate_proj(x), expert.up_proj(x), self.swiglu_limit)
+                by_slot[tokens, slots] = top_k_weights[tokens, slots, None].float() * expert.down_proj(h)
+        return by_slot.sum(1).to(hidden_states.dtype)
+
+
+def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return nn.functional.silu(gate) * up
+
+
+def expert_layers(count: int, prefix: str) -> Iterator[tuple[str, str, int, int]]:
+    """(name, parameter, expert, part) of each layer, as in (prefix + "3.up_proj", "gate_up_proj", 3, 1)."""
+    for parameter, projections in PROJECTIONS.items():
+        for expert in range(count):
+            for part, projection in enumerate(projections):
+                yield f"{prefix}{expert}.{projection}", parameter, expert, part
+
+
+def join_experts(layers: Mapping[str, nn.Module], swiglu_limit: float | None) -> nn.Module:
+    """`Experts` of layers with names such as "3.up_proj"; or where they cannot be stacked, `SeparateExperts`."""
+    weights = {name: layer.weight for name, layer in layers.items() if isinstance(layer, Linear) and layer.bias is None}
+    if len(weights) == len(layers):
+        experts = range(len(layers) // 3)
+        try:
+            gate_up = _stack([join_rows(weights[f"{e}.gate_proj"], weights[f"{e}.up_proj"]) for e in experts])
+            return Experts(gate_up, _stack([weights[f"{e}.down_proj"] for e in experts]), swiglu_limit=swiglu_limit)
+        except ValueError:  # Their schemes or group sizes differ, or they are static.
+            pass
+    return SeparateExperts(layers, swiglu_limit)
+
+
+def join_rows(gate: QuantizedWeight, up: QuantizedWeight) -> QuantizedWeight:
+    """As `QuantizedWeight.cat`, also where the gate ends inside a block."""
+    if gate.scheme == "fp8_block" and gate.shape[-2] % SCALE_BLOCK:
+        gate = _with_row_scales(gate)
+    return QuantizedWeight.cat([gate, up])
+
+
+def _stack(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    # A gate and an up keep one per-tensor scale only in the experts where theirs are equal.
+    if {weight.scheme for weight in weights} == {"fp8_per_tensor", "fp8_per_channel"}:
+        weights = [_with_row_scales(weight) if weight.scheme == "fp8_per_tensor" else weight for weight in weights]
+    return join(list(weights), stack=True)
+
+
+def _with_row_scales(weight: QuantizedWeight) -> QuantizedWeight:
+    """The same values, with per-tensor or block scales repeated for each row."""
+    parts, rows = weight.unpack(), weight.shape[-2]
+    if weight.scheme == "fp8_per_tensor":
+        return pack_weight(parts["values"], parts["scale"].expand(rows), "fp8_per_channel")
+    return pack_weight(parts["values"], parts["scale"].repeat_interleave(SCALE_BLOCK, -2)[..., :rows, :], weight.scheme)
