@@ -10,9 +10,17 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import narrows
-from narrows.cli import _bench, _generate, _info, _perplexity
+from narrows.cli import _bench, _generate, _info, _inspect, _perplexity, _quantize
+from narrows.cli._common import one_line
 
-_COMMANDS = {"generate": _generate, "perplexity": _perplexity, "info": _info, "bench": _bench}
+_COMMANDS = {
+    "generate": _generate,
+    "perplexity": _perplexity,
+    "quantize": _quantize,
+    "inspect": _inspect,
+    "info": _info,
+    "bench": _bench,
+}
 _SIGNALLED = 128
 
 
@@ -23,7 +31,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _report(kind: str, message: object) -> None:
-    print(f"narrows: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+    print(f"narrows: {kind}: {one_line(message)}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:

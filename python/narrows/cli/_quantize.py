@@ -1,0 +1,85 @@
+"""Write a quantized checkpoint of a float model, or convert a quantized one to another format."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from narrows.cli._common import add_device, add_group_size, choose_device, format_bytes, one_line
+from narrows.cli._source import add_model, open_checkpoint
+from narrows.nn._quantize import Recipe
+from narrows.ops.weight import DYNAMIC_SCHEMES, canonical_scheme
+
+if TYPE_CHECKING:
+    from narrows.checkpoint._read import Checkpoint
+    from narrows.nn._placement import Placement
+
+# Copied besides the tokenizer's files. A config may refer to the code, which narrows never runs.
+_COMPANIONS = ("generation_config.json", "*processor_config.json", "*.py", "LICENSE*", "NOTICE*")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("out", type=Path, metavar="OUT", help="the folder to write, which must not exist")
+    parser.add_argument("--scheme", metavar="S", help=f"{', '.join(DYNAMIC_SCHEMES)}; needed for a float model")
+    parser.add_argument(
+        "--format",
+        choices=("compressed-tensors", "msmodelslim"),
+        default="compressed-tensors",
+        help="(default: compressed-tensors)",
+    )
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="leave the layers whose full names match float, as in '*.down_proj'; may be repeated",
+    )
+    add_group_size(parser)
+    add_device(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from narrows.checkpoint._files import TOKENIZER_FILES
+    from narrows.checkpoint._write import SHARD_BYTES, find_writer, new_folder, refuse_existing, write_checkpoint
+
+    out, writer = arguments.out.expanduser(), find_writer(arguments.format)
+    refuse_existing(out)
+    if arguments.scheme is not None:
+        writer.check_scheme(canonical_scheme(arguments.scheme))
+    device = choose_device(arguments.device)
+    checkpoint = open_checkpoint(arguments.model)
+    draft = _plan(checkpoint, arguments).draft(checkpoint.config)
+    with new_folder(out) as folder:
+        checkpoint.files.copy(checkpoint.files.matching(*TOKENIZER_FILES, *_COMPANIONS), folder)
+        size = write_checkpoint(folder, draft, writer, device, SHARD_BYTES)
+    print(f"wrote {one_line(out)}: {format_bytes(size)} of weights in the {writer.name} format")
+
+
+def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Placement:
+    from narrows.checkpoint._entries import schemes_of
+    from narrows.checkpoint._read import raise_first
+    from narrows.nn._architecture import Architecture
+    from narrows.nn._placement import Placement
+    from narrows.nn._streaming import quantize_lazily
+
+    name = checkpoint.files.name
+    if not checkpoint.is_quantized and arguments.scheme is None:
+        raise ValueError(f"{name} is a float model, so --scheme must be one of {', '.join(DYNAMIC_SCHEMES)}")
+    if checkpoint.is_quantized and arguments.skip:
+        raise ValueError(f"{name} is already quantized, and converting it changes no code; leave --skip out")
+    recipe = None if checkpoint.is_quantized else Recipe(arguments.scheme, arguments.group_size)
+    architecture, contents = Architecture.of(checkpoint), checkpoint.contents()
+    placement = Placement(architecture, contents)
+    # Layers that the model leaves out are copied too, so they must be sound as well.
+    raise_first([*contents.faults.values(), *placement.problems])
+    if recipe is not None:
+        return quantize_lazily(placement, recipe, arguments.skip)
+    schemes = schemes_of(contents.entries)
+    if arguments.scheme is not None and schemes != [canonical_scheme(arguments.scheme)]:
+        raise ValueError(
+            f"{name} is already quantized, in {' and '.join(schemes)}, and converting it changes no code; "
+            "leave --scheme out"
+        )
+    return placement
