@@ -93,19 +93,6 @@ NARROWS_INLINE float cache_scale(CacheEncoding encoding, uint32_t largest_bits) 
   return ceil_to_power_of_two(larger(largest / limit, kFloor));
 }
 
-/// The code of `value` under a result of cache_scale, in the low bits of a byte.
-NARROWS_INLINE uint8_t encode_cache_value(const CacheRecord& record, float value, float scale) {
-  return is_nan(scale) ? 0 : encode(record.codes, value / scale, 0);
-}
-
-NARROWS_INLINE void store_cache_scale(const CacheRecord& record, uint8_t* scales, int group, float scale) {
-  if (record.scale_dtype == DType::kFloat8E4M3) {
-    scales[group] = encode_e4m3(scale);
-  } else {
-    store_scale(scales, record.scale_dtype, group, scale);
-  }
-}
-
 NARROWS_INLINE float load_cache_scale(const CacheRecord& record, const uint8_t* scales, int group) {
   if (record.scale_dtype == DType::kFloat8E4M3) return decode_e4m3(scales[group]);
   return load_scale(scales, record.scale_dtype, group);
