@@ -267,6 +267,38 @@ def test_pages_past_32_bit_offsets(device, name, heads):
         assert_same_results(case.run(kv=far_apart(case.arguments["kv"])), case.check())
 
 
+@pytest.mark.parametrize("heads", [8, 128])
+def test_rows_past_32_bit_offsets(gpu, heads):
+    rows = 2**31 // (heads * 512) + 2
+    q = torch.randn(rows, heads, 512, dtype=torch.bfloat16, device=gpu)
+    kv, indices = q[:9, 0], torch.randint(9, (rows, 3), dtype=torch.int32, device=gpu)
+    last = narrows.SparseMlaResult(
+        *(whole[-4:] for whole in narrows.sparse_mla(q, kv, softmax_scale=0.1, indices=indices))
+    )
+    assert_attention(last, *attend(q[-4:], kv, indices[-4:], 0.1, q.new_full((4, heads), -math.inf)))
+
+
+@pytest.mark.parametrize("heads", [8, 64])
+def test_the_longest_context(device, heads):
+    """Its pages are all the same one. Work that followed the context would never end."""
+    length, page = 2**31 - 1, 1024
+    q, kv = torch.randn(1, 1, heads, 512, device=device).half(), torch.randn(1, page, 512, device=device).half()
+    table, indices = torch.zeros(1, 2**21, dtype=torch.int32, device=device), integers([[0, 2**30, length - 1]], device)
+    result = narrows.sparse_mla(
+        q,
+        kv,
+        softmax_scale=0.1,
+        seq_lens=integers([length], device),
+        window=(127, 5),
+        block_table=table,
+        compressed_kv=kv,
+        compressed_indices=indices[None],
+        compressed_block_table=table,
+    )
+    terms = torch.cat([torch.arange(length - 128, length, device=device)[None], indices], 1) % page
+    assert_attention(result, *attend(q[0], kv[0], terms, 0.1, q.new_full((1, heads), -math.inf)))
+
+
 @pytest.mark.parametrize("layout", ["unaligned", "transposed", "spaced"])
 def test_all_but_the_caches_may_have_any_strides(device, layout):
     case = Case(device, SEQUENCES, Cache(topk=20), Cache(topk=9, page=None), dropped=5)
