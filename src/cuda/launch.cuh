@@ -18,6 +18,9 @@ struct LaunchShape {
   /// An SM must drain before it divides its memory between L1 and shared anew. This keeps the division that the matrix
   /// products use, so that the kernel can run beside them.
   bool mostly_shared = false;
+  /// If not zero, asks for no more shared memory than so many blocks need. The rest is L1, which plain loads occupy
+  /// while they are in flight. Without it, a kernel that overlaps the one before it gets as little L1 as that one had.
+  int blocks_per_sm = 0;
 };
 
 void launch_kernel(const void* kernel, const LaunchShape& shape, void* stream, void** arguments);

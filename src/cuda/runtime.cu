@@ -49,6 +49,13 @@ void allow_shared_bytes(const void* kernel, int bytes) {
   allowed = bytes;
 }
 
+int shared_percent(const LaunchShape& shape) {
+  constexpr int kSmBytes = 228 * 1024;
+  constexpr int kBlockOverhead = 2048;  // What the system reserves, and small static arrays.
+  if (shape.mostly_shared) return cudaSharedmemCarveoutMaxShared;
+  return 100 * shape.blocks_per_sm * (shape.shared_bytes + kBlockOverhead) / kSmBytes + 1;
+}
+
 cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
 
 }  // namespace
@@ -113,9 +120,9 @@ void launch_kernel(const void* kernel, const LaunchShape& shape, void* stream, v
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster_size), 1, 1};
   }
-  if (shape.mostly_shared) {
+  if (shape.mostly_shared || shape.blocks_per_sm > 0) {
     attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-    attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+    attributes[count++].val.sharedMemCarveout = shared_percent(shape);
   }
   cudaLaunchConfig_t config = {};
   config.gridDim = static_cast<unsigned>(shape.blocks);

@@ -7,6 +7,19 @@
 
 namespace narrows::cuda {
 
+/// The sum over this lane and the lower ones of its warp.
+__device__ __forceinline__ uint32_t sum_up_to_lane(uint32_t value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    asm volatile(
+        "{\n.reg .pred exists;\n.reg .b32 lower;\n"
+        "shfl.sync.up.b32 lower|exists, %0, %1, 0, 0xFFFFFFFF;\n@exists add.u32 %0, %0, lower;\n}"
+        : "+r"(value)
+        : "r"(distance));
+  }
+  return value;
+}
+
 struct PrefixSum {
   uint32_t before;  // Over the threads with a lower number.
   uint32_t total;
@@ -23,12 +36,7 @@ class BlockScan {
   __device__ __forceinline__ PrefixSum operator()(uint32_t value) {
     const unsigned lane = threadIdx.x % kWarpSize;
     const unsigned warp = threadIdx.x / kWarpSize;
-    uint32_t sum = value;
-#pragma unroll
-    for (unsigned distance = 1; distance < kWarpSize; distance *= 2) {
-      const uint32_t lower = __shfl_up_sync(kAllLanes, sum, distance);
-      if (lane >= distance) sum += lower;
-    }
+    const uint32_t sum = sum_up_to_lane(value);
     uint32_t* warp_sums = shared_[turn_ ^= 1];
     if (lane == kWarpSize - 1) warp_sums[warp] = sum;
     __syncthreads();

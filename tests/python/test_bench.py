@@ -56,6 +56,7 @@ def test_a_full_run_checks_and_stores_every_row(path, capsys):
         "to_nz",
         "from_nz",
         "indexer_topk",
+        "prepare_indices",
         "sparse_mla",
     }
     assert all(row["us"] > 0 and row["peers"] and row_id in report for row_id, row in rows.items())

@@ -92,7 +92,7 @@ class _Call:
         self._seq_lens = [work.keys] + [work.keys // (_INEQUALITY if work.variant == "unequal" else 1)] * (
             work.sequences - 1
         )
-        lengths = {"seq_lens": starts.new_tensor(self._seq_lens), "cu_seqlens_q": starts * work.queries}
+        lengths: dict[str, Any] = {"seq_lens": starts.new_tensor(self._seq_lens), "cu_seqlens_q": starts * work.queries}
         if work.queries == 1:
             self._k = self._random(pages, _PAGE)
             table = torch.randperm(pages, dtype=torch.int32, device=device).view(work.sequences, -1)

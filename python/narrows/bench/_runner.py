@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from tqdm import tqdm
 
-from narrows.bench import _cache, _indexer, _linear, _nz, _quantize, _sparse_mla_cpu
+from narrows.bench import _cache, _indexer, _linear, _nz, _prepare_indices, _quantize, _sparse_mla_cpu
 from narrows.bench._machine import device_name
 from narrows.bench._report import print_report
 from narrows.bench._results import ResultsFile
@@ -22,7 +22,15 @@ class _Operator(Protocol):
         """Those of its rows whose ids are in `wanted`."""
 
 
-_OPERATORS: tuple[_Operator, ...] = (_linear, _quantize.ROWS, _nz.ROWS, _cache.ROWS, _indexer, _sparse_mla_cpu)
+_OPERATORS: tuple[_Operator, ...] = (
+    _linear,
+    _quantize.ROWS,
+    _nz.ROWS,
+    _cache.ROWS,
+    _indexer,
+    _prepare_indices.ROWS,
+    _sparse_mla_cpu,
+)
 
 
 def run(op: str | None, json_path: Path | None, device: torch.device) -> None:

@@ -7,6 +7,7 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/tma.cuh"
+#include "ops/indexer/sm90/grades.cuh"
 #include "ops/indexer/sm90/key_stream.cuh"
 #include "ops/indexer/sm90/launch.h"
 
@@ -188,7 +189,7 @@ class Scorer {
     for (int own = 0; own < kLaneRows; ++own) {
       const float4 scores{totals[own][0] * Format::kUnit * factors[0], totals[own][1] * Format::kUnit * factors[1],
                           totals[own][2] * Format::kUnit * factors[2], totals[own][3] * Format::kUnit * factors[3]};
-      const Grade best = grade_of(best_with(fmaxf(fmaxf(scores.x, scores.y), fmaxf(scores.z, scores.w)), kQuad));
+      const Grade best = quick_grade(best_with(fmaxf(fmaxf(scores.x, scores.y), fmaxf(scores.z, scores.w)), kQuad));
       const bool exists = own * kQuad + lane() < rows;
       store_if(exists, scratch_word(own, key), bits_as<uint4>(scores));
       store_if(exists && threadIdx.x % kOctet < kQuad, scratch_word(own, maximum_of(key)), best);
@@ -205,7 +206,7 @@ class Scorer {
     const float score = fold(fold(parts[0], parts[1], 1), fold(parts[2], parts[3], 1), 2) * Format::kUnit * factor;
     const uint32_t key = first_key + threadIdx.x;
     *scratch_word(0, key) = float_bits(score);
-    const Grade best = grade_of(best_with(best_with(best_with(score, 1), 2), 4));
+    const Grade best = quick_grade(best_with(best_with(best_with(score, 1), 2), 4));
     store_if(threadIdx.x % kOctet == 0, scratch_word(0, maximum_of(key)), best);
   }
 
@@ -219,14 +220,21 @@ template <class Score>
 __global__ void __launch_bounds__(kStepKeys, Score::kBlocksPerSm)
     score_kernel(const __grid_constant__ IndexerChunk chunk) {
   extern __shared__ __align__(1024) uint8_t queries[];
-  cuda::enter_kernel();
+  // In this order, the selecting kernel may read the plan before it waits.
+  cuda::wait_for_previous_kernel();
+  cuda::release_next_kernel();
   for_each_in_share<Score::kRows>(chunk, Score(chunk, queries));
 }
 
 template <class Score>
 void launch_scores(const DeviceCall& call, const IndexerChunk& chunk) {
   const int64_t blocks = call.gpu().sm_count * Score::kBlocksPerSm;
-  cuda::launch(score_kernel<Score>, {blocks, kStepKeys, Score::kSharedBytes}, call.stream(), chunk);
+  cuda::launch(score_kernel<Score>,
+               {.blocks = blocks,
+                .threads = kStepKeys,
+                .shared_bytes = Score::kSharedBytes,
+                .blocks_per_sm = Score::kBlocksPerSm},
+               call.stream(), chunk);
 }
 
 template <CodeType kType, ScoreMode kMode>

@@ -10,7 +10,8 @@
 namespace narrows::sm90 {
 namespace {
 
-constexpr int kMostThreads = 1024;
+/// Enough for the usual searches, and few enough for blocks to share an SM.
+constexpr int kMostCached = 2304;
 
 /// A coarse level may keep some more than it must, which usually spares a histogram.
 NARROWS_INLINE int most_kept(int wanted) { return wanted + wanted / 16 + kOctet; }
@@ -20,14 +21,13 @@ NARROWS_INLINE int list_length(const IndexerParams& params) {
 
 /// Writes the best grade of each `factor` places, for the first `length` such runs.
 __device__ __forceinline__ GradeArray coarsen(const GradeArray& fine, int factor, int length, uint32_t* to) {
-#pragma unroll 2
+#pragma unroll 4
   for (int place = threadIdx.x; place < length; place += blockDim.x) {
     Grade best = 0;
     if (factor == kOctet) {
-      Grade grades[kOctet];
-      fine.load(place, grades);
+      const Octet octet = fine.graded(fine.load(place), false);
 #pragma unroll
-      for (const Grade grade : grades) best = larger(best, grade);
+      for (const Grade grade : octet.grades) best = larger(best, grade);
     } else {
       for (int i = 0; i < factor; ++i) best = larger(best, fine.at(place * factor + i));
     }
@@ -49,10 +49,10 @@ struct Levels {
     return level == 1 ? middle : GradeArray{coarser[1], middle.last_octet(), false};
   }
 
-  /// Making a level takes one pass over the array, where selecting from it takes three and some fixed time.
+  /// Making a level takes one pass over the array, where selecting from it without the cache takes three.
   __device__ __forceinline__ void add_if_it_pays(int wanted, uint32_t* room) {
     const GradeArray coarsest = (*this)[top];
-    if (coarsest.length < 2 * kOctet * wanted + 24 * kMostThreads) return;
+    if (coarsest.length <= kOctet * larger(2 * wanted, kMostCached)) return;
     coarsen(coarsest, kOctet, coarsest.last_octet(), room);
     (top++ == 0 ? coarser[0] : coarser[1]) = room;
   }
@@ -84,32 +84,33 @@ __device__ __forceinline__ GradeArray rate_candidates(const IndexerChunk& chunk,
 
 __device__ __forceinline__ void write_keys(const IndexerChunk& chunk, int row, const int* kept, int count) {
   const IndexerParams& params = chunk.params;
-  const GradeArray scores{chunk.scratch_of(row), 0, true};
+  const uint32_t* scores = chunk.scratch_of(row);
   const int32_t* runs = chunk.runs_of(row);
   for (int slot = threadIdx.x; slot < params.topk; slot += blockDim.x) {
     Rank rank = kNoRank;
     if (slot < count) {
       const int key = kept[slot];
-      rank = rank_of(params.scores == nullptr ? 0 : scores.at(key),
+      rank = rank_of(params.scores == nullptr ? 0 : grade_of(bits_float(scores[key])),
                      runs == nullptr ? key : chunk.key_in_run(runs[key >> chunk.run_shift], key));
     }
     params.write_key(chunk.first_row + row, slot, rank);
   }
 }
 
-__global__ void __launch_bounds__(kMostThreads) select_kernel(const __grid_constant__ IndexerChunk chunk) {
-  extern __shared__ uint4 bins[];
+__global__ void __launch_bounds__(Selector::kMostThreads)
+    select_kernel(const __grid_constant__ IndexerChunk chunk, const int cached) {
+  extern __shared__ uint4 cache[];
   __shared__ Selector::Shared shared;
-  Selector selector(shared, bins);
-  int* const lists = reinterpret_cast<int*>(bins + blockDim.x);
+  Selector selector(shared, cache, cached);
+  int* const lists = reinterpret_cast<int*>(cache + 2 * cached);
   const IndexerParams& params = chunk.params;
   const bool for_candidates = blockIdx.x >= chunk.rows;
   const int row = blockIdx.x - (for_candidates ? chunk.rows : 0);
   uint32_t* const scratch = chunk.scratch_of(row);
   const int wanted = static_cast<int>(for_candidates ? params.num_candidates - 1 : params.topk);
+  const int visible = params.view(chunk.first_row + row).visible;
   cuda::enter_kernel();
 
-  const int visible = params.view(chunk.first_row + row).visible;
   Levels levels{{scratch, visible, true}, {scratch + chunk.layout.scratch.maxima}, 0};
   if (for_candidates) {
     levels.finest = rate_candidates(chunk, scratch, visible);
@@ -136,10 +137,14 @@ __global__ void __launch_bounds__(kMostThreads) select_kernel(const __grid_const
 
 void select_from_chunk(const DeviceCall& call, const IndexerChunk& chunk) {
   const int blocks = chunk.rows * (chunk.params.num_candidates > 0 ? 2 : 1);
-  // Where blocks must share an SM, smaller ones wait less at their barriers.
-  const int threads = blocks <= call.gpu().sm_count ? kMostThreads : kMostThreads / 2;
-  const int shared_bytes = (threads * Selector::kBinsPerThread + 2 * list_length(chunk.params)) * 4;
-  cuda::launch(select_kernel, {blocks, threads, shared_bytes}, call.stream(), chunk);
+  // The largest blocks have an SM to themselves. Where many must share one, smaller blocks idle less at their barriers.
+  const int per_sm = static_cast<int>(ceil_div(blocks, call.gpu().sm_count));
+  const int threads = Selector::kMostThreads / (per_sm > 2 ? 4 : per_sm);
+  const int length = list_length(chunk.params);
+  const int64_t of_maxima = chunk.layout.scratch.maxima / (kOctet * kOctet);
+  const int cached = static_cast<int>(clamped<int64_t>(of_maxima, length, kMostCached));
+  const int shared_bytes = cached * static_cast<int>(sizeof(Octet)) + 2 * length * static_cast<int>(sizeof(int));
+  cuda::launch(select_kernel, {blocks, threads, shared_bytes}, call.stream(), chunk, cached);
 }
 
 }  // namespace narrows::sm90

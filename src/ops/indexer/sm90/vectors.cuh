@@ -76,11 +76,15 @@ struct FloatVectors {
   using Codes = Words<kCodeWords>;
   using Operand = Words<kOperandWords>;
   using Sum = float;
-  static constexpr float kUnit = 0.5F;
+  static constexpr float kUnit = 1;
   static constexpr bool kHasInfinity = false;
 
-  /// Unlike fmaxf, it keeps a NaN, and runs at full rate.
-  __device__ __forceinline__ static float rectify(float sum) { return sum + fabsf(sum); }
+  /// Unlike fmaxf, it keeps a NaN.
+  __device__ __forceinline__ static float rectify(float sum) {
+    float rectified;
+    asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(rectified) : "f"(sum));
+    return rectified;
+  }
 };
 
 #define NARROWS_MMA_OF_WIDTH(suffix) \
@@ -133,7 +137,7 @@ template <>
 struct Vectors<CodeType::kMxFp4> : FloatVectors<4, 8> {
   using Scales = GroupScales;
   NARROWS_MMA_OF_WIDTH(32_F32E5M2E5M2_RS_TN < >);
-  static constexpr float kUnit = 0x1p-27F;
+  static constexpr float kUnit = 0x1p-26F;
 
   /// A quarter is one group. Its eight magnitudes make a table for the byte permutation to look up.
   __device__ __forceinline__ static Operand decode(const Codes& codes, uint32_t drops, int quarter) {
@@ -183,7 +187,6 @@ struct Vectors<CodeType::kMxFp8> : Bfloat16Vectors {
 template <>
 struct Vectors<CodeType::kHiFloat8> : Bfloat16Vectors {
   using Scales = PlainScale;
-  static constexpr float kUnit = 1;
   static constexpr bool kHasInfinity = true;
 
   __device__ __forceinline__ static Operand decode(const Codes& codes, uint32_t, int) {
@@ -196,8 +199,6 @@ struct Vectors<CodeType::kHiFloat8> : Bfloat16Vectors {
     }
     return operand;
   }
-
-  __device__ __forceinline__ static float rectify(float sum) { return larger(sum, 0.0F); }
 };
 
 }  // namespace narrows::sm90
