@@ -40,7 +40,7 @@ ScoreMode choose_mode(const IndexerParams& params) {
 IndexerLayout lay_out_indexer(const IndexerParams& params) {
   IndexerLayout layout{.mode = choose_mode(params), .scratch = lay_out_scratch(params)};
   constexpr int64_t kLargestTeam = kTeamColumns / 32;
-  const int64_t fitting = clamped<int64_t>(kScratchBytes / (layout.scratch.end * 4), 1, kMostChunkRows);
+  const auto fitting = clamped<int64_t>(kScratchBytes / (layout.scratch.end * 4), 1, kMostChunkRows);
   const int64_t unit = fitting < kLargestTeam ? 1 : kLargestTeam;
   const int64_t chunks = ceil_div(params.rows, fitting / unit * unit);
   layout.chunk_rows = smaller(round_up(ceil_div(params.rows, chunks), unit), params.rows);
