@@ -29,6 +29,13 @@ NARROWS_INLINE void store_floats(void* data, DType dtype, int64_t index, F32 val
   store_words(words, (are_nan(values) ? nan : bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16);
 }
 
+/// What the lanes become when they are stored in that type.
+NARROWS_INLINE F32 rounded_lanes(DType dtype, F32 values) {
+  F32 narrow;
+  store_floats(&narrow, dtype, 0, values);
+  return load_floats(&narrow, dtype, 0);
+}
+
 /// narrow_magnitude of each lane, after saturating it at `limit`.
 template <int kFractionBits, int kBias>
 NARROWS_INLINE U32 narrow_magnitudes(F32 values, float limit) {

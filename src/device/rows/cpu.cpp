@@ -15,12 +15,6 @@ NARROWS_INLINE F32 vector_at(Floats floats, int64_t index) {
   return simd::load_floats(floats.data, floats.dtype, index);
 }
 
-NARROWS_INLINE F32 rounded_lanes(DType dtype, F32 values) {
-  F32 narrow;
-  simd::store_floats(&narrow, dtype, 0, values);
-  return simd::load_floats(&narrow, dtype, 0);
-}
-
 class RowWorker {
  public:
   explicit RowWorker(const RowJob& job) : job_(job) {}
@@ -76,7 +70,7 @@ class RowWorker {
     for (int64_t column = 0; column < columns; column += kLanes) {
       F32 values = get(column) * factor * vector_at(norm.weight, column);
       if (norm.bias.data != nullptr) values += vector_at(norm.bias, column);
-      set(column, norm.rounds ? rounded_lanes(dtype, values) : values);
+      set(column, norm.rounds ? simd::rounded_lanes(dtype, values) : values);
     }
     for (int64_t column = 0; column < columns && job_.normalized != nullptr; column += kLanes) {
       simd::store_floats(job_.normalized, dtype, number * columns + column, get(column));
@@ -89,8 +83,8 @@ class RowWorker {
     const int64_t half = rotation.width / 2;
     const int64_t start = job_.columns - rotation.width;
     const int64_t second = rotation.second_entries;
-    widen_entries(rotation.cos, token, 1, cos_);
-    widen_entries(rotation.sin, token, 0, sin_);
+    widen_entries(rotation.cos, token, cos_);
+    widen_entries(rotation.sin, token, sin_);
     const float sign = rotation.sign(true);
     const auto turn_pairs = [&](int64_t step, int64_t gap, int64_t new_step, int64_t new_gap) {
       for (int64_t pair = 0; pair < half; ++pair) {
@@ -104,18 +98,18 @@ class RowWorker {
     if (rotation.pairing == Pairing::kHalves) turn_pairs(1, half, 1, half);
     if (rotation.pairing == Pairing::kAdjacentToHalves) turn_pairs(2, 1, 1, half);
     for (int64_t column = 0; column < rotation.width; column += kLanes) {
-      set(start + column, rounded_lanes(job_.input.dtype, simd::load<F32>(turned_ + column)));
+      set(start + column, simd::rounded_lanes(job_.input.dtype, simd::load<F32>(turned_ + column)));
     }
   }
 
-  void widen_entries(Floats table, int64_t token, float absent, float* to) const {
+  void widen_entries(Floats table, int64_t token, float* to) const {
     const int64_t count = job_.rotation.width / 2 + job_.rotation.second_entries;
     const int64_t first = token * job_.rotation.stride;
     int64_t entry = 0;
-    for (; table.data != nullptr && entry + kLanes <= count; entry += kLanes) {
+    for (; entry + kLanes <= count; entry += kLanes) {
       simd::store(to + entry, vector_at(table, first + entry));
     }
-    for (; entry < count; ++entry) to[entry] = table.data == nullptr ? absent : table[first + entry];
+    for (; entry < count; ++entry) to[entry] = table[first + entry];
   }
 
   void encode_group(RowSite place, int64_t group) const {
@@ -129,7 +123,7 @@ class RowWorker {
     for (int64_t column = first; column < last; column += kLanes) {
       F32 values = get(column) / scale;
       if (format.given != nullptr) values += format.given[1];
-      if (format.through_float16) values = rounded_lanes(DType::kFloat16, values);
+      if (format.through_float16) values = simd::rounded_lanes(DType::kFloat16, values);
       simd::store_codes(type, codes + format.code_offset(column), 0,
                         is_finite(scale) ? simd::encode_lanes(type, values, format.lowest_code()) : simd::U32{});
     }

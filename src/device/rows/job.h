@@ -34,7 +34,11 @@ struct RowNorm {
   bool rounds = true;
 
   [[nodiscard]] NARROWS_INLINE float factor(float sum_of_squares, int64_t columns) const {
+#ifdef __CUDA_ARCH__
+    return rsqrtf(__fdividef(sum_of_squares, static_cast<float>(columns)) + eps);
+#else
     return 1 / sqrtf(sum_of_squares / static_cast<float>(columns) + eps);
+#endif
   }
 };
 
@@ -45,7 +49,7 @@ enum class Pairing { kAdjacent, kHalves, kAdjacentToHalves };
 struct Rotation {
   int64_t width = 0;
   Pairing pairing = Pairing::kAdjacent;
-  /// A row for each token, of one type. Both are null for the angle zero.
+  /// A row for each token, of one type.
   Floats cos;
   Floats sin;
   int64_t stride = 0;
@@ -154,8 +158,8 @@ struct ReferenceRows {
       return normalized(row, start + (rotation.pairing == Pairing::kHalves ? which * half + pair : 2 * pair + which));
     };
     const int64_t entry = row.token * rotation.stride + member * rotation.second_entries + pair;
-    const float cosine = rotation.cos.data == nullptr ? 1 : rotation.cos[entry];
-    const float sine = rotation.cos.data == nullptr ? 0 : rotation.sin[entry];
+    const float cosine = rotation.cos[entry];
+    const float sine = rotation.sin[entry];
     return rounded_to(job.input.dtype,
                       Rotation::turn(value(member), value(1 - member), cosine, rotation.sign(member == 1) * sine));
   }

@@ -25,7 +25,7 @@ __device__ __forceinline__ Words load_words(const uint8_t* from) {
 
 template <class Words>
 __device__ __forceinline__ void store_words(uint8_t* to, const Words& words) {
-  if (is_aligned(to, alignof(Words))) {
+  if (is_aligned(to, alignof(Words))) [[likely]] {
     *reinterpret_cast<Words*>(to) = words;
   } else {
     *reinterpret_cast<Unaligned<Words>*>(to) = bits_as<Unaligned<Words>>(words);
@@ -103,6 +103,94 @@ struct Values {
 };
 
 using Piece = Values<RowJob::kPiece>;
+using Eight = Values<cuda::kVector>;
+
+/// A piece as it lies in memory. Making one starts its loads in the order of the program, and only `widen` waits for
+/// them.
+class PendingPiece {
+ public:
+  PendingPiece() = default;
+
+  __device__ __forceinline__ explicit PendingPiece(Floats from) {
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      if (i >= kQuads / 2 && from.dtype != DType::kFloat32) break;
+      asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words_[4 * i]), "=r"(words_[4 * i + 1]), "=r"(words_[4 * i + 2]), "=r"(words_[4 * i + 3])
+                   : "l"(static_cast<const uint4*>(from.data) + i));
+    }
+  }
+
+  __device__ __forceinline__ Piece widen(DType dtype) const {
+    Piece piece;
+    if (dtype == DType::kFloat32) {
+      piece.update([&](float, int i) { return bits_float(words_[i]); });
+    } else {
+      piece = dtype == DType::kBFloat16 ? unpack<DType::kBFloat16>() : unpack<DType::kFloat16>();
+    }
+    return piece;
+  }
+
+ private:
+  static constexpr int kQuads = RowJob::kPiece / 4;
+
+  template <DType kType>
+  __device__ __forceinline__ Piece unpack() const {
+    Piece piece;
+#pragma unroll
+    for (int i = 0; i < RowJob::kPiece / 2; ++i) piece.set_pair(i, cuda::unpack_pair<kType>(words_[i]));
+    return piece;
+  }
+
+  uint32_t words_[RowJob::kPiece];
+};
+
+/// The same for a slot.
+class PendingSlot {
+ public:
+  PendingSlot() = default;
+
+  __device__ __forceinline__ PendingSlot(const Slots& slots, int index) {
+    const int32_t* words = static_cast<const int32_t*>(slots.numbers) + (index << slots.wide);
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(low_) : "l"(words));
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(high_) : "l"(words + slots.wide));
+  }
+
+  __device__ __forceinline__ int64_t widen(const Slots& slots) const {
+    return int64_t{slots.wide ? high_ : low_ >> 31} << 32 | static_cast<uint32_t>(low_);
+  }
+
+ private:
+  int32_t low_;
+  int32_t high_;
+};
+
+/// Eight neighbouring entries of a rotation's tables.
+class Angles {
+ public:
+  __device__ __forceinline__ Angles(const Rotation& rotation, int64_t first) : rotation_(rotation) {
+    if (rotation.cos.dtype == DType::kFloat32) {
+      load<DType::kFloat32>(first);
+    } else {
+      rotation.cos.dtype == DType::kBFloat16 ? load<DType::kBFloat16>(first) : load<DType::kFloat16>(first);
+    }
+  }
+
+  __device__ __forceinline__ float turn(int entry, float own, float other, bool second) const {
+    return Rotation::turn(own, other, cos_.at[entry], rotation_.sign(second) * sin_.at[entry]);
+  }
+
+ private:
+  template <DType kType>
+  __device__ __forceinline__ void load(int64_t first) {
+    cos_ = Eight::load<kType>(Floats{rotation_.cos.data, kType}.from(first).data);
+    sin_ = Eight::load<kType>(Floats{rotation_.sin.data, kType}.from(first).data);
+  }
+
+  const Rotation& rotation_;
+  Eight cos_;
+  Eight sin_;
+};
 
 template <CodeType kCode>
 struct alignas(2 * sizeof(cuda::CodeVector<kCode>)) PieceCodes {
@@ -117,7 +205,7 @@ __device__ __forceinline__ void store_codes(uint8_t* to, const Piece& quotients)
 
 /// Leaves quotients that have the codes of the correctly rounded ones, or zeros if the scale is not finite.
 __device__ __forceinline__ void divide(Piece& piece, float scale, const RowFormat& format) {
-  if (!cuda::Divider::is_quick(scale)) {
+  if (!cuda::Divider::is_quick(scale)) [[unlikely]] {
     const float shift = scale < 1 ? 0x1p80F : 0x1p-64F;
     piece.update([&](float value, int) { return is_finite(scale) ? value * shift : 0; });
     scale = is_finite(scale) ? scale * shift : 1;

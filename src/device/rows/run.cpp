@@ -1,6 +1,5 @@
 #include "device/rows/run.h"
 
-#include <algorithm>
 #include <bit>
 
 namespace narrows {
@@ -42,19 +41,13 @@ void run_rows_reference(const DeviceCall& call, const RowJob& job) {
   call.for_each_index(job.rows() * ceil_div(job.columns, span), span, ReferenceRows{job, span});
 }
 
-void run_rows(const DeviceCall& call, std::initializer_list<RowJob> jobs) {
-  const auto is_fast = [&](const RowJob& job) { return has_fast_kernel(call, job); };
-  if constexpr (kBuiltWithCuda) {
-    if (call.on_gpu() && std::ranges::all_of(jobs, is_fast)) return run_rows_sm90(call, jobs);
-  }
-  for (const RowJob& job : jobs) {
-    if (!is_fast(job)) {
-      run_rows_reference(call, job);
-    } else if (!call.on_gpu()) {
-      cpu::with_current_isa([&](auto isa) { run_rows_cpu<decltype(isa)::value>(call.context(), job); });
-    } else if constexpr (kBuiltWithCuda) {
-      run_rows_sm90(call, {job});
-    }
+void run_rows(const DeviceCall& call, const RowJob& job) {
+  if (!has_fast_kernel(call, job)) {
+    run_rows_reference(call, job);
+  } else if (!call.on_gpu()) {
+    cpu::with_current_isa([&](auto isa) { run_rows_cpu<decltype(isa)::value>(call.context(), job); });
+  } else if constexpr (kBuiltWithCuda) {
+    run_rows_sm90(call, job);
   }
 }
 

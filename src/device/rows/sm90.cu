@@ -1,6 +1,5 @@
+// The kernel of any row job, and its copies for the jobs that models repeat.
 #include "device/rows/sm90.cuh"
-
-#include <algorithm>
 
 #include "device/rows/run.h"
 
@@ -8,53 +7,111 @@ namespace narrows {
 namespace sm90 {
 namespace {
 
-template <int kJobs>
-struct RowBatch {
-  RowWork works[kJobs];
+struct AnyJob {
+  template <class Fact>
+  static NARROWS_INLINE void state(RowJob&, Fact) {}
 };
 
-/// The jobs' blocks follow each other.
-template <DType kType, int kJobs>
-__global__ void __maxnreg__(kJobs == 1 ? 64 : 80) rows_kernel(const __grid_constant__ RowBatch<kJobs> batch) {
-  cuda::release_next_kernel();
-  int block = blockIdx.x;
-  int job = 0;
-  for (; job < kJobs - 1 && block >= batch.works[job].blocks; ++job) block -= batch.works[job].blocks;
-  RowThread<kType>(batch.works[job], block).run();
-}
-
-/// Four rows fill a warp with the same columns. A few rows are better spread over many SMs.
-int choose_threads(const RowJob& job, int sm_count) {
-  constexpr int kUsualThreads = 128;
-  constexpr int kMostForFourRows = 256;
-  const int one_row = RowWork::threads_per_row(job);
-  if (job.rows() <= sm_count || 4 * one_row > kMostForFourRows) return one_row;
-  return std::max(4 * one_row, kUsualThreads);
-}
-
-template <int kJobs>
-void launch_batch(const DeviceCall& call, std::initializer_list<RowJob> jobs) {
-  cuda::LaunchShape shape{.blocks = 0};
-  for (const RowJob& job : jobs) shape.threads = std::max(shape.threads, choose_threads(job, call.gpu().sm_count));
-  shape.threads = static_cast<int>(round_up(shape.threads, cuda::kWarpSize));
-  RowBatch<kJobs> batch;
-  std::ranges::transform(jobs, batch.works, [&](const RowJob& job) { return RowWork::plan(job, shape.threads); });
-  for (const RowWork& work : batch.works) shape.blocks += work.blocks;
-  shape.mostly_shared = shape.blocks <= 4 * call.gpu().sm_count;
-
-  const DType dtype = jobs.begin()->input.dtype;
-  auto kernel = dtype == DType::kBFloat16 ? rows_kernel<DType::kBFloat16, kJobs> : rows_kernel<DType::kFloat16, kJobs>;
-  if constexpr (kJobs == 1) {
-    if (dtype == DType::kFloat32) kernel = rows_kernel<DType::kFloat32, 1>;
+/// What the operators on caches never ask for.
+struct PlainJob {
+  template <class Fact>
+  static NARROWS_INLINE void state(RowJob& job, Fact fact) {
+    fact(job.norm.bias.data, nullptr);
+    fact(job.norm.rounds, true);
+    fact(job.normalized, nullptr);
+    fact(job.rotation.cos.dtype, DType::kFloat32);
+    fact(job.rotation.sin.dtype, DType::kFloat32);
+    fact(job.rotation.second_entries, 0);
+    fact(job.format.given, nullptr);
+    fact(job.format.through_float16, false);
+    fact(job.format.float_dtype, DType::kBFloat16);
+    fact(job.format.tile_stride, RowFormat::kTileBytes);
   }
-  cuda::launch(kernel, shape, call.stream(), batch);
+};
+
+template <Pairing kPairing>
+struct RopeJob {
+  template <class Fact>
+  static NARROWS_INLINE void state(RowJob& job, Fact fact) {
+    PlainJob::state(job, fact);
+    fact(job.norm.weight.data, nullptr);
+    fact(job.rotation.pairing, kPairing);
+    fact(job.format.coded, 0);
+    fact(job.slots.numbers, nullptr);
+  }
+};
+
+template <int kColumns, int kCoded>
+struct CacheJob {
+  template <class Fact>
+  static NARROWS_INLINE void state(RowJob& job, Fact fact) {
+    PlainJob::state(job, fact);
+    fact(job.heads, 1);
+    fact(job.columns, kColumns);
+    fact(job.rotation.inverse, false);
+    fact(job.format.coded, kCoded);
+  }
+};
+
+struct IndexKeyJob {
+  template <class Fact>
+  static NARROWS_INLINE void state(RowJob& job, Fact fact) {
+    CacheJob<128, 128>::state(job, fact);
+    fact(job.format.cache, CacheEncoding::kPlain);
+  }
+};
+
+template <CacheEncoding kEncoding>
+struct AttentionCacheJob {
+  template <class Fact>
+  static NARROWS_INLINE void state(RowJob& job, Fact fact) {
+    constexpr CacheRecord kRecord = cache_record(kEncoding);
+    CacheJob<kRecord.dims, kRecord.coded_dims>::state(job, fact);
+    fact(job.format.group_size, kRecord.group_size);
+    fact(job.format.rule.type, kRecord.codes);
+    fact(job.format.rule.dtype, kRecord.scale_dtype);
+    fact(job.format.rule.round_up, kRecord.scale_dtype != DType::kFloat8E4M3);
+    fact(job.format.cache, kEncoding);
+    fact(job.format.scale_stride, kRecord.scale_dtype == DType::kFloat32 ? 4 : 1);
+  }
+};
+
+template <DType kType, class Known>
+__global__ void __maxnreg__((std::is_same_v<Known, AnyJob> ? 80 : 64))
+    rows_kernel(const __grid_constant__ RowWork work) {
+  cuda::release_next_kernel();
+  run_row_block<kType, Known>(work, blockIdx.x);
+}
+
+using RowKernel = void (*)(RowWork);
+
+/// The copy for the first of these that holds.
+template <class Known, class... Others>
+RowKernel bfloat16_kernel(RowJob& job) {
+  if constexpr (sizeof...(Others) > 0) {
+    if (!holds<Known>(job)) return bfloat16_kernel<Others...>(job);
+  }
+  return rows_kernel<DType::kBFloat16, Known>;
+}
+
+RowKernel choose_kernel(RowJob job) {
+  if (job.input.dtype == DType::kFloat32) return rows_kernel<DType::kFloat32, AnyJob>;
+  if (job.input.dtype == DType::kFloat16) return rows_kernel<DType::kFloat16, AnyJob>;
+  return bfloat16_kernel<RopeJob<Pairing::kAdjacent>, RopeJob<Pairing::kHalves>, IndexKeyJob,
+                         AttentionCacheJob<CacheEncoding::kV32Fp8>, AttentionCacheJob<CacheEncoding::kV4Fp8>,
+                         AttentionCacheJob<CacheEncoding::kV41Fp8>, AttentionCacheJob<CacheEncoding::kV41Fp4>,
+                         CacheJob<512, 0>, CacheJob<576, 0>, AnyJob>(job);
 }
 
 }  // namespace
 }  // namespace sm90
 
-void run_rows_sm90(const DeviceCall& call, std::initializer_list<RowJob> jobs) {
-  jobs.size() == 1 ? sm90::launch_batch<1>(call, jobs) : sm90::launch_batch<kMaxJobsAtOnce>(call, jobs);
+void run_rows_sm90(const DeviceCall& call, const RowJob& job) {
+  const int threads = sm90::row_block_threads(job, call.gpu().sm_count);
+  const sm90::RowWork work = sm90::RowWork::plan(job, threads);
+  cuda::LaunchShape shape{work.blocks, threads};
+  shape.mostly_shared = shape.blocks <= 4 * call.gpu().sm_count;
+  cuda::launch(sm90::choose_kernel(job), shape, call.stream(), work);
 }
 
 }  // namespace narrows

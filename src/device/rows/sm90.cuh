@@ -2,8 +2,12 @@
 //
 // Eight neighbouring threads, an octet, hold 128 columns, which is the largest group. The octets of a warp take the
 // same columns of different rows, so that only the last warps of a block run the rotation.
+//
+// Asking a job about each of its options takes more instructions than its arithmetic. So a kernel can be compiled for
+// what is Known of its jobs: a type whose `state(job, fact)` calls fact(field, value) for some fields.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 
 #include "cuda/launch.cuh"
@@ -15,70 +19,83 @@ namespace narrows::sm90 {
 inline constexpr int kOctet = 8;
 inline constexpr int kMaxRowThreads = RowJob::kMaxColumns / RowJob::kPiece;
 
+/// Whole octets.
+NARROWS_INLINE int threads_per_row(const RowJob& job) {
+  return (static_cast<int>(job.columns) / RowJob::kPiece + kOctet - 1) & -kOctet;
+}
+
+/// Four rows fill a warp with the same columns. A few rows are better spread over many SMs.
+inline int row_block_threads(const RowJob& job, int sm_count) {
+  constexpr int kUsualThreads = 128;
+  constexpr int kMostForFourRows = 256;
+  const int one_row = threads_per_row(job);
+  if (job.rows() > sm_count && 4 * one_row <= kMostForFourRows) return std::max(4 * one_row, kUsualThreads);
+  return static_cast<int>(round_up(one_row, cuda::kWarpSize));
+}
+
 /// A job, and its division among blocks.
 struct RowWork {
   RowJob job;
   Divisor heads{1};
-  int octets = 0;     // For each row.
   int row_shift = 0;  // A block has 2^row_shift rows.
   int blocks = 0;
-
-  [[nodiscard]] static int threads_per_row(const RowJob& job) {
-    return static_cast<int>(round_up(job.columns / RowJob::kPiece, kOctet));
-  }
 
   /// Gives a block as many rows as `threads` can hold, which is at least one.
   [[nodiscard]] static RowWork plan(const RowJob& job, int threads) {
     const int shift = std::bit_width(static_cast<unsigned>(threads / threads_per_row(job))) - 1;
-    return {job, Divisor(static_cast<int>(job.heads)), threads_per_row(job) / kOctet, shift,
-            static_cast<int>(ceil_div(job.rows(), 1 << shift))};
+    return {job, Divisor(static_cast<int>(job.heads)), shift, static_cast<int>(ceil_div(job.rows(), 1 << shift))};
   }
 };
 
 template <DType kType>
 class RowThread {
  public:
-  __device__ __forceinline__ RowThread(const RowWork& work, int block) : work_(work), job_(work.job) {
+  /// `job` equals that of `work`.
+  __device__ __forceinline__ RowThread(const RowWork& work, const RowJob& job, int block)
+      : job_(job), row_shift_(work.row_shift) {
     const int octet = threadIdx.x / kOctet;
-    number_ = (block << work.row_shift) + (octet & ((1 << work.row_shift) - 1));
-    column_ = ((octet >> work.row_shift) * kOctet + threadIdx.x % kOctet) * RowJob::kPiece;
-    active_ = number_ < static_cast<int>(job_.rows()) && column_ < static_cast<int>(job_.columns);
-    token_ = work.heads.divide(number_);
-    head_ = number_ - token_ * work.heads.value();
-    input_ =
-        static_cast<const uint8_t*>(job_.input.data) + (token_ * job_.token_stride + head_ * job_.head_stride) * kBytes;
+    const int number = (block << row_shift_) + row_in_block();
+    const int column = ((octet >> row_shift_) * kOctet + threadIdx.x % kOctet) * RowJob::kPiece;
+    active_ = number < static_cast<int>(job.rows()) && column < static_cast<int>(job.columns);
+    // A spare thread reads the first piece, so that no branch comes between the loads.
+    number_ = active_ ? number : 0;
+    column_ = active_ ? column : 0;
+    token_ = job.heads == 1 ? number_ : work.heads.divide(number_);
+    head_ = number_ - token_ * static_cast<int>(job.heads);
+    input_ = static_cast<const uint8_t*>(job.row(token_, head_).data);
   }
 
-  /// Every thread of the block calls this, before it has waited for the previous kernel.
   __device__ __forceinline__ void run() {
     const int turned = column_ - static_cast<int>(job_.columns - job_.rotation.width);
-    const bool turns = active_ && turned >= 0;
-    if (turns && job_.rotation.cos.data != nullptr) {
+    const bool turns = job_.rotation.width > 0 && active_ && turned >= 0;
+    const bool has_norm = job_.norm.weight.data != nullptr;
+    const bool has_slots = job_.slots.numbers != nullptr;
+    if (turns) {
       prefetch_to_l2(job_.rotation.cos.from(entry(turned)).data);
       prefetch_to_l2(job_.rotation.sin.from(entry(turned)).data);
     }
-    if (active_ && number_ == 0 && job_.norm.weight.data != nullptr) {
+    if (has_norm && active_ && number_ == 0) {
       prefetch_to_l2(job_.norm.weight.from(column_).data);
       if (job_.norm.bias.data != nullptr) prefetch_to_l2(job_.norm.bias.from(column_).data);
     }
     cuda::wait_for_previous_kernel();
 
-    const bool has_slots = job_.slots.numbers != nullptr;
-    const int64_t slot = active_ && has_slots ? job_.slots[token_] : 0;
-    Piece piece;
-    if (active_) piece = load_input(column_);
-    if (job_.norm.weight.data != nullptr) normalize(piece);
+    const PendingPiece input({input_ + column_ * kBytes, kType});
+    PendingPiece weight;
+    PendingSlot slot;
+    if (has_norm) weight = PendingPiece(job_.norm.weight.from(column_));
+    if (has_slots) slot = PendingSlot(job_.slots, token_);
+    Piece piece = input.widen(kType);
+    if (has_norm) normalize(piece, weight);
     if (turns) rotate(piece, turned);
-    if (has_slots) active_ = active_ && job_.slots.holds(slot);
-    store(piece, has_slots ? job_.slots.locate(slot) : RowSite{token_, head_});
+    if (has_slots) active_ = active_ && job_.slots.holds(slot.widen(job_.slots));
+    store(piece, has_slots ? job_.slots.locate(active_ ? slot.widen(job_.slots) : 0) : RowSite{token_, head_});
   }
 
  private:
-  using Eight = Values<cuda::kVector>;
-
   static constexpr int kBytes = cuda::FloatVector<kType>::kBytes;
 
-  __device__ __forceinline__ Piece load_input(int column) const { return Piece::load<kType>(input_ + column * kBytes); }
+  __device__ __forceinline__ int row_in_block() const { return threadIdx.x / kOctet & ((1 << row_shift_) - 1); }
 
   /// Combines a value of each thread in aligned runs of `lanes`.
   template <class Value, class Combine>
@@ -95,26 +112,27 @@ class RowThread {
   __device__ __forceinline__ Value across_row(Value value, Combine combine) const {
     __shared__ Value by_octet[kMaxRowThreads / kOctet];
     value = across_lanes(value, kOctet, combine);
-    if (work_.octets == 1) return value;
+    const int octets = threads_per_row(job_) / kOctet;
+    if (octets == 1) return value;
     by_octet[threadIdx.x / kOctet] = value;
     __syncthreads();
-    const Value* own_row = by_octet + (number_ & ((1 << work_.row_shift) - 1));
-    value = 0;
-#pragma unroll 1
-    for (int octet = threadIdx.x % kOctet; octet < work_.octets; octet += kOctet) {
-      value = combine(value, own_row[octet << work_.row_shift]);
+    const auto of_octet = [&](int octet) { return by_octet[(octet << row_shift_) + row_in_block()]; };
+    const int lane = threadIdx.x % kOctet;
+    value = lane < octets ? of_octet(lane) : 0;
+#pragma unroll
+    for (int first = kOctet; first < kMaxRowThreads / kOctet; first += kOctet) {
+      if (first < octets) value = combine(value, first + lane < octets ? of_octet(first + lane) : 0);
     }
     return across_lanes(value, kOctet, combine);
   }
 
-  __device__ __forceinline__ void normalize(Piece& piece) {
-    const int column = active_ ? column_ : 0;
-    const Piece weight = Piece::load(job_.norm.weight.from(column));
-    float sum = 0;
+  __device__ __forceinline__ void normalize(Piece& piece, const PendingPiece& weight) {
+    float sums[2] = {};
 #pragma unroll
-    for (const float value : piece.at) sum = fmaf(value, value, sum);
-    factor_ = job_.norm.factor(across_row(sum, [](float a, float b) { return a + b; }), job_.columns);
-    apply_norm(piece, weight, column);
+    for (int i = 0; i < RowJob::kPiece; ++i) sums[i % 2] = fmaf(piece.at[i], piece.at[i], sums[i % 2]);
+    const float sum = across_row(active_ ? sums[0] + sums[1] : 0, [](float a, float b) { return a + b; });
+    factor_ = job_.norm.factor(sum, job_.columns);
+    apply_norm(piece, weight.widen(job_.norm.weight.dtype), column_);
     if (active_ && job_.normalized != nullptr) {
       piece.store<kType>(static_cast<uint8_t*>(job_.normalized) + (number_ * job_.columns + column_) * kBytes);
     }
@@ -146,20 +164,11 @@ class RowThread {
     return token_ * rotation.stride + (rotation.pairing == Pairing::kAdjacent ? turned / 2 : in_halves);
   }
 
-  __device__ __forceinline__ void load_entries(int64_t first, Eight& cos, Eight& sin) const {
-    if (job_.rotation.cos.data == nullptr) return cos.update([](float, int) { return 1.0F; });
-    cos = Eight::load(job_.rotation.cos.from(first));
-    sin = Eight::load(job_.rotation.sin.from(first));
-  }
-
   __device__ __forceinline__ void rotate(Piece& piece, int turned) const {
     if (job_.rotation.pairing == Pairing::kAdjacent) {
-      Eight cos, sin;
-      load_entries(entry(turned), cos, sin);
+      const Angles angles(job_.rotation, entry(turned));
       const Piece before = piece;
-      piece.update([&](float value, int i) {
-        return Rotation::turn(value, before.at[i ^ 1], cos.at[i / 2], job_.rotation.sign(i % 2) * sin.at[i / 2]);
-      });
+      piece.update([&](float value, int i) { return angles.turn(i / 2, value, before.at[i ^ 1], i % 2 == 1); });
     } else {
       rotate_into_halves(piece, turned);
     }
@@ -174,20 +183,18 @@ class RowThread {
       if (job_.rotation.pairing == Pairing::kHalves) {
         other = reload(column_ + first + (second ? -half() : half()));
       } else {
-        const Piece pairs = load_input(column_ - turned + 2 * (first + turned - (second ? half() : 0)));
+        const int column = column_ - turned + 2 * (first + turned - (second ? half() : 0));
+        const Piece pairs = Piece::load<kType>(input_ + column * kBytes);
 #pragma unroll
         for (int i = 0; i < cuda::kVector; ++i) {
           piece.at[first + i] = second ? pairs.at[2 * i + 1] : pairs.at[2 * i];
           other.at[i] = second ? pairs.at[2 * i] : pairs.at[2 * i + 1];
         }
       }
-      Eight cos, sin;
-      load_entries(entry(turned) + first, cos, sin);
+      const Angles angles(job_.rotation, entry(turned) + first);
 #pragma unroll
-      for (int i = 0; i < cuda::kVector; ++i) {
-        piece.at[first + i] =
-            Rotation::turn(piece.at[first + i], other.at[i], cos.at[i], job_.rotation.sign(second) * sin.at[i]);
-      }
+      for (int i = 0; i < cuda::kVector; ++i)
+        piece.at[first + i] = angles.turn(i, piece.at[first + i], other.at[i], second);
     }
   }
 
@@ -216,8 +223,8 @@ class RowThread {
     return scale;
   }
 
-  const RowWork& work_;
   const RowJob& job_;
+  int row_shift_;
   const uint8_t* input_;
   int number_;
   int token_;
@@ -226,5 +233,38 @@ class RowThread {
   bool active_;
   float factor_ = 0;
 };
+
+struct CheckFact {
+  bool& all_hold;
+
+  template <class Field, class Value>
+  NARROWS_INLINE void operator()(const Field& field, Value value) const {
+    all_hold = all_hold && field == value;
+  }
+};
+
+/// Overwrites a field with the value that it has, which the compiler can then fold.
+struct AssumeFact {
+  template <class Field, class Value>
+  NARROWS_INLINE void operator()(Field& field, Value value) const {
+    field = value;
+  }
+};
+
+template <class Known>
+bool holds(RowJob& job) {
+  bool all_hold = true;
+  Known::state(job, CheckFact{all_hold});
+  return all_hold;
+}
+
+/// Every thread of the block calls this, before it has waited for the previous kernel.
+template <DType kType, class Known>
+__device__ __forceinline__ void run_row_block(const RowWork& work, int block) {
+  RowJob job = work.job;
+  job.input.dtype = kType;
+  Known::state(job, AssumeFact());
+  RowThread<kType>(work, job, block).run();
+}
 
 }  // namespace narrows::sm90

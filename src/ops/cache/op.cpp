@@ -63,7 +63,7 @@ void rope(const Context& context, const Tensor& x, const RopeAngles& angles, con
   job.rotation = rotation_of(call, tables);
   job.rotation.inverse = inverse;
   job.format = float_rows(out);
-  run_rows(call, {job});
+  run_rows(call, job);
 }
 
 void write_cache(const Context& context, const WriteCacheArguments& arguments, const PagedCache& cache) {
@@ -97,7 +97,7 @@ void write_cache(const Context& context, const WriteCacheArguments& arguments, c
   if (tables) job.rotation = rotation_of(call, *tables);
   job.format = format;
   job.slots = slots_of(slots, cache.cache);
-  run_rows(call, {job});
+  run_rows(call, job);
 }
 
 void read_cache(const Context& context, const PagedCache& cache, const Tensor& slots, const Tensor& out) {
