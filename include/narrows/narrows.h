@@ -6,6 +6,7 @@
 #include "narrows/indexer.h"
 #include "narrows/info.h"
 #include "narrows/linear.h"
+#include "narrows/mla_preprocess.h"
 #include "narrows/moe.h"
 #include "narrows/nz.h"
 #include "narrows/quantize.h"

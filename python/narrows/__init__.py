@@ -8,6 +8,7 @@ from narrows.ops.builder import WeightBuilder
 from narrows.ops.cache import read_cache, rope, write_cache
 from narrows.ops.indexer import IndexerPlan, IndexerResult, indexer_plan, indexer_topk, prepare_indices
 from narrows.ops.linear import gemm_backend, linear, scaled_mm, which_kernel
+from narrows.ops.mla_preprocess import MlaPreprocessResult, MlaWeights, mla_preprocess
 from narrows.ops.moe import fused_moe
 from narrows.ops.nz import from_nz, to_nz
 from narrows.ops.quantize import Quantized, dequantize, quantize
@@ -19,6 +20,8 @@ __version__: str = _native.library.version()
 __all__ = [
     "IndexerPlan",
     "IndexerResult",
+    "MlaPreprocessResult",
+    "MlaWeights",
     "Quantized",
     "QuantizedWeight",
     "SparseMlaPlan",
@@ -33,6 +36,7 @@ __all__ = [
     "linear",
     "load_model",
     "load_weights",
+    "mla_preprocess",
     "nn",
     "pack_weight",
     "prepare_indices",

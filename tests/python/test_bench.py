@@ -24,6 +24,7 @@ def _tiny(monkeypatch):
     monkeypatch.setattr(_shapes, "CHANNELS", 256)
     monkeypatch.setattr(_shapes, "INDEXER_WORK", {"cpu": ((1, 1, 1024),), "cuda": ((2, 1, 4096), (1, 8, 4096))})
     monkeypatch.setattr(_shapes, "SPARSE_MLA_CPU", (4, 16, 64, (1, 3)))
+    monkeypatch.setattr(_shapes, "MLA_SIZES", (128, 64, 64, 32, 32))
     monkeypatch.setattr(_timer, "COLD_BYTES", 100_000)
     monkeypatch.setattr(_timer, "_ROUNDS", 3)
 
@@ -47,6 +48,7 @@ def test_a_full_run_checks_and_stores_every_row(path, capsys):
     rows, report = read_rows(path), capsys.readouterr().out
     operators = {row_id.split("/")[0] for row_id in rows}
     assert operators >= {
+        "mla_preprocess",
         "rope",
         "write_cache",
         "read_cache",

@@ -32,3 +32,8 @@ INDEXER_CANDIDATES = 2048
 
 # (heads, topk, slots, row counts) of sparse attention on the CPU
 SPARSE_MLA_CPU = (64, 640, 32768, (1, 256))
+
+# DeepSeek V3's hidden size, query rank, latent rank, and the rotary and plain widths of a head
+MLA_SIZES = (7168, 1536, 512, 64, 128)
+MLA_HEADS = {"cuda": (128, 16), "cpu": (16,)}
+MLA_TOKENS = (1, 32, 256)

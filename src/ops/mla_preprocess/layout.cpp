@@ -1,0 +1,51 @@
+#include "ops/mla_preprocess/layout.h"
+
+#include "formats/floats.h"
+
+namespace narrows {
+
+MlaLayout MlaLayout::of(const MlaWeights::Packed& packed) {
+  const auto& words = packed.descriptor;
+  return {.hidden = words[0],
+          .query_rank = words[1],
+          .latent = words[2],
+          .rotary = words[3],
+          .heads = words[4],
+          .plain = words[5],
+          .dtype = static_cast<DType>(words[6]),
+          .eps = bits_float(static_cast<uint32_t>(words[7])),
+          .interleaved = words[8] != 0,
+          .sections = static_cast<uint32_t>(words[9])};
+}
+
+void MlaLayout::describe(MlaWeights::Packed& packed) const {
+  packed.descriptor = {hidden,          query_rank,          latent,  rotary, heads, plain, static_cast<int64_t>(dtype),
+                       float_bits(eps), interleaved ? 1 : 0, sections};
+}
+
+int64_t MlaLayout::elements(Section section) const {
+  const std::array<int64_t, kEnd> counts = {rotary / 2,
+                                            rotary / 2,
+                                            2,
+                                            heads,
+                                            query_rank,
+                                            query_rank,
+                                            latent,
+                                            down_rows(),
+                                            up_rows(),
+                                            heads * plain * latent,
+                                            down_rows() * hidden,
+                                            up_rows() * query_rank};
+  return has(section) ? counts.at(section) : 0;
+}
+
+int64_t MlaLayout::offset(Section section) const {
+  constexpr int64_t kAlignment = 256;
+  int64_t bytes = 0;
+  for (Section before = kOnes; before < section; before = static_cast<Section>(before + 1)) {
+    bytes += round_up(elements(before) * size_of(element_type(before)), kAlignment);
+  }
+  return bytes;
+}
+
+}  // namespace narrows

@@ -1,0 +1,59 @@
+// What the descriptor of MlaWeights says, and where that puts each section of its storage.
+#pragma once
+
+#include <cstdint>
+
+#include "narrows/mla_preprocess.h"
+
+namespace narrows {
+
+struct MlaLayout {
+  /// In the order of the storage. Up to kKeys they hold float32. Those that the weights lack are empty.
+  enum Section {
+    kOnes,  // R / 2 of each: the tables of no rotation, and the scales of an unquantized projection.
+    kZeros,
+    kCacheScale,  // And then a zero point of 0.
+    kQueryScales,
+    kQueryNorm,
+    kQueryNormBias,
+    kLatentNorm,
+    kDownBias,
+    kUpBias,
+    kKeys,  // The key rows of kv_up, and the unquantized projections, as FloatProduct wants them.
+    kDown,
+    kUp,
+    kEnd
+  };
+
+  int64_t hidden = 0;      // D
+  int64_t query_rank = 0;  // Q
+  int64_t latent = 0;      // L
+  int64_t rotary = 0;      // R
+  int64_t heads = 0;       // H
+  int64_t plain = 0;       // P
+  DType dtype = DType::kBFloat16;
+  float eps = 0;
+  bool interleaved = true;
+  /// Bit s is set if section s is there.
+  uint32_t sections = 0;
+
+  static MlaLayout of(const MlaWeights::Packed& packed);
+  void describe(MlaWeights::Packed& packed) const;
+
+  [[nodiscard]] int64_t down_rows() const { return query_rank + latent + rotary; }
+  [[nodiscard]] int64_t up_rows() const { return heads * (plain + rotary); }
+
+  [[nodiscard]] bool has(Section section) const { return (sections >> section & 1U) != 0; }
+  [[nodiscard]] int64_t elements(Section section) const;
+  [[nodiscard]] DType element_type(Section section) const { return section < kKeys ? DType::kFloat32 : dtype; }
+  /// In bytes, and a multiple of 256.
+  [[nodiscard]] int64_t offset(Section section) const;
+
+  /// Null if the section is not there.
+  template <class Element = float>
+  [[nodiscard]] Element* find(const Tensor& storage, Section section) const {
+    return has(section) ? reinterpret_cast<Element*>(static_cast<char*>(storage.data) + offset(section)) : nullptr;
+  }
+};
+
+}  // namespace narrows
