@@ -6,8 +6,15 @@ import pickle
 
 import pytest
 import torch
-import transformers
-from support.checkpoints import ascend_static, ascend_w4a8, same_weights, stored_tensors, write
+from support.checkpoints import (
+    ascend_static,
+    ascend_w4a8,
+    library_model,
+    linear_weights,
+    same_weights,
+    stored_tensors,
+    write,
+)
 from tiny_models import SCHEMES, logits, relative_error, tiny_model
 
 import narrows
@@ -20,10 +27,6 @@ EXACT = [
 
 def quantized(scheme="w8a8_dynamic", family="qwen2", **options):
     return narrows.quantize_model(tiny_model(family), scheme, **options)
-
-
-def linear_weights(model):
-    return {name: layer.weight for name, layer in model.named_modules() if isinstance(layer, narrows.nn.Linear)}
 
 
 def files_in(folder):
@@ -69,17 +72,6 @@ def test_grouped_w4a8_keeps_its_codes_in_compressed_tensors(tmp_path):
         assert relative_error(loaded[name].dequantize(), weight.dequantize()) < 1e-6
 
 
-def library_model(folder):
-    pytest.importorskip("compressed_tensors")
-    settings = transformers.CompressedTensorsConfig(dequantize=True)
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, quantization_config=settings, output_loading_info=True
-    )
-    assert not any(report.values())
-    return model
-
-
-@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_compressed_tensors_library_reads_the_same_weights(scheme, tmp_path):
     model = narrows.quantize_model(tiny_model("qwen2", intermediate_size=256), scheme, skip=["*.o_proj", "*.v_proj"])
@@ -90,7 +82,6 @@ def test_the_compressed_tensors_library_reads_the_same_weights(scheme, tmp_path)
     assert relative_error(logits(theirs), logits(model)) < 0.05
 
 
-@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 def test_the_compressed_tensors_library_reads_packed_experts(tmp_path):
     model = narrows.quantize_model(tiny_model("mixtral"), "w4a8_dynamic", group_size=64)
     model.save_pretrained(tmp_path)

@@ -35,9 +35,8 @@ def replace_module(model: nn.Module, name: str, new: nn.Module) -> None:
 
 def takes_bias(module: nn.Module) -> bool:
     """Whether `add_bias` can serve a module: a linear layer or a norm that has no bias."""
-    is_norm = (
-        "Norm" in type(module).__name__ and "weight" in module._parameters and "Gated" not in type(module).__name__
-    )
+    weight, kind = module._parameters.get("weight"), type(module).__name__
+    is_norm = "Norm" in kind and "Gated" not in kind and weight is not None and weight.ndim == 1
     return (isinstance(module, nn.Linear) or is_norm) and getattr(module, "bias", None) is None
 
 

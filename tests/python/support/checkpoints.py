@@ -1,11 +1,16 @@
-"""Quantized checkpoints of tiny models, written from the formats' definitions with no code of narrows."""
+"""Quantized checkpoints of tiny models, written from the formats' definitions, and ways to compare models."""
 
 import json
+import warnings
 from typing import NamedTuple
 
+import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from tiny_models import tiny_model
+
+import narrows
 
 FP8 = torch.float8_e4m3fn
 
@@ -166,3 +171,20 @@ def same_weights(first, second):
 
 def _bits(tensor):
     return tensor.dtype, tensor.shape, tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+
+
+def linear_weights(model):
+    return {name: layer.weight for name, layer in model.named_modules() if isinstance(layer, narrows.nn.Linear)}
+
+
+def library_model(folder):
+    """The checkpoint in float32, as transformers and the compressed-tensors library decompress it."""
+    pytest.importorskip("compressed_tensors")
+    settings = transformers.CompressedTensorsConfig(dequantize=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You passed `quantization_config`")
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, quantization_config=settings, output_loading_info=True
+        )
+    assert not any(report.values())
+    return model
