@@ -14,17 +14,8 @@ from narrows.bench._machine import floor_us
 from narrows.bench._row import Outcome, Peer, Row, unless_refused
 from narrows.bench._timer import MAX_COPIES, Call, Timing, cold_copies, time_each, time_on_host
 from narrows.ops.linear import gemm_backend, linear, which_kernel
-from narrows.ops.quantize import Granularity
-from narrows.ops.weight import QuantizedWeight, pack_weight, quantize_weight
+from narrows.ops.weight import DYNAMIC_SCHEMES, SCALE_BLOCK, QuantizedWeight, pack_weight, quantize_weight
 
-# How each scheme quantizes its activations.
-_SCHEMES: dict[str, tuple[str, Granularity]] = {
-    "w8a8_dynamic": ("int8", "row"),
-    "fp8_per_tensor": ("fp8", "row"),
-    "fp8_per_channel": ("fp8", "row"),
-    "fp8_block": ("fp8", 128),
-    "w4a8_dynamic": ("int8", "row"),
-}
 _FLOAT_TYPES = {"cuda": torch.bfloat16, "cpu": torch.float32}
 # The operator's promise, as a relative L2 error against float64.
 _ERROR_LIMITS = {
@@ -100,8 +91,8 @@ class _Check:
     """Compares evenly spaced tokens, the first and the last among them, with the product in float64."""
 
     def __init__(self, x: Tensor, weight: QuantizedWeight) -> None:
-        dtype, granularity = _SCHEMES[weight.scheme]
-        formula = Formula(dtype, granularity, x.device)
+        dtype = "fp8" if weight.scheme.startswith("fp8") else "int8"
+        formula = Formula(dtype, SCALE_BLOCK if weight.scheme == "fp8_block" else "row", x.device)
         self._tokens = torch.linspace(0, len(x) - 1, min(len(x), _CHECKED_TOKENS), device=x.device).round().long()
         rounded = formula.dequantize(*formula.quantize(x[self._tokens]))
         self._expected = rounded.double() @ weight.dequantize().double().T
@@ -128,7 +119,7 @@ def measure(wanted: Collection[str], device: torch.device) -> Iterator[Row]:
 
 def _cases(device: torch.device) -> list[_Case]:
     weights, tokens = _shapes.LINEAR_WEIGHTS[device.type], _shapes.LINEAR_TOKENS[device.type]
-    return [_Case(scheme, m, n, k) for n, k in weights for m in tokens for scheme in _SCHEMES]
+    return [_Case(scheme, m, n, k) for n, k in weights for m in tokens for scheme in DYNAMIC_SCHEMES]
 
 
 def _random(rows: int, columns: int, device: torch.device) -> Tensor:
