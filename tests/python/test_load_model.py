@@ -5,7 +5,7 @@ import weakref
 import huggingface_hub
 import pytest
 import torch
-from support.checkpoints import edit_json, edit_tensors
+from support.checkpoints import edit_json, edit_tensors, stored_tensors
 from tiny_models import SCHEMES, logits, tiny_model
 
 import narrows
@@ -54,6 +54,19 @@ def test_equals_quantizing_in_memory(family, scheme, device, tmp_path):
     assert not any(module.training for module in loaded.modules())
     assert {tensor.device.type for tensor in [*loaded.parameters(), *loaded.buffers()]} == {device}
     assert torch.equal(logits(loaded), logits(model))
+
+
+@pytest.mark.filterwarnings("ignore:narrows cannot quantize")
+@pytest.mark.parametrize("block", [0, 1])
+def test_tied_layers_share_one_weight_under_either_name(tmp_path, block):
+    tiny_model("zamba2").save_pretrained(tmp_path)
+    name = "model.layers.{}.shared_transformer.self_attn.q_proj"
+    stored = stored_tensors(tmp_path)[name.format(0) + ".weight"]
+    edit_tensors(tmp_path, {name.format(0) + ".weight": None} | {name.format(block) + ".weight": stored})
+    model = load(tmp_path)
+    first, second = (model.get_submodule(name.format(index)).weight for index in range(2))
+    assert first is second
+    assert torch.equal(first.dequantize(), narrows.quantize_weight(stored, "w8a8_dynamic").dequantize())
 
 
 def test_one_float_layer_is_in_memory_at_a_time(folder, monkeypatch):

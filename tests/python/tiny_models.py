@@ -46,6 +46,8 @@ _FAMILIES = {
         "v_head_dim": 16,
     },
     "mamba": {},
+    # Its blocks share their attention and MLP weights.
+    "zamba2": {"layers_block_type": ["hybrid", "hybrid"], "chunk_size": 8},
 }
 
 

@@ -27,7 +27,8 @@ def load_weights(
 
     # Imported here, since the operators do not need the Hub's client.
     from narrows.checkpoint._files import Files
-    from narrows.checkpoint._read import Checkpoint, progress, raise_first
+    from narrows.checkpoint._progress import progress
+    from narrows.checkpoint._read import Checkpoint, raise_first
 
     contents = Checkpoint(Files(path_or_hub_id)).contents()
     raise_first(contents.faults.values())

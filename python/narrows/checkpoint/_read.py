@@ -2,9 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import Any, TypeVar
-
-from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+from typing import Any
 
 from narrows.checkpoint._compressed_tensors import CompressedTensorsReader
 from narrows.checkpoint._entries import Contents, LazyTensor, some
@@ -15,7 +13,6 @@ from narrows.checkpoint._layer import StoredLayer
 from narrows.checkpoint._msmodelslim import DESCRIPTION, MsmodelslimReader, find_description
 from narrows.checkpoint._tensors import open_tensors
 
-_Item = TypeVar("_Item")
 _SETTINGS = "quantization_config"
 
 
@@ -99,9 +96,3 @@ def _layers(tensors: dict[str, LazyTensor]) -> list[StoredLayer]:
 def raise_first(problems: Iterable[str]) -> None:
     for problem in problems:
         raise ValueError(problem)
-
-
-def progress(items: Iterable[_Item], title: str) -> Iterable[_Item]:
-    """A bar that follows the switch of the Hub's and transformers' own."""
-    bar: Iterable[_Item] = tqdm(items, desc=title)  # type: ignore[no-untyped-call]
-    return bar

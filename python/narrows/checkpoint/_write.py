@@ -18,7 +18,7 @@ from narrows.checkpoint._compressed_tensors import CompressedTensorsWriter
 from narrows.checkpoint._entries import LazyWeight, layer_of, schemes_of
 from narrows.checkpoint._files import CONFIG
 from narrows.checkpoint._format import Draft, Writer
-from narrows.checkpoint._read import progress
+from narrows.checkpoint._progress import progress
 from narrows.checkpoint._tensors import INDEX, SINGLE
 
 # A shard waits in memory until it is full.

@@ -11,7 +11,8 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from narrows.checkpoint._entries import LazyTensor, LazyWeight, layer_of, some
 from narrows.checkpoint._files import GENERATION_CONFIG
-from narrows.checkpoint._read import Checkpoint, progress, raise_first
+from narrows.checkpoint._progress import progress
+from narrows.checkpoint._read import Checkpoint, raise_first
 from narrows.nn._architecture import OWN_KERNELS, Architecture
 from narrows.nn._experts import PROJECTIONS, join_experts
 from narrows.nn._layers import quantizable_layers, swiglu_limit
@@ -66,8 +67,7 @@ class _Loader:
     def load(self, generation_config: GenerationConfig) -> Any:
         model = self._load_floats(generation_config)
         tied = {name: group for group in sharing_weights(model, quantizable_layers(model)) for name in group}
-        built = [*self._linear, *self._experts]
-        for name in progress(built, "Loading quantized layers") if built else ():
+        for name in progress([*self._linear, *self._experts], "Loading quantized layers"):
             if name in self._architecture.experts:
                 replace_module(model, name, self._build_experts(name, model.get_submodule(name)))
             else:
@@ -86,7 +86,11 @@ class _Loader:
         slots = (self._placement.slots.keys() & architecture.tensors.keys()) - reserved
         for name in architecture.experts.keys() - self._experts:
             slots |= {f"{layer}.weight" for layer, *_ in architecture.experts[name]} & self._placement.slots.keys()
-        receiver = Receiver(self._device, reserved - architecture.ties.keys())
+        # transformers ties a missing tensor to a present one, so only the source of a tie may count as present.
+        sources = {architecture.ties.get(slot, slot) for slot in reserved}
+        receiver = Receiver(
+            self._device, {s for s in sources if s in reserved or layer_of(s) in architecture.linear_layers}
+        )
         try:
             model, report = type(architecture.model).from_pretrained(
                 None,
