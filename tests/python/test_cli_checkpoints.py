@@ -69,6 +69,15 @@ def test_the_tokenizer_comes_along_and_the_result_generates(run, folder, tmp_pat
     assert_refused(run("generate", tmp_path / "out", "Hi", "--scheme", "fp8_block"), "already quantized")
 
 
+def test_perplexity_scores_a_quantized_checkpoint_as_it_is(run, folder, tmp_path):
+    byte_tokenizer().save_pretrained(folder)
+    (text := tmp_path / "text.txt").write_text("Boats pass the narrows. " * 4)
+    run("quantize", folder, tmp_path / "out", "--scheme", "fp8_block")
+    scheme, perplexity, *_ = run("perplexity", folder, text, "--scheme", "fp8_block")[1].splitlines()[-1].split()
+    (row,) = run("perplexity", tmp_path / "out", text)[1].splitlines()[2:]
+    assert row.split()[:4] == [scheme, perplexity, "-", "-"]
+
+
 def test_converting_changes_no_code(run, mixed, tmp_path):
     status, _, err = run("quantize", mixed, tmp_path / "there")
     assert status == 0

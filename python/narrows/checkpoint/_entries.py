@@ -52,7 +52,7 @@ Entries = dict[str, LazyTensor | LazyWeight]
 @dataclass
 class Contents:
     entries: Entries = field(default_factory=dict)
-    # Why a layer cannot be loaded, by the layer's name. Such a layer has no entries.
+    # Why a layer cannot be loaded, by the layer's name.
     faults: dict[str, str] = field(default_factory=dict)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, errors, hf_hub_download
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.utils import SafetensorsFileMetadata  # type: ignore[attr-defined]
 
 CONFIG = "config.json"
@@ -113,7 +113,8 @@ class Files:
     def _names(self) -> set[str]:
         if self._revision is not None:
             try:
-                return set(HfApi().list_repo_files(self.name, revision=self._revision))
+                model = HfApi().model_info(self.name, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+                return {file.rfilename for file in model.siblings or ()}
             except Exception:  # Whatever keeps the Hub away, the cache may still hold the model.
                 self._unreachable = True
         paths = [*self._folder.iterdir(), *self._folder.glob(f"{_TEMPLATES}/*")]

@@ -70,7 +70,7 @@ class MsmodelslimReader(Reader):
             return None
         if kind not in _SCHEMES:
             raise layer.refusal(f"its type is {kind}, and narrows supports only FLOAT, {', '.join(_SCHEMES)}")
-        layer.skip("weight_offset", "weight_offset_second", rule=ZERO)
+        layer.skip("weight_offset", rule=ZERO)
         if kind == "W8A8_MIX":
             layer.skip("input_scale", "input_offset", "deq_scale", "quant_bias")
         return _READERS.get(_SCHEMES[kind], _read_dynamic)(layer, _SCHEMES[kind])
@@ -104,8 +104,9 @@ def _read_w4a8(layer: StoredLayer, scheme: str) -> LazyWeight:
     scale = layer.take("weight_scale", FLOATS, [(2 * stored_rows, 1), (stored_rows, 1)], FINITE)
     rows = scale.shape[0]
     parts = {"values": values, "scale": scale}
-    if "weight_scale_second" in layer.unclaimed:
+    if layer.unclaimed.keys() & {"weight_scale_second", "weight_offset_second"}:
         parts["group_scale"] = layer.take_group_scale("weight_scale_second", rows, columns)
+    layer.skip("weight_offset_second", rule=ZERO)
     layer.skip("scale_bias")
 
     def decode(values: Tensor, **scales: Tensor) -> dict[str, Tensor]:

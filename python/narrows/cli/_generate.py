@@ -7,9 +7,10 @@ import warnings
 
 import torch
 
+from narrows.checkpoint._entries import type_name
 from narrows.cli._common import add_model_options, format_bytes, positive
 from narrows.cli._source import Source, add_model
-from narrows.nn._module import quantized_weights, weight_bytes
+from narrows.nn._module import schemes_in, weight_bytes
 from narrows.ops.weight import DYNAMIC_SCHEMES
 
 
@@ -30,8 +31,8 @@ def run(arguments: argparse.Namespace) -> None:
     limit = min(arguments.max_new_tokens, source.context_length - len(prompt))
 
     model = source.load(arguments.scheme)
-    dtype = str(model.dtype).removeprefix("torch.")
-    schemes = sorted({weight.scheme for weight in quantized_weights(model)})
+    dtype = type_name(model.dtype)
+    schemes = schemes_in(model)
     kind = f"{' and '.join(schemes)} with {dtype}" if schemes else dtype
     print(f"{kind} on {source.device}: {format_bytes(weight_bytes(model))} of weights", file=sys.stderr)
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from narrows.checkpoint._entries import type_name
 from narrows.cli._common import add_model_options, format_bytes, positive, print_table
 from narrows.cli._scoring import Scorer
 from narrows.cli._source import Source, add_model
-from narrows.nn._module import weight_bytes
+from narrows.nn._module import schemes_in, weight_bytes
 from narrows.ops.weight import DYNAMIC_SCHEMES, canonical_scheme
 
 _WINDOW = 1024
@@ -31,9 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    schemes = list(dict.fromkeys(canonical_scheme(scheme) for scheme in arguments.scheme or DYNAMIC_SCHEMES))
+    chosen = list(dict.fromkeys(canonical_scheme(scheme) for scheme in arguments.scheme or ()))
     text = _read_text(arguments.text_file, arguments.max_tokens)
-    source = Source(arguments, schemes)
+    source = Source(arguments, chosen)
+    schemes = [] if source.is_quantized else chosen or list(DYNAMIC_SCHEMES)
     windows = _windows(source, text, arguments.max_tokens)
     count = sum(len(window) for window in windows)
     print(f"{count} tokens in windows of {len(windows[0])}, on {source.device}", file=sys.stderr)
@@ -43,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     # The bar is for terminals only.
     with tqdm(total=count * (1 + len(schemes)), unit="token", leave=False, disable=None) as bar:
         for scheme in [None, *schemes]:
-            bar.set_description(scheme or "float")
+            bar.set_description(scheme or "as stored")
             rows.append(_row(source, scheme, scorer, bar.update))
     print_table(("scheme", "perplexity", "KL divergence", "top-1 agreement", "weights"), rows, numeric=True)
 
@@ -80,10 +82,11 @@ def _row(source: Source, scheme: str | None, scorer: Scorer, advance: Callable[[
     """Holds one model, which is freed on return."""
     model = source.load(scheme)
     score = scorer.score(model, advance)
+    # A quantized checkpoint has no float model to be compared with.
+    distances = ("-", "-") if source.is_quantized else (f"{score.divergence:.5f}", f"{score.agreement:.1%}")
     return (
-        scheme or str(model.dtype).removeprefix("torch."),
+        "+".join(schemes_in(model)) or type_name(model.dtype),
         f"{score.perplexity:.3f}",
-        f"{score.divergence:.5f}",
-        f"{score.agreement:.1%}",
+        *distances,
         format_bytes(weight_bytes(model)),
     )

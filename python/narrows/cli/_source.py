@@ -42,6 +42,7 @@ class Source:
         checkpoint = open_checkpoint(self._name)
         if schemes:
             checkpoint.require_float()
+        self.is_quantized = checkpoint.is_quantized
         config = read_config(checkpoint)
         self._vocabulary: int | None = getattr(config.get_text_config(), "vocab_size", None)
         positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0

@@ -78,6 +78,10 @@ def quantized_weights(model: nn.Module) -> set[QuantizedWeight]:
     return {getattr(module, name) for module in holders for name in module._WEIGHTS}
 
 
+def schemes_in(model: nn.Module) -> list[str]:
+    return sorted({weight.scheme for weight in quantized_weights(model)})
+
+
 def weight_bytes(model: nn.Module) -> int:
     """The memory of a model's parameters and quantized weights, counting shared ones once."""
     return sum(weight.nbytes for weight in quantized_weights(model)) + sum(p.nbytes for p in model.parameters())

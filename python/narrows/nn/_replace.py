@@ -73,6 +73,7 @@ class QuantizedModel:
         *,
         format: str | None = None,
         max_shard_size: int | str | None = None,
+        safe_serialization: bool = True,
     ) -> None:
         """Writes a checkpoint that `narrows.load_model` reads. A failure leaves the folder's files as they were.
 
@@ -80,6 +81,7 @@ class QuantizedModel:
             save_directory: A checkpoint that is already there is replaced, and other files stay.
             format: "compressed-tensors" or "msmodelslim". None means the first, unless the model came from the second.
             max_shard_size: In bytes, or a string such as "500MB". None means 2 GB.
+            safe_serialization: Ignored, as it is by transformers: the files are always safetensors.
         """
         from narrows.nn._save import save_model
 

@@ -59,13 +59,9 @@ class _Quantizer:
         for layer, parameter, expert, part in self._placement.architecture.experts[experts]:
             whole = self._float(f"{experts}.{parameter}")
             shape = self._placement.architecture.shapes[f"{layer}.weight"]
-            weight = LazyTensor(shape, whole.dtype, partial(self._cut, whole, expert, part * shape[0], shape[0]))
+            weight = LazyTensor(shape, whole.dtype, partial(_cut, self._stacked, whole, expert, part, shape[0]))
             floats[parameter, expert, part] = f"{stored}{layer.removeprefix(experts)}.weight", weight
         return floats
-
-    def _cut(self, whole: LazyTensor, expert: int, first: int, rows: int) -> Tensor:
-        # safetensors would read all of a tensor for each slice of it.
-        return self._stacked.get(whole, whole.read)[expert, first : first + rows]
 
     def _float(self, slot: str) -> LazyTensor:
         entry = self._placement.slots[slot]
@@ -95,3 +91,8 @@ class _Quantizer:
             return recipe.quantize(layer_of(name), both).shard("column", 0, 2)
 
         self.entries[name] = LazyWeight(weight.shape, recipe.scheme, read)
+
+
+def _cut(latest: Latest[Tensor], whole: LazyTensor, expert: int, part: int, rows: int) -> Tensor:
+    """safetensors would read all of a tensor for each slice of it."""
+    return latest.get(whole, whole.read)[expert].split(rows)[part]
