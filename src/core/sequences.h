@@ -89,10 +89,15 @@ struct KeyBlocks {
 
   /// `key` is below the sequence's capacity.
   [[nodiscard]] NARROWS_INLINE KeyPlace locate(int64_t sequence, int64_t key) const {
+    if (block_table == nullptr) return locate(sequence, key, 0);
+    return locate(sequence, key, block_table[sequence * table_width + page_size.divide(static_cast<int>(key))]);
+  }
+
+  /// The same, given what the block table holds for the key's page, if there is a table.
+  [[nodiscard]] NARROWS_INLINE KeyPlace locate(int64_t sequence, int64_t key, int32_t listed_block) const {
     if (!paged) return {starts == nullptr ? sequence : 0, start(sequence) + key};
     const int page = page_size.divide(static_cast<int>(key));
-    const int64_t block =
-        block_table == nullptr ? page : clamped<int64_t>(block_table[sequence * table_width + page], 0, blocks - 1);
+    const int64_t block = block_table == nullptr ? page : clamped<int64_t>(listed_block, 0, blocks - 1);
     return {block, static_cast<int>(key) - page * page_size.value()};
   }
 };

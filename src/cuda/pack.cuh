@@ -45,6 +45,32 @@ __device__ __forceinline__ float2 unpack_e4m3_pair(uint16_t codes) {
   return unpack_pair<DType::kFloat16>(halves);
 }
 
+/// Unlike a shift, this costs nothing before an instruction that can read either half of a register.
+__device__ __forceinline__ ushort2 halves_of(uint32_t word) {
+  ushort2 halves;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves.x), "=h"(halves.y) : "r"(word));
+  return halves;
+}
+
+/// Arithmetic on both halves of a word, rounded once. Denormals are kept.
+__device__ __forceinline__ uint32_t multiply_bfloat16(uint32_t a, uint32_t b) {
+  uint32_t product;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+__device__ __forceinline__ uint32_t multiply_add_bfloat16(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t sum;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  return sum;
+}
+
+/// As __byte_perm, but a selector with 8 added gives the sign of its byte in all bits.
+__device__ __forceinline__ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+  return bytes;
+}
+
 /// Stores four 8 × 8 matrices of 16-bit elements. Lane 4r + q supplies the columns 2q and 2q + 1 of row r in each, and
 /// lane 8i + c gives the address that row c of matrix i goes to, or its column c if transposed.
 template <bool kTransposed>
@@ -58,6 +84,19 @@ __device__ __forceinline__ void store_matrices(uint32_t address, const uint32_t 
                  "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
                  : "memory");
   }
+}
+
+/// The same for two matrices, transposed. The addresses of the last 16 lanes are ignored.
+__device__ __forceinline__ void store_transposed(uint32_t address, const uint32_t (&matrices)[2]) {
+  asm volatile("stmatrix.sync.aligned.x2.trans.m8n8.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(matrices[0]),
+               "r"(matrices[1])
+               : "memory");
+}
+
+/// Transposes such a matrix within the registers of a warp.
+__device__ __forceinline__ uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 }  // namespace narrows::cuda

@@ -17,6 +17,12 @@ __device__ __forceinline__ void store_shared(uint32_t address, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
 }
 
+__device__ __forceinline__ void store_shared(uint32_t address, const uint4& words) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words.x), "r"(words.y), "r"(words.z),
+               "r"(words.w)
+               : "memory");
+}
+
 /// A predicated store, which the compiler cannot turn into a run-time index into its callers' registers.
 __device__ __forceinline__ void store_shared_if(bool condition, uint32_t address, const uint4& words) {
   asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.shared.v4.b32 [%0], {%1, %2, %3, %4};\n}" ::"r"(address),
@@ -48,6 +54,25 @@ __device__ __forceinline__ void arrive_named(int threads) {
   asm volatile("bar.arrive %0, %1;" ::"n"(kNumber), "r"(threads) : "memory");
 }
 
+/// The same two, for a number that is the same in all those threads.
+__device__ __forceinline__ void sync_named(uint32_t number, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+__device__ __forceinline__ void arrive_named(uint32_t number, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+/// As sync_named, and tells whether `condition` held in any of the threads.
+template <int kNumber>
+__device__ __forceinline__ bool any_named(bool condition, int threads) {
+  uint32_t any;
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\nbar.red.or.pred p, %2, %3, p;\nselp.u32 %0, 1, 0, p;\n}"
+               : "=r"(any)
+               : "r"(static_cast<int>(condition)), "n"(kNumber), "r"(threads)
+               : "memory");
+  return any != 0;
+}
+
 /// True in one lane of a converged warp.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;
@@ -69,6 +94,10 @@ struct Barrier {
 
   __device__ __forceinline__ void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  __device__ __forceinline__ void arrive(int arrivals) const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
   }
 
   /// For a barrier whose address came from address_in_block.

@@ -6,6 +6,7 @@
 #include "harness.h"
 #include "integers.h"
 #include "ops/sparse_mla/kernels.h"
+#include "ops/sparse_mla/sm90/launch.h"
 
 namespace narrows::test {
 namespace {
@@ -79,8 +80,9 @@ class SparseMla : public TargetTest {
     return wide;
   }
 
-  static void expect_as_reference(const SparseMlaArguments& call) {
-    const SparseMlaResult got = run(call);
+  static void expect_as_reference(const SparseMlaArguments& call) { expect_as_reference(call, run(call)); }
+
+  static void expect_as_reference(const SparseMlaArguments& call, const SparseMlaResult& got) {
     const SparseMlaResult want = results_for(call.q);
     sparse_mla_with({plan_masks, reference_sparse_mla}, context(), call, want);
     // The reference's own rounding, and that of the weights.
@@ -161,6 +163,71 @@ TEST_P(SparseMla, RefusesResultsThatDoNotFit) {
 }
 
 NARROWS_TEST_ON(SparseMla, all_targets());
+
+/// The Hopper kernels under divisions that the cost model may never pick.
+class HopperSparseMla : public SparseMla {
+ protected:
+  static void check_division(const SparseMlaArguments& call, int group_size, int splits) {
+    SCOPED_TRACE(testing::Message() << "groups of " << group_size << ", " << splits << " splits");
+    static std::pair<int, int> forced;
+    forced = {group_size, splits};
+    const auto attend = []([[maybe_unused]] const DeviceCall& on, [[maybe_unused]] const SparseMlaParams& params) {
+      // So few SMs give each block several jobs.
+      [[maybe_unused]] const cuda::DeviceFacts gpu{.sm_count = 2, .shared_bytes = on.gpu().shared_bytes};
+      if constexpr (kBuiltWithCuda)
+        mla_sm90::run(on, params, mla_sm90::divide(params, gpu, forced.first, forced.second));
+    };
+    const SparseMlaResult got = results_for(call.q);
+    sparse_mla_with({plan_masks, attend}, context(), call, got);
+    expect_as_reference(call, got);
+  }
+};
+
+TEST_P(HopperSparseMla, EveryDivisionMatchesTheReference) {
+  const auto* const plain = static_cast<const CacheFormat*>(nullptr);
+  for (const CacheFormat* format : {plain, find_cache_format("v32_fp8"), find_cache_format("v41_fp4")}) {
+    SparseMlaArguments call = paged_call(format, 67);
+    call.compressed_indices = upload(random_indices({kRows, 1100}, kSlots / 2));
+    for (const int group_size : mla_sm90::kGroupSizes) {
+      for (const int splits : {1, 3, 20}) check_division(call, group_size, splits);
+    }
+  }
+}
+
+NARROWS_TEST_ON(HopperSparseMla, gpu_targets());
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HopperSparseMla);
+
+constexpr cuda::DeviceFacts kH100 = {.sm_count = 132, .shared_bytes = 232448};
+
+mla_sm90::Division division_for(int64_t rows, int32_t heads, int32_t dims, bool batch_invariant = false) {
+  static const int32_t kIndex = 0;
+  SparseMlaParams params;
+  params.work = {.rows = rows, .heads = heads, .dims = dims, .batch_invariant = batch_invariant, .most_kv_terms = 2048};
+  params.kv.indices = &kIndex;
+  return mla_sm90::choose_division(params, kH100);
+}
+
+TEST(HopperDivision, CoversTheWorkAndFitsAnSm) {
+  for (const int64_t rows : {1, 7, 133, 4096}) {
+    for (int32_t heads = 1; heads <= kMlaMostHeads; ++heads) {
+      const mla_sm90::Division division = division_for(rows, heads, heads % 2 == 0 ? kMlaValueDims : kMlaMostDims);
+      EXPECT_EQ(division.groups.value(), ceil_div(heads, division.group_size));
+      EXPECT_EQ(division.jobs, rows * division.groups.value() * division.splits.value());
+      EXPECT_LE(division.shared.end(), kH100.shared_bytes);
+      EXPECT_GE(division.shared.stages, 2);
+    }
+  }
+}
+
+TEST(HopperDivision, SplitsOnlyFewRowsAndNeverInvariantOnes) {
+  EXPECT_GE(division_for(1, 16, kMlaMostDims).jobs, 32);
+  EXPECT_EQ(division_for(4096, 128, kMlaMostDims).splits.value(), 1);
+  for (const int64_t rows : {1, 16, 4096}) {
+    const mla_sm90::Division division = division_for(rows, 64, kMlaMostDims, true);
+    EXPECT_EQ(division.splits.value(), 1);
+    EXPECT_EQ(division.group_size, 64);
+  }
+}
 
 }  // namespace
 }  // namespace narrows::test

@@ -15,10 +15,11 @@ from narrows.bench._timer import cold_buffer, time_each
 class _Ceilings(NamedTuple):
     bytes_per_us: float
     int8_operations_per_us: float = math.inf
+    bfloat16_operations_per_us: float = math.inf
 
 
 # Measured, and so below the data sheet's.
-_KNOWN_CEILINGS = {"NVIDIA H100 80GB HBM3": _Ceilings(3.16e6, 1.56e9)}
+_KNOWN_CEILINGS = {"NVIDIA H100 80GB HBM3": _Ceilings(3.16e6, 1.56e9, 7.98e8)}
 
 
 def device_name(device: torch.device) -> str:
@@ -29,10 +30,13 @@ def device_name(device: torch.device) -> str:
     return f"{model[1].strip() if model else platform.machine()} (threads: {torch.get_num_threads()})"
 
 
-def floor_us(device: torch.device, nbytes: int, int8_operations: int = 0) -> float:
-    """The time to move `nbytes`, or to do the 8-bit arithmetic if that is longer and the device's rate is known."""
+def floor_us(device: torch.device, nbytes: int, int8_operations: int = 0, bfloat16_operations: int = 0) -> float:
+    """The time to move `nbytes`, or to do the arithmetic if that is longer and the device's rate is known."""
     ceilings = _ceilings(device)
-    return max(nbytes / ceilings.bytes_per_us, int8_operations / ceilings.int8_operations_per_us)
+    arithmetic = (
+        int8_operations / ceilings.int8_operations_per_us + bfloat16_operations / ceilings.bfloat16_operations_per_us
+    )
+    return max(nbytes / ceilings.bytes_per_us, arithmetic)
 
 
 @functools.cache

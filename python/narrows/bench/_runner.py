@@ -7,7 +7,17 @@ from typing import Protocol
 import torch
 from tqdm import tqdm
 
-from narrows.bench import _cache, _indexer, _linear, _mla_preprocess, _nz, _prepare_indices, _quantize, _sparse_mla_cpu
+from narrows.bench import (
+    _cache,
+    _indexer,
+    _linear,
+    _mla_preprocess,
+    _nz,
+    _prepare_indices,
+    _quantize,
+    _sparse_mla,
+    _sparse_mla_cpu,
+)
 from narrows.bench._machine import device_name
 from narrows.bench._report import print_report
 from narrows.bench._results import ResultsFile
@@ -29,6 +39,7 @@ _OPERATORS: tuple[_Operator, ...] = (
     _cache.ROWS,
     _indexer,
     _prepare_indices.ROWS,
+    _sparse_mla,
     _sparse_mla_cpu,
     _mla_preprocess,
 )

@@ -33,6 +33,14 @@ INDEXER_CANDIDATES = 2048
 # (heads, topk, slots, row counts) of sparse attention on the CPU
 SPARSE_MLA_CPU = (64, 640, 32768, (1, 256))
 
+# Sparse attention on a GPU. Prefill: (heads, dimensions, topk, rows) of DeepSeek V3.2, V4 Flash and V4 Pro.
+SPARSE_MLA_PREFILL = ((128, 576, 2048, 4096), (64, 512, 640, 4096), (128, 512, 1152, 4096))
+SPARSE_MLA_PREFILL_SLOTS = 32768
+# Decoding: (caches, heads), each at every (sequences, queries of each)
+SPARSE_MLA_DECODE = (("v32_fp8", 128), ("v32_fp8", 64), ("v4_fp8_split", 64), ("v41", 64), ("v32_fp8", 16), ("v41", 8))
+SPARSE_MLA_BATCHES = ((1, 1), (16, 1), (64, 1), (128, 2))
+SPARSE_MLA_DECODE_SLOTS = 2**21
+
 # DeepSeek V3's hidden size, query rank, latent rank, and the rotary and plain widths of a head
 MLA_SIZES = (7168, 1536, 512, 64, 128)
 MLA_HEADS = {"cuda": (128, 16), "cpu": (16,)}

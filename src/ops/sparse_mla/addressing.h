@@ -61,7 +61,10 @@ struct MlaSource : KeyBlocks {
 
   /// `entry` is visible.
   [[nodiscard]] NARROWS_INLINE EntryAddress address(int32_t sequence, int32_t entry) const {
-    const KeyPlace at = locate(sequence, entry);
+    return address(locate(sequence, entry));
+  }
+
+  [[nodiscard]] NARROWS_INLINE EntryAddress address(const KeyPlace& at) const {
     const uint8_t* block = data + at.block * block_stride;
     return {block + layout.data(at.place), block + layout.scales(at.place)};
   }

@@ -24,6 +24,8 @@ void plan_masks(const DeviceCall& call, const MlaWork& work, const MlaMasks& mas
 void reference_sparse_mla(const DeviceCall& call, const SparseMlaParams& params);
 void cpu_sparse_mla(const DeviceCall& call, const SparseMlaParams& params);
 
+void sm90_sparse_mla(const DeviceCall& call, const SparseMlaParams& params);
+
 void sparse_mla_with(const SparseMlaBackend& backend, const Context& context, const SparseMlaArguments& arguments,
                      const SparseMlaResult& result);
 

@@ -6,7 +6,10 @@ namespace narrows {
 namespace {
 
 SparseMlaBackend backend_for(Device device) {
-  return {plan_masks, device.is_cuda() ? reference_sparse_mla : cpu_sparse_mla};
+  if constexpr (kBuiltWithCuda) {
+    if (device.is_cuda()) return {plan_masks, sm90_sparse_mla};
+  }
+  return {plan_masks, cpu_sparse_mla};
 }
 
 int64_t count_query_rows(const Shape& q) { return replace_last(q, 2).product(); }

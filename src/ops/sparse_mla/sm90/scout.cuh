@@ -1,0 +1,186 @@
+// The scout: one warp that runs ahead of the others, and turns jobs into notes. Only it knows of masks and addressing.
+#pragma once
+
+#include "cuda/gather.cuh"
+#include "cuda/launch.cuh"
+#include "ops/sparse_mla/sm90/block.cuh"
+
+namespace narrows::mla_sm90 {
+
+inline constexpr int kTermsPerLane = kTileTerms / kWarpSize;
+
+/// A lane's share of a job's next tiles in one source. On a busy SM a load takes as long as a tile, so it fetches the
+/// indices of several at once, and then their page numbers.
+class TermQueue {
+ public:
+  static constexpr int kTiles = 6;
+
+  /// `step` leads from the first term of one of those tiles to that of the next.
+  __device__ __forceinline__ TermQueue(const MlaSource& source, int row, int sequence, const EntryRange& visible,
+                                       uint32_t first_term, uint32_t step) {
+    const uint32_t terms = source.terms(visible);
+    const int32_t* listed = source.indices + int64_t{row} * source.topk;
+#pragma unroll
+    for (int i = 0; i < kTerms; ++i) {
+      const uint32_t term = first_term + i / kTermsPerLane * step + i % kTermsPerLane * kWarpSize + lane_index();
+      entries_[i] = term < terms ? static_cast<int>(visible.first + term) : -1;
+      if (term < terms && source.indices != nullptr) entries_[i] = __ldg(listed + term);
+    }
+    if (source.block_table == nullptr) return;
+    const int32_t* table = source.block_table + sequence * source.table_width;
+#pragma unroll
+    for (int i = 0; i < kTerms; ++i) {
+      if (visible.contains(entries_[i])) pages_[i] = __ldg(table + source.page_size.divide(entries_[i]));
+    }
+  }
+
+  /// Neither is checked.
+  __device__ __forceinline__ int entry(int i) const { return entries_[i]; }
+  __device__ __forceinline__ int page(int i) const { return pages_[i]; }
+
+  __device__ __forceinline__ void pop_tile() {
+#pragma unroll
+    for (int i = kTermsPerLane; i < kTerms; ++i) {
+      entries_[i - kTermsPerLane] = entries_[i], pages_[i - kTermsPerLane] = pages_[i];
+    }
+  }
+
+ private:
+  static constexpr int kTerms = kTiles * kTermsPerLane;
+
+  int entries_[kTerms];
+  int pages_[kTerms] = {};
+};
+
+class Scout {
+ public:
+  __device__ __forceinline__ explicit Scout(const Arguments& arguments)
+      : arguments_(arguments), params_(arguments.params), division_(arguments.division) {}
+
+  __device__ __forceinline__ void run() {
+    for (uint32_t job = blockIdx.x; job < division_.jobs; job += division_.blocks) note_job(static_cast<int>(job));
+    claim_note().header.kind = {TileKind::kStop};
+    tile_.report(Phase::kNoted);
+  }
+
+ private:
+  __device__ __forceinline__ static int tiles_of(uint32_t terms) { return (terms + kTileTerms - 1) / kTileTerms; }
+
+  __device__ __forceinline__ void note_job(int number) {
+    const int part = division_.groups.divide(number);
+    const int first_head = (number - part * division_.groups.value()) * division_.group_size;
+    row_ = division_.splits.divide(part);
+    job_ = {row_ * params_.work.heads + first_head, min(params_.work.heads - first_head, division_.group_size),
+            first_head, part - row_ * division_.splits.value()};
+    prefetch_indices(params_.kv);
+    prefetch_indices(params_.compressed);
+    // No other warp touches global memory before its first note, so this one waits for all.
+    if (!params_.work.slot_mode) cuda::wait_for_previous_kernel();
+    const MlaRowView seen = params_.view(row_);
+    const int kv_tiles = tiles_of(params_.kv.terms(seen.kv));
+    const int tiles = kv_tiles + tiles_of(params_.compressed.terms(seen.compressed));
+    flags_ = TileKind::kFirst | (seen.is_padding() ? TileKind::kPaddingRow : 0);
+    cuda::wait_for_previous_kernel();
+    if (job_.split >= tiles && job_.split > 0) return mark_empty();
+    // An empty row gets one tile, of skipped terms.
+    const int next = note_source(params_.kv, seen.sequence, seen.kv, job_.split, tiles == 0 ? 1 : kv_tiles, tiles);
+    note_source(params_.compressed, seen.sequence, seen.compressed, next - kv_tiles, tiles - kv_tiles,
+                tiles - kv_tiles);
+  }
+
+  __device__ __forceinline__ void prefetch_indices(const MlaSource& source) const {
+#pragma unroll 1
+    for (int term = lane_index() * kWarpSize; term < source.topk; term += kWarpSize * kWarpSize) {
+      cuda::prefetch_line(source.indices + int64_t{row_} * source.topk + term);
+    }
+  }
+
+  __device__ __forceinline__ void mark_empty() const {
+    float* lse = arguments_.partials.lse + partial_line(arguments_, job_);
+#pragma unroll 1
+    for (int head = lane_index(); head < job_.heads; head += kWarpSize) lse[head] = -INFINITY;
+  }
+
+  /// Notes the job's tiles from `tile` up to `end`, and returns its next one. The row's tiles stop at `row_end`.
+  __device__ __forceinline__ int note_source(const MlaSource& source, int sequence, const EntryRange& visible, int tile,
+                                             int end, int row_end) {
+    const int splits = division_.splits.value();
+    while (tile < end) {
+      TermQueue queue(source, row_, sequence, visible, tile * kTileTerms, splits * kTileTerms);
+#pragma unroll 1
+      for (int i = 0; i < TermQueue::kTiles && tile < end; ++i, tile += splits) {
+        note_tile(source, sequence, visible, queue, tile + splits >= row_end);
+        queue.pop_tile();
+      }
+    }
+    return tile;
+  }
+
+  /// A tile with no valid term is left out, unless it has to end the job.
+  __device__ __forceinline__ void note_tile(const MlaSource& source, int sequence, const EntryRange& visible,
+                                            const TermQueue& queue, bool last) {
+    Note& note = claim_note();
+    uint64_t valid = 0;
+    EntryAddress addresses[kTermsPerLane];
+#pragma unroll
+    for (int i = 0; i < kTermsPerLane; ++i) {
+      const bool seen = visible.contains(queue.entry(i));
+      const EntryAddress address = source.address(source.locate(seen ? sequence : 0, queue.entry(i), queue.page(i)));
+      addresses[i] = seen ? address : EntryAddress{};
+      note.records[i * kWarpSize + lane_index()] = addresses[i].data;
+      note.scale_offsets[i * kWarpSize + lane_index()] = static_cast<int>(addresses[i].scales - addresses[i].data);
+      valid |= uint64_t{__ballot_sync(kAllLanes, seen)} << i * kWarpSize;
+    }
+    if (valid == 0 && !last) return;
+
+    const bool aligned =
+        (reinterpret_cast<uintptr_t>(source.data) | source.block_stride | source.layout.data_stride) % 16 == 0;
+    const uint32_t kind = static_cast<uint32_t>(source.encoding) | (aligned ? 0 : TileKind::kUnaligned);
+    const SharedLayout& shared = division_.shared;
+    const uint32_t stage = cuda::shared_address(shared_memory) + shared.first_stage + stage_.slot * shared.stage_bytes;
+    if (lane_index() == 0) {
+      note.header = {{kind | flags_ | (last ? TileKind::kLast : 0)}, stage, valid};
+      note.job = job_;
+    }
+    tile_.report(Phase::kNoted);
+    // The loaders do not fetch ahead from one encoding into another.
+    const bool needs_head_start = division_.prefetch_records || kind != previous_kind_;
+    if (needs_head_start && tile_.number > 0 && source.encoding != CacheEncoding::kPlain)
+      prefetch_records(source, addresses);
+    previous_kind_ = kind;
+    flags_ &= ~TileKind::kFirst;
+    ++tile_.number;
+    stage_.advance(shared.stages);
+  }
+
+  __device__ __forceinline__ Note& claim_note() const {
+    tile_.earlier(division_.lookahead).wait(Phase::kDone);
+    return tile_.note();
+  }
+
+  __device__ __forceinline__ static void prefetch_records(const MlaSource& source,
+                                                          const EntryAddress (&addresses)[kTermsPerLane]) {
+    constexpr int kLineBytes = 128;
+    const auto bytes = static_cast<int>(source.layout.data_stride);
+#pragma unroll
+    for (const EntryAddress& address : addresses) {
+      if (address.data == nullptr) continue;
+      const int first = -static_cast<int>(reinterpret_cast<uintptr_t>(address.data) % kLineBytes);
+#pragma unroll 1
+      for (int at = first; at < bytes; at += kLineBytes) cuda::prefetch_line(address.data + max(at, 0));
+      if (address.scales - address.data >= bytes) cuda::prefetch_line(address.scales);
+    }
+  }
+
+  const Arguments& arguments_;
+  const SparseMlaParams& params_;
+  const Division& division_;
+  Tile tile_;
+  cuda::RingPosition stage_;
+  int row_ = 0;
+  Job job_{};
+  uint32_t flags_ = 0;
+  uint32_t previous_kind_ = 0;
+};
+
+}  // namespace narrows::mla_sm90
