@@ -84,7 +84,7 @@ class SparseMla : public TargetTest {
 
   static void expect_as_reference(const SparseMlaArguments& call, const SparseMlaResult& got) {
     const SparseMlaResult want = results_for(call.q);
-    sparse_mla_with({plan_masks, reference_sparse_mla}, context(), call, want);
+    sparse_mla_with(reference_sparse_mla, context(), call, want);
     // The reference's own rounding, and that of the weights.
     EXPECT_TRUE(close_to(got.out, comparable(want.out), call.q.dtype == DType::kBFloat16 ? 0x1p-7F : 0x1p-10F));
     EXPECT_TRUE(close_to(comparable(got.lse), comparable(want.lse), 1e-5F));
@@ -178,7 +178,7 @@ class HopperSparseMla : public SparseMla {
         mla_sm90::run(on, params, mla_sm90::divide(params, gpu, forced.first, forced.second));
     };
     const SparseMlaResult got = results_for(call.q);
-    sparse_mla_with({plan_masks, attend}, context(), call, got);
+    sparse_mla_with(attend, context(), call, got);
     expect_as_reference(call, got);
   }
 };

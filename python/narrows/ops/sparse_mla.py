@@ -11,8 +11,7 @@ from narrows._native import integer, library, optional_name, real, traceable
 
 _VALUE_DIMS = 512
 # Tracing cannot call the library with a symbolic number of rows.
-_PLAN_BYTES: int = library.sparse_mla_plan_bytes(0)
-_PLAN_BYTES_PER_ROW: int = library.sparse_mla_plan_bytes(1) - _PLAN_BYTES
+_PLAN_BYTES_PER_ROW: int = library.sparse_mla_plan_bytes(1)
 _MASK = (
     "Tensor? seq_lens, Tensor? cu_seqlens_q, Tensor? q_lens, Tensor? compressed_seq_lens, "
     "int window_left, int window_right"
@@ -128,7 +127,7 @@ def sparse_mla(
 
 
 def _empty_plan(q: Tensor, *_: Any) -> Tensor:
-    return q.new_empty(math.prod(q.shape[:-2]) * _PLAN_BYTES_PER_ROW + _PLAN_BYTES, dtype=torch.uint8)
+    return q.new_empty(math.prod(q.shape[:-2]) * _PLAN_BYTES_PER_ROW, dtype=torch.uint8)
 
 
 @traceable(

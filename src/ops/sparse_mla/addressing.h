@@ -22,7 +22,7 @@ struct EntryRange {
   }
 };
 
-/// What a row may see, whatever the caches can hold. A plan starts with one of these for each row.
+/// What a row may see, whatever the caches can hold. A plan is one of these for each row.
 struct alignas(16) MlaRowMask {
   int32_t sequence = -1;  // -1 in a padding row.
   EntryRange kv;
@@ -78,7 +78,7 @@ struct MlaMasks {
   int64_t window_left = -1;  // Both are -1 to kMostKeys.
   int64_t window_right = 0;
   const int32_t* compressed_seq_lens = nullptr;  // Null means seq_lens.
-  int64_t compress_ratio = 0;                    // 0 without a compressed cache.
+  int64_t compress_ratio = 1;
   bool compressed_causal = true;
   MlaRowMask* masks = nullptr;
 
@@ -95,7 +95,6 @@ struct MlaMasks {
   }
 
   [[nodiscard]] NARROWS_INLINE int32_t compressed_end(const RowPlace& at, int64_t tokens) const {
-    if (compress_ratio == 0) return 0;
     const int64_t covered = compressed_seq_lens == nullptr ? tokens : compressed_seq_lens[at.sequence];
     return static_cast<int32_t>(keys_up_to(compressed_causal ? at.position(covered) : covered - 1, compress_ratio));
   }

@@ -15,7 +15,7 @@ inline constexpr int kMlaMostTopK = 8192;
 /// Of `q` and `out`, in bytes.
 inline constexpr int kMlaAlignment = 16;
 
-/// All that the division of the work may depend on, besides the masks. A plan and its calls agree on it.
+/// The size of a call, as far as the host knows it.
 struct MlaWork {
   int64_t rows = 0;       // At least 1.
   int64_t sequences = 0;  // 1 in slot mode.
@@ -27,8 +27,6 @@ struct MlaWork {
   /// 0 for an absent cache.
   int32_t most_kv_terms = 0;
   int32_t most_compressed_terms = 0;
-  bool kv_indexed = false;
-  bool compressed_indexed = false;
 };
 
 /// What a row sees, within the bounds of both caches. A padding row sees nothing.
@@ -50,9 +48,8 @@ struct SparseMlaParams {
   MlaSource kv;
   MlaSource compressed;
 
-  /// The plan, which may hold anything. Read the masks through `view`. Slot mode has none.
+  /// The plan, which may hold anything. Read it through `view`. Slot mode does not use it.
   const MlaRowMask* masks = nullptr;
-  const void* schedule = nullptr;
 
   uint16_t* out = nullptr;  // [rows, heads, kMlaValueDims]
   float* lse = nullptr;     // [rows, heads]
