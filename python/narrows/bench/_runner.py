@@ -16,7 +16,6 @@ from narrows.bench import (
     _prepare_indices,
     _quantize,
     _sparse_mla,
-    _sparse_mla_cpu,
 )
 from narrows.bench._machine import device_name
 from narrows.bench._report import print_report
@@ -40,7 +39,6 @@ _OPERATORS: tuple[_Operator, ...] = (
     _indexer,
     _prepare_indices.ROWS,
     _sparse_mla,
-    _sparse_mla_cpu,
     _mla_preprocess,
 )
 

@@ -1,4 +1,4 @@
-"""Rows of `sparse_mla` on a GPU, in slot mode: prefill from a bfloat16 cache, and decoding from quantized ones."""
+"""Rows of `sparse_mla` in slot mode: prefill from a bfloat16 cache, and decoding from quantized ones."""
 
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from narrows.bench import _shapes, _timer
 from narrows.bench._machine import floor_us
-from narrows.bench._row import Outcome, Row
+from narrows.bench._row import Outcome, Peer, Row
 from narrows.ops.cache import read_cache, write_cache
 from narrows.ops.sparse_mla import sparse_mla
 
@@ -19,6 +19,11 @@ _TOKEN_BYTES = {"v32_fp8": 656, "v4_fp8_split": 584, "v41_fp8": 528, "v41_fp4": 
 _ARGUMENTS = (("kv", "indices", "kv_format"), ("compressed_kv", "compressed_indices", "compressed_format"))
 _CHECKED_ROWS = 16
 _ERROR_LIMIT = 5e-3
+_CPU_FORMATS = (None, "v41_fp8", "v41_fp4")
+_AT_ONCE = Peer(
+    "torch_float32", "gather, matmul, softmax and matmul in eager torch, on a cache that is already float32"
+)
+_BY_ROW = Peer("torch_float32_by_row", "the same a row at a time, so that the gathered entries stay in the cache")
 
 
 class _Source(NamedTuple):
@@ -46,9 +51,19 @@ _MODELS = {
 }
 
 
+def _cpu_cases() -> dict[str, _Case]:
+    heads, topk, slots, row_counts = _shapes.SPARSE_MLA_CPU
+    cases = {}
+    for name in _CPU_FORMATS:
+        for rows in row_counts:
+            case = _Case(rows, heads, _VALUE_DIMS, slots, (_Source(name, topk),), sinks=False)
+            cases[f"sparse_mla/{name or 'bf16'}/H{heads}_D{_VALUE_DIMS}_top{topk}_Q{rows}"] = case
+    return cases
+
+
 def _cases(device: torch.device) -> dict[str, _Case]:
-    if device.type != "cuda":
-        return {}
+    if device.type == "cpu":
+        return _cpu_cases()
     cases = {}
     for heads, dims, topk, rows in _shapes.SPARSE_MLA_PREFILL:
         case = _Case(rows, heads, dims, _shapes.SPARSE_MLA_PREFILL_SLOTS, (_Source(None, topk),), sinks=True)
@@ -98,6 +113,11 @@ def _draw_call(case: _Case, caches: list[Tensor]) -> dict[str, Any]:
     return arguments
 
 
+def _run(arguments: dict[str, Any]) -> tuple[dict[str, Any], Tensor]:
+    """With its arguments, since on the CPU any call may be the last that is timed."""
+    return arguments, sparse_mla(**arguments).out
+
+
 def _error(arguments: dict[str, Any], out: Tensor) -> float:
     """Against float64, in some rows from the first to the last."""
     rows = torch.linspace(0, len(out) - 1, _CHECKED_ROWS, device=out.device).long()
@@ -111,6 +131,22 @@ def _error(arguments: dict[str, Any], out: Tensor) -> float:
     return float((out[rows] - want).norm() / want.norm())
 
 
+def _attend(q: Tensor, entries: Tensor, indices: Tensor) -> Tensor:
+    chosen = entries.index_select(0, indices.flatten()).view(*indices.shape, -1)
+    return (q @ chosen.mT).mul_(_VALUE_DIMS**-0.5).softmax(-1) @ chosen
+
+
+def _attend_by_row(q: Tensor, entries: Tensor, indices: Tensor) -> Tensor:
+    return torch.stack([_attend(query, entries, listed) for query, listed in zip(q, indices, strict=True)])
+
+
+def _cpu_peers(case: _Case, calls: list[dict[str, Any]]) -> dict[Peer, list[_timer.Call]]:
+    entries = read_cache(calls[0]["kv"], torch.arange(case.slots), format=calls[0]["kv_format"]).float()
+    operands = [(call["q"].float(), entries, call["indices"]) for call in calls]
+    formulas = {_AT_ONCE: _attend} | ({_BY_ROW: _attend_by_row} if case.rows > 1 else {})
+    return {peer: [partial(formula, *each) for each in operands] for peer, formula in formulas.items()}
+
+
 def _measure(row_id: str, case: _Case, device: torch.device) -> Row:
     caches = [_make_cache(case, source.format, device) for source in case.sources]
     nbytes = 2 * case.rows * case.heads * (case.dims + _VALUE_DIMS) + sum(
@@ -118,7 +154,11 @@ def _measure(row_id: str, case: _Case, device: torch.device) -> Row:
         for source, cache in zip(case.sources, caches, strict=True)
     )
     calls = _timer.cold_copies(partial(_draw_call, case, caches), nbytes)
-    timing = _timer.time_each({"": [partial(sparse_mla, **call) for call in calls]}, device, evict=True)[""]
+    peers = _cpu_peers(case, calls) if device.type == "cpu" else {}
+    ours: dict[Peer | None, list[_timer.Call]] = {None: [partial(_run, call) for call in calls]}
+    timings = _timer.time_each(ours | peers, device, evict=True)
     flops = 2 * case.rows * case.heads * sum(source.terms for source in case.sources) * (case.dims + _VALUE_DIMS)
-    outcome = Outcome.checked(timing.us, _error(calls[-1], timing.output.out), _ERROR_LIMIT)
-    return Row(row_id, outcome, {}, floor_us(device, nbytes, bfloat16_operations=flops))
+    outcome = Outcome.checked(timings[None].us, _error(*timings[None].output), _ERROR_LIMIT)
+    return Row(
+        row_id, outcome, {peer: timings[peer].us for peer in peers}, floor_us(device, nbytes, bfloat16_operations=flops)
+    )
