@@ -159,4 +159,6 @@ def _measure(row_id: str, case: _Case, device: torch.device) -> Row:
     timings = _timer.time_each(ours | peers, device, evict=True)
     flops = 2 * case.rows * case.heads * sum(source.terms for source in case.sources) * (case.dims + _VALUE_DIMS)
     outcome = Outcome.checked(timings[None].us, _error(*timings[None].output), _ERROR_LIMIT)
+    # The CPU is bound by its arithmetic, for which there is no measured ceiling.
+    floor = None if device.type == "cpu" else floor_us(device, nbytes, bfloat16_operations=flops)
     return Row(row_id, outcome, {peer: timings[peer].us for peer in peers}, floor)
