@@ -42,7 +42,9 @@ struct Slots {
     return wide ? static_cast<const int64_t*>(numbers)[index] : static_cast<const int32_t*>(numbers)[index];
   }
 
-  [[nodiscard]] NARROWS_INLINE bool holds(int64_t slot) const { return slot >= 0 && slot < capacity; }
+  [[nodiscard]] NARROWS_INLINE bool holds(int64_t slot) const {
+    return static_cast<uint64_t>(slot) < static_cast<uint64_t>(capacity);
+  }
 
   [[nodiscard]] NARROWS_INLINE RowSite locate(int64_t slot) const {
     const int64_t page = slot <= INT32_MAX ? page_size.divide(static_cast<int>(slot)) : slot / page_size.value();

@@ -187,10 +187,23 @@ def test_one_pass_equals_separate_steps(device, name, interleaved):
     assert_same(got, want)
 
 
+def test_fp4_codes_of_every_bfloat16_under_every_scale(device):
+    peaks = 6 * torch.arange(1, 127, dtype=torch.uint8, device=device).view(FP8).float()[:, None, None]
+    sizes = torch.arange(0x3900, 0x3900 + 224 * 15, dtype=torch.int16, device=device).view(torch.bfloat16).view(224, 15)
+    values = torch.minimum(sizes, peaks) * (torch.randint(2, (126, 224, 15), device=device) * 2 - 1)
+    x = torch.cat([values, peaks.expand(-1, 224, 1)], 2).view(-1, 512).bfloat16()
+    got, want = torch.zeros(2, 1, len(x), 288, dtype=torch.uint8, device=device)
+    slots = torch.arange(len(x), device=device)
+    narrows.write_cache(x, got, slots, format="v41_fp4")
+    model.write_tokens(want, x, slots, "v41_fp4")
+    assert_same(got, want)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", ATTENTION_FORMATS)
-def test_a_value_that_is_not_finite_spoils_its_group_alone(device, name):
+def test_a_value_that_is_not_finite_spoils_its_group_alone(device, name, dtype):
     dims, _, group, width = ATTENTION_FORMATS[name]
-    x, slots = torch.full((2, dims), 3.0, device=device), torch.arange(2, device=device)
+    x, slots = torch.full((2, dims), 3.0, dtype=dtype, device=device), torch.arange(2, device=device)
     x[0, group], x[1, group + 1] = math.nan, -math.inf
     cache = torch.zeros(1, 2, width, dtype=torch.uint8, device=device)
     narrows.write_cache(x, cache, slots, format=name)

@@ -1,6 +1,8 @@
 // The sixteen neighbouring columns of a row that one GPU thread holds.
 #pragma once
 
+#include <cuda_fp16.h>
+
 #include "cuda/encode.cuh"
 #include "device/rows/job.h"
 
@@ -150,8 +152,12 @@ class PendingSlot {
  public:
   PendingSlot() = default;
 
+  static __device__ __forceinline__ const int32_t* address(const Slots& slots, int index) {
+    return static_cast<const int32_t*>(slots.numbers) + (index << slots.wide);
+  }
+
   __device__ __forceinline__ PendingSlot(const Slots& slots, int index) {
-    const int32_t* words = static_cast<const int32_t*>(slots.numbers) + (index << slots.wide);
+    const int32_t* words = address(slots, index);
     asm volatile("ld.global.b32 %0, [%1];" : "=r"(low_) : "l"(words));
     asm volatile("ld.global.b32 %0, [%1];" : "=r"(high_) : "l"(words + slots.wide));
   }
@@ -201,6 +207,38 @@ template <CodeType kCode, bool kDynamic = true>
 __device__ __forceinline__ void store_codes(uint8_t* to, const Piece& quotients) {
   store_words(to, PieceCodes<kCode>{cuda::encode_vector<kCode, kDynamic>(quotients.at),
                                     cuda::encode_vector<kCode, kDynamic>(quotients.at + cuda::kVector)});
+}
+
+/// The code of cache_scale for CacheEncoding::kV41Fp4, whose groups are so small that its instructions would count.
+__device__ __forceinline__ uint32_t e4m3_scale(uint32_t largest_bits) {
+  const float ratio = cuda::Divider(code_limit(CodeType::kMxFp4)).quick(bits_float(largest_bits));
+  return cuda::pack_e4m3_pair(larger(ratio, 0x1p-9F), 0);
+}
+
+/// The E2M1 codes of bfloat16 values under an E4M3 scale that is not NaN, two at a time.
+///
+/// Such a quotient is either halfway between two codes or at least 2^-8 of itself away from there, so float16 keeps its
+/// code. As a function of the magnitude, the code is the least of four straight lines, rounded.
+__device__ __forceinline__ PieceCodes<CodeType::kMxFp4> encode_short_e2m1(const Piece& piece, float scale) {
+  const auto both = [](float value) { return __float2half2_rn(value); };
+  constexpr float kUnitLastPlace = 1024;
+  const float reciprocal = __fdividef(1, scale);
+  uint32_t pairs[RowJob::kPiece / 2];
+#pragma unroll
+  for (int i = 0; i < RowJob::kPiece / 2; ++i) {
+    const __half2 quotients = __floats2half2_rn(piece.at[2 * i] * reciprocal, piece.at[2 * i + 1] * reciprocal);
+    const auto line = [&](float slope, float offset) {
+      return __hfma2(__habs2(quotients), both(slope), both(kUnitLastPlace + offset));
+    };
+    const __half2 least = __hmin2(__hmin2(line(2, 0), line(1, 2)), __hmin2(line(0.5F, 4), both(kUnitLastPlace + 7)));
+    const uint32_t codes = bits_as<uint32_t>(least) | (bits_as<uint32_t>(quotients) >> 12 & 0x00080008U);
+    pairs[i] = (codes - 0x64006400U) * 0x01001000U;  // Drops the 1024s, and joins the two codes in the top byte.
+  }
+  const auto tops = [&](int first) {
+    return __byte_perm(__byte_perm(pairs[first], pairs[first + 1], 0x73),
+                       __byte_perm(pairs[first + 2], pairs[first + 3], 0x73), 0x5410);
+  };
+  return {tops(0), tops(4)};
 }
 
 /// Leaves quotients that have the codes of the correctly rounded ones, or zeros if the scale is not finite.

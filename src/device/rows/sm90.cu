@@ -7,6 +7,9 @@ namespace narrows {
 namespace sm90 {
 namespace {
 
+/// About what the registers of an SM allow.
+constexpr int kResidentThreads = 1280;
+
 struct AnyJob {
   template <class Fact>
   static NARROWS_INLINE void state(RowJob&, Fact) {}
@@ -76,9 +79,24 @@ struct AttentionCacheJob {
   }
 };
 
+/// As DeepSeek's models call it.
+template <class Known>
+struct UsualJob {
+  template <class Fact>
+  static NARROWS_INLINE void state(RowJob& job, Fact fact) {
+    Known::state(job, fact);
+    fact(job.norm.weight.dtype, DType::kBFloat16);
+    fact(job.rotation.pairing, Pairing::kAdjacent);
+  }
+};
+
+template <class Known>
+constexpr int kRegisters = std::is_same_v<Known, AnyJob> ? 80 : 64;
+template <class Known>
+constexpr int kRegisters<UsualJob<Known>> = 48;
+
 template <DType kType, class Known>
-__global__ void __maxnreg__((std::is_same_v<Known, AnyJob> ? 80 : 64))
-    rows_kernel(const __grid_constant__ RowWork work) {
+__global__ void __maxnreg__(kRegisters<Known>) rows_kernel(const __grid_constant__ RowWork work) {
   cuda::release_next_kernel();
   run_row_block<kType, Known>(work, blockIdx.x);
 }
@@ -97,10 +115,13 @@ RowKernel bfloat16_kernel(RowJob& job) {
 RowKernel choose_kernel(RowJob job) {
   if (job.input.dtype == DType::kFloat32) return rows_kernel<DType::kFloat32, AnyJob>;
   if (job.input.dtype == DType::kFloat16) return rows_kernel<DType::kFloat16, AnyJob>;
-  return bfloat16_kernel<RopeJob<Pairing::kAdjacent>, RopeJob<Pairing::kHalves>, IndexKeyJob,
-                         AttentionCacheJob<CacheEncoding::kV32Fp8>, AttentionCacheJob<CacheEncoding::kV4Fp8>,
-                         AttentionCacheJob<CacheEncoding::kV41Fp8>, AttentionCacheJob<CacheEncoding::kV41Fp4>,
-                         CacheJob<512, 0>, CacheJob<576, 0>, AnyJob>(job);
+  using V32 = AttentionCacheJob<CacheEncoding::kV32Fp8>;
+  using V4 = AttentionCacheJob<CacheEncoding::kV4Fp8>;
+  using V41 = AttentionCacheJob<CacheEncoding::kV41Fp8>;
+  using Fp4 = AttentionCacheJob<CacheEncoding::kV41Fp4>;
+  return bfloat16_kernel<RopeJob<Pairing::kAdjacent>, RopeJob<Pairing::kHalves>, UsualJob<IndexKeyJob>, IndexKeyJob,
+                         UsualJob<V32>, V32, UsualJob<V4>, V4, UsualJob<V41>, V41, UsualJob<Fp4>, Fp4, CacheJob<512, 0>,
+                         CacheJob<576, 0>, AnyJob>(job);
 }
 
 }  // namespace
@@ -111,6 +132,7 @@ void run_rows_sm90(const DeviceCall& call, const RowJob& job) {
   const sm90::RowWork work = sm90::RowWork::plan(job, threads);
   cuda::LaunchShape shape{work.blocks, threads};
   shape.mostly_shared = shape.blocks <= 4 * call.gpu().sm_count;
+  shape.blocks_per_sm = sm90::kResidentThreads / threads;
   cuda::launch(sm90::choose_kernel(job), shape, call.stream(), work);
 }
 

@@ -17,6 +17,8 @@
 namespace narrows::sm90 {
 
 inline constexpr int kOctet = 8;
+/// About as many blocks as a GPU runs at once.
+inline constexpr int kEarlyBlocks = 1024;
 inline constexpr int kMaxRowThreads = RowJob::kMaxColumns / RowJob::kPiece;
 
 /// Whole octets.
@@ -65,19 +67,13 @@ class RowThread {
     input_ = static_cast<const uint8_t*>(job.row(token_, head_).data);
   }
 
-  __device__ __forceinline__ void run() {
+  /// A block is `early` if it may start before the previous kernel has finished.
+  __device__ __forceinline__ void run(bool early) {
     const int turned = column_ - static_cast<int>(job_.columns - job_.rotation.width);
     const bool turns = job_.rotation.width > 0 && active_ && turned >= 0;
     const bool has_norm = job_.norm.weight.data != nullptr;
     const bool has_slots = job_.slots.numbers != nullptr;
-    if (turns) {
-      prefetch_to_l2(job_.rotation.cos.from(entry(turned)).data);
-      prefetch_to_l2(job_.rotation.sin.from(entry(turned)).data);
-    }
-    if (has_norm && active_ && number_ == 0) {
-      prefetch_to_l2(job_.norm.weight.from(column_).data);
-      if (job_.norm.bias.data != nullptr) prefetch_to_l2(job_.norm.bias.from(column_).data);
-    }
+    if (early) prefetch(turns, turned);
     cuda::wait_for_previous_kernel();
 
     const PendingPiece input({input_ + column_ * kBytes, kType});
@@ -85,6 +81,7 @@ class RowThread {
     PendingSlot slot;
     if (has_norm) weight = PendingPiece(job_.norm.weight.from(column_));
     if (has_slots) slot = PendingSlot(job_.slots, token_);
+    if (turns && !early) prefetch_angles(turned);
     Piece piece = input.widen(kType);
     if (has_norm) normalize(piece, weight);
     if (turns) rotate(piece, turned);
@@ -96,6 +93,20 @@ class RowThread {
   static constexpr int kBytes = cuda::FloatVector<kType>::kBytes;
 
   __device__ __forceinline__ int row_in_block() const { return threadIdx.x / kOctet & ((1 << row_shift_) - 1); }
+
+  /// What the previous kernel has probably not written. Later, it might queue behind a product's weights.
+  __device__ __forceinline__ void prefetch(bool turns, int turned) const {
+    if (turns) prefetch_angles(turned);
+    if (job_.slots.numbers != nullptr) prefetch_to_l2(PendingSlot::address(job_.slots, token_));
+    if (job_.norm.weight.data == nullptr || number_ > 0) return;
+    prefetch_to_l2(job_.norm.weight.from(column_).data);
+    if (job_.norm.bias.data != nullptr) prefetch_to_l2(job_.norm.bias.from(column_).data);
+  }
+
+  __device__ __forceinline__ void prefetch_angles(int turned) const {
+    prefetch_to_l2(job_.rotation.cos.from(entry(turned)).data);
+    prefetch_to_l2(job_.rotation.sin.from(entry(turned)).data);
+  }
 
   /// Combines a value of each thread in aligned runs of `lanes`.
   template <class Value, class Combine>
@@ -205,7 +216,12 @@ class RowThread {
       const float scale =
           format.given == nullptr ? derive_scale(coded ? piece.largest() : 0, coded, place) : format.given[0];
       const float zero_point = format.given == nullptr ? 0 : format.given[1];
-      if (coded) encode_piece(format.codes.at(place) + format.code_offset(column_), piece, scale, zero_point, format);
+      uint8_t* codes = format.codes.at(place) + format.code_offset(column_);
+      if (kType == DType::kBFloat16 && job_.norm.rounds && format.cache == CacheEncoding::kV41Fp4) {
+        if (coded) store_words(codes, is_nan(scale) ? PieceCodes<CodeType::kMxFp4>{} : encode_short_e2m1(piece, scale));
+      } else if (coded) {
+        encode_piece(codes, piece, scale, zero_point, format);
+      }
     }
     if (active_ && !coded) piece.store(format.floats.at(place) + format.float_offset(column_), format.float_dtype);
   }
@@ -216,9 +232,16 @@ class RowThread {
     const int size = static_cast<int>(format.group_size);
     const bool one_group = size >= static_cast<int>(format.coded);
     largest = one_group ? across_row(largest, larger_of) : across_lanes(largest, size / RowJob::kPiece, larger_of);
-    const float scale = format.derive_scale(largest);
+    const bool is_e4m3 = format.cache == CacheEncoding::kV41Fp4;
+    const uint32_t code = e4m3_scale(largest);
+    const float scale = is_e4m3 ? cuda::unpack_e4m3_pair(code).x : format.derive_scale(largest);
     if (coded && (one_group ? column_ : column_ & (size - 1)) == 0) {
-      format.write_scale(place, column_ >> (__ffs(size) - 1), scale);
+      const int group = column_ >> (__ffs(size) - 1);
+      if (is_e4m3) {
+        format.scales.at(place)[group] = code;
+      } else {
+        format.write_scale(place, group, scale);
+      }
     }
     return scale;
   }
@@ -264,7 +287,7 @@ __device__ __forceinline__ void run_row_block(const RowWork& work, int block) {
   RowJob job = work.job;
   job.input.dtype = kType;
   Known::state(job, AssumeFact());
-  RowThread<kType>(work, job, block).run();
+  RowThread<kType>(work, job, block).run(block < kEarlyBlocks);
 }
 
 }  // namespace narrows::sm90

@@ -92,7 +92,7 @@ void write_cache(const Context& context, const WriteCacheArguments& arguments, c
   const Tensor weight = arguments.norm_weight ? call.contiguous(*arguments.norm_weight) : Tensor();
   std::optional<RopeAngles> tables = arguments.angles;
   RowJob job = rows_of(input);
-  job.norm.weight = {weight.data, weight.dtype};
+  job.norm.weight = {weight.data, arguments.norm_weight ? weight.dtype : x.dtype};
   job.norm.eps = static_cast<float>(arguments.eps);
   if (tables) job.rotation = rotation_of(call, *tables);
   job.format = format;
