@@ -16,6 +16,8 @@ enum class GemmKind {
   kInt4FloatGroups,
   kFp8,
   kFp8Block,
+  /// bfloat16 or float16, which only kSm90Gemm multiplies.
+  kHalves,
 };
 
 struct GemmParams {
@@ -46,7 +48,13 @@ struct GemmParams {
   void* out = nullptr;  // Contiguous [m, n].
   DType out_dtype = DType::kFloat32;
 
+  /// Whether a and b hold floats of the 16-bit out_dtype instead of codes. Then k counts their bytes.
+  bool has_halves = false;
+  /// A hint that only short kernels lie between this product and the ones before and after it.
+  bool is_chained = false;
+
   [[nodiscard]] NARROWS_INLINE GemmKind kind() const {
+    if (has_halves) return GemmKind::kHalves;
     if (b.type == CodeType::kFp8) return b.block_scaled ? GemmKind::kFp8Block : GemmKind::kFp8;
     if (b.type == CodeType::kInt8) return GemmKind::kInt8;
     return b.group_scales == GroupScales::kFloat ? GemmKind::kInt4FloatGroups : GemmKind::kInt4;

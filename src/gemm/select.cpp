@@ -28,7 +28,8 @@ GemmBackend wanted_gemm_backend(const Context& context) {
 GemmBackend parse_gemm_backend(std::string_view name) { return parse_backend("the GEMM back end", name); }
 
 std::string_view gemm_kind_name(GemmKind kind) {
-  constexpr std::array<std::string_view, 5> kNames = {"int8", "int4", "int4_float_groups", "fp8", "fp8_block"};
+  constexpr std::array<std::string_view, 6> kNames = {"int8", "int4",      "int4_float_groups",
+                                                      "fp8",  "fp8_block", "halves"};
   return kNames.at(static_cast<size_t>(kind));
 }
 

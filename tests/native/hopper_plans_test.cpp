@@ -12,8 +12,8 @@ namespace narrows::sm90 {
 namespace {
 
 constexpr cuda::DeviceFacts kH100 = {.sm_count = 132, .shared_bytes = 232448};
-constexpr std::array kKinds = {GemmKind::kInt8, GemmKind::kInt4, GemmKind::kInt4FloatGroups, GemmKind::kFp8,
-                               GemmKind::kFp8Block};
+constexpr std::array kKinds = {GemmKind::kInt8, GemmKind::kInt4,     GemmKind::kInt4FloatGroups,
+                               GemmKind::kFp8,  GemmKind::kFp8Block, GemmKind::kHalves};
 
 GemmParams product(GemmKind kind, int64_t m, int64_t n, int64_t k) {
   GemmParams params;
@@ -21,7 +21,9 @@ GemmParams product(GemmKind kind, int64_t m, int64_t n, int64_t k) {
   params.n = n;
   params.k = k;
   params.out_dtype = DType::kBFloat16;
-  if (kind == GemmKind::kFp8 || kind == GemmKind::kFp8Block) {
+  if (kind == GemmKind::kHalves) {
+    params.has_halves = true;
+  } else if (kind == GemmKind::kFp8 || kind == GemmKind::kFp8Block) {
     params.b.type = CodeType::kFp8;
     params.b.block_scaled = kind == GemmKind::kFp8Block;
     params.b.scale_row_shift = params.b.block_scaled ? 7 : 0;
@@ -70,6 +72,7 @@ TEST(HopperPlans, EveryProductGetsASoundPlan) {
   for (int draw = 0; draw < 2000; ++draw) {
     const int64_t rows = draw_size(random, 13) * (draw % 2 == 0 ? 8 : 1);
     GemmParams params = product(kKinds.at(draw % kKinds.size()), draw_size(random, 14), rows, draw_size(random, 16));
+    params.is_chained = draw % 5 == 0;
     if (draw % 7 == 0) params.out_dtype = DType::kFloat32;
     // The PCIe card and a slice of a partitioned GPU have fewer SMs.
     expect_sound_plan(params, {std::array{132, 114, 16}.at(draw % 3), kH100.shared_bytes});

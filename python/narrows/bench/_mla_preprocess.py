@@ -116,8 +116,8 @@ def measure(wanted: Collection[str], device: torch.device) -> Iterator[Row]:
 
 
 def _measure(layers: list[_Layer], packed: list[MlaWeights], count: int, device: torch.device) -> Row:
-    inputs = [_Tokens.random(count, device) for _ in layers]
-    theirs = [tokens._replace(cache=tokens.cache.clone()) for tokens in inputs]
+    tokens = _Tokens.random(count, device)
+    inputs, theirs = ([tokens._replace(cache=tokens.cache.clone()) for _ in layers] for _ in range(2))
     calls: dict[Peer | None, list[_timer.Call]] = {
         None: [partial(_ours, *pair) for pair in zip(packed, inputs, strict=True)],
         _EAGER: [partial(_formula, *pair) for pair in zip(layers, theirs, strict=True)],
@@ -126,7 +126,7 @@ def _measure(layers: list[_Layer], packed: list[MlaWeights], count: int, device:
     got, want = calls[None][-1](), calls[_EAGER][-1]()
     errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in zip(got, want, strict=True)]
     layer = layers[0]
-    nbytes = sum(part.nbytes for part in (*layer, inputs[0].hidden, *want[:2]))
+    nbytes = sum(part.nbytes for part in (*layer, tokens.hidden, *want[:2]))
     # A bfloat16 product takes as long as two in 8 bits.
     operations = 2 * count * (layer.down.numel() + layer.up.numel() + 2 * layer.keys.numel())
     return Row(

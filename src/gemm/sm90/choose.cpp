@@ -17,7 +17,7 @@ double slice_time(const Plan& plan, const cuda::DeviceFacts& gpu) {
   const double share_of_square = static_cast<double>(variant.width) / kLeftLines;
 
   double multiplying = 0.292 * share_of_square;
-  if (variant.kind != GemmKind::kInt8 && variant.kind != GemmKind::kInt4) multiplying += 0.122;
+  if (!variant.has_one_sum()) multiplying += 0.122;
   if (variant.kind == GemmKind::kFp8Block && !variant.tokens_left) multiplying += 0.139 * share_of_square;
   const double widening = variant.has_four_bit_weights() ? 0.18 + 0.48 * multiplying : 0;
   const double receiving = plan.shared.stage_bytes / 86e3;
@@ -46,10 +46,17 @@ bool runs_at_once(const Plan& plan, const cuda::DeviceFacts& gpu, const Choice& 
   return choice.split == 1 || int64_t{plan.tiles.clusters} * choice.split <= int64_t{usable} * choice.blocks_per_sm;
 }
 
+/// In a chain the first stages fill while earlier kernels run, so a short K gains nothing from more blocks.
+bool suits_a_chain(const Plan& plan, const Choice& choice) {
+  return choice.blocks_per_sm == 1 && (plan.tiles.token_groups == 1 || choice.width >= 64) &&
+         (choice.split == 1 || plan.tiles.slices > 16);
+}
+
 /// Settles what the model does not weigh.
 Choice complete(Choice choice, const GemmParams& params, const cuda::DeviceFacts& gpu, const Plan& plan) {
   const bool one_round = plan.tiles.rounds() == 1;
-  choice.release_late = one_round && choice.width <= 128 && params.m > 16 && params.m <= 512;
+  // In a chain, blocks that start early would pile up on the few SMs that this product leaves free.
+  choice.release_late = one_round && choice.width <= 128 && params.m <= 512 && (params.m > 16 || params.is_chained);
   // Pairs spare L2 and power where the shared operand is wide. They must not cost a round, or idle for a missing half.
   const bool worth_pairing = choice.tokens_left ? plan.tiles.token_groups % 2 == 0 || plan.tiles.token_groups >= 16
                                                 : !one_round && params.m >= 1024;
@@ -69,6 +76,7 @@ Choice choose(const GemmParams& params, const cuda::DeviceFacts& gpu) {
     for (;; ++choice.split) {
       const std::optional<Plan> plan = make_plan(params, gpu, choice);
       if (!plan || !runs_at_once(*plan, gpu, choice)) return;
+      if (params.is_chained && !suits_a_chain(*plan, choice)) return;
       const double time = expected_time(params, gpu, *plan);
       if (time < best_time) {
         best_time = time;

@@ -9,23 +9,7 @@ requires(kVariant.kind == GemmKind::kInt8) struct Multiplier<kVariant> {
 
   static __device__ __forceinline__ void add_slices(const Block<kVariant>&, StageReader<kVariant>& reader,
                                                     const Tile& tile, Sum (&sums)[kVariant.width / 2]) {
-    int previous = 0;
-    cuda::pin(sums);
-    for (int slice = tile.first_slice; slice < tile.last_slice; ++slice) {
-      const int stage = reader.acquire();
-      cuda::begin_mma_batch();
-#pragma unroll
-      for (int step = 0; step < kStepsPerSlice; ++step) {
-        cuda::mma(sums, reader.left(stage), reader.right(stage), step, true);
-      }
-      cuda::end_mma_batch();
-      cuda::wait_for_mma<1>();
-      if (slice > tile.first_slice) reader.release(previous);
-      previous = stage;
-    }
-    cuda::wait_for_mma<0>();
-    cuda::pin(sums);
-    reader.release(previous);
+    add_to_one_sum(reader, tile, sums, [&](auto... operands) { cuda::mma(sums, operands...); });
   }
 };
 

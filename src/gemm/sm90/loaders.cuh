@@ -103,6 +103,31 @@ __device__ __forceinline__ void load_four_bit_tile(const Block<kVariant>& block,
   }
 }
 
+/// Filling every ring at once would queue microseconds of reads in front of those of the short kernel that the product
+/// waits for. So after each few stages a block reads a word, which takes as long as the queue is.
+class Pacer {
+ public:
+  __device__ explicit Pacer(const Plan& plan)
+      : step_(plan.paced_stages), next_(step_), end_(step_ == 0 ? 0 : plan.shared.stages) {}
+
+  /// Before each stage, whose first byte is at `codes`.
+  __device__ __forceinline__ void wait(const uint8_t* codes) {
+    if (count_ >= end_ || count_++ < next_) return;
+    uint32_t word;
+    asm volatile("ld.global.L1::no_allocate.u8 %0, [%1];" : "=r"(word) : "l"(codes));
+    next_ += step_;
+    // Never true, but the next copy must wait to find that out.
+    asm volatile("{\n.reg .pred p;\nsetp.eq.u32 p, %0, %1;\n@p nanosleep.u32 0;\n}" ::"r"(word), "r"(next_ + 256)
+                 : "memory");
+  }
+
+ private:
+  int step_;
+  int next_;
+  int end_;
+  int count_ = 0;
+};
+
 template <Variant kVariant>
 __device__ void load_weights(const Block<kVariant>& block) {
   // Packed weights never change, so the first ones stream in while the previous kernels are still running.
@@ -110,12 +135,16 @@ __device__ void load_weights(const Block<kVariant>& block) {
   const cuda::Reuse reuse = block.tiles().token_groups == 1 ? cuda::Reuse::kNone : cuda::Reuse::kLikely;
   const BoxLoader<kVariant, kVariant.tokens_left> loader(block, block.arguments.weights, reuse);
   StageWriter writer(block, block.weights(0));
+  Pacer pacer(block.arguments.plan);
   block.for_each_tile([&](const Tile& tile) {
     if constexpr (kVariant.has_four_bit_weights()) {
       load_four_bit_tile(block, writer, tile, reuse);
     } else {
 #pragma unroll 1
       for (int slice = tile.first_slice; slice < tile.last_slice; ++slice) {
+        pacer.wait(block.params().b.codes +
+                   smaller<int64_t>(tile.row, block.params().n - 1) * block.params().b.row_bytes +
+                   slice * kSliceColumns);
         loader.load(writer.claim(Block<kVariant>::kWeightBytes), tile.row, slice);
       }
     }

@@ -14,6 +14,8 @@ constexpr int kMaxClusterSize = 8;
 constexpr int kReservedBytes = 1024;
 /// Left over beside two blocks, for a block of the kernel that quantizes their input.
 constexpr int kNeighbourBytes = 2048;
+/// As many bytes in flight as keep the memory busy.
+constexpr int64_t kPacedBytes = 4 << 20;
 
 int count(int64_t size, int64_t step) { return static_cast<int>(ceil_div(size, step)); }
 
@@ -100,6 +102,10 @@ std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceFacts&
   plan.tiles = cut(params, gpu, variant, choice);
   plan.shared = arrange(params, choice, plan.tiles, budget);
   plan.release_late = choice.release_late;
+  if (params.is_chained) {
+    const int64_t blocks = int64_t{plan.tiles.clusters} * plan.tiles.cluster_size();
+    plan.paced_stages = count(kPacedBytes, blocks * variant.rows() * kSliceColumns);
+  }
   // A consumer holds one stage while it waits for the next.
   if (plan.shared.stages < 2 || plan.shared.end > budget) return std::nullopt;
   return plan;

@@ -61,6 +61,8 @@ struct Plan {
   DenseTiles tiles;
   SharedLayout shared;
   bool release_late = false;
+  /// If not zero, a block fills its ring with only this many stages of weights in flight at a time.
+  int paced_stages = 0;
 };
 
 /// Whether results can leave through the copy engine. That path rounds to 16 bits, needs rows that start at multiples

@@ -47,6 +47,29 @@ class StageReader {
   cuda::RingPosition position_;
 };
 
+/// A tile's slices, for operands that need nothing between the stages and the tensor cores. `mma` takes the arguments
+/// that follow the sums in cuda::mma.
+template <Variant kVariant, class Sums, class Mma>
+__device__ __forceinline__ void add_to_one_sum(StageReader<kVariant>& reader, const Tile& tile, Sums& sums, Mma mma) {
+  int previous = 0;
+  cuda::pin(sums);
+  for (int slice = tile.first_slice; slice < tile.last_slice; ++slice) {
+    const int stage = reader.acquire();
+    cuda::begin_mma_batch();
+#pragma unroll
+    for (int step = 0; step < kStepsPerSlice; ++step) {
+      mma(reader.left(stage), reader.right(stage), step, true);
+    }
+    cuda::end_mma_batch();
+    cuda::wait_for_mma<1>();
+    if (slice > tile.first_slice) reader.release(previous);
+    previous = stage;
+  }
+  cuda::wait_for_mma<0>();
+  cuda::pin(sums);
+  reader.release(previous);
+}
+
 /// Each kind of operand specializes this with a type `Sum`, uint32_t for int32 or float, and
 /// `static void add_slices(block, reader, tile, Sum (&sums)[kVariant.width / 2])`, where the sums start at zero.
 template <Variant kVariant>

@@ -33,17 +33,21 @@ struct Variant {
 
   /// Only those that are the fastest for some shape.
   [[nodiscard]] NARROWS_INLINE constexpr bool is_compiled() const {
-    if (kind == GemmKind::kInt4FloatGroups) return !tokens_left && (width == 16 || width == 64 || width == 128);
+    if (kind == GemmKind::kInt4FloatGroups || kind == GemmKind::kHalves)
+      return !tokens_left && (width == 16 || width == 64 || width == 128);
     if (kind == GemmKind::kInt4) return !tokens_left && width != 160;
     if (width == 256) return kind == GemmKind::kFp8 || tokens_left == (kind == GemmKind::kFp8Block);
     if (width == 176) return tokens_left && kind != GemmKind::kFp8Block;
     return tokens_left ? width == 64 || width >= 128 : width <= 128;
   }
 
-  /// What a consumer thread spends on sums. Kinds that sum in float hold a partial sum beside each total.
-  [[nodiscard]] NARROWS_INLINE constexpr int sum_registers() const {
-    return kind == GemmKind::kInt8 || kind == GemmKind::kInt4 ? width / 2 : width;
+  /// Whether the tensor cores keep one sum over all of K.
+  [[nodiscard]] NARROWS_INLINE constexpr bool has_one_sum() const {
+    return kind == GemmKind::kInt8 || kind == GemmKind::kInt4 || kind == GemmKind::kHalves;
   }
+
+  /// What a consumer thread spends on sums. The other kinds hold a partial sum beside each total.
+  [[nodiscard]] NARROWS_INLINE constexpr int sum_registers() const { return has_one_sum() ? width / 2 : width; }
 
   /// Whether two blocks fit in an SM's registers.
   [[nodiscard]] NARROWS_INLINE constexpr bool is_light() const {
@@ -53,7 +57,7 @@ struct Variant {
   /// For each thread at launch. What a block leaves free lets the next kernel's blocks wait beside it.
   [[nodiscard]] NARROWS_INLINE constexpr int launch_registers() const {
     if (is_light()) return 80;
-    if (kind == GemmKind::kInt8 && width == 128) return 96;
+    if ((kind == GemmKind::kInt8 || kind == GemmKind::kHalves) && width == 128) return 96;
     const bool folds_simply = kind == GemmKind::kFp8 || (kind == GemmKind::kFp8Block && tokens_left);
     if (folds_simply && (width == 128 || width == 160)) return width == 128 ? 128 : 144;
     return 168;

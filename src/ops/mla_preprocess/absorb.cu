@@ -1,7 +1,9 @@
 // The last kernel of mla_preprocess: each head's query times its key rows, and the rotation of the rest of the query.
 //
 // A block keeps the weights of one head's columns in shared memory, and walks through tiles of tokens. It fetches them
-// before the query projection has finished. Each of its warpgroups multiplies 128 columns, and two more warps rotate.
+// before the query projection has finished. Each of its warpgroups multiplies 128 columns. Two more warps help with the
+// rotation if that is one step for them. Otherwise all threads rotate first, while the operands are on their way: among
+// the stores of the product, each step would take microseconds.
 #include <algorithm>
 
 #include "cuda/launch.cuh"
@@ -17,7 +19,7 @@ namespace {
 constexpr int kTileTokens = cuda::kMmaRows;
 constexpr int kGroupColumns = 128;
 constexpr int kMaxGroups = 2;
-constexpr int kRotatingThreads = 2 * cuda::kWarpSize;
+constexpr int kHelperThreads = 2 * cuda::kWarpSize;
 constexpr int kMaxStages = 2;
 /// A box is this much of the depth k.
 constexpr int kBoxDepth = cuda::kSwizzleBytes / 2;
@@ -30,6 +32,7 @@ struct AbsorbWork {
   FloatProduct product;
   RowJob rotation;
   int groups;  // Warpgroups in a block.
+  bool has_helpers;
   int boxes;
   /// With few tokens a box has fewer rows than WGMMA reads. What follows it gives results that nobody stores.
   int token_box_bytes;
@@ -61,7 +64,14 @@ class AbsorbBlock {
     if (threadIdx.x == 0) start_loading_weights();
     __syncthreads();
     const int group = __shfl_sync(cuda::kAllLanes, threadIdx.x / cuda::kWarpgroupSize, 0);
-    group < work_.groups ? multiply(group) : rotate();
+    const float reciprocal = product_.out_scales == nullptr ? 0 : 1 / product_.out_scales[head_];
+    cuda::wait_for_previous_kernel();
+    for (int index = 0; index < work_.stages; ++index) load_tile(share_ * kTileTokens + index * tile_step(), index);
+    const bool helps = group == work_.groups;
+    if (helps || !work_.has_helpers) {
+      work_.rotation.rotation.cos.dtype == DType::kFloat32 ? rotate<DType::kFloat32>() : rotate<kType>();
+    }
+    if (!helps) multiply(group, reciprocal);
   }
 
  private:
@@ -96,14 +106,10 @@ class AbsorbBlock {
     }
   }
 
-  __device__ __forceinline__ void multiply(int group) const {
-    const float reciprocal = product_.out_scales == nullptr ? 0 : 1 / product_.out_scales[head_];
-    const int64_t first = share_ * kTileTokens;
-    cuda::wait_for_previous_kernel();
-    for (int index = 0; index < work_.stages; ++index) load_tile(first + index * tile_step(), index);
+  __device__ __forceinline__ void multiply(int group, float reciprocal) const {
     full_[kMaxStages].wait(0);
     cuda::RingPosition ring;
-    for (int64_t token = first; token < tokens(); token += tile_step(), ring.advance(work_.stages)) {
+    for (int64_t token = share_ * kTileTokens; token < tokens(); token += tile_step(), ring.advance(work_.stages)) {
       float sums[kGroupColumns / 2];
       full_[ring.slot].wait(ring.parity);
       multiply_tile(sums, stage(ring.slot), weights(group));
@@ -161,25 +167,31 @@ class AbsorbBlock {
     store_words(out + index, cuda::encode_vector<CodeType::kInt8, false>(values.at));
   }
 
-  /// The blocks of a head share its tokens' pairs, eight at a time.
+  /// The blocks of a head share its tokens' pairs, eight at a time. With the tables' type known, no branch keeps the
+  /// loads of a step from flying together.
+  template <DType kTables>
   __device__ __forceinline__ void rotate() const {
-    const int threads = work_.shares.value() * work_.slices.value() * kRotatingThreads;
-    const int first = (share_ * work_.slices.value() + slice_) * kRotatingThreads + threadIdx.x % kRotatingThreads;
-    cuda::wait_for_previous_kernel();
+    const int threads = work_.has_helpers ? kHelperThreads : blockDim.x;
+    const int first = (share_ * work_.slices.value() + slice_) * threads + (threadIdx.x & (threads - 1));
+    const int step = work_.shares.value() * work_.slices.value() * threads;
+    Rotation rotation = work_.rotation.rotation;
+    rotation.cos.dtype = kTables;
 #pragma unroll 1
-    for (int index = first; index < tokens() * work_.eights.value(); index += threads) {
+    for (int index = first; index < tokens() * work_.eights.value(); index += step) {
       const int token = work_.eights.divide(index);
-      rotate_eight(token, (index - token * work_.eights.value()) * cuda::kVector);
+      rotate_eight(rotation, token, (index - token * work_.eights.value()) * cuda::kVector);
     }
   }
 
-  __device__ __forceinline__ void rotate_eight(int token, int pair) const {
+  __device__ __forceinline__ void rotate_eight(const Rotation& rotation, int token, int pair) const {
     const RowJob& job = work_.rotation;
     const int half = static_cast<int>(job.columns) / 2;
-    const Floats row = job.row(token, head_);
-    const bool in_halves = job.rotation.pairing == Pairing::kHalves;
+    const Floats row = {job.row(token, head_).data, kType};
+    const bool in_halves = rotation.pairing == Pairing::kHalves;
     const Eight low = Eight::load<kType>(row.from(in_halves ? pair : 2 * pair).data);
     const Eight high = Eight::load<kType>(row.from(in_halves ? half + pair : 2 * pair + cuda::kVector).data);
+    const int64_t entry = token * rotation.stride + pair;
+    const Angles angles[2] = {{rotation, entry}, {rotation, entry + rotation.second_entries}};
     const auto member = [&](int which, int i) {
       const int place = 2 * i + which;
       return in_halves ? (which == 0 ? low : high).at[i]
@@ -187,9 +199,9 @@ class AbsorbBlock {
     };
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      const Angles angles(job.rotation, token * job.rotation.stride + which * job.rotation.second_entries + pair);
       Eight turned;
-      turned.update([&](float, int i) { return angles.turn(i, member(which, i), member(1 - which, i), which == 1); });
+      turned.update(
+          [&](float, int i) { return angles[which].turn(i, member(which, i), member(1 - which, i), which == 1); });
       turned.store<kType>(job.format.floats.at({token, head_}) + (which * half + pair) * 2);
     }
   }
@@ -204,8 +216,7 @@ class AbsorbBlock {
 };
 
 template <DType kType>
-__global__ void __launch_bounds__(kMaxGroups* cuda::kWarpgroupSize + kRotatingThreads, 2)
-    absorb_kernel(const __grid_constant__ AbsorbWork work) {
+__global__ void __maxnreg__(96) absorb_kernel(const __grid_constant__ AbsorbWork work) {
   extern __shared__ __align__(1024) uint8_t memory[];
   cuda::release_next_kernel();
   AbsorbBlock<kType>(work, cuda::shared_address(memory)).run();
@@ -221,6 +232,7 @@ AbsorbWork plan(const FloatProduct& product, const RowJob& rotation, int sm_coun
   const int64_t slices = ceil_div(product.n, groups * kGroupColumns);
   const int64_t shares = std::clamp<int64_t>(room / (product.batches * slices), 1, tiles);
   const int box_tokens = static_cast<int>(std::min<int64_t>(round_up(product.tokens, 8), kTileTokens));
+  const int64_t eights = rotation.columns / 2 / cuda::kVector;
   const int64_t x_columns = product.batches * product.x_width;
   return {.weights = cuda::make_tensor_map({product.weights, 2, product.batches * product.n, product.k, 2 * product.k},
                                            kGroupColumns),
@@ -228,12 +240,13 @@ AbsorbWork plan(const FloatProduct& product, const RowJob& rotation, int sm_coun
           .product = product,
           .rotation = rotation,
           .groups = groups,
+          .has_helpers = product.tokens * eights <= shares * slices * kHelperThreads,
           .boxes = boxes,
           .token_box_bytes = box_tokens * cuda::kSwizzleBytes,
           .stages = tiles > shares ? kMaxStages : 1,
           .slices = Divisor(static_cast<int>(slices)),
           .shares = Divisor(static_cast<int>(shares)),
-          .eights = Divisor(static_cast<int>(rotation.columns / 2 / cuda::kVector))};
+          .eights = Divisor(static_cast<int>(eights))};
 }
 
 }  // namespace
@@ -247,9 +260,11 @@ bool sm90_can_absorb(const FloatProduct& product) {
 
 void absorb_sm90(const DeviceCall& call, const FloatProduct& product, const RowJob& rotation) {
   const sm90::AbsorbWork work = sm90::plan(product, rotation, call.gpu().sm_count);
-  const cuda::LaunchShape shape{product.batches * work.shares.value() * work.slices.value(),
-                                work.groups * cuda::kWarpgroupSize + sm90::kRotatingThreads, work.shared_bytes(), 1,
-                                true};
+  const cuda::LaunchShape shape{
+      .blocks = product.batches * work.shares.value() * work.slices.value(),
+      .threads = work.groups * cuda::kWarpgroupSize + (work.has_helpers ? sm90::kHelperThreads : 0),
+      .shared_bytes = work.shared_bytes(),
+      .mostly_shared = true};
   cuda::launch(
       product.dtype == DType::kBFloat16 ? sm90::absorb_kernel<DType::kBFloat16> : sm90::absorb_kernel<DType::kFloat16>,
       shape, call.stream(), work);

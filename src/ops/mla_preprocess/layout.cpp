@@ -6,16 +6,18 @@ namespace narrows {
 
 MlaLayout MlaLayout::of(const MlaWeights::Packed& packed) {
   const auto& words = packed.descriptor;
-  return {.hidden = words[0],
-          .query_rank = words[1],
-          .latent = words[2],
-          .rotary = words[3],
-          .heads = words[4],
-          .plain = words[5],
-          .dtype = static_cast<DType>(words[6]),
-          .eps = bits_float(static_cast<uint32_t>(words[7])),
-          .interleaved = words[8] != 0,
-          .sections = static_cast<uint32_t>(words[9])};
+  MlaLayout layout{.hidden = words[0],
+                   .query_rank = words[1],
+                   .latent = words[2],
+                   .rotary = words[3],
+                   .heads = words[4],
+                   .plain = words[5],
+                   .dtype = static_cast<DType>(words[6]),
+                   .eps = bits_float(static_cast<uint32_t>(words[7])),
+                   .interleaved = words[8] != 0,
+                   .sections = static_cast<uint32_t>(words[9])};
+  layout.arrange();
+  return layout;
 }
 
 void MlaLayout::describe(MlaWeights::Packed& packed) const {
@@ -39,13 +41,12 @@ int64_t MlaLayout::elements(Section section) const {
   return has(section) ? counts.at(section) : 0;
 }
 
-int64_t MlaLayout::offset(Section section) const {
+void MlaLayout::arrange() {
   constexpr int64_t kAlignment = 256;
-  int64_t bytes = 0;
-  for (Section before = kOnes; before < section; before = static_cast<Section>(before + 1)) {
-    bytes += round_up(elements(before) * size_of(element_type(before)), kAlignment);
+  for (int section = 0; section < kEnd; ++section) {
+    const int64_t bytes = elements(static_cast<Section>(section)) * size_of(section < kKeys ? DType::kFloat32 : dtype);
+    offsets.at(section + 1) = offsets.at(section) + round_up(bytes, kAlignment);
   }
-  return bytes;
 }
 
 }  // namespace narrows

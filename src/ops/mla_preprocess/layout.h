@@ -1,6 +1,7 @@
 // What the descriptor of MlaWeights says, and where that puts each section of its storage.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "narrows/mla_preprocess.h"
@@ -36,6 +37,8 @@ struct MlaLayout {
   bool interleaved = true;
   /// Bit s is set if section s is there.
   uint32_t sections = 0;
+  /// Where each section starts, in bytes: a multiple of 256. `arrange` derives them from the rest.
+  std::array<int64_t, kEnd + 1> offsets{};
 
   static MlaLayout of(const MlaWeights::Packed& packed);
   void describe(MlaWeights::Packed& packed) const;
@@ -45,14 +48,12 @@ struct MlaLayout {
 
   [[nodiscard]] bool has(Section section) const { return (sections >> section & 1U) != 0; }
   [[nodiscard]] int64_t elements(Section section) const;
-  [[nodiscard]] DType element_type(Section section) const { return section < kKeys ? DType::kFloat32 : dtype; }
-  /// In bytes, and a multiple of 256.
-  [[nodiscard]] int64_t offset(Section section) const;
+  void arrange();
 
   /// Null if the section is not there.
   template <class Element = float>
   [[nodiscard]] Element* find(const Tensor& storage, Section section) const {
-    return has(section) ? reinterpret_cast<Element*>(static_cast<char*>(storage.data) + offset(section)) : nullptr;
+    return has(section) ? reinterpret_cast<Element*>(static_cast<char*>(storage.data) + offsets.at(section)) : nullptr;
   }
 };
 

@@ -13,6 +13,7 @@ Projection::Projection(const DeviceCall& call, const FloatProduct& product,
   product_.out = result_.data;
   product_.out_width = product.n;
   if (quantized) params_ = describe_product(*quantized, product.tokens);
+  params_.is_chained = true;
   params_.bias = product.bias;
   params_.out = result_.data;
   params_.out_dtype = product.dtype;
@@ -42,8 +43,17 @@ RowFormat Projection::allocate_input() {
 
 void Projection::run() {
   if (is_quantized()) return kernel_->run(call_, params_);
-  if (wants_reference(call_) || call_.on_gpu()) return multiply_reference(call_, product_);
-  multiply_on_cpu(call_, product_);
+  if (wants_reference(call_)) return multiply_reference(call_, product_);
+  if (!call_.on_gpu()) return multiply_on_cpu(call_, product_);
+  params_.has_halves = true;
+  params_.m = product_.tokens;
+  params_.n = product_.n;
+  params_.k = params_.a_stride = params_.b.row_bytes = product_.k * size_of(product_.dtype);
+  params_.a = static_cast<const uint8_t*>(product_.x);
+  params_.a_scale = params_.b.scale = one_;
+  params_.b.codes = reinterpret_cast<const uint8_t*>(product_.weights);
+  params_.b_is_packed = true;
+  if constexpr (kBuiltWithCuda) kSm90Gemm.run(call_, params_);
 }
 
 }  // namespace narrows

@@ -57,6 +57,7 @@ class PartsCheck : public SequenceCheck {
       const Shape one = tensor->rank() == 0 ? Shape{} : Shape{1};
       placed(name, *tensor, section == MlaLayout::kCacheScale ? one : Shape{layout.elements(section)});
     }
+    layout.arrange();
     return layout;
   }
 
@@ -147,8 +148,8 @@ MlaWeights::MlaWeights(const Context& context, const MlaWeightParts& parts) {
   check_positive(call, "q_scale", parts.q_scale);
 
   layout.describe(packed_);
-  const Tensor& storage = packed_.storage = call.allocate(DType::kUInt8, {layout.offset(MlaLayout::kEnd)});
-  call.fill_zero(narrow(storage, 0, 0, layout.offset(MlaLayout::kKeys)));
+  const Tensor& storage = packed_.storage = call.allocate(DType::kUInt8, {layout.offsets[MlaLayout::kEnd]});
+  call.fill_zero(narrow(storage, 0, 0, layout.offsets[MlaLayout::kKeys]));
   const std::vector<float> ones(layout.elements(MlaLayout::kOnes), 1);
   upload(call, ones, layout.find(storage, MlaLayout::kOnes));
   for (const auto& [name, tensor, section] : vectors_of(parts)) {
@@ -164,7 +165,7 @@ MlaWeights::MlaWeights(const Context& context, const MlaWeightParts& parts) {
 
 MlaWeights::MlaWeights(Packed packed) : packed_(std::move(packed)) {
   const MlaLayout layout = MlaLayout::of(packed_);
-  const bool fits = layout.has(MlaLayout::kKeys) && packed_.storage.numel() == layout.offset(MlaLayout::kEnd) &&
+  const bool fits = layout.has(MlaLayout::kKeys) && packed_.storage.numel() == layout.offsets[MlaLayout::kEnd] &&
                     layout.has(MlaLayout::kDown) != packed_.qkv_down.has_value() &&
                     layout.has(MlaLayout::kUp) != packed_.q_up.has_value();
   Check("MlaWeights").that(fits, "the storage and the projections must be those that the descriptor was made for");
