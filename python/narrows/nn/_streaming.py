@@ -95,4 +95,4 @@ class _Quantizer:
 
 def _cut(latest: Latest[Tensor], whole: LazyTensor, expert: int, part: int, rows: int) -> Tensor:
     """safetensors would read all of a tensor for each slice of it."""
-    return latest.get(whole, whole.read)[expert].split(rows)[part]
+    return latest.get(whole, whole.read)[expert].narrow(0, part * rows, rows)
