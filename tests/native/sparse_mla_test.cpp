@@ -1,6 +1,7 @@
 // Sparse MLA's kernels against the reference.
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "core/views.h"
 #include "harness.h"
@@ -212,19 +213,35 @@ TEST(HopperDivision, CoversTheWorkAndFitsAnSm) {
     for (int32_t heads = 1; heads <= kMlaMostHeads; ++heads) {
       const mla_sm90::Division division = division_for(rows, heads, heads % 2 == 0 ? kMlaValueDims : kMlaMostDims);
       EXPECT_EQ(division.groups.value(), ceil_div(heads, division.group_size));
-      EXPECT_EQ(division.jobs, rows * division.groups.value() * division.splits.value());
+      EXPECT_EQ(division.lap_jobs, rows * division.groups.value() * division.lap_splits.value());
       EXPECT_LE(division.shared.end(), kH100.shared_bytes);
       EXPECT_GE(division.shared.stages, 2);
     }
   }
 }
 
+TEST(HopperDivision, ALongRowAmongShortOnesTakesFurtherLapsOnOtherBlocks) {
+  SparseMlaParams params;
+  params.work = {.rows = 132, .heads = 64, .dims = kMlaValueDims, .most_kv_terms = kMostKeys};
+  params.kv.block_keys = 1 << 20;
+  const mla_sm90::Division division = mla_sm90::choose_division(params, kH100);
+  EXPECT_EQ(division.splits_of(10), 1);
+  EXPECT_EQ(division.splits_of(1000), 4);
+  std::set<int> blocks_with_job_5;
+  for (int lap = 0; lap < division.laps; ++lap) {
+    for (int block = 0; block < division.blocks; ++block) {
+      if (division.first_job(block, lap) == 5) blocks_with_job_5.insert(block);
+    }
+  }
+  EXPECT_EQ(blocks_with_job_5.size(), 4);
+}
+
 TEST(HopperDivision, SplitsOnlyFewRowsAndNeverInvariantOnes) {
-  EXPECT_GE(division_for(1, 16, kMlaMostDims).jobs, 32);
-  EXPECT_EQ(division_for(4096, 128, kMlaMostDims).splits.value(), 1);
+  EXPECT_GE(division_for(1, 16, kMlaMostDims).lap_jobs, 32);
+  EXPECT_EQ(division_for(4096, 128, kMlaMostDims).most_splits(), 1);
   for (const int64_t rows : {1, 16, 4096}) {
     const mla_sm90::Division division = division_for(rows, 64, kMlaMostDims, true);
-    EXPECT_EQ(division.splits.value(), 1);
+    EXPECT_EQ(division.most_splits(), 1);
     EXPECT_EQ(division.group_size, 64);
   }
 }

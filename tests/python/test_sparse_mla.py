@@ -75,6 +75,14 @@ def test_more_rows_than_the_gpu_has_cores(gpu, model):
     Case(gpu, [(150, 150, 2500), (1, 1, 40), (140, 139, 139)], **MODELS[model]).check()
 
 
+@pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.parametrize("rows", [1, 60])
+def test_a_long_row_among_short_ones(gpu, rows, heads):
+    sequences = [(1, 1, 3 * b) for b in range(rows)]
+    sequences[rows // 2] = (1, 1, 9000 if rows > 1 else 70000)
+    Case(gpu, sequences, Cache("v41_fp8", page=64), heads=heads).check()
+
+
 @pytest.mark.parametrize("heads", [1, 3, 8, 9, 16, 24, 32, 33, 64, 65, 96, 128])
 def test_head_counts(device, heads):
     Case(device, (3, 400), Cache("v32_fp8", 150), heads=heads).check()

@@ -129,7 +129,7 @@ __device__ __forceinline__ void sum_tiles(const Arguments& arguments, int warpgr
     summer.pin();
     tile.report(Phase::kDone);
     if (!header.kind.has(TileKind::kLast)) continue;
-    if (arguments.division.splits.value() == 1) {
+    if (job.has_whole_row()) {
       summer.store_results(arguments.params.out + int64_t{job.line} * kMlaValueDims, job.heads, factors);
     } else {
       summer.store_partials(arguments.partials.out + partial_line(arguments, job) * kMlaValueDims, job.heads, factors);

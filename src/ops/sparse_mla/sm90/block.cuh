@@ -45,7 +45,9 @@ struct alignas(16) Job {
   int line;   // row × heads + first_head
   int heads;  // Those of the group that exist.
   int first_head;
-  int split;
+  int split;  // -1 if it has the whole row.
+
+  __device__ __forceinline__ bool has_whole_row() const { return split < 0; }
 };
 
 struct alignas(16) TileHeader {

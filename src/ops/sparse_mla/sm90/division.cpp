@@ -7,8 +7,10 @@ namespace narrows::mla_sm90 {
 namespace {
 
 constexpr int kMostStages = 3;
+constexpr int kPrefetchingLookahead = 3;
 constexpr int64_t kMostSplits = 64;
-/// Rows are split only while that leaves no more jobs than this for each SM.
+constexpr int64_t kMostLaps = 4;
+/// Rows are split only while that leaves no more jobs than this for each SM, which bounds the scratch memory.
 constexpr int64_t kMostRounds = 4;
 
 SharedLayout lay_out(int dims, int group_size, int shared_bytes) {
@@ -21,52 +23,65 @@ SharedLayout lay_out(int dims, int group_size, int shared_bytes) {
   return {first_stage, stage_bytes, std::min((shared_bytes - first_stage) / stage_bytes, kMostStages)};
 }
 
-int64_t most_tiles(const MlaSource& source, int64_t most_terms) {
-  const int64_t room = source.paged ? source.table_width * source.block_keys : source.block_keys;
-  return ceil_div(source.indices == nullptr ? std::min(most_terms, room) : most_terms, kTileTerms);
+/// Lengths are known only to the GPU, so a source without indices counts as full, but for at most `dense_limit` tiles.
+int64_t count_tiles(const SparseMlaParams& params, int64_t dense_limit) {
+  const auto count = [&](const MlaSource& source, int64_t most_terms) {
+    if (source.indices != nullptr) return ceil_div(most_terms, kTileTerms);
+    const int64_t room = source.paged ? source.table_width * source.block_keys : source.block_keys;
+    return std::min(ceil_div(std::min(most_terms, room), kTileTerms), dense_limit);
+  };
+  const MlaWork& work = params.work;
+  return std::max<int64_t>(count(params.kv, work.most_kv_terms) + count(params.compressed, work.most_compressed_terms),
+                           1);
 }
 
-/// Of any row. Lengths are known only to the GPU.
-int64_t most_tiles(const SparseMlaParams& params) {
-  const MlaWork& work = params.work;
-  return std::max<int64_t>(
-      most_tiles(params.kv, work.most_kv_terms) + most_tiles(params.compressed, work.most_compressed_terms), 1);
+int64_t expected_tiles(const SparseMlaParams& params) { return count_tiles(params, 2 * int64_t{Division::kLongJob}); }
+
+int count_laps(const SparseMlaParams& params, int sm_count, int64_t lap_jobs, int64_t lap_splits) {
+  const int64_t most_tiles = count_tiles(params, kMostKeys);
+  if (params.work.batch_invariant || most_tiles == expected_tiles(params)) return 1;
+  const int64_t wanted = ceil_div(most_tiles, lap_splits * Division::kLongJob);
+  return static_cast<int>(std::clamp<int64_t>(kMostRounds * sm_count / lap_jobs, 1, std::min(wanted, kMostLaps)));
 }
 
 /// Less what every choice takes. The constants are fitted to an H100 and quantized caches.
-double microseconds(const SparseMlaParams& params, int sm_count, size_t size_index, int64_t splits) {
+double microseconds(const MlaWork& work, int sm_count, int64_t tiles, size_t size_index, int64_t splits) {
   constexpr std::array kTile{1.4, 1.55, 1.95, 2.55};
   constexpr double kJobPerHead = 0.02;
   constexpr double kMerge = 0.5;
+  constexpr double kMergePerSplit = 0.03;
   constexpr double kMergePerLine = 0.0007;
   // The blocks of the next call start early only on idle SMs.
-  constexpr double kLateStart = 1.5;
-  const MlaWork& work = params.work;
+  constexpr double kPerBusySm = 0.01;
+  const auto real = [](int64_t number) { return static_cast<double>(number); };
   const int size = kGroupSizes[size_index];
   const int64_t jobs = work.rows * ceil_div(work.heads, size) * splits;
-  const double tile = kTile[size_index] * work.dims / kMlaValueDims;
-  const double job = static_cast<double>(ceil_div(most_tiles(params), splits)) * tile + kJobPerHead * size;
-  const double merge = splits == 1 ? 0 : kMerge + kMergePerLine * static_cast<double>(work.rows * work.heads * splits);
-  return static_cast<double>(ceil_div(jobs, sm_count)) * job + merge + (2 * jobs > sm_count ? kLateStart : 0);
+  const double job = real(ceil_div(tiles, splits)) * kTile[size_index] * work.dims / kMlaValueDims + kJobPerHead * size;
+  const double merge = kMerge + real(splits) * (kMergePerSplit + kMergePerLine * real(work.rows * work.heads));
+  return real(ceil_div(jobs, sm_count)) * job + (splits > 1 ? merge : 0) +
+         kPerBusySm * real(std::min<int64_t>(jobs, sm_count));
 }
 
 }  // namespace
 
-Division divide(const SparseMlaParams& params, const cuda::DeviceFacts& gpu, int group_size, int splits) {
+Division divide(const SparseMlaParams& params, const cuda::DeviceFacts& gpu, int group_size, int lap_splits) {
   const MlaWork& work = params.work;
   const auto groups = static_cast<int>(ceil_div(work.heads, group_size));
-  const auto jobs = static_cast<int>(work.rows * groups * splits);
+  const auto lap_jobs = static_cast<int>(work.rows * groups * lap_splits);
+  const int laps = count_laps(params, gpu.sm_count, lap_jobs, lap_splits);
+  const int blocks = std::min(laps * lap_jobs, gpu.sm_count);
   // The wide kernel's three loaders keep too little in flight for long jobs on the largest records.
-  constexpr int64_t kLongJob = 16;
   const bool prefetch = group_size == kWideHeads && params.kv.encoding == CacheEncoding::kV32Fp8 &&
-                        most_tiles(params) >= kLongJob * splits;
+                        expected_tiles(params) >= int64_t{Division::kLongJob} * lap_splits;
   return {.group_size = group_size,
           .groups = Divisor(groups),
-          .splits = Divisor(splits),
-          .jobs = jobs,
-          .blocks = std::min(jobs, gpu.sm_count),
+          .lap_splits = Divisor(lap_splits),
+          .lap_jobs = lap_jobs,
+          .laps = laps,
+          .blocks = blocks,
+          .lap_shift = blocks / laps,
           .shared = lay_out(work.dims, group_size, gpu.shared_bytes),
-          .lookahead = prefetch ? 3 : kNotes,
+          .lookahead = prefetch ? kPrefetchingLookahead : kNotes,
           .prefetch_records = prefetch};
 }
 
@@ -77,7 +92,7 @@ Division choose_division(const SparseMlaParams& params, const cuda::DeviceFacts&
   int64_t best_splits = 1;
   if (work.batch_invariant) return divide(params, gpu, best_size, 1);
 
-  const int64_t tiles = most_tiles(params);
+  const int64_t tiles = expected_tiles(params);
   double least = std::numeric_limits<double>::infinity();
   for (size_t index = 0; index < kGroupSizes.size() && kGroupSizes[index] <= *fitting; ++index) {
     const int64_t unsplit_jobs = work.rows * ceil_div(work.heads, kGroupSizes[index]);
@@ -85,7 +100,7 @@ Division choose_division(const SparseMlaParams& params, const cuda::DeviceFacts&
     for (int64_t halves = 0; halves <= 2 * kMostRounds; halves += halves < 2 ? 1 : 2) {
       const int64_t most = std::clamp<int64_t>(halves * gpu.sm_count / 2 / unsplit_jobs, 1, kMostSplits);
       const int64_t splits = ceil_div(tiles, ceil_div(tiles, most));
-      if (const double time = microseconds(params, gpu.sm_count, index, splits); time < least) {
+      if (const double time = microseconds(work, gpu.sm_count, tiles, index, splits); time < least) {
         least = time;
         best_size = kGroupSizes[index];
         best_splits = splits;

@@ -4,7 +4,7 @@
 namespace narrows::mla_sm90 {
 
 void run(const DeviceCall& call, const SparseMlaParams& params, const Division& division) {
-  const int64_t splits = division.splits.value();
+  const int64_t splits = division.most_splits();
   const int64_t lines = params.work.rows * params.work.heads;
   Partials partials{.lines = static_cast<int>(lines)};
   Tensor scratch;

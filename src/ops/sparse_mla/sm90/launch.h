@@ -6,11 +6,11 @@
 
 namespace narrows::mla_sm90 {
 
-/// What the splits of rows leave for merge_splits. A line is one head of one row.
+/// What the splits of rows leave for merge_splits. A row of one split leaves nothing. A line is one head of one row.
 struct Partials {
   /// [splits, lines, kMlaValueDims], normalized. A line is in the order of the kernel's registers: see merge.cu.
   float* out = nullptr;
-  /// [splits, lines]. The first split has the sink. Where this is -inf, `out` may be unwritten.
+  /// [splits, lines]. The first split has the sink.
   float* lse = nullptr;
   int lines = 0;
 };

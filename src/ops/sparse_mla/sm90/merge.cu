@@ -10,18 +10,18 @@ namespace narrows::mla_sm90 {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kBlocksPerSm = 8;
 constexpr int kQuadsPerLine = kMlaValueDims / 4;
 constexpr int kSplitsAtOnce = 8;
 constexpr int kMostLaneBits = 3;
 
+/// A block merges one line at a time, or a 2^lane_bits-th of it. All its lines belong to one row.
 struct MergeArguments {
+  SparseMlaParams params;
+  Division division;
   Partials partials;
-  uint16_t* out;
-  float* lse;
-  DType dtype;
-  int splits;
   int lane_bits;  // 2^lane_bits lanes of a warp share four dimensions, and take the splits in turn.
-  bool wide;
+  Divisor blocks_per_row;
 };
 
 /// Four dimensions of Σ exp(lse - peak) × out over some splits, and the sum of those weights.
@@ -36,7 +36,6 @@ struct Merged {
   }
 
   __device__ __forceinline__ void add(float lse, const float4& out) {
-    if (lse == -INFINITY) return;
     const float share = __expf(lse - peak);
     weight += share;
     sums = {sums.x + share * out.x, sums.y + share * out.y, sums.z + share * out.z, sums.w + share * out.w};
@@ -50,10 +49,11 @@ struct Merged {
   }
 };
 
-__device__ __forceinline__ Merged merge_own_splits(const MergeArguments& arguments, int line, int quad, int first) {
+__device__ __forceinline__ Merged merge_own_splits(const MergeArguments& arguments, int line, int quad, int first,
+                                                   int splits) {
   const Partials& partials = arguments.partials;
   Merged merged;
-  for (; first < arguments.splits; first += kSplitsAtOnce << arguments.lane_bits) {
+  for (; first < splits; first += kSplitsAtOnce << arguments.lane_bits) {
     float lse[kSplitsAtOnce];
     float4 out[kSplitsAtOnce];
     float peak = merged.peak;
@@ -61,10 +61,9 @@ __device__ __forceinline__ Merged merge_own_splits(const MergeArguments& argumen
     for (int i = 0; i < kSplitsAtOnce; ++i) {
       const int split = first + (i << arguments.lane_bits);
       const int64_t place = split * partials.lines + line;
-      lse[i] = split < arguments.splits ? __ldcg(partials.lse + place) : -INFINITY;
-      out[i] = split < arguments.splits
-                   ? __ldcg(reinterpret_cast<const float4*>(partials.out) + place * kQuadsPerLine + quad)
-                   : float4{};
+      lse[i] = split < splits ? __ldcg(partials.lse + place) : -INFINITY;
+      out[i] = split < splits ? __ldcg(reinterpret_cast<const float4*>(partials.out) + place * kQuadsPerLine + quad)
+                              : float4{};
     }
 #pragma unroll
     for (const float value : lse) peak = fmaxf(peak, value);
@@ -86,38 +85,54 @@ __device__ __forceinline__ void store_quad(uint16_t* line, int quad, bool wide, 
   }
 }
 
-__global__ void __launch_bounds__(kThreads) merge_kernel(const MergeArguments arguments) {
-  const int lane = threadIdx.x % cuda::kWarpSize;
-  const int quads_in_warp = cuda::kWarpSize >> arguments.lane_bits;
-  const int place =
-      (blockIdx.x * kThreads + threadIdx.x) / cuda::kWarpSize * quads_in_warp + (lane & (quads_in_warp - 1));
+/// `place` counts the quads of all lines.
+__device__ __forceinline__ void merge_quad(const MergeArguments& arguments, int place, int turn, int splits) {
+  const SparseMlaParams& params = arguments.params;
   const int line = place / kQuadsPerLine;
   const int quad = place % kQuadsPerLine;
-  const int turn = (lane << arguments.lane_bits) / cuda::kWarpSize;
-  cuda::enter_kernel();
-
-  Merged merged = merge_own_splits(arguments, line, quad, turn);
-  for (int bit = quads_in_warp; bit < cuda::kWarpSize; bit *= 2) merged.join_lane(bit);
+  Merged merged = merge_own_splits(arguments, line, quad, turn, splits);
+  for (int bit = cuda::kWarpSize >> arguments.lane_bits; bit < cuda::kWarpSize; bit *= 2) merged.join_lane(bit);
   if (turn > 0) return;
   const float factor = merged.weight == 0 ? 0 : __fdividef(1, merged.weight);
   const float4& sums = merged.sums;
-  store_quad(arguments.out + int64_t{line} * kMlaValueDims, quad, arguments.wide,
-             cuda::pack_pair(arguments.dtype, sums.x * factor, sums.y * factor),
-             cuda::pack_pair(arguments.dtype, sums.z * factor, sums.w * factor));
-  if (quad == 0) arguments.lse[line] = merged.peak + __logf(merged.weight);
+  store_quad(params.out + int64_t{line} * kMlaValueDims, quad, arguments.division.group_size == kWideHeads,
+             cuda::pack_pair(params.dtype, sums.x * factor, sums.y * factor),
+             cuda::pack_pair(params.dtype, sums.z * factor, sums.w * factor));
+  if (quad == 0) params.lse[line] = merged.peak + __logf(merged.weight);
+}
+
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    merge_kernel(const __grid_constant__ MergeArguments arguments) {
+  const SparseMlaParams& params = arguments.params;
+  cuda::release_next_kernel();
+  const int row = arguments.blocks_per_row.divide(blockIdx.x);
+  const int blocks = arguments.blocks_per_row.value();
+  const int lane = threadIdx.x % cuda::kWarpSize;
+  const int quads_in_warp = cuda::kWarpSize >> arguments.lane_bits;
+  const int warp = ((blockIdx.x - row * blocks) * kThreads + threadIdx.x) / cuda::kWarpSize;
+  const int turn = (lane << arguments.lane_bits) / cuda::kWarpSize;
+  const int row_quads = params.work.heads * kQuadsPerLine;
+  if (!params.work.slot_mode) cuda::wait_for_previous_kernel();
+  const int splits = arguments.division.splits_of(RowTiles::of(params, params.view(row)).all);
+  cuda::wait_for_previous_kernel();
+  if (splits == 1) return;
+  for (int quad = warp * quads_in_warp + (lane & (quads_in_warp - 1)); quad < row_quads;
+       quad += blocks * kThreads >> arguments.lane_bits) {
+    merge_quad(arguments, row * row_quads + quad, turn, splits);
+  }
 }
 
 }  // namespace
 
 void merge_splits(const DeviceCall& call, const SparseMlaParams& params, const Division& division,
                   const Partials& partials) {
-  const int splits = division.splits.value();
+  const MlaWork& work = params.work;
   int lane_bits = 0;
-  while (lane_bits < kMostLaneBits && kSplitsAtOnce << lane_bits < splits) ++lane_bits;
-  const MergeArguments arguments{
-      partials, params.out, params.lse, params.dtype, splits, lane_bits, division.group_size == kWideHeads};
-  const int64_t blocks = (int64_t{partials.lines} * kQuadsPerLine << lane_bits) / kThreads;
-  cuda::launch(merge_kernel, {.blocks = blocks, .threads = kThreads, .mostly_shared = true}, call.stream(), arguments);
+  while (lane_bits < kMostLaneBits && kSplitsAtOnce << lane_bits < division.lap_splits.value()) ++lane_bits;
+  const int resident = kBlocksPerSm * call.gpu().sm_count;
+  const int blocks_per_row = clamped(static_cast<int>(resident / work.rows), 1, work.heads << lane_bits);
+  cuda::launch(merge_kernel, {.blocks = work.rows * blocks_per_row, .threads = kThreads, .mostly_shared = true},
+               call.stream(), MergeArguments{params, division, partials, lane_bits, Divisor(blocks_per_row)});
 }
 
 }  // namespace narrows::mla_sm90

@@ -58,34 +58,38 @@ class Scout {
       : arguments_(arguments), params_(arguments.params), division_(arguments.division) {}
 
   __device__ __forceinline__ void run() {
-    for (uint32_t job = blockIdx.x; job < division_.jobs; job += division_.blocks) note_job(static_cast<int>(job));
+    for (int lap = 0; lap < division_.laps; ++lap) {
+      for (uint32_t job = division_.first_job(blockIdx.x, lap); job < division_.lap_jobs; job += division_.blocks) {
+        note_job(static_cast<int>(job), lap);
+      }
+    }
     claim_note().header.kind = {TileKind::kStop};
     tile_.report(Phase::kNoted);
   }
 
  private:
-  __device__ __forceinline__ static int tiles_of(uint32_t terms) { return (terms + kTileTerms - 1) / kTileTerms; }
-
-  __device__ __forceinline__ void note_job(int number) {
+  __device__ __forceinline__ void note_job(int number, int lap) {
     const int part = division_.groups.divide(number);
     const int first_head = (number - part * division_.groups.value()) * division_.group_size;
-    row_ = division_.splits.divide(part);
-    job_ = {row_ * params_.work.heads + first_head, min(params_.work.heads - first_head, division_.group_size),
-            first_head, part - row_ * division_.splits.value()};
+    row_ = division_.lap_splits.divide(part);
+    const int split = part + (lap - row_) * division_.lap_splits.value();
     prefetch_indices(params_.kv);
     prefetch_indices(params_.compressed);
-    // No other warp touches global memory before its first note, so this one waits for all.
+    // No other warp touches global memory before its first note, so this one waits for all. Slot mode has no masks.
     if (!params_.work.slot_mode) cuda::wait_for_previous_kernel();
     const MlaRowView seen = params_.view(row_);
-    const int kv_tiles = tiles_of(params_.kv.terms(seen.kv));
-    const int tiles = kv_tiles + tiles_of(params_.compressed.terms(seen.compressed));
+    const RowTiles tiles = RowTiles::of(params_, seen);
+    splits_ = division_.splits_of(tiles.all);
+    job_ = {row_ * params_.work.heads + first_head, min(params_.work.heads - first_head, division_.group_size),
+            first_head, splits_ == 1 ? -1 : split};
     flags_ = TileKind::kFirst | (seen.is_padding() ? TileKind::kPaddingRow : 0);
     cuda::wait_for_previous_kernel();
-    if (job_.split >= tiles && job_.split > 0) return mark_empty();
+    if (split >= splits_) return;
+
     // An empty row gets one tile, of skipped terms.
-    const int next = note_source(params_.kv, seen.sequence, seen.kv, job_.split, tiles == 0 ? 1 : kv_tiles, tiles);
-    note_source(params_.compressed, seen.sequence, seen.compressed, next - kv_tiles, tiles - kv_tiles,
-                tiles - kv_tiles);
+    const int next = note_source(params_.kv, seen.sequence, seen.kv, split, tiles.all == 0 ? 1 : tiles.kv, tiles.all);
+    const int rest = tiles.all - tiles.kv;
+    note_source(params_.compressed, seen.sequence, seen.compressed, next - tiles.kv, rest, rest);
   }
 
   __device__ __forceinline__ void prefetch_indices(const MlaSource& source) const {
@@ -95,21 +99,14 @@ class Scout {
     }
   }
 
-  __device__ __forceinline__ void mark_empty() const {
-    float* lse = arguments_.partials.lse + partial_line(arguments_, job_);
-#pragma unroll 1
-    for (int head = lane_index(); head < job_.heads; head += kWarpSize) lse[head] = -INFINITY;
-  }
-
   /// Notes the job's tiles from `tile` up to `end`, and returns its next one. The row's tiles stop at `row_end`.
   __device__ __forceinline__ int note_source(const MlaSource& source, int sequence, const EntryRange& visible, int tile,
                                              int end, int row_end) {
-    const int splits = division_.splits.value();
     while (tile < end) {
-      TermQueue queue(source, row_, sequence, visible, tile * kTileTerms, splits * kTileTerms);
+      TermQueue queue(source, row_, sequence, visible, tile * kTileTerms, splits_ * kTileTerms);
 #pragma unroll 1
-      for (int i = 0; i < TermQueue::kTiles && tile < end; ++i, tile += splits) {
-        note_tile(source, sequence, visible, queue, tile + splits >= row_end);
+      for (int i = 0; i < TermQueue::kTiles && tile < end; ++i, tile += splits_) {
+        note_tile(source, sequence, visible, queue, tile + splits_ >= row_end);
         queue.pop_tile();
       }
     }
@@ -177,10 +174,12 @@ class Scout {
   const Division& division_;
   Tile tile_;
   cuda::RingPosition stage_;
+  uint32_t previous_kind_ = 0;
+  // Of the present job.
   int row_ = 0;
+  int splits_ = 0;
   Job job_{};
   uint32_t flags_ = 0;
-  uint32_t previous_kind_ = 0;
 };
 
 }  // namespace narrows::mla_sm90

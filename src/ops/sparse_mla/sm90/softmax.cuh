@@ -59,7 +59,7 @@ struct RunningSoftmax {
 /// A job's sink for one of its heads. It is fetched at the start, to be there by the end.
 __device__ __forceinline__ float fetch_sink(const Arguments& arguments, const Job& job, int head) {
   const float* sinks = arguments.params.sinks;
-  return sinks != nullptr && job.split == 0 && head < job.heads ? __ldg(sinks + job.first_head + head) : -INFINITY;
+  return sinks != nullptr && job.split <= 0 && head < job.heads ? __ldg(sinks + job.first_head + head) : -INFINITY;
 }
 
 /// Adds the sink to a head's softmax, whose sum is now that of all threads. Writes its `lse` and its last factor.
@@ -76,8 +76,8 @@ __device__ __forceinline__ void conclude_head(const Arguments& arguments, Note& 
     lse = fmaxf(softmax.peak * kLn2, sink) + __logf(total);
   }
   note.normalize[head] = factor;
-  const bool split = arguments.division.splits.value() > 1;
-  float* first = split ? arguments.partials.lse + partial_line(arguments, job) : arguments.params.lse + job.line;
+  float* first =
+      job.has_whole_row() ? arguments.params.lse + job.line : arguments.partials.lse + partial_line(arguments, job);
   if (head < job.heads) first[head] = lse;
 }
 
