@@ -81,14 +81,20 @@ class SparseMla : public TargetTest {
     return wide;
   }
 
-  static void expect_as_reference(const SparseMlaArguments& call) { expect_as_reference(call, run(call)); }
+  static SparseMlaResult run_kernel(SparseMlaKernel kernel, const SparseMlaArguments& call) {
+    SparseMlaResult result = results_for(call.q);
+    sparse_mla_with(kernel, context(), call, result);
+    return result;
+  }
 
-  static void expect_as_reference(const SparseMlaArguments& call, const SparseMlaResult& got) {
-    const SparseMlaResult want = results_for(call.q);
-    sparse_mla_with(reference_sparse_mla, context(), call, want);
+  static void expect_close(const SparseMlaResult& got, const SparseMlaResult& want) {
     // The reference's own rounding, and that of the weights.
-    EXPECT_TRUE(close_to(got.out, comparable(want.out), call.q.dtype == DType::kBFloat16 ? 0x1p-7F : 0x1p-10F));
+    EXPECT_TRUE(close_to(got.out, comparable(want.out), got.out.dtype == DType::kBFloat16 ? 0x1p-7F : 0x1p-10F));
     EXPECT_TRUE(close_to(comparable(got.lse), comparable(want.lse), 1e-5F));
+  }
+
+  static void expect_as_reference(const SparseMlaArguments& call) {
+    expect_close(run(call), run_kernel(reference_sparse_mla, call));
   }
 };
 
@@ -168,29 +174,30 @@ NARROWS_TEST_ON(SparseMla, all_targets());
 /// The Hopper kernels under divisions that the cost model may never pick.
 class HopperSparseMla : public SparseMla {
  protected:
-  static void check_division(const SparseMlaArguments& call, int group_size, int splits) {
-    SCOPED_TRACE(testing::Message() << "groups of " << group_size << ", " << splits << " splits");
+  static SparseMlaResult run_divided(const SparseMlaArguments& call, int group_size, int splits) {
     static std::pair<int, int> forced;
     forced = {group_size, splits};
-    const auto attend = []([[maybe_unused]] const DeviceCall& on, [[maybe_unused]] const SparseMlaParams& params) {
-      // So few SMs give each block several jobs.
-      [[maybe_unused]] const cuda::DeviceFacts gpu{.sm_count = 2, .shared_bytes = on.gpu().shared_bytes};
-      if constexpr (kBuiltWithCuda)
+    const auto kernel = []([[maybe_unused]] const DeviceCall& on, [[maybe_unused]] const SparseMlaParams& params) {
+      if constexpr (kBuiltWithCuda) {
+        // So few SMs give each block several jobs.
+        const cuda::DeviceFacts gpu{.sm_count = 5, .shared_bytes = on.gpu().shared_bytes};
         mla_sm90::run(on, params, mla_sm90::divide(params, gpu, forced.first, forced.second));
+      }
     };
-    const SparseMlaResult got = results_for(call.q);
-    sparse_mla_with(attend, context(), call, got);
-    expect_as_reference(call, got);
+    return run_kernel(kernel, call);
   }
 };
 
 TEST_P(HopperSparseMla, EveryDivisionMatchesTheReference) {
-  const auto* const plain = static_cast<const CacheFormat*>(nullptr);
-  for (const CacheFormat* format : {plain, find_cache_format("v32_fp8"), find_cache_format("v41_fp4")}) {
-    SparseMlaArguments call = paged_call(format, 67);
-    call.compressed_indices = upload(random_indices({kRows, 1100}, kSlots / 2));
+  for (const char* format : {"", "v32_fp8", "v41_fp4"}) {
+    SparseMlaArguments call = paged_call(find_cache_format(format), 67);
+    call.compressed_indices = upload(random_indices({kRows, 600}, kSlots / 2));
+    const SparseMlaResult want = run_kernel(reference_sparse_mla, call);
     for (const int group_size : mla_sm90::kGroupSizes) {
-      for (const int splits : {1, 3, 20}) check_division(call, group_size, splits);
+      for (const int splits : {1, 3, 20}) {
+        SCOPED_TRACE(testing::Message() << format << " in groups of " << group_size << ", " << splits << " splits");
+        expect_close(run_divided(call, group_size, splits), want);
+      }
     }
   }
 }

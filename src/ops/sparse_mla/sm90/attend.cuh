@@ -1,9 +1,9 @@
 // The attention kernel and its launch. docs/ops/sparse-mla.md explains the design.
 //
-// Warpgroup 0 scores the tiles, the next one or two sum them, and the others load them. One of their warps is the
-// scout.
+// Warpgroup 0 scores the tiles, and the next one or two sum them. The other warps load them, but for the scout.
 #pragma once
 
+#include <atomic>
 #include <type_traits>
 
 #include "ops/sparse_mla/sm90/loader.cuh"
@@ -15,10 +15,9 @@ namespace narrows::mla_sm90 {
 
 inline constexpr int kWarpgroups = 4;
 inline constexpr int kScoutWarp = 12;
-/// The loaders keep the 128 registers that every thread starts with.
-inline constexpr int kSummerRegisters = 160;
-template <int kSummers>
-inline constexpr int kScorerRegisters = 128 - kSummers*(kSummerRegisters - 128);
+/// The loaders keep the registers that every thread starts with, and the summers take theirs from the scorers.
+inline constexpr int kStartRegisters = 128;
+inline constexpr int kExtraRegisters = 32;
 inline constexpr int kStepsPerBox = kBoxDims / cuda::kMma16Depth;
 
 template <DType kType, int kHeads>
@@ -43,6 +42,7 @@ __device__ __forceinline__ void request_queries(const Arguments& arguments, int 
   __syncwarp();
 }
 
+/// Only starts the product.
 template <class Scorer, int kHeads>
 __device__ __forceinline__ void multiply_keys(typename Scorer::Scores& scores, uint32_t stage, bool has_tail) {
   const auto multiply_box = [&](int box) {
@@ -84,7 +84,7 @@ __device__ __forceinline__ void score_tiles(const Arguments& arguments) {
       query_parity ^= 1;
     }
     tile.wait(Phase::kFilled);
-    cuda::publish_to_copy_engine();
+    cuda::publish_to_copy_engine();  // On the loaders' behalf: there it would wait for their next loads.
     typename decltype(scorer)::Scores scores = {};
     multiply_keys<decltype(scorer), kHeads>(scores, header.stage, arguments.params.work.dims > kMlaValueDims);
     const Tile next{tile.number + 1};
@@ -162,37 +162,39 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroupSize, 1)
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
   prepare(arguments, warp, 4 * kSummers);
   if (warp < 4) {
-    cuda::give_up_registers<kScorerRegisters<kSummers>>();
+    cuda::give_up_registers<kStartRegisters - kSummers * kExtraRegisters>();
     score_tiles<kType, kHeads>(arguments);
   } else if (warp < kFirstLoader) {
-    cuda::claim_registers<kSummerRegisters>();
+    cuda::claim_registers<kStartRegisters + kExtraRegisters>();
     sum_tiles<kType, kHeads>(arguments, warp / 4 - 1);
+  } else if (warp == kScoutWarp) {
+    Scout(arguments).run();
   } else {
-    if (warp == kScoutWarp) {
-      Scout(arguments).run();
-    } else {
-      Loader<kType, kLoaders>(arguments).run(warp - kFirstLoader - (warp > kScoutWarp ? 1 : 0));
-    }
+    Loader<kType, kLoaders>(arguments).run(warp - kFirstLoader - (warp > kScoutWarp ? 1 : 0));
   }
 }
 
-template <DType kType, int kHeads>
-void launch_attend(const DeviceCall& call, const Arguments& arguments) {
-  const Division& division = arguments.division;
-  cuda::launch(attend_kernel<kType, kHeads>, {division.blocks, kWarpgroups * kWarpgroupSize, division.shared.end()},
-               call.stream(), arguments);
+/// Quantized records land in L1. Unless it asks, a kernel inherits the small L1 of a matrix product before it.
+template <int kHeads>
+void ask_for_large_l1(int device) {
+  static std::atomic<int> prepared_device = -1;
+  if (prepared_device.load() == device) return;
+  cuda::check(cudaFuncSetAttribute(attend_kernel<DType::kBFloat16, kHeads>,
+                                   cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxL1),
+              "dividing an SM's memory");
+  prepared_device.store(device);
 }
 
 template <int kHeads>
 void attend(const DeviceCall& call, const SparseMlaParams& params, const Division& division, const Partials& partials) {
+  ask_for_large_l1<kHeads>(call.device().index);
   const int dims = params.work.dims;
   const Arguments arguments{cuda::make_tensor_map({params.q, 2, partials.lines, dims, 2 * dims}, kHeads), params,
                             division, partials};
-  if (params.dtype == DType::kBFloat16) {
-    launch_attend<DType::kBFloat16, kHeads>(call, arguments);
-  } else {
-    launch_attend<DType::kFloat16, kHeads>(call, arguments);
-  }
+  const auto kernel = params.dtype == DType::kBFloat16 ? attend_kernel<DType::kBFloat16, kHeads>
+                                                       : attend_kernel<DType::kFloat16, kHeads>;
+  cuda::launch(kernel, {division.blocks, kWarpgroups * kWarpgroupSize, division.shared.end()}, call.stream(),
+               arguments);
 }
 
 }  // namespace narrows::mla_sm90

@@ -6,21 +6,23 @@
 namespace narrows::mla_sm90 {
 namespace {
 
-constexpr int kMostStages = 3;
 constexpr int kPrefetchingLookahead = 3;
 constexpr int64_t kMostSplits = 64;
 constexpr int64_t kMostLaps = 4;
 /// Rows are split only while that leaves no more jobs than this for each SM, which bounds the scratch memory.
 constexpr int64_t kMostRounds = 4;
 
-SharedLayout lay_out(int dims, int group_size, int shared_bytes) {
-  const int boxes = dims / kBoxDims;
+SharedLayout lay_out(const SparseMlaParams& params, int group_size, int shared_bytes) {
+  // Quantized records pass through L1, which is what shared memory leaves over, and need that more than a third stage.
+  const bool all_plain =
+      params.kv.encoding == CacheEncoding::kPlain && params.compressed.encoding == CacheEncoding::kPlain;
+  const int boxes = params.work.dims / kBoxDims;
   const int weight_bytes = group_size * kBoxRowBytes;
   // The wide kernel's weights replace the box that is no part of the value.
   const int kept_boxes = group_size == kWideHeads ? kValueBoxes : boxes;
   const int first_stage = kControlBytes + boxes * weight_bytes;
   const int stage_bytes = kept_boxes * kBoxBytes + weight_bytes;
-  return {first_stage, stage_bytes, std::min((shared_bytes - first_stage) / stage_bytes, kMostStages)};
+  return {first_stage, stage_bytes, std::min((shared_bytes - first_stage) / stage_bytes, all_plain ? 3 : 2)};
 }
 
 /// Lengths are known only to the GPU, so a source without indices counts as full, but for at most `dense_limit` tiles.
@@ -80,7 +82,7 @@ Division divide(const SparseMlaParams& params, const cuda::DeviceFacts& gpu, int
           .laps = laps,
           .blocks = blocks,
           .lap_shift = blocks / laps,
-          .shared = lay_out(work.dims, group_size, gpu.shared_bytes),
+          .shared = lay_out(params, group_size, gpu.shared_bytes),
           .lookahead = prefetch ? kPrefetchingLookahead : kNotes,
           .prefetch_records = prefetch};
 }

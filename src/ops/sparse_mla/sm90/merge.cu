@@ -131,8 +131,8 @@ void merge_splits(const DeviceCall& call, const SparseMlaParams& params, const D
   while (lane_bits < kMostLaneBits && kSplitsAtOnce << lane_bits < division.lap_splits.value()) ++lane_bits;
   const int resident = kBlocksPerSm * call.gpu().sm_count;
   const int blocks_per_row = clamped(static_cast<int>(resident / work.rows), 1, work.heads << lane_bits);
-  cuda::launch(merge_kernel, {.blocks = work.rows * blocks_per_row, .threads = kThreads, .mostly_shared = true},
-               call.stream(), MergeArguments{params, division, partials, lane_bits, Divisor(blocks_per_row)});
+  cuda::launch(merge_kernel, {.blocks = work.rows * blocks_per_row, .threads = kThreads}, call.stream(),
+               MergeArguments{params, division, partials, lane_bits, Divisor(blocks_per_row)});
 }
 
 }  // namespace narrows::mla_sm90

@@ -142,8 +142,9 @@ class Scout {
     tile_.report(Phase::kNoted);
     // The loaders do not fetch ahead from one encoding into another.
     const bool needs_head_start = division_.prefetch_records || kind != previous_kind_;
-    if (needs_head_start && tile_.number > 0 && source.encoding != CacheEncoding::kPlain)
+    if (needs_head_start && tile_.number > 0 && source.encoding != CacheEncoding::kPlain) {
       prefetch_records(source, addresses);
+    }
     previous_kind_ = kind;
     flags_ &= ~TileKind::kFirst;
     ++tile_.number;
