@@ -39,6 +39,8 @@ SPARSE_MLA_PREFILL_SLOTS = 32768
 # Decoding: (caches, heads), each at every (sequences, queries of each)
 SPARSE_MLA_DECODE = (("v32_fp8", 128), ("v32_fp8", 64), ("v4_fp8_split", 64), ("v41", 64), ("v32_fp8", 16), ("v41", 8))
 SPARSE_MLA_BATCHES = ((1, 1), (16, 1), (64, 1), (128, 2))
+# Those that are also timed with batch_invariant
+SPARSE_MLA_INVARIANT = (("v32_fp8", 128), ("v41", 64), ("v41", 8))
 SPARSE_MLA_DECODE_SLOTS = 2**21
 
 # DeepSeek V3's hidden size, query rank, latent rank, and the rotary and plain widths of a head

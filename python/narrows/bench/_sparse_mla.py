@@ -41,6 +41,7 @@ class _Case(NamedTuple):
     slots: int
     sources: tuple[_Source, ...]
     sinks: bool
+    batch_invariant: bool = False
 
 
 # The key size, the sources and whether there are sinks.
@@ -73,6 +74,10 @@ def _cases(device: torch.device) -> dict[str, _Case]:
         for batch, queries in _shapes.SPARSE_MLA_BATCHES:
             case = _Case(batch * queries, heads, dims, _shapes.SPARSE_MLA_DECODE_SLOTS, sources, sinks)
             cases[f"sparse_mla/{model}/H{heads}_B{batch}_S{queries}"] = case
+            if (model, heads) in _shapes.SPARSE_MLA_INVARIANT:
+                cases[f"sparse_mla/{model}/H{heads}_B{batch}_S{queries}_invariant"] = case._replace(
+                    batch_invariant=True
+                )
     return cases
 
 
@@ -107,6 +112,7 @@ def _draw_call(case: _Case, caches: list[Tensor]) -> dict[str, Any]:
         "q": torch.randn(case.rows, case.heads, case.dims, dtype=torch.bfloat16, device=device),
         "softmax_scale": case.dims**-0.5,
         "sinks": torch.randn(case.heads, device=device) if case.sinks else None,
+        "batch_invariant": case.batch_invariant,
     }
     for names, source, cache in zip(_ARGUMENTS, case.sources, caches, strict=False):
         arguments.update(zip(names, (cache, _draw_indices(case, source, device), source.format), strict=True))
