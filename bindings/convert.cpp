@@ -70,6 +70,15 @@ std::optional<Tensor> view(std::string_view name, const OptionalTensor& tensor) 
   return view(name, tensor.value());
 }
 
+std::optional<Tensor> view_mask(std::string_view name, const OptionalTensor& mask) {
+  if (!mask.has_value()) return std::nullopt;
+  const DLDataType type = mask.value().dtype();
+  if (type.code != kDLBool) {
+    throw std::invalid_argument(std::string(name) + " must be bool, got " + ffi::DLDataTypeToString(type).c_str());
+  }
+  return view_as(name, mask.value(), DType::kUInt8);
+}
+
 QuantizedWeight view(const ffi::TensorView& storage, const ffi::Shape& descriptor) {
   QuantizedWeight::Descriptor words{};
   std::copy_n(descriptor.begin(), std::min(descriptor.size(), words.size()), words.begin());

@@ -23,6 +23,8 @@ Tensor view(std::string_view name, const ffi::TensorView& tensor);
 std::optional<Tensor> view(std::string_view name, const OptionalTensor& tensor);
 /// The same bits as elements of `dtype`, which must have their size.
 Tensor view_as(std::string_view name, const ffi::TensorView& tensor, DType dtype);
+/// The library has no boolean type, and reads a mask's bytes.
+std::optional<Tensor> view_mask(std::string_view name, const OptionalTensor& mask);
 QuantizedWeight view(const ffi::TensorView& storage, const ffi::Shape& descriptor);
 
 /// Hands a contiguous tensor that the library allocated over to Python.

@@ -3,6 +3,8 @@
 
 #include "narrows/cache.h"
 #include "narrows/context.h"
+#include "narrows/engram.h"
+#include "narrows/hyper_connections.h"
 #include "narrows/indexer.h"
 #include "narrows/info.h"
 #include "narrows/linear.h"

@@ -6,6 +6,8 @@ from narrows.nn._load import load_model
 from narrows.nn._quantize import quantize_model
 from narrows.ops.builder import WeightBuilder
 from narrows.ops.cache import read_cache, rope, write_cache
+from narrows.ops.engram import engram_gate, engram_hash, engram_lookup
+from narrows.ops.hyper_connections import HyperMix, hc_post, hc_pre
 from narrows.ops.indexer import IndexerPlan, IndexerResult, indexer_plan, indexer_topk, prepare_indices
 from narrows.ops.linear import gemm_backend, linear, scaled_mm, which_kernel
 from narrows.ops.mla_preprocess import MlaPreprocessResult, MlaWeights, mla_preprocess
@@ -18,6 +20,7 @@ from narrows.ops.weight import QuantizedWeight, pack_weight, quantize_weight
 __version__: str = _native.library.version()
 
 __all__ = [
+    "HyperMix",
     "IndexerPlan",
     "IndexerResult",
     "MlaPreprocessResult",
@@ -28,9 +31,14 @@ __all__ = [
     "SparseMlaResult",
     "WeightBuilder",
     "dequantize",
+    "engram_gate",
+    "engram_hash",
+    "engram_lookup",
     "from_nz",
     "fused_moe",
     "gemm_backend",
+    "hc_post",
+    "hc_pre",
     "indexer_plan",
     "indexer_topk",
     "linear",

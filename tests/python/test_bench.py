@@ -25,6 +25,7 @@ def _tiny(monkeypatch):
     monkeypatch.setattr(_shapes, "INDEXER_WORK", {"cpu": ((1, 1, 1024),), "cuda": ((2, 1, 4096), (1, 8, 4096))})
     monkeypatch.setattr(_shapes, "SPARSE_MLA_CPU", (4, 16, 64, (1, 3)))
     monkeypatch.setattr(_shapes, "MLA_SIZES", (128, 64, 64, 32, 32))
+    monkeypatch.setattr(_shapes, "PINNED_ROWS", 4096)
     monkeypatch.setattr(_timer, "COLD_BYTES", 100_000)
     monkeypatch.setattr(_timer, "_ROUNDS", 3)
 
@@ -60,6 +61,11 @@ def test_a_full_run_checks_and_stores_every_row(path, capsys):
         "indexer_topk",
         "prepare_indices",
         "sparse_mla",
+        "engram_hash",
+        "engram_lookup",
+        "engram_gate",
+        "hc_pre",
+        "hc_post",
     }
     assert all(row["us"] > 0 and row["peers"] and row_id in report for row_id, row in rows.items())
     assert rows[ROW]["peers"].keys() == {"float32", "dynamic_int8"}
@@ -73,6 +79,13 @@ def test_rows_on_a_gpu_have_torchs_peers(gpu, path):
     bench.run("quantize/int8_row/T1_", path, torch.device(gpu))
     peers = {name for row in read_rows(path).values() for name in row["peers"]}
     assert peers >= {"bfloat16", "int_mm", "scaled_mm_row", "int4_weight_only", "torch.compile"}
+
+
+def test_pinned_rows_give_their_rate(gpu, path, capsys):
+    bench.run("engram_lookup/pinned", path, torch.device(gpu))
+    row = read_rows(path)["engram_lookup/pinned_fp8/T256_R4096"]
+    assert row["rows_per_second"] == pytest.approx(256 * 24 / row["us"] * 1e6, rel=0.01)
+    assert "million rows per second: narrows" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])

@@ -30,6 +30,11 @@ def print_report(device: str, rows: Sequence[Row]) -> None:
         table.add_row(*_cells(row))
     console.print(table)
     console.print("Of floor: the floor's time over ours. Speedup: the peer's time over ours.")
+    for row in rows:
+        if row.fetched_rows and row.ours.us:
+            times = {"narrows": row.ours.us, **{peer.name: us for peer, us in row.peers.items()}}
+            rates = ", ".join(f"{name} {row.fetched_rows / us:.1f}" for name, us in times.items())
+            console.print(f"{row.id}, in million rows per second: {rates}.")
     for peer in dict.fromkeys(peer for row in rows for peer in row.peers):
         console.print(f"{peer.name}: {peer.includes}.")
 

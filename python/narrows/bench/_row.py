@@ -37,6 +37,8 @@ class Row:
     peers: dict[Peer, float]
     floor_us: float | None = None
     backends: dict[str, Outcome] = field(default_factory=dict)
+    # The table rows that one call fetches, where users think in rows per second.
+    fetched_rows: int | None = None
 
     @property
     def is_wrong(self) -> bool:

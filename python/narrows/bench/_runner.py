@@ -9,6 +9,9 @@ from tqdm import tqdm
 
 from narrows.bench import (
     _cache,
+    _engram,
+    _engram_pinned,
+    _hyper_connections,
     _indexer,
     _linear,
     _mla_preprocess,
@@ -40,6 +43,9 @@ _OPERATORS: tuple[_Operator, ...] = (
     _prepare_indices.ROWS,
     _sparse_mla,
     _mla_preprocess,
+    _engram.ROWS,
+    _engram_pinned,
+    _hyper_connections.ROWS,
 )
 
 

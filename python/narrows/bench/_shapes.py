@@ -47,3 +47,8 @@ SPARSE_MLA_DECODE_SLOTS = 2**21
 MLA_SIZES = (7168, 1536, 512, 64, 128)
 MLA_HEADS = {"cuda": (128, 16), "cpu": (16,)}
 MLA_TOKENS = (1, 32, 256)
+
+# The residual streams of DeepSeek V4.1 Flash
+STREAMS, STREAM_WIDTH = 4, 5120
+# The rows of the Engram table in pinned host memory. Their codes fill 8 GiB.
+PINNED_ROWS = 2**25

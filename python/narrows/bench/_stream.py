@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,13 +28,15 @@ class Work(NamedTuple):
     inputs: Sequence[Tensor]
     bytes_read: int
     limit: float = 0
+    # In place of the share of bytes that differ.
+    error: Callable[[Any, Any], float] | None = None
 
 
 class Streams:
     """The rows of some cases, each of which makes its work from random bfloat16 `[tokens, channels]`."""
 
     def __init__(self, cases: Mapping[str, Callable[[Tensor], Work]], widths: Mapping[str, int] | None = None) -> None:
-        """`widths` names the cases whose channels are fixed and few. They need more tokens to fill a GPU."""
+        """`widths` names the cases whose channels are fixed. Narrow ones also get more tokens, to fill a GPU."""
         self._cases = cases
         self._widths = widths or {}
 
@@ -49,7 +51,7 @@ class Streams:
     def _rows(self, device: torch.device) -> Iterator[tuple[str, Callable[[Tensor], Work], tuple[int, int]]]:
         for name, make_work in self._cases.items():
             channels = self._widths.get(name, _shapes.CHANNELS)
-            more = (_shapes.NARROW_STREAM_TOKENS,) if name in self._widths and device.type == "cuda" else ()
+            more = (_shapes.NARROW_STREAM_TOKENS,) if channels < _shapes.CHANNELS and device.type == "cuda" else ()
             for tokens in (*_shapes.STREAM_TOKENS, *more):
                 yield f"{name}/T{tokens}_K{channels}", make_work, (tokens, channels)
 
@@ -65,13 +67,13 @@ def _measure(row_id: str, work: Work, device: torch.device) -> Row:
     calls = {name: [functools.partial(function, *copy) for copy in copies] for name, function in functions.items()}
     timings = _timer.time_each(calls, device, evict=len(copies) == _timer.MAX_COPIES)
 
-    got, expected = _bytes(timings[None].output), _bytes(work.formula(*work.inputs))
-    error = int((got != expected).count_nonzero()) / expected.numel()
+    expected = work.formula(*work.inputs)
+    error = (work.error or _share_of_other_bytes)(timings[None].output, expected)
     return Row(
         row_id,
         Outcome.checked(timings[None].us, error, work.limit),
         {peer: timing.us for peer, timing in timings.items() if peer is not None},
-        floor_us(device, work.bytes_read + expected.numel()),
+        floor_us(device, work.bytes_read + _bytes(expected).numel()),
     )
 
 
@@ -80,6 +82,11 @@ def _compile(work: Work) -> Callable[..., _Outputs]:
     compiled = torch.compile(work.formula, fullgraph=True, dynamic=False)
     compiled(*work.inputs)
     return compiled
+
+
+def _share_of_other_bytes(got: _Outputs, expected: _Outputs) -> float:
+    differs = _bytes(got) != _bytes(expected)
+    return int(differs.count_nonzero()) / differs.numel()
 
 
 def _bytes(outputs: _Outputs) -> Tensor:

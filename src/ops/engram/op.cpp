@@ -1,0 +1,149 @@
+#include "device/streams/front.h"
+#include "narrows/engram.h"
+#include "ops/engram/kernels.h"
+#include "ops/engram/reference.h"
+
+namespace narrows {
+namespace {
+
+Ids ids_of(const Tensor& tensor) { return {tensor.data, tensor.dtype == DType::kInt64}; }
+
+void check_hash(const EngramHashArguments& arguments, const Tensor& out) {
+  constexpr int64_t kMostBuckets = 1 << 20;
+  const auto& [ids, cu_seqlens_q, multipliers, bucket_sizes, history, pad_id] = arguments;
+  const SequenceCheck check("engram_hash", ids.device);
+  check.dtype("token_ids", ids, {DType::kInt32, DType::kInt64});
+  check.that(ids.rank() == 1, "token_ids must be [T], got ", ids.shape);
+  const int64_t requests = check.integer_rows("cu_seqlens_q", cu_seqlens_q, {}) - 1;
+  check.that(requests >= 0, "cu_seqlens_q must have B + 1 entries, got none");
+  check.dtype("multipliers", multipliers, {DType::kInt64});
+  check.that(multipliers.rank() == 2, "multipliers must be [L, N], got ", multipliers.shape);
+  check.device("multipliers", multipliers, ids.device);
+  const int64_t layers = multipliers.shape[0];
+  const int64_t longest = multipliers.shape[1];
+  check.range("the last axis of multipliers", longest, 2, HashParams::kLongestGram);
+  const int64_t heads = check.integer_rows("bucket_sizes", bucket_sizes, {layers, longest - 1});
+  check.range("the number of bucket_sizes", bucket_sizes.numel(), 0, kMostBuckets);
+  if (history) {
+    check.dtype("history", *history, {ids.dtype});
+    check.placed("history", *history, {requests, longest - 1});
+  }
+  check.that(pad_id >= 0, "pad_id must not be negative, got ", pad_id);
+  check.output("out", out, DType::kInt32, {ids.shape[0], layers, (longest - 1) * heads});
+}
+
+void check_lookup(const SequenceCheck& check, const Tensor& ids, const EngramTable& parts, const Tensor& out) {
+  const auto& [table, scales] = parts;
+  check.dtype("ids", ids, {DType::kInt32, DType::kInt64});
+  check.dtype("table", table, {DType::kInt8, DType::kFloat8E4M3, DType::kBFloat16});
+  check.that(table.rank() == 2 && table.shape[1] % LookupParams::kGroup == 0,
+             "table must be [R, D] with D a multiple of 32, got ", table.shape);
+  check.that(scales.has_value() == (table.dtype != DType::kBFloat16), "scales must be ", scales ? "left out" : "given",
+             " for a table of ", table.dtype);
+  if (scales) {
+    check.dtype("scales", *scales, {DType::kFloat32, DType::kUInt8, DType::kFloat8E8M0});
+    check.shape("scales", *scales, {table.shape[0], table.shape[1] / LookupParams::kGroup});
+  }
+  check.output("out", out, DType::kBFloat16, replace_last(ids.shape, 0, {table.shape[1]}));
+}
+
+/// A matrix as the call's device sees it.
+TableView view_in_place(const Check& check, const DeviceCall& call, std::string_view name, const Tensor& matrix) {
+  TableView view{matrix.data, matrix.dtype == DType::kFloat8E8M0 ? DType::kUInt8 : matrix.dtype, matrix.strides[0],
+                 matrix.strides[1]};
+  if (!call.on_gpu() || matrix.device.is_cuda()) {
+    check.device(name, matrix, call.device());
+  } else if constexpr (kBuiltWithCuda) {
+    if (matrix.numel() == 0) return view;
+    const int64_t last = view.index(matrix.shape[0] - 1, matrix.shape[1] - 1) * size_of(matrix.dtype);
+    view.data = pinned_address(matrix.data);
+    check.that(view.data != nullptr && pinned_address(static_cast<const uint8_t*>(matrix.data) + last) != nullptr, name,
+               " must be on ", call.device(), " or in pinned host memory, got host memory that is not pinned");
+  }
+  return view;
+}
+
+}  // namespace
+
+void engram_hash(const Context& context, const EngramHashArguments& arguments, const Tensor& out) {
+  check_hash(arguments, out);
+  const DeviceCall call(context, out.device);
+  if (out.numel() == 0) return;
+  Inputs inputs(call);
+  const HashParams params{
+      .requests = {out.shape[0], arguments.cu_seqlens_q.shape[0] - 1, inputs.integers(arguments.cu_seqlens_q)},
+      .token_ids = ids_of(inputs.keep(arguments.token_ids)),
+      .history = arguments.history ? ids_of(inputs.keep(*arguments.history)) : Ids{},
+      .multipliers = static_cast<const int64_t*>(inputs.keep(arguments.multipliers).data),
+      .bucket_sizes = static_cast<const int32_t*>(inputs.keep(arguments.bucket_sizes).data),
+      .pad_id = arguments.pad_id,
+      .layers = static_cast<int>(out.shape[1]),
+      .longest = static_cast<int>(arguments.multipliers.shape[1]),
+      .heads = static_cast<int>(arguments.bucket_sizes.shape[2]),
+      .out = static_cast<int32_t*>(out.data)};
+  if (!call.on_gpu()) {
+    // The time goes into 64-bit remainders, which no vector instruction computes.
+    call.for_each_on_host(out.shape[0], arguments.bucket_sizes.numel(), ReferenceHash{params});
+  } else if constexpr (kBuiltWithCuda) {
+    engram_hash_sm90(call, params);
+  }
+}
+
+void engram_lookup(const Context& context, const Tensor& ids, const EngramTable& table, const Tensor& out) {
+  const SequenceCheck check("engram_lookup", ids.device);
+  check_lookup(check, ids, table, out);
+  const DeviceCall call(context, ids.device);
+  const TableView codes = view_in_place(check, call, "table", table.table);
+  const TableView scales = table.scales ? view_in_place(check, call, "scales", *table.scales) : TableView{};
+  if (out.numel() == 0) return;
+  const Tensor runs = call.dense_rows(ids.rank() == 0 ? reshape(ids, {1}) : ids);
+  const LookupParams params{.ids = ids_of(runs),
+                            .count = runs.numel(),
+                            .run = runs.shape[-1],
+                            .run_stride = *row_stride(runs),
+                            .table = codes,
+                            .scales = scales,
+                            .rows = table.table.shape[0],
+                            .width = table.table.shape[1],
+                            .out = static_cast<uint16_t*>(out.data),
+                            .on_host = !table.table.device.is_cuda()};
+  if (call.on_gpu()) {
+    if constexpr (kBuiltWithCuda) engram_lookup_sm90(call, params);
+  } else if (codes.column_stride == 1) {
+    cpu::with_current_isa([&](auto isa) { engram_lookup_cpu<decltype(isa)::value>(context, params); });
+  } else {
+    call.for_each_on_host(out.numel(), 1, ReferenceLookup{params});
+  }
+}
+
+void engram_gate(const Context& context, const EngramGateArguments& arguments, const Tensor& out) {
+  const Tensor& residual = arguments.residual;
+  const StreamCheck check("engram_gate", residual);
+  const StreamShape shape = check.streams();
+  check.input("key", arguments.key, shape.dtype, residual.shape);
+  check.input("value", arguments.value, shape.dtype, {shape.tokens, shape.width});
+  check.input("weight", arguments.weight, DType::kFloat32, {shape.streams, shape.width});
+  if (arguments.token_mask) check.input("token_mask", *arguments.token_mask, DType::kUInt8, {shape.tokens});
+  const float eps = check.epsilon("eps", arguments.eps);
+  check.output("out", out, shape.dtype, residual.shape);
+
+  const DeviceCall call(context, residual.device);
+  if (shape.tokens == 0) return;
+  StreamInputs inputs(call);
+  const GateParams params{
+      .shape = shape,
+      .residual = inputs.aligned_rows(residual),
+      .key = inputs.aligned_rows(arguments.key),
+      .value = inputs.aligned_rows(arguments.value),
+      .weight = inputs.aligned_rows(arguments.weight),
+      .mask = arguments.token_mask ? static_cast<const uint8_t*>(inputs.keep(*arguments.token_mask).data) : nullptr,
+      .eps = eps,
+      .out = stream_rows(out)};
+  if (!call.on_gpu()) {
+    cpu::with_current_isa([&](auto isa) { engram_gate_cpu<decltype(isa)::value>(context, params); });
+  } else if constexpr (kBuiltWithCuda) {
+    engram_gate_sm90(call, params);
+  }
+}
+
+}  // namespace narrows

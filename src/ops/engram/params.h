@@ -1,0 +1,147 @@
+// What the kernels of the three Engram operators receive, and the arithmetic that they share.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/sequences.h"
+#include "device/streams/rows.h"
+#include "formats/scales.h"
+
+namespace narrows {
+
+struct Ids {
+  const void* data;
+  bool wide;  // int64, and not int32.
+
+  [[nodiscard]] NARROWS_INLINE int64_t operator[](int64_t index) const {
+    return wide ? static_cast<const int64_t*>(data)[index] : static_cast<const int32_t*>(data)[index];
+  }
+};
+
+/// Everything is contiguous. Products and offsets wrap, so that no value in a tensor can fault.
+struct HashParams {
+  static constexpr int kLongestGram = 8;
+
+  SequenceRows requests;
+  Ids token_ids;
+  Ids history;  // May be null.
+  const int64_t* multipliers;
+  const int32_t* bucket_sizes;
+  int64_t pad_id;
+  int layers;
+  int longest;  // N.
+  int heads;
+  int32_t* out;
+
+  /// A token's id and those before it, newest first.
+  struct Window {
+    uint64_t ids[kLongestGram];
+  };
+
+  [[nodiscard]] NARROWS_INLINE int columns() const { return (longest - 1) * heads; }
+
+  [[nodiscard]] NARROWS_INLINE Window window(int64_t token, int64_t request) const {
+    const int64_t place = token - requests.first_row(request);
+    Window window{};
+    bool hidden = false;
+    for (int back = 0; back < kLongestGram; ++back) {
+      if (back >= longest) break;
+      int64_t id = -1;
+      if (back <= place) {
+        id = token_ids[token - back];
+      } else if (history.data != nullptr) {
+        id = history[(request + 1) * (longest - 1) + place - back];
+      }
+      hidden |= id < 0;
+      window.ids[back] = hidden ? pad_id : id;
+    }
+    return window;
+  }
+
+  /// Of the newest `length` ids.
+  [[nodiscard]] NARROWS_INLINE uint64_t hash(const Window& window, int layer, int length) const {
+    uint64_t bits = 0;
+    for (int back = 0; back < kLongestGram; ++back) {
+      if (back < length) bits ^= window.ids[back] * static_cast<uint64_t>(multipliers[layer * longest + back]);
+    }
+    return bits;
+  }
+
+  [[nodiscard]] NARROWS_INLINE uint32_t bucket_size(int layer, int column) const {
+    return larger(bucket_sizes[layer * columns() + column], 1);
+  }
+};
+
+/// Strides count elements.
+struct TableView {
+  const void* data;
+  DType dtype;  // E8M0 scales are uint8.
+  int64_t row_stride;
+  int64_t column_stride;
+
+  [[nodiscard]] NARROWS_INLINE int64_t index(int64_t row, int64_t column) const {
+    return row * row_stride + column * column_stride;
+  }
+};
+
+struct LookupParams {
+  static constexpr int kGroup = 32;
+
+  /// In runs of `run` neighbours, `run_stride` apart: one layer's slice of the hashes needs no copy.
+  Ids ids;
+  int64_t count;
+  int64_t run;
+  int64_t run_stride;
+
+  TableView table;
+  TableView scales;  // Unused for bfloat16.
+  int64_t rows;
+  int64_t width;
+  uint16_t* out;
+  bool on_host = false;
+
+  [[nodiscard]] NARROWS_INLINE int64_t id(int64_t index) const { return ids[index / run * run_stride + index % run]; }
+  [[nodiscard]] NARROWS_INLINE bool holds(int64_t row) const { return row >= 0 && row < rows; }
+
+  [[nodiscard]] NARROWS_INLINE float scale(int64_t row, int64_t group) const {
+    return load_scale(scales.data, scales.dtype, scales.index(row, group));
+  }
+};
+
+/// Over one stream of one token.
+struct GateSums {
+  float products = 0;
+  float residual_squares = 0;
+  float key_squares = 0;
+
+  NARROWS_INLINE void add(float residual, float weight, float key) {
+    products += residual * weight * key;
+    residual_squares += residual * residual;
+    key_squares += key * key;
+  }
+};
+
+struct GateParams {
+  StreamShape shape;
+  StreamRows residual;
+  StreamRows key;
+  StreamRows value;
+  StreamRows weight;    // A stream's row is weight.row(stream).
+  const uint8_t* mask;  // May be null.
+  float eps;
+  StreamRows out;
+
+  [[nodiscard]] NARROWS_INLINE bool applies(int64_t token) const { return mask == nullptr || mask[token] != 0; }
+
+  [[nodiscard]] NARROWS_INLINE float gate(const GateSums& sums) const {
+    const auto width = static_cast<float>(shape.width);
+    // The roots are taken apart, as the square of eps may be below float32.
+    const float z = sums.products / sqrtf(sums.residual_squares / width + eps) / sqrtf(sums.key_squares / width + eps) /
+                    sqrtf(width);
+    const float root = sqrtf(larger(fabsf(z), 1e-6F));
+    return 1 / (1 + expf(z < 0 ? root : -root));
+  }
+};
+
+}  // namespace narrows

@@ -1,0 +1,19 @@
+// The fast kernels of hc_pre and hc_post.
+#pragma once
+
+#include "cpu/dispatch.h"
+#include "device/call.h"
+#include "ops/hyper_connections/params.h"
+
+namespace narrows {
+
+template <cpu::Isa kIsa>
+void hc_pre_cpu(const Context& context, const HcPreParams& params);
+template <cpu::Isa kIsa>
+void hc_post_cpu(const Context& context, const HcPostParams& params);
+
+/// These hand what their kernels cannot do to the reference, on the GPU.
+void hc_pre_sm90(const DeviceCall& call, const HcPreParams& params);
+void hc_post_sm90(const DeviceCall& call, const HcPostParams& params);
+
+}  // namespace narrows

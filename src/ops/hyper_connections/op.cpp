@@ -1,0 +1,69 @@
+#include "device/streams/front.h"
+#include "narrows/hyper_connections.h"
+#include "ops/hyper_connections/kernels.h"
+
+namespace narrows {
+
+void hc_pre(const Context& context, const HcPreArguments& arguments, const HyperMix& out) {
+  const StreamCheck check("hc_pre", arguments.residual);
+  const auto [tokens, streams, width, dtype] = check.streams();
+  check.input("weight", arguments.weight, DType::kFloat32, {count_mixes(streams), streams * width});
+  check.input("scale", arguments.scale, DType::kFloat32, {3});
+  check.input("bias", arguments.bias, DType::kFloat32, {count_mixes(streams)});
+  if (arguments.pre_mix) check.input("pre_mix", *arguments.pre_mix, DType::kFloat32, {tokens, streams});
+  check.that(arguments.sinkhorn_iters >= 1, "sinkhorn_iters must be at least 1, got ", arguments.sinkhorn_iters);
+  const float norm_eps = check.epsilon("norm_eps", arguments.norm_eps);
+  const float eps = check.epsilon("eps", arguments.eps);
+  check.output("hidden", out.hidden, dtype, {tokens, width});
+  check.output("pre", out.pre, DType::kFloat32, {tokens, streams});
+  check.output("post", out.post, DType::kFloat32, {tokens, streams});
+  check.output("comb", out.comb, DType::kFloat32, {tokens, streams, streams});
+
+  const DeviceCall call(context, arguments.residual.device);
+  if (tokens == 0) return;
+  StreamInputs inputs(call);
+  const HcPreParams params{.shape = check.streams(),
+                           .residual = inputs.aligned_rows(arguments.residual),
+                           .weight = inputs.aligned_rows(arguments.weight),
+                           .scale = inputs.floats(arguments.scale),
+                           .bias = inputs.floats(arguments.bias),
+                           .pre_mix = arguments.pre_mix ? inputs.floats(*arguments.pre_mix) : nullptr,
+                           .iterations = arguments.sinkhorn_iters,
+                           .norm_eps = norm_eps,
+                           .eps = eps,
+                           .hidden = stream_rows(out.hidden),
+                           .pre = static_cast<float*>(out.pre.data),
+                           .post = static_cast<float*>(out.post.data),
+                           .comb = static_cast<float*>(out.comb.data)};
+  if (!call.on_gpu()) {
+    cpu::with_current_isa([&](auto isa) { hc_pre_cpu<decltype(isa)::value>(context, params); });
+  } else if constexpr (kBuiltWithCuda) {
+    hc_pre_sm90(call, params);
+  }
+}
+
+void hc_post(const Context& context, const HcPostArguments& arguments, const Tensor& out) {
+  const StreamCheck check("hc_post", arguments.residual);
+  const auto [tokens, streams, width, dtype] = check.streams();
+  check.input("hidden", arguments.hidden, dtype, {tokens, width});
+  check.input("post", arguments.post, DType::kFloat32, {tokens, streams});
+  check.input("comb", arguments.comb, DType::kFloat32, {tokens, streams, streams});
+  check.output("out", out, dtype, arguments.residual.shape);
+
+  const DeviceCall call(context, out.device);
+  if (tokens == 0) return;
+  StreamInputs inputs(call);
+  const HcPostParams params{.shape = check.streams(),
+                            .hidden = inputs.aligned_rows(arguments.hidden),
+                            .residual = inputs.aligned_rows(arguments.residual),
+                            .post = inputs.floats(arguments.post),
+                            .comb = inputs.floats(arguments.comb),
+                            .out = stream_rows(out)};
+  if (!call.on_gpu()) {
+    cpu::with_current_isa([&](auto isa) { hc_post_cpu<decltype(isa)::value>(context, params); });
+  } else if constexpr (kBuiltWithCuda) {
+    hc_post_sm90(call, params);
+  }
+}
+
+}  // namespace narrows

@@ -1,0 +1,122 @@
+// What the kernels of hc_pre and hc_post receive, and the arithmetic that they share.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "device/streams/rows.h"
+
+namespace narrows {
+
+/// The rows of the weight: M for `pre`, M for `post` and M · M for `comb`.
+NARROWS_INLINE constexpr int count_mixes(int streams) { return streams * (streams + 2); }
+inline constexpr int kMostMixes = count_mixes(kMostStreams);
+
+/// Sinkhorn's steps form one long chain, so the GPU takes its quick reciprocal, which is within one last place.
+NARROWS_INLINE float quick_reciprocal(float value) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return 1 / value;
+#endif
+}
+
+/// An M × M matrix in row-major order.
+struct MixMatrix {
+  float* entries;
+  int size;
+
+  NARROWS_INLINE void softmax_rows(float eps) const {
+    for (int i = 0; i < size; ++i) {
+      float* row = entries + i * size;
+      float largest = row[0];
+      for (int j = 1; j < size; ++j) largest = larger(largest, row[j]);
+      float sum = 0;
+      for (int j = 0; j < size; ++j) sum += row[j] = expf(row[j] - largest);
+      const float factor = quick_reciprocal(sum);
+      for (int j = 0; j < size; ++j) row[j] = row[j] * factor + eps;
+    }
+  }
+
+  NARROWS_INLINE void normalize_rows(float eps) const { normalize(size, 1, eps); }
+  NARROWS_INLINE void normalize_columns(float eps) const { normalize(1, size, eps); }
+
+ private:
+  NARROWS_INLINE void normalize(int line_stride, int step, float eps) const {
+    for (int i = 0; i < size; ++i) {
+      float* line = entries + i * line_stride;
+      float sum = eps;
+      for (int j = 0; j < size; ++j) sum += line[j * step];
+      const float factor = quick_reciprocal(sum);
+      for (int j = 0; j < size; ++j) line[j * step] *= factor;
+    }
+  }
+};
+
+/// Arrays of floats are contiguous.
+struct HcPreParams {
+  StreamShape shape;
+  StreamRows residual;
+  StreamRows weight;  // Mix i is weight.row(i).
+  const float* scale;
+  const float* bias;
+  const float* pre_mix;  // May be null.
+  int64_t iterations;
+  float norm_eps;
+  float eps;
+  StreamRows hidden;
+  float* pre;
+  float* post;
+  float* comb;
+
+  [[nodiscard]] NARROWS_INLINE float scale_of(int mix) const { return scale[smaller(mix / shape.streams, 2)]; }
+
+  [[nodiscard]] NARROWS_INLINE float norm_factor(float sum_of_squares) const {
+    return 1 / sqrtf(sum_of_squares / static_cast<float>(shape.streams * shape.width) + norm_eps);
+  }
+
+  [[nodiscard]] NARROWS_INLINE float pre_of(float logit) const { return 1 / (1 + expf(-logit)) + eps; }
+  [[nodiscard]] static NARROWS_INLINE float post_of(float logit) { return 2 / (1 + expf(-logit)); }
+
+  /// Turns the logits of `comb` into its values.
+  NARROWS_INLINE void sinkhorn(MixMatrix matrix) const {
+    matrix.softmax_rows(eps);
+    matrix.normalize_columns(eps);
+    for (int64_t done = 1; done < iterations; ++done) {
+      matrix.normalize_rows(eps);
+      matrix.normalize_columns(eps);
+    }
+  }
+
+  /// Writes a token's coefficients, given the weight's products with its residual.
+  NARROWS_INLINE void write_coefficients(int64_t token, const float* products, float sum_of_squares) const {
+    const int streams = shape.streams;
+    const float factor = norm_factor(sum_of_squares);
+    float logits[kMostMixes];
+    for (int mix = 0; mix < count_mixes(streams); ++mix)
+      logits[mix] = scale_of(mix) * (products[mix] * factor) + bias[mix];
+    for (int i = 0; i < streams; ++i) {
+      pre[token * streams + i] = pre_of(logits[i]);
+      post[token * streams + i] = post_of(logits[streams + i]);
+    }
+    sinkhorn({logits + 2 * streams, streams});
+    for (int i = 0; i < streams * streams; ++i) comb[token * streams * streams + i] = logits[2 * streams + i];
+  }
+
+  /// What a token's streams are collapsed with, once its coefficients are written.
+  [[nodiscard]] NARROWS_INLINE const float* collapse_factors(int64_t token) const {
+    return (pre_mix != nullptr ? pre_mix : pre) + token * shape.streams;
+  }
+};
+
+struct HcPostParams {
+  StreamShape shape;
+  StreamRows hidden;
+  StreamRows residual;
+  const float* post;
+  const float* comb;
+  StreamRows out;
+};
+
+}  // namespace narrows
