@@ -9,6 +9,7 @@ from support.moe import random_routing
 from tiny_models import SCHEMES, logits, relative_error, tiny_model
 
 import narrows
+from narrows.nn._experts import join_rows
 
 
 def quantized(scheme, device, *shape):
@@ -121,3 +122,10 @@ def test_a_moe_model_compiles_to_one_graph_and_generates(device):
     want = logits(model)
     model.compile(fullgraph=True, backend="aot_eager")
     assert relative_error(logits(model), want) < 0.01
+
+
+def test_shards_that_were_cut_inside_a_block_keep_their_values_when_joined():
+    rising = torch.linspace(1, 50, 384)[:, None]
+    whole = [narrows.quantize_weight(torch.randn(384, 128) * rising, "fp8_block") for _ in range(2)]
+    gate, up = (weight.shard("column", 1, 2) for weight in whole)
+    assert torch.equal(join_rows(gate, up).dequantize(), torch.cat([gate.dequantize(), up.dequantize()]))

@@ -137,4 +137,6 @@ def _with_row_scales(weight: QuantizedWeight) -> QuantizedWeight:
     parts, rows = weight.unpack(), weight.shape[-2]
     if weight.scheme == "fp8_per_tensor":
         return pack_weight(parts["values"], parts["scale"].expand(rows), "fp8_per_channel")
+    if parts["scale"].shape[-2] == rows:  # A shard that was cut inside a block has them already.
+        return weight
     return pack_weight(parts["values"], parts["scale"].repeat_interleave(SCALE_BLOCK, -2)[..., :rows, :], weight.scheme)
