@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 VENV ?= .venv
+VLLM_VENV ?= build/vllm-venv
 WERROR ?= OFF
 
 BIN := $(abspath $(VENV))/bin
@@ -15,7 +16,7 @@ CXX_FILES = $(shell find benchmarks bindings examples include src tests -regex '
 # has its own folder, so going from one to the other recompiles nothing.
 install = NARROWS_CUDA=$(or $(NARROWS_CUDA),$(2)) $(PIP) --quiet --no-build-isolation --editable . -C build-dir=build/$(1)
 
-.PHONY: demo test build lint format sanitize example googletest clean
+.PHONY: demo test test-vllm vllm-tests build lint format sanitize example googletest clean
 # The targets share the virtual environment, and ninja uses every core by itself.
 .NOTPARALLEL:
 
@@ -28,6 +29,14 @@ demo: $(VENV)/build.installed $(VENV)/cuda.installed
 test: build
 	"$(BIN)/ctest" --test-dir build/test --output-on-failure --no-tests=error
 	"$(BIN)/python" -m pytest $(PYTEST_ARGS)
+
+# vLLM needs another release of torch, so it gets an environment of its own.
+test-vllm:
+	$(MAKE) vllm-tests VENV=$(VLLM_VENV)
+
+vllm-tests: $(VENV)/vllm-runtime.installed $(VENV)/vllm.installed
+	$(call install,vllm,OFF)
+	"$(BIN)/python" -m pytest tests/vllm $(PYTEST_ARGS)
 
 build: $(VENV)/dev.installed $(VENV)/cuda.installed googletest
 	@echo "Building narrows and its tests, which takes a few minutes the first time."
@@ -71,7 +80,7 @@ $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv --upgrade-deps $(VENV) || { rm -f $@; exit 1; }
 
 $(VENV)/dev.installed: $(VENV)/build.installed
-$(VENV)/cuda.installed: PIP += --no-deps
+$(VENV)/cuda.installed $(VENV)/vllm.installed: PIP += --no-deps
 $(VENV)/%.installed: requirements/%.txt | $(VENV)/pyvenv.cfg
 	$(PIP) --requirement $<
 	touch $@

@@ -19,7 +19,7 @@ _LINEAR_CLASSES = {
     "transformers.pytorch_utils.Conv1D",
 }
 # The output head, routers, and small layers that attention variants read as plain matrices.
-_FLOAT_NAMES = {
+FLOAT_NAMES = {
     "correction_coefs",
     "kv_b_proj",
     "lm_head",
@@ -88,7 +88,7 @@ def _descendants(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Modul
     # `gate` is a router only beside experts. Elsewhere it is half of a SwiGLU.
     has_experts = any("expert" in name for name in parent._modules)
     for name, child in parent._modules.items():
-        if child is None or name in _FLOAT_NAMES or (name == "gate" and has_experts):
+        if child is None or name in FLOAT_NAMES or (name == "gate" and has_experts):
             continue
         yield prefix + name, child
         if not _reads_child_weights(child):

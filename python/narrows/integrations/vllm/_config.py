@@ -1,0 +1,125 @@
+"""The quantization method "narrows", which decides for each of vLLM's layers whether it is ours."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+
+from narrows.checkpoint._entries import LazyWeight, layer_of
+from narrows.integrations.vllm._experts import NarrowsMoEMethod, is_plain_swiglu
+from narrows.integrations.vllm._linear import NarrowsLinearMethod
+from narrows.integrations.vllm._loader import LOAD_FORMAT, install_loader, open_checkpoint, read_entries, stored_names
+from narrows.integrations.vllm._source import METHOD, Options
+from narrows.nn._layers import FLOAT_NAMES
+from narrows.nn._quantize import Recipe
+
+# In vLLM's models, `gate` is always a router.
+_ALWAYS_FLOAT = FLOAT_NAMES | {"gate"}
+
+
+class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self._mappers: list[Any] = []
+        install_loader()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """This is how the config reaches a worker, before the worker chooses its loader."""
+        self.__dict__.update(state)
+        install_loader()
+
+    @classmethod
+    def get_name(cls) -> str:
+        return METHOD
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 90
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> NarrowsConfig:
+        """The checkpoint's reader finds the settings by itself, wherever its format keeps them."""
+        return cls()
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> str | None:
+        return METHOD if user_quant == METHOD else None
+
+    def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
+        self._model = (model_name, revision)
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        self._mappers.append(hf_to_vllm_mapper)
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, RoutedExperts):
+            ours = is_plain_swiglu(layer) and self._quantizes([prefix])
+            return NarrowsMoEMethod(layer.moe_config, self._recipe) if ours else None
+        if not isinstance(layer, LinearBase):
+            return None
+        # vLLM fills a layer's padding rows by writing to its float weight.
+        if prefix.rpartition(".")[2] in _ALWAYS_FLOAT or getattr(layer, "padding_size", None):
+            return UnquantizedLinearMethod()
+        if self._quantizes(stored_names(prefix, self.packed_modules_mapping)):
+            return NarrowsLinearMethod(self._recipe)
+        return UnquantizedLinearMethod()
+
+    def in_model(self, name: str) -> str:
+        """What the model calls a tensor of the checkpoint, short of fusing it with others."""
+        for mapper in self._mappers:
+            name = next(iter(mapper.apply_list([name])), name)
+        return name
+
+    @property
+    def _recipe(self) -> Recipe | None:
+        return None if self._options is None else self._options.recipe
+
+    def _quantizes(self, names: list[str]) -> bool:
+        if self._options is None:
+            return not self._quantized_modules.isdisjoint(names)
+        in_block = any(part.isdigit() for part in names[0].split("."))
+        return in_block and not self._options.skips(names)
+
+    @functools.cached_property
+    def _options(self) -> Options | None:
+        """None for a quantized checkpoint."""
+        config = get_current_vllm_config()
+        checkpoint = open_checkpoint(*self._model, config.load_config, weights=False)
+        extras = config.additional_config
+        given = extras.get(METHOD, {}) if isinstance(extras, dict) else {}
+        if not checkpoint.is_quantized:
+            return Options(given)
+        if given:
+            checkpoint.require_float()
+        if (chosen := config.load_config.load_format) != LOAD_FORMAT:
+            raise ValueError(f"narrows reads a quantized checkpoint itself, so leave out --load-format {chosen}")
+        return None
+
+    @functools.cached_property
+    def _quantized_modules(self) -> set[str]:
+        """The checkpoint's quantized layers, and the modules that hold them."""
+        entries = read_entries(*self._model, get_current_vllm_config().load_config)
+        weights = (self.in_model(name) for name, entry in entries.items() if isinstance(entry, LazyWeight))
+        return {module for name in weights for module in _holders(name)}
+
+
+def _holders(name: str) -> Iterable[str]:
+    while name := layer_of(name):
+        yield name

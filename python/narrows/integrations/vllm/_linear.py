@@ -1,0 +1,85 @@
+"""vLLM's linear layers."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
+
+from narrows.integrations.vllm._pieces import Piece, fuse, placeholder
+from narrows.integrations.vllm._source import receive
+from narrows.nn._linear import Linear
+from narrows.nn._quantize import Recipe
+from narrows.ops.linear import linear
+
+
+class NarrowsLinearMethod(LinearMethodBase):  # type: ignore[misc]
+    """Serves one layer, and gives it `parts`: modules whose outputs lie side by side. Usually there is just one."""
+
+    def __init__(self, recipe: Recipe | None) -> None:
+        self._recipe = recipe
+        # By their first row in this rank's output.
+        self._pieces: dict[int, Piece] = {}
+
+    def create_weights(
+        self,
+        layer: Any,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        self._rows = sum(output_partition_sizes)
+        load = functools.partial(self._load, layer, extra_weight_attrs["weight_loader"])
+        layer.register_parameter("weight", placeholder(input_size_per_partition, params_dtype, load))
+
+    def _load(
+        self, layer: Any, loader: Callable[..., None], param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any
+    ) -> None:
+        shape = tuple(loaded_weight.shape)
+        misfit = ValueError(f"{layer.prefix} cannot take a weight of shape {shape}")
+        if shape[1:] != (layer.input_size,):
+            raise misfit
+        # vLLM's own loader places the row numbers, which shows the rows that this rank keeps and where they go.
+        sources = nn.Parameter(torch.full((self._rows,), -1, device="cpu"), requires_grad=False)
+        sources.output_dim = 0  # type: ignore[attr-defined]
+        try:
+            loader(sources, torch.arange(shape[0], device="cpu"), *args, **kwargs)
+        except (AssertionError, RuntimeError) as error:
+            raise misfit from error
+        whole = Piece(*receive(layer.prefix, loaded_weight, self._recipe, param.device))
+        if layer.bias is not None:  # vLLM loads that one and passes it to `apply`.
+            whole = whole._replace(bias=None)
+        if isinstance(layer, RowParallelLinear):
+            whole = whole.columns(layer.tp_rank, layer.tp_size)
+        for target, first, count in _runs(sources):
+            self._pieces[target] = whole.rows(first, count)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if hasattr(layer, "parts") and not self._pieces:
+            return
+        pieces = [self._pieces.pop(target) for target in sorted(self._pieces)]
+        if (filled := sum(piece.weight.shape[0] for piece in pieces)) != self._rows:
+            raise ValueError(f"the checkpoint fills only {filled} of the {self._rows} rows of {layer.prefix}")
+        layer.parts = nn.ModuleList(piece.module(layer.weight) for piece in fuse(pieces))
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        first = layer.parts[0]
+        if len(layer.parts) == 1 and isinstance(first, Linear):
+            return linear(x, first.weight, first.bias if bias is None else bias)
+        out = torch.cat([part(x) for part in layer.parts], -1)
+        return out if bias is None else out + bias
+
+
+def _runs(sources: Tensor) -> Iterator[tuple[int, int, int]]:
+    """(index, value, length) of each run of consecutive numbers. -1 belongs to none."""
+    shifts = torch.where(sources < 0, torch.iinfo(torch.int64).min, sources - torch.arange(len(sources), device="cpu"))
+    index = 0
+    for length in shifts.unique_consecutive(return_counts=True)[1].tolist():
+        if sources[index] >= 0:
+            yield index, int(sources[index]), length
+        index += length

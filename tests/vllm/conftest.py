@@ -1,0 +1,37 @@
+"""Runs vLLM on the CPU, with no usage reports, and with ranks that talk over loopback."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+os.environ.update(
+    VLLM_TARGET_DEVICE="cpu",
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    HF_HUB_OFFLINE="1",
+)
+sys.path.append(str(Path(__file__).parents[1] / "python"))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def groups(tmp_path_factory):
+    """By their number of ranks. They are forked first of all, while torch has no threads."""
+    from ranks import process_group
+
+    folder = tmp_path_factory.mktemp("groups")
+    with process_group(folder / "one", 1) as one, process_group(folder / "two", 2) as two:
+        yield {1: one, 2: two}
+
+
+@pytest.fixture(params=[1, 2], ids=["one_rank", "two_ranks"])
+def ranks(request, groups):
+    return groups[request.param]
