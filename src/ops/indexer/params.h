@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
+#include "formats/ranking.h"
 #include "formats/scales.h"
 #include "ops/indexer/addressing.h"
-#include "ops/indexer/ranking.h"
 
 namespace narrows {
 

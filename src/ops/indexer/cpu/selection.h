@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "ops/indexer/ranking.h"
+#include "formats/ranking.h"
 
 namespace narrows {
 

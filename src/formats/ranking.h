@@ -1,4 +1,4 @@
-// The order of the indexer's results as an order of integers, for the host and the GPU.
+// The order of scores, ties to the lower index, as an order of integers, for the host and the GPU.
 #pragma once
 
 #include <cstdint>
