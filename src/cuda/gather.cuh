@@ -13,6 +13,13 @@ __device__ __forceinline__ void copy_piece(uint32_t to, const void* from, bool w
                : "memory");
 }
 
+/// The same for four bytes.
+__device__ __forceinline__ void copy_word(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+__device__ __forceinline__ void wait_for_pieces() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 /// Makes one arrival once all pieces that this thread has asked for are in.
 __device__ __forceinline__ void arrive_after_pieces(Barrier barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address) : "memory");

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <cstdint>
+#include <initializer_list>
 
 #include "cuda/sync.cuh"
 
@@ -21,10 +22,19 @@ struct MatrixInMemory {
   int64_t stride_bytes;
 };
 
-/// Describes boxes of `box_rows` rows. Outside the matrix, loads give zeros and stores do nothing.
-CUtensorMap make_tensor_map(const MatrixInMemory& matrix, int box_rows, int box_bytes = kSwizzleBytes);
+/// A further axis along which a matrix repeats, and the size of a box there. The stride is a multiple of 16, and may
+/// make the matrices overlap or interleave.
+struct OuterAxis {
+  int64_t size;
+  int64_t stride_bytes;
+  int box = 1;
+};
 
-/// What a load tells L2 about its data.
+/// Describes boxes of `box_rows` rows. Outside the matrix, loads give zeros and stores do nothing.
+CUtensorMap make_tensor_map(const MatrixInMemory& matrix, int box_rows, int box_bytes = kSwizzleBytes,
+                            std::initializer_list<OuterAxis> outer = {});
+
+/// What a copy tells L2 about its data.
 enum class Reuse : uint64_t { kLikely = 0x1000000000000000, kNone = 0x12F0000000000000 };
 
 struct Box {
@@ -42,6 +52,17 @@ __device__ __forceinline__ void load_box(uint32_t to, const Box& box, Barrier do
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
       "l"(box.map), "r"(box.column), "r"(box.row), "r"(done.address), "l"(static_cast<uint64_t>(reuse))
+      : "memory");
+}
+
+/// For a map with three outer axes. `place` starts with the column and the row.
+__device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap* map, const int (&place)[5], Barrier done,
+                                         Reuse reuse) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to),
+      "l"(map), "r"(place[0]), "r"(place[1]), "r"(place[2]), "r"(place[3]), "r"(place[4]), "r"(done.address),
+      "l"(static_cast<uint64_t>(reuse))
       : "memory");
 }
 
@@ -72,6 +93,15 @@ __device__ __forceinline__ void store_box(const Box& box, uint32_t from) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(box.map),
                "r"(box.column), "r"(box.row), "r"(from)
                : "memory");
+}
+
+/// For a map with one outer axis.
+__device__ __forceinline__ void store_box(const Box& box, int layer, uint32_t from, Reuse reuse) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;" ::"l"(
+          box.map),
+      "r"(box.column), "r"(box.row), "r"(layer), "r"(from), "l"(static_cast<uint64_t>(reuse))
+      : "memory");
 }
 
 __device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

@@ -1,11 +1,12 @@
 // The arithmetic that divides work among the GPU's blocks and threads. None of it needs a GPU.
 #include <gtest/gtest.h>
 
+#include <numeric>
 #include <random>
 #include <vector>
 
 #include "core/divisor.h"
-#include "gemm/sm90/plan.h"
+#include "gemm/sm90/experts/plan.h"
 #include "ops/quantize/sm90/walk.h"
 
 namespace narrows::sm90 {
@@ -76,6 +77,34 @@ TEST(HopperPlans, EveryProductGetsASoundPlan) {
     if (draw % 7 == 0) params.out_dtype = DType::kFloat32;
     // The PCIe card and a slice of a partitioned GPU have fewer SMs.
     expect_sound_plan(params, {std::array{132, 114, 16}.at(draw % 3), kH100.shared_bytes});
+  }
+}
+
+/// Any load fits the list of groups and the rows.
+void expect_room(const Grouping& grouping, const std::vector<int64_t>& loads) {
+  int64_t groups = 0;
+  int64_t tokens = 0;
+  for (const int64_t load : loads) {
+    groups += ceil_div(load, grouping.capacity);
+    tokens += round_up(load, kGroupAlignment);
+  }
+  EXPECT_LE(groups, grouping.groups);
+  EXPECT_LE(tokens, grouping.tokens);
+}
+
+TEST(HopperPlans, EveryLoadOfExpertsGetsASoundPlan) {
+  std::mt19937 random(4);
+  for (int draw = 0; draw < 1000; ++draw) {
+    std::vector<int64_t> loads(draw_size(random, 6));
+    for (int64_t& load : loads) load = draw_size(random, draw % 12) - draw % 2;
+    const int64_t tokens = std::accumulate(loads.begin(), loads.end(), int64_t{1});
+    const GemmParams params =
+        product(kKinds.at(draw % kKinds.size()), tokens, draw_size(random, 13), draw_size(random, 14));
+    const Grouping grouping = choose_grouping(tokens, std::ssize(loads), widest_group(params.kind()));
+    expect_room(grouping, loads);
+    const Plan plan = plan_experts(params, kH100, grouping);
+    EXPECT_TRUE(plan.shared.stages >= 2 && plan.shared.end <= kH100.shared_bytes) << draw;
+    EXPECT_TRUE(grouping.capacity <= plan.variant.width && grouping.capacity % box_tokens(plan.tiles) == 0) << draw;
   }
 }
 

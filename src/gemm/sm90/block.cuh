@@ -3,6 +3,7 @@
 
 #include "cuda/sync.cuh"
 #include "cuda/tma.cuh"
+#include "gemm/experts.h"
 #include "gemm/sm90/plan.h"
 
 namespace narrows::sm90 {
@@ -14,12 +15,19 @@ inline constexpr int kTokenWarp = kConsumerWarps + 1;
 inline constexpr int kFactorWarp = kConsumerWarps + 2;
 inline constexpr int kWarpgroupLines = kLeftLines / 2;
 
+struct ExpertArguments {
+  GroupedWork work;
+  int64_t expert_bytes = 0;
+  int box_tokens = 0;  // A stage takes as many boxes as its group needs.
+};
+
 struct Arguments {
   CUtensorMap weights;  // Unused for four-bit weights, whose tiles are contiguous.
   CUtensorMap tokens;
   CUtensorMap results;  // Unused without staging.
   GemmParams params;
   Plan plan;
+  ExpertArguments experts = {};  // For a grouped variant only.
 };
 
 /// What turns a tile's sums into results. Entries past the edge of the product repeat the last row or token.
@@ -35,7 +43,6 @@ template <Variant kVariant>
 struct Block {
   static constexpr int kWeightBytes = kVariant.rows() * kSliceColumns / (kVariant.has_four_bit_weights() ? 2 : 1);
   static constexpr int kTokenBytes = kVariant.tokens() * kSliceColumns;
-  static constexpr int kStageBytes = kWeightBytes + kTokenBytes;
 
   const Arguments& arguments;
   uint8_t* memory;
@@ -50,7 +57,53 @@ struct Block {
 
   template <class Body>
   __device__ __forceinline__ void for_each_tile(Body body) const {
-    for (int job = cluster; job < tiles().jobs(); job += tiles().clusters) body(tiles().tile(job, rank));
+    if constexpr (kVariant.grouped) {
+      // Each lane fetches the group of one job in 32, so whole warps come here.
+      uint2 fetched = {};
+      for (int job = cluster, turn = 0;; job += tiles().clusters, turn = (turn + 1) & (cuda::kWarpSize - 1)) {
+        if (turn == 0) fetched = fetch_group(job + lane * tiles().clusters);
+        const uint2 words = {__shfl_sync(cuda::kAllLanes, fetched.x, turn),
+                             __shfl_sync(cuda::kAllLanes, fetched.y, turn)};
+        const Tile tile = tiles().tile(job, bits_as<TokenGroup>(words));
+        if (tile.tokens == 0) break;
+        __builtin_assume(tile.last_slice > 0);
+        body(tile);
+      }
+    } else {
+      for (int job = cluster; job < tiles().jobs(); job += tiles().clusters) body(tiles().tile(job, rank));
+    }
+  }
+
+  __device__ __forceinline__ uint2 fetch_group(int job) const {
+    const auto* groups = reinterpret_cast<const uint2*>(arguments.experts.work.groups);
+    return job < tiles().jobs() ? __ldcg(groups + tiles().group_of(job)) : uint2{};
+  }
+
+  __device__ __forceinline__ decltype(auto) matrix(const Tile& tile) const {
+    if constexpr (kVariant.grouped) {
+      return later_matrix(params().b, tile.expert * arguments.experts.expert_bytes);
+    } else {
+      return (params().b);
+    }
+  }
+
+  __device__ bool is_gated() const { return kVariant.can_gate() && arguments.experts.work.is_gated(); }
+  __device__ bool gathers() const { return kVariant.grouped && arguments.experts.work.sources != nullptr; }
+
+  /// The row of the matrix at a place of the tile. Gates and their up projections alternate in eights.
+  __device__ int weight_row(const Tile& tile, int place) const {
+    if (!is_gated()) return tile.row + place;
+    return (tile.row >> 1) + (place >> 4) * 8 + (place & 7) + (place & 8 ? static_cast<int>(params().n >> 1) : 0);
+  }
+
+  /// A token's row in the activations.
+  __device__ int source_of(int token) const {
+    return gathers() ? __ldcg(arguments.experts.work.sources + token) : token;
+  }
+
+  /// Tokens from this one on are not the tile's to store.
+  __device__ int token_end(const Tile& tile) const {
+    return kVariant.grouped ? tile.token + tile.tokens : static_cast<int>(params().m);
   }
 
   /// The first rank of this block's pair.
@@ -59,7 +112,9 @@ struct Block {
   __device__ int own_left() const { return warp * 16 + lane / 4; }
   __device__ int own_right() const { return lane % 4 * 2; }
 
-  __device__ uint8_t* weights(int stage) const { return memory + stage * kStageBytes; }
+  __device__ int stage_tokens() const { return kVariant.grouped ? tiles().tile_tokens : kVariant.tokens(); }
+  __device__ int stage_bytes() const { return kVariant.grouped ? layout().stage_bytes : kWeightBytes + kTokenBytes; }
+  __device__ uint8_t* weights(int stage) const { return memory + stage * stage_bytes(); }
   __device__ uint8_t* tokens(int stage) const { return weights(stage) + kWeightBytes; }
   __device__ uint8_t* scales(int stage) const { return memory + layout().scales + stage * layout().scale_bytes; }
   __device__ Factors<kVariant>& factors() const {

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "cuda/pack.cuh"
+#include "cuda/swiglu.cuh"
 #include "gemm/sm90/block.cuh"
 
 namespace narrows::sm90 {
@@ -15,15 +16,18 @@ class Epilogue {
 
   __device__ explicit Epilogue(const Block<kVariant>& block) : block_(block) {}
 
-  __device__ __forceinline__ void store(const Tile& tile, const Sums& sums) {
-    block_.factors_full().wait(parity_);
-    parity_ ^= 1;
+  /// `parity` is that of the number of this block's tiles so far.
+  __device__ __forceinline__ void store(const Tile& tile, const Sums& sums, uint32_t& parity) const {
+    block_.factors_full().wait(parity);
+    parity ^= 1;
     if constexpr (kVariant.tokens_left) {
       store_staged(tile, sums);
-    } else if (block_.tiles().split > 1) {
+    } else if (!kVariant.grouped && block_.tiles().split > 1) {
       store_across_cluster(tile, sums);
     } else if (block_.layout().staging_chunks == 0) {
       store_by_patches(tile, sums);
+    } else if constexpr (kVariant.grouped) {
+      block_.is_gated() ? store_group<kVariant.can_gate()>(tile, sums) : store_group<false>(tile, sums);
     } else {
       store_staged(tile, sums);
     }
@@ -49,7 +53,7 @@ class Epilogue {
 
   __device__ Line row_factors(int row) const {
     const Factors<kVariant>& factors = block_.factors();
-    return {factors.row_scale[row], factors.bias[row], factors.zero_point_term[row]};
+    return {factors.row_scale[row], kVariant.grouped ? -0.0F : factors.bias[row], factors.zero_point_term[row]};
   }
 
   template <bool kLeft>
@@ -66,11 +70,11 @@ class Epilogue {
       return fmaf(sum * row.scale, token_scale, row.bias);
     } else {
       Integer exact = static_cast<int32_t>(sum);
-      if constexpr (kVariant.kind == GemmKind::kInt8) exact -= row.zero_point_term;
+      if constexpr (kVariant.has_zero_point()) exact -= row.zero_point_term;
       return fmaf(static_cast<float>(exact) * row.scale, token_scale, row.bias);
     }
   }
-  using Wide = std::conditional_t<kVariant.kind == GemmKind::kInt8, int64_t, int32_t>;
+  using Wide = std::conditional_t<kVariant.has_zero_point(), int64_t, int32_t>;
 
   __device__ int warpgroup() const { return block_.warp / 4; }
   __device__ bool leads_warpgroup() const { return block_.warp % 4 == 0 && block_.lane == 0; }
@@ -78,12 +82,76 @@ class Epilogue {
     warpgroup() == 0 ? cuda::sync_named<1>(cuda::kWarpgroupSize) : cuda::sync_named<2>(cuda::kWarpgroupSize);
   }
 
+  __device__ uint32_t staging_buffer() const {
+    return cuda::shared_address(block_.memory) + block_.layout().staging +
+           warpgroup() * block_.layout().staging_chunks * kChunkBytes;
+  }
+
+  /// As store_staged, for a group, in one box for each pass. If kGated, a thread's two rows are a gate and its up
+  /// projection, and a warpgroup has 32 results for each token.
+  template <bool kGated>
+  __device__ __forceinline__ void store_group(const Tile& tile, const Sums& sums) const {
+    constexpr int kTokensAtOnce = kGated ? 2 * kChunkLines : kChunkLines;
+    constexpr int kChunks = kGroupPassTokens / kChunkLines;
+    const Line rows[2] = {row_factors(block_.own_left()), row_factors(block_.own_left() + 8)};
+    const int offset = kGated ? block_.lane * 64 + ((block_.warp ^ block_.lane / 2) & 3) * 16 : staging_offset(0);
+#pragma unroll
+    for (int first = 0; first < kVariant.width; first += kChunks * kTokensAtOnce) {
+      // The arithmetic runs while the previous box is still leaving.
+      uint32_t matrices[kChunks][4] = {};
+#pragma unroll
+      for (int token = 0; token < kChunks * kTokensAtOnce && first + token < kVariant.width; token += 8) {
+        pack_eight<kGated>(sums, first + token, rows,
+                           &matrices[token / kTokensAtOnce][token % kTokensAtOnce * 4 / kTokensAtOnce]);
+      }
+      drain();
+      sync_warpgroup();
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks && first + chunk * kTokensAtOnce < kVariant.width; ++chunk) {
+        cuda::store_matrices<true>(staging_buffer() + chunk * kChunkBytes + offset, matrices[chunk]);
+      }
+      send_window(tile, first, (tile.row + warpgroup() * kWarpgroupLines) >> (kGated ? 1 : 0));
+    }
+  }
+
+  /// A thread's results among the eight tokens from `first` on: one word if kGated, and otherwise one for each row.
+  template <bool kGated>
+  __device__ __forceinline__ void pack_eight(const Sums& sums, int first, const Line (&rows)[2],
+                                             uint32_t* words) const {
+    const float2 scales = reinterpret_cast<const float2*>(block_.factors().token_scale + first)[block_.lane & 3];
+    float values[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      values[i] = result<int32_t>(sums[first / 2 + i], rows[i / 2], i % 2 == 0 ? scales.x : scales.y);
+    if constexpr (kGated) {
+      const float limit = block_.arguments.experts.work.swiglu_limit;
+      values[0] = cuda::swiglu(values[0], values[2], limit);
+      values[1] = cuda::swiglu(values[1], values[3], limit);
+    } else {
+      words[1] = cuda::pack_pair(block_.params().out_dtype, values[2], values[3]);
+    }
+    words[0] = cuda::pack_pair(block_.params().out_dtype, values[0], values[1]);
+  }
+
+  /// Sends the staged results of a group's tokens from `first` on. See make_result_map.
+  __device__ __forceinline__ void send_window(const Tile& tile, int first, int column) const {
+    cuda::publish_to_copy_engine();
+    sync_warpgroup();
+    if (leads_warpgroup()) {
+      const cuda::Box box = {&block_.arguments.results, block_.stage_tokens() - tile.tokens + first, column};
+      // A long batch's final results would only push the operands out of L2.
+      const bool stay = block_.is_gated() || block_.stage_tokens() == kLightGroup;
+      cuda::store_box(box, block_.token_end(tile), staging_buffer(), stay ? cuda::Reuse::kLikely : cuda::Reuse::kNone);
+      cuda::commit_stores();
+    }
+    __syncwarp();
+  }
+
   /// Each warpgroup writes its results to shared memory, from where they leave while it multiplies the next tile.
   __device__ __forceinline__ void store_staged(const Tile& tile, const Sums& sums) const {
     constexpr int kChunks = staged_chunks(kVariant);
     const int capacity = block_.layout().staging_chunks;
-    const uint32_t buffer =
-        cuda::shared_address(block_.memory) + block_.layout().staging + warpgroup() * capacity * kChunkBytes;
+    const uint32_t buffer = staging_buffer();
     const Line left[2] = {line<true>(block_.own_left()), line<true>(block_.own_left() + 8)};
     int filled = 0;
 #pragma unroll
@@ -152,7 +220,7 @@ class Epilogue {
   static __device__ int patch_offset(int lane) { return lane * 16 + lane / 16 * 64; }
 
   __device__ int live_patches(const Tile& tile) const {
-    return smaller(kPatches, (static_cast<int>(block_.params().m) - tile.token + kPatchTokens - 1) / kPatchTokens);
+    return smaller(kPatches, (block_.token_end(tile) - tile.token + kPatchTokens - 1) / kPatchTokens);
   }
 
   /// For any type and alignment.
@@ -238,6 +306,7 @@ class Epilogue {
     float values[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) values[i] = result<Wide>(totals[i], rows.factors[i], token_scale);
+    if (kVariant.grouped && patch * kPatchTokens + token >= tile.tokens) return;
     store_four(tile.token + patch * kPatchTokens + token, tile.row + block_.warp * 16 + row, values);
   }
 
@@ -259,7 +328,6 @@ class Epilogue {
   }
 
   const Block<kVariant>& block_;
-  uint32_t parity_ = 0;
 };
 
 }  // namespace narrows::sm90

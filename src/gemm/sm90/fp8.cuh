@@ -78,4 +78,21 @@ struct Fp8Multiplier {
   }
 };
 
+/// Scales for whole rows wait for the epilogue.
+template <Variant kVariant>
+struct PlainFold {
+  __device__ PlainFold(const Block<kVariant>&, const Tile&) {}
+  __device__ void prepare(int) {}
+  __device__ void overlap() {}
+
+  __device__ __forceinline__ void fold(int, int first, const float* partial, float* sums) {
+#pragma unroll
+    for (int i = 0; i < kFp8PartSums<kVariant>; ++i) sums[first + i] += partial[i];
+  }
+};
+
+template <Variant kVariant>
+requires(kVariant.kind == GemmKind::kFp8) struct Multiplier<kVariant> : Fp8Multiplier<kVariant, PlainFold<kVariant>> {
+};
+
 }  // namespace narrows::sm90

@@ -41,26 +41,45 @@ __device__ __forceinline__ uint4 read_codes(const Block<kVariant>& block, int st
   return reinterpret_cast<const uint4*>(block.weights(stage))[(block.warp * 2 + half) * cuda::kWarpSize + block.lane];
 }
 
+/// Of a gated tile, a warp takes eight gates from the stage's first half and their up projections from the second.
+template <Variant kVariant>
+__device__ __forceinline__ uint4 read_gated_codes(const Block<kVariant>& block, int stage, int half) {
+  const auto* lines = reinterpret_cast<const uint4*>(block.weights(stage));
+  const int index = (block.warp / 2 * 2 + half) * cuda::kWarpSize + block.lane;
+  const uint4 gates = lines[index];
+  const uint4 ups = lines[index + Block<kVariant>::kWeightBytes / 2 / sizeof(uint4)];
+  return block.warp % 2 == 0 ? uint4{gates.x, ups.x, gates.z, ups.z} : uint4{gates.y, ups.y, gates.w, ups.w};
+}
+
 /// Integer group scales go into the codes, so that one int32 sum runs over all of K.
 template <Variant kVariant>
 struct IntegerGroups {
   using Sum = uint32_t;
 
+  /// kSteps = 0 leaves the size of a group to run time.
   template <int kSteps>
   static __device__ __forceinline__ void add_groups(const Block<kVariant>& block, StageReader<kVariant>& reader,
                                                     const Tile& tile, Sum (&sums)[kVariant.width / 2]) {
-    constexpr int kGroups = kStepsPerSlice / kSteps;
-    const bool per_channel = kGroups == 1 && block.layout().scale_bytes == 0;
-    const auto* scales = reinterpret_cast<const int8_t*>(block.scales(0)) + block.own_left();
+    const int groups = kSteps == 0 ? block.layout().scale_bytes / kLeftLines : kStepsPerSlice / larger(kSteps, 1);
+    const bool per_channel = groups <= 1 && block.layout().scale_bytes == 0;
+    const bool gated = block.is_gated();
+    const auto* scales =
+        reinterpret_cast<const int8_t*>(block.scales(0)) + (gated ? block.warp * 8 + block.lane / 4 : block.own_left());
+    const int lower_row = gated ? kWarpgroupLines : 8;
     cuda::RegisterOperand operands[kStepsPerSlice];
     int previous = 0;
     cuda::pin(sums);
 #pragma unroll 1
     for (int slice = tile.first_slice; slice < tile.last_slice; ++slice) {
       const int stage = reader.acquire();
-      const uint4 halves[2] = {read_codes(block, stage, 0), read_codes(block, stage, 1)};
+      uint4 halves[2];
+      if (gated) {
+        halves[0] = read_gated_codes(block, stage, 0), halves[1] = read_gated_codes(block, stage, 1);
+      } else {
+        halves[0] = read_codes(block, stage, 0), halves[1] = read_codes(block, stage, 1);
+      }
       const auto widener = [&](int step, int row) {
-        return Widener(per_channel ? 1 : scales[(stage * kGroups + step / kSteps) * kLeftLines + row]);
+        return Widener(per_channel ? 1 : scales[(stage * groups + step * groups / kStepsPerSlice) * kLeftLines + row]);
       };
       Widener upper;
       Widener lower;
@@ -69,7 +88,9 @@ struct IntegerGroups {
       for (int half = 0; half < 2; ++half) {
 #pragma unroll
         for (int step = 2 * half; step < 2 * half + 2; ++step) {
-          if (step % kSteps == 0) upper = widener(step, 0), lower = widener(step, 8);
+          if (step == 0 || groups >= (step == 2 ? 2 : kStepsPerSlice)) {  // A group starts.
+            upper = widener(step, 0), lower = widener(step, lower_row);
+          }
           operands[step] = widen_step(halves, step, upper, lower);
         }
         cuda::begin_mma_batch();
@@ -133,9 +154,16 @@ requires(kVariant.has_four_bit_weights()) struct Multiplier<kVariant> {
   static __device__ __forceinline__ void add_slices(const Block<kVariant>& block, StageReader<kVariant>& reader,
                                                     const Tile& tile, Sum (&sums)[kVariant.width / 2]) {
     const int64_t group_size = block.params().b.group_size;
-    if (group_size == 32) return Groups::template add_groups<1>(block, reader, tile, sums);
-    if (group_size == 64) return Groups::template add_groups<2>(block, reader, tile, sums);
-    Groups::template add_groups<kStepsPerSlice>(block, reader, tile, sums);
+    if constexpr (kVariant.grouped && kVariant.kind == GemmKind::kInt4) {
+      // With three loops for each of several widths, ptxas waits for every WGMMA as soon as it is issued.
+      Groups::template add_groups<0>(block, reader, tile, sums);
+    } else if (group_size == 32) {
+      Groups::template add_groups<1>(block, reader, tile, sums);
+    } else if (group_size == 64) {
+      Groups::template add_groups<2>(block, reader, tile, sums);
+    } else {
+      Groups::template add_groups<kStepsPerSlice>(block, reader, tile, sums);
+    }
   }
 };
 

@@ -1,17 +1,6 @@
-// int8 × int8: the tensor cores keep one exact sum over all of K.
-#include "gemm/sm90/main_loop.cuh"
+#include "gemm/sm90/int8.cuh"
 
 namespace narrows::sm90 {
-
-template <Variant kVariant>
-requires(kVariant.kind == GemmKind::kInt8) struct Multiplier<kVariant> {
-  using Sum = uint32_t;
-
-  static __device__ __forceinline__ void add_slices(const Block<kVariant>&, StageReader<kVariant>& reader,
-                                                    const Tile& tile, Sum (&sums)[kVariant.width / 2]) {
-    add_to_one_sum(reader, tile, sums, [&](auto... operands) { cuda::mma(sums, operands...); });
-  }
-};
 
 template void launch<GemmKind::kInt8>(const DeviceCall&, const GemmParams&, const Plan&);
 

@@ -43,20 +43,7 @@ std::string name(const DeviceCall& call, const GemmParams& params) {
 
 void run(const DeviceCall& call, const GemmParams& params) {
   const Plan plan = plan_for(call, params);
-  switch (params.kind()) {
-    case GemmKind::kInt8:
-      return launch<GemmKind::kInt8>(call, params, plan);
-    case GemmKind::kInt4:
-      return launch<GemmKind::kInt4>(call, params, plan);
-    case GemmKind::kInt4FloatGroups:
-      return launch<GemmKind::kInt4FloatGroups>(call, params, plan);
-    case GemmKind::kFp8:
-      return launch<GemmKind::kFp8>(call, params, plan);
-    case GemmKind::kFp8Block:
-      return launch<GemmKind::kFp8Block>(call, params, plan);
-    case GemmKind::kHalves:
-      return launch<GemmKind::kHalves>(call, params, plan);
-  }
+  with_kind(params.kind(), [&](auto kind) { launch<decltype(kind)::value>(call, params, plan); });
 }
 
 }  // namespace

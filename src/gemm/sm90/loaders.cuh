@@ -22,6 +22,7 @@ class StageWriter {
  public:
   __device__ StageWriter(const Block<kVariant>& block, const uint8_t* first_operand)
       : layout_(block.layout()),
+        stage_bytes_(block.stage_bytes()),
         first_{cuda::shared_address(first_operand), cuda::shared_address(block.scales(0)), block.stage_full(0)},
         next_(first_),
         left_in_lap_(layout_.stages) {}
@@ -36,7 +37,7 @@ class StageWriter {
   __device__ __forceinline__ StageTarget wait_for_next() {
     const StageTarget target = next_;
     target.full[1].wait(parity_);
-    next_ = {target.operand + Block<kVariant>::kStageBytes, target.scales + layout_.scale_bytes, target.full[2]};
+    next_ = {target.operand + stage_bytes_, target.scales + layout_.scale_bytes, target.full[2]};
     if (--left_in_lap_ == 0) {
       next_ = first_;
       left_in_lap_ = layout_.stages;
@@ -47,6 +48,7 @@ class StageWriter {
 
  private:
   const SharedLayout& layout_;
+  int stage_bytes_;
   StageTarget first_;
   StageTarget next_;
   int left_in_lap_;
@@ -86,7 +88,7 @@ __device__ __forceinline__ void load_four_bit_tile(const Block<kVariant>& block,
                                                    const Tile& tile, cuda::Reuse reuse) {
   constexpr int kBytes = Block<kVariant>::kWeightBytes;
   constexpr int kGroupBytes = kLeftLines * (kVariant.kind == GemmKind::kInt4FloatGroups ? 4 : 1);
-  const PackedMatrix& b = block.params().b;
+  const PackedMatrix& b = block.matrix(tile);
   // A tile past the last row reads the last one again, and nobody stores its results.
   const int64_t band = smaller(tile.row, static_cast<int>(block.params().n) - 1) / kLeftLines;
   const uint8_t* codes = b.codes + band * kLeftLines * b.row_bytes + int64_t{tile.first_slice} * kBytes;
@@ -187,8 +189,9 @@ __device__ __forceinline__ void load_block_scales(const Block<kVariant>& block, 
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const int row = smaller(tile.row + run * kVariant.run_rows(), static_cast<int>(params.n) - 1);
-      scales[run] =
-          params.b.has_block_scales_by_row() ? 1 : params.b.scale_at(row, first + smaller(block.lane, count - 1));
+      scales[run] = params.b.has_block_scales_by_row()
+                        ? 1
+                        : block.matrix(tile).scale_at(row, first + smaller(block.lane, count - 1));
     }
 #pragma unroll 1
     for (int lane = 0; lane < count; ++lane) {
@@ -197,7 +200,7 @@ __device__ __forceinline__ void load_block_scales(const Block<kVariant>& block, 
       if (lane == block.lane) {
 #pragma unroll
         for (int run = 0; run < kRuns; ++run)
-          cuda::store_shared(to.scales + (kVariant.tokens() + run) * 4, scales[run]);
+          cuda::store_shared(to.scales + (block.stage_tokens() + run) * 4, scales[run]);
         to.full.arrive();
       }
     }
@@ -226,7 +229,7 @@ __device__ void load_factors(const Block<kVariant>& block) {
     const auto row = [&](int place) { return smaller(tile.row + place, static_cast<int>(params.n) - 1); };
     for_each_place(kScaledInSum ? 0 : kVariant.rows(), [&](int place) {
       factors.row_scale[place] = params.b.scale_at(row(place));
-      if (kVariant.kind == GemmKind::kInt8) factors.zero_point_term[place] = params.zero_point_term(row(place));
+      if (kVariant.has_zero_point()) factors.zero_point_term[place] = params.zero_point_term(row(place));
     });
     cuda::wait_for_previous_kernel();
     for_each_place(kVariant.rows(), [&](int place) { factors.bias[place] = params.bias_at(row(place)); });

@@ -3,7 +3,6 @@
 // A kind of operand plugs in as a Multiplier, and a division of the work as the Tile values that Block hands out.
 #pragma once
 
-#include <atomic>
 #include <utility>
 
 #include "gemm/sm90/epilogue.cuh"
@@ -13,7 +12,9 @@
 
 namespace narrows::sm90 {
 
-inline constexpr int kLoaderRegisters = 40;
+/// Gathering wants several addresses in flight. Beside four-bit weights, the consumers cannot spare the registers.
+template <Variant kVariant>
+inline constexpr int kLoaderRegisters = kVariant.grouped && !kVariant.has_four_bit_weights() ? 56 : 40;
 
 /// Wide tiles take registers from the loaders, which works only for a whole warpgroup of them.
 template <Variant kVariant>
@@ -22,10 +23,15 @@ inline constexpr bool kMovesRegisters = kVariant.sum_registers() >= 128;
 template <Variant kVariant>
 inline constexpr int kThreads = kConsumerThreads + (kMovesRegisters<kVariant> ? 4 : 3) * cuda::kWarpSize;
 
+/// The token warp, and the one that otherwise only fills the loaders' warpgroup.
+template <Variant kVariant>
+inline constexpr int kGatherWarps = kMovesRegisters<kVariant> ? 2 : 1;
+
 template <Variant kVariant>
 __device__ __forceinline__ void prepare(const Block<kVariant>& block) {
   if (block.warp == kWeightWarp && block.lane < block.layout().stages) {
-    block.stage_full(block.lane).init(kVariant.kind == GemmKind::kFp8Block ? 3 : 2);
+    const int token_arrivals = block.gathers() ? kGatherWarps<kVariant> * cuda::kWarpSize : 1;
+    block.stage_full(block.lane).init(token_arrivals + (kVariant.kind == GemmKind::kFp8Block ? 2 : 1));
     block.stage_free(block.lane).init(kConsumerWarps * block.tiles().pair);
     cuda::publish_barriers();
   } else if (block.warp == kFactorWarp && block.lane == 0) {
@@ -35,37 +41,76 @@ __device__ __forceinline__ void prepare(const Block<kVariant>& block) {
     cuda::publish_barriers();
   } else if (threadIdx.x == 0) {
     if constexpr (!kVariant.has_four_bit_weights()) cuda::prefetch_map(&block.arguments.weights);
-    cuda::prefetch_map(&block.arguments.tokens);
+    if (!block.gathers()) cuda::prefetch_map(&block.arguments.tokens);
     if (block.layout().staging_chunks > 0) cuda::prefetch_map(&block.arguments.results);
   }
   __syncthreads();
   if (block.tiles().cluster_size() > 1) cuda::meet_cluster();
 }
 
+/// experts/loaders.cuh defines it.
+template <Variant kVariant>
+__device__ __forceinline__ void produce_groups(const Block<kVariant>& block);
+
+template <Variant kVariant>
+__device__ __forceinline__ void produce(const Block<kVariant>& block) {
+  if constexpr (kVariant.grouped) {
+    produce_groups(block);
+  } else if (block.warp == kFactorWarp) {
+    load_factors(block);
+  } else if (block.warp == kWeightWarp) {
+    if (cuda::elect_one()) load_weights(block);
+  } else if (block.warp == kTokenWarp) {
+    if (cuda::elect_one()) load_tokens(block);
+  }
+}
+
+template <Variant kVariant>
+__device__ __forceinline__ void multiply_tile(const Block<kVariant>& block, StageReader<kVariant>& reader,
+                                              const Tile& tile, uint32_t& parity) {
+  using Sum = typename Multiplier<kVariant>::Sum;
+  Sum sums[kVariant.width / 2] = {};
+  Multiplier<kVariant>::add_slices(block, reader, tile, sums);
+  Epilogue<kVariant, Sum>(block).store(tile, sums, parity);
+}
+
+/// A grouped variant's stages do not depend on its width, so a narrower variant can multiply a small group from them.
+template <Variant kVariant, size_t kIndex = 0>
+__device__ __forceinline__ void multiply_narrowly(const Block<kVariant>& block, StageReader<kVariant>& reader,
+                                                  const Tile& tile, uint32_t& parity) {
+  if constexpr (kVariant.grouped && kGroupWidth<kIndex> < kVariant.width) {
+    if (tile.tokens > kGroupWidth<kIndex>) return multiply_narrowly<kVariant, kIndex + 1>(block, reader, tile, parity);
+    const Block<Variant{kVariant.kind, kGroupWidth<kIndex>, false, true}> narrow{
+        block.arguments, block.memory, block.cluster, block.rank, block.warp, block.lane};
+    StageReader narrow_reader(narrow);
+    narrow_reader.position = reader.position;
+    multiply_tile(narrow, narrow_reader, tile, parity);
+    reader.position = narrow_reader.position;
+  } else {
+    multiply_tile(block, reader, tile, parity);
+  }
+}
+
 template <Variant kVariant>
 __device__ __forceinline__ void consume(const Block<kVariant>& block) {
-  using Sum = typename Multiplier<kVariant>::Sum;
-  // A consumer touches no global memory before a loader, which has waited for the previous kernel, signals it.
+  // A consumer writes no global memory before a loader, which has waited for the previous kernel, signals it.
   StageReader<kVariant> reader(block);
-  Epilogue<kVariant, Sum> epilogue(block);
-  block.for_each_tile([&](const Tile& tile) {
-    Sum sums[kVariant.width / 2] = {};
-    Multiplier<kVariant>::add_slices(block, reader, tile, sums);
-    epilogue.store(tile, sums);
-  });
-  epilogue.drain();
+  uint32_t parity = 0;
+  block.for_each_tile([&](const Tile& tile)
+                          __attribute__((always_inline)) { multiply_narrowly(block, reader, tile, parity); });
+  Epilogue<kVariant, typename Multiplier<kVariant>::Sum>(block).drain();
   __syncwarp();
   // The other block of a pair may still signal this one's barriers. A split has met since.
   if (block.tiles().pair > 1 && block.tiles().split == 1) cuda::meet_cluster();
 }
 
 /// nvcc cannot launch a kernel that has a struct among its template arguments.
-template <GemmKind kKind, int kWidth, bool kTokensLeft>
+template <GemmKind kKind, int kWidth, bool kTokensLeft, bool kGrouped>
 __global__ void __maxnreg__((Variant{kKind, kWidth, kTokensLeft}.launch_registers()))
     gemm_kernel(const __grid_constant__ Arguments arguments) {
-  constexpr Variant kVariant = {kKind, kWidth, kTokensLeft};
+  constexpr Variant kVariant = {kKind, kWidth, kTokensLeft, kGrouped};
   extern __shared__ __align__(1024) uint8_t memory[];
-  if (!arguments.plan.release_late) cuda::release_next_kernel();
+  if (!kGrouped && !arguments.plan.release_late) cuda::release_next_kernel();
   // The shuffle tells the compiler that a warp agrees on its number.
   const Block<kVariant> block{arguments,
                               memory,
@@ -74,19 +119,18 @@ __global__ void __maxnreg__((Variant{kKind, kWidth, kTokensLeft}.launch_register
                               __shfl_sync(cuda::kAllLanes, static_cast<int>(threadIdx.x) / cuda::kWarpSize, 0),
                               static_cast<int>(threadIdx.x) % cuda::kWarpSize};
   prepare(block);
+  if constexpr (kGrouped) {
+    // In this order, so that later kernels find the groups ready.
+    if (!arguments.experts.work.is_ready) cuda::wait_for_previous_kernel();
+    cuda::release_next_kernel();
+  }
   if (block.warp < kConsumerWarps) {
-    constexpr int kClaimed = (3 * kVariant.launch_registers() - kLoaderRegisters) / 16 * 8;
+    constexpr int kClaimed = (3 * kVariant.launch_registers() - kLoaderRegisters<kVariant>) / 16 * 8;
     if constexpr (kMovesRegisters<kVariant>) cuda::claim_registers<kClaimed>();
     consume(block);
   } else {
-    if constexpr (kMovesRegisters<kVariant>) cuda::give_up_registers<kLoaderRegisters>();
-    if (block.warp == kFactorWarp) {
-      load_factors(block);
-    } else if (block.warp == kWeightWarp) {
-      if (cuda::elect_one()) load_weights(block);
-    } else if (block.warp == kTokenWarp) {
-      if (cuda::elect_one()) load_tokens(block);
-    }
+    if constexpr (kMovesRegisters<kVariant>) cuda::give_up_registers<kLoaderRegisters<kVariant>>();
+    produce(block);
   }
 }
 
@@ -109,20 +153,18 @@ inline Arguments make_arguments(const GemmParams& params, const Plan& plan) {
 }
 
 template <Variant kVariant>
+void launch_variant(const DeviceCall& call, const Arguments& arguments) {
+  const DenseTiles& tiles = arguments.plan.tiles;
+  const cuda::LaunchShape shape{int64_t{tiles.clusters} * tiles.cluster_size(), kThreads<kVariant>,
+                                arguments.plan.shared.end, tiles.cluster_size(), true};
+  cuda::launch(gemm_kernel<kVariant.kind, kVariant.width, kVariant.tokens_left, kVariant.grouped>, shape, call.stream(),
+               arguments);
+}
+
+template <Variant kVariant>
 void launch_if_planned(const DeviceCall& call, const GemmParams& params, const Plan& plan) {
   if constexpr (kVariant.is_compiled()) {
-    if (plan.variant != kVariant) return;
-    constexpr auto kKernel = gemm_kernel<kVariant.kind, kVariant.width, kVariant.tokens_left>;
-    static std::atomic<int> prepared_device = -1;
-    if (prepared_device.load() != call.device().index) {
-      cuda::check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, call.gpu().shared_bytes),
-                  "raising a kernel's shared memory");
-      prepared_device.store(call.device().index);
-    }
-    const int cluster_size = plan.tiles.cluster_size();
-    const cuda::LaunchShape shape{int64_t{plan.tiles.clusters} * cluster_size, kThreads<kVariant>, plan.shared.end,
-                                  cluster_size, true};
-    cuda::launch(kKernel, shape, call.stream(), make_arguments(params, plan));
+    if (plan.variant == kVariant) launch_variant<kVariant>(call, make_arguments(params, plan));
   }
 }
 

@@ -53,7 +53,19 @@ DenseTiles cut(const GemmParams& params, const cuda::DeviceFacts& gpu, const Var
   return tiles;
 }
 
-SharedLayout arrange(const GemmParams& params, const Choice& choice, const DenseTiles& tiles, int budget) {
+int shared_budget(const cuda::DeviceFacts& gpu, const Choice& choice) {
+  return choice.blocks_per_sm == 1 ? gpu.shared_bytes : (gpu.shared_bytes - kReservedBytes - kNeighbourBytes) / 2;
+}
+
+}  // namespace
+
+bool can_stage(const GemmParams& params) {
+  return params.out_dtype != DType::kFloat32 && params.n % 8 == 0 && is_aligned(params.out, 16) &&
+         (params.a_zero_point == nullptr || params.k <= kMaxInt8Depth / 2);
+}
+
+SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice,
+                            const DenseTiles& tiles) {
   SharedLayout shared;
   shared.stage_bytes = (tiles.tile_rows / codes_per_byte(params.b.type) + tiles.tile_tokens) * kSliceColumns;
   shared.scale_bytes = scale_bytes(params, tiles.tile_tokens);
@@ -67,7 +79,7 @@ SharedLayout arrange(const GemmParams& params, const Choice& choice, const Dense
   const int staging_bytes = staged ? shared.staging_chunks * kChunkLines * kLeftLines * 2 : patch_bytes;
   const int factor_bytes = (3 * tiles.tile_rows + tiles.tile_tokens) * 4;
   constexpr int kBarrierPairBytes = 16;
-  const int room = budget - staging_bytes - factor_bytes - 2 * kBarrierPairBytes;
+  const int room = shared_budget(gpu, choice) - staging_bytes - factor_bytes - 2 * kBarrierPairBytes;
   const int64_t useful = tiles.rounds() * ceil_div(tiles.slices, tiles.split);
   shared.stages = std::min(room / (shared.stage_bytes + shared.scale_bytes + kBarrierPairBytes),
                            static_cast<int>(std::clamp<int64_t>(useful, 2, kMaxStages)));
@@ -81,13 +93,6 @@ SharedLayout arrange(const GemmParams& params, const Choice& choice, const Dense
   return shared;
 }
 
-}  // namespace
-
-bool can_stage(const GemmParams& params) {
-  return params.out_dtype != DType::kFloat32 && params.n % 8 == 0 && is_aligned(params.out, 16) &&
-         (params.a_zero_point == nullptr || params.k <= kMaxInt8Depth / 2);
-}
-
 std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice) {
   const Variant variant = {params.kind(), choice.width, choice.tokens_left};
   if (!variant.is_compiled() || (choice.blocks_per_sm > 1 && !variant.is_light()) ||
@@ -95,19 +100,17 @@ std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceFacts&
       choice.split > count(params.k, kSliceColumns)) {
     return std::nullopt;
   }
-  const int budget =
-      choice.blocks_per_sm == 1 ? gpu.shared_bytes : (gpu.shared_bytes - kReservedBytes - kNeighbourBytes) / 2;
   Plan plan;
   plan.variant = variant;
   plan.tiles = cut(params, gpu, variant, choice);
-  plan.shared = arrange(params, choice, plan.tiles, budget);
+  plan.shared = arrange_shared(params, gpu, choice, plan.tiles);
   plan.release_late = choice.release_late;
   if (params.is_chained) {
     const int64_t blocks = int64_t{plan.tiles.clusters} * plan.tiles.cluster_size();
     plan.paced_stages = count(kPacedBytes, blocks * variant.rows() * kSliceColumns);
   }
   // A consumer holds one stage while it waits for the next.
-  if (plan.shared.stages < 2 || plan.shared.end > budget) return std::nullopt;
+  if (plan.shared.stages < 2 || plan.shared.end > shared_budget(gpu, choice)) return std::nullopt;
   return plan;
 }
 

@@ -22,6 +22,9 @@ NARROWS_INLINE constexpr int staged_chunks(const Variant& variant) {
 inline constexpr int kPatchTokens = 8;
 inline constexpr int kPatchBytes = 576;
 
+/// A group's results leave in passes of this many tokens, or twice as many if gated.
+inline constexpr int kGroupPassTokens = 128;
+
 /// A stage's block scales are one for each token, and then up to this many for the runs of rows.
 inline constexpr int kMaxRuns = 8;
 
@@ -68,6 +71,9 @@ struct Plan {
 /// Whether results can leave through the copy engine. That path rounds to 16 bits, needs rows that start at multiples
 /// of 16 bytes, and corrects for a zero point in int32.
 bool can_stage(const GemmParams& params);
+
+SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice,
+                            const DenseTiles& tiles);
 
 /// Nothing if the choice does not fit the product or the GPU.
 std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice);

@@ -18,9 +18,11 @@ class StageReader {
 
   /// Waits for the next stage and returns it.
   __device__ __forceinline__ int acquire() {
-    const int stage = position_.slot;
-    block_.stage_full(stage).wait(position_.parity);
-    position_.advance(block_.layout().stages);
+    const int stage = position.slot;
+    block_.stage_full(stage).wait(position.parity);
+    // Gathered tokens were written by threads, and the tensor cores read memory as the copy engine does.
+    if (block_.gathers()) cuda::publish_to_copy_engine();
+    position.advance(block_.layout().stages);
     return stage;
   }
 
@@ -41,10 +43,12 @@ class StageReader {
     return {cuda::shared_address(lines) + first_line * kSliceColumns};
   }
 
+  /// The next stage.
+  cuda::RingPosition position;
+
  private:
   const Block<kVariant>& block_;
   cuda::Barrier free_;
-  cuda::RingPosition position_;
 };
 
 /// A tile's slices, for operands that need nothing between the stages and the tensor cores. `mma` takes the arguments

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/divisor.h"
+#include "gemm/sm90/experts/groups.h"
 
 namespace narrows::sm90 {
 
@@ -16,6 +17,10 @@ struct Tile {
   int token = 0;
   int first_slice = 0;
   int last_slice = 0;  // Exclusive.
+  /// For a group only.
+  int tokens = 0;
+  int expert = 0;
+  bool shares_weights = false;
 };
 
 /// A cluster is `pair` blocks with neighbouring rows and the same tokens, or the other way round if pairs_tokens, times
@@ -44,6 +49,18 @@ struct DenseTiles {
   [[nodiscard]] int64_t rounds() const { return ceil_div(jobs(), clusters); }
   /// The share of K that a block sums. `pair` is 1 or 2.
   [[nodiscard]] NARROWS_INLINE int share(int rank) const { return rank >> (pair - 1); }
+
+  /// A product by experts has bands of one group, and neither pairs nor a split.
+  [[nodiscard]] NARROWS_INLINE int group_of(int job) const { return band_jobs.divide(job); }
+
+  [[nodiscard]] NARROWS_INLINE Tile tile(int job, TokenGroup group) const {
+    return {.row = (job - group_of(job) * row_groups) * tile_rows,
+            .token = group.first,
+            .last_slice = slices,
+            .tokens = static_cast<int>(group.count),
+            .expert = static_cast<int>(group.expert),
+            .shares_weights = group.shares_weights != 0};
+  }
 
   [[nodiscard]] NARROWS_INLINE Tile tile(int job, int rank) const {
     const int band_start = band_jobs.divide(job) * band.value();

@@ -12,6 +12,12 @@ namespace narrows::sm90 {
 inline constexpr int kLeftLines = 128;
 inline constexpr int kConsumerWarps = 8;
 inline constexpr std::array<int, 9> kWidths = {16, 32, 64, 96, 128, 160, 176, 192, 256};
+/// A kernel for experts takes groups of up to kLightGroup tokens, or else as wide as its kind allows. It multiplies
+/// each with the first of these widths that holds it.
+inline constexpr int kLightGroup = 32;
+inline constexpr std::array<int, 6> kGroupWidths = {kLightGroup, 64, 96, 144, 192, 256};
+template <size_t kIndex>
+inline constexpr int kGroupWidth = kGroupWidths[kIndex];
 
 struct Variant {
   GemmKind kind = GemmKind::kInt8;
@@ -20,12 +26,21 @@ struct Variant {
   /// With the weights on the left, a tile fits the number of tokens, and four-bit weights can come from registers.
   /// With the tokens there, it fits N, and a thread needs the block scales of two tokens instead of dozens.
   bool tokens_left = false;
+  /// Whether tiles come from a list of groups, each with its expert. The plan then sets the tokens in a stage.
+  bool grouped = false;
 
   [[nodiscard]] NARROWS_INLINE constexpr int rows() const { return tokens_left ? width : kLeftLines; }
   [[nodiscard]] NARROWS_INLINE constexpr int tokens() const { return tokens_left ? kLeftLines : width; }
 
   [[nodiscard]] NARROWS_INLINE constexpr bool has_four_bit_weights() const {
     return kind == GemmKind::kInt4 || kind == GemmKind::kInt4FloatGroups;
+  }
+
+  [[nodiscard]] NARROWS_INLINE constexpr bool has_zero_point() const { return kind == GemmKind::kInt8 && !grouped; }
+
+  /// Whether a tile can hold gates and their up projections. The other kinds scale all its rows alike as they sum.
+  [[nodiscard]] NARROWS_INLINE constexpr bool can_gate() const {
+    return grouped && kind != GemmKind::kFp8Block && kind != GemmKind::kInt4FloatGroups;
   }
 
   /// For block scales: the rows that no edge of a block can part, wherever a tile starts.

@@ -1,0 +1,50 @@
+// The launch of the main loop over a list of groups.
+#pragma once
+
+#include "gemm/sm90/experts/loaders.cuh"
+#include "gemm/sm90/experts/plan.h"
+
+namespace narrows::sm90 {
+
+/// A gated tile alternates between eight gates and their up projections, which puts each pair into one thread.
+inline CUtensorMap make_weight_map(const ExpertParams& params, bool gated) {
+  const GemmParams& product = params.product;
+  const int64_t stride = product.b.row_bytes;
+  const cuda::MatrixInMemory rows = {product.b.codes, 1, gated ? 8 : product.n, product.k, stride};
+  const cuda::OuterAxis experts = {params.experts, params.expert_bytes};
+  if (!gated) return cuda::make_tensor_map(rows, kLeftLines, cuda::kSwizzleBytes, {{1, stride}, {1, stride}, experts});
+  return cuda::make_tensor_map(
+      rows, 8, cuda::kSwizzleBytes,
+      {{2, product.n / 2 * stride, 2}, {product.n / 16, 8 * stride, kLeftLines / 16}, experts});
+}
+
+/// Layer t is a window of the rows that end before token t. A box that is placed from the end of its group's layer is
+/// cut off there, and so spares the next group's results.
+inline CUtensorMap make_result_map(const GemmParams& params, const Plan& plan, bool gated) {
+  const int window = plan.tiles.tile_tokens;
+  const int64_t columns = gated ? params.n / 2 : params.n;
+  const auto* first = bits_as<const void*>(reinterpret_cast<uintptr_t>(params.out) - window * 2 * columns);
+  return cuda::make_tensor_map({first, 2, window, columns, 2 * columns},
+                               gated ? window : plan.shared.box_chunks * kChunkLines,
+                               gated ? cuda::kSwizzleBytes / 2 : cuda::kSwizzleBytes, {{params.m + 1, 2 * columns}});
+}
+
+template <GemmKind kKind>
+void launch_experts(const DeviceCall& call, const ExpertParams& experts, const Plan& plan, const GroupedWork& work) {
+  const GemmParams& params = experts.product;
+  Arguments arguments{.weights = {}, .tokens = {}, .results = {}, .params = params, .plan = plan};
+  arguments.experts = {work, experts.expert_bytes, box_tokens(plan.tiles)};
+  if (!plan.variant.has_four_bit_weights()) arguments.weights = make_weight_map(experts, work.is_gated());
+  if (work.sources == nullptr) {
+    arguments.tokens =
+        cuda::make_tensor_map({params.a, 1, params.m, params.k, params.a_stride}, arguments.experts.box_tokens);
+  }
+  if (plan.shared.staging_chunks > 0) arguments.results = make_result_map(params, plan, work.is_gated());
+  if (plan.variant.width == kLightGroup) {
+    launch_variant<Variant{kKind, kLightGroup, false, true}>(call, arguments);
+  } else {
+    launch_variant<Variant{kKind, widest_group(kKind), false, true}>(call, arguments);
+  }
+}
+
+}  // namespace narrows::sm90

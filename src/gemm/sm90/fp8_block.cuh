@@ -1,0 +1,93 @@
+// FP8 with a scale for each slice of a token, and for each slice of a block of rows.
+#pragma once
+
+#include "gemm/sm90/fp8.cuh"
+
+namespace narrows::sm90 {
+
+/// With the weights on the left, a thread has two rows of one block, and a pair of tokens from every eight.
+template <Variant kVariant>
+class WeightsLeftFold {
+ public:
+  __device__ __forceinline__ WeightsLeftFold(const Block<kVariant>& block, const Tile& tile)
+      : block_(block), tile_(tile) {}
+
+  __device__ __forceinline__ void prepare(int stage) {
+    const auto* pairs = reinterpret_cast<const float2*>(block_.scales(stage)) + block_.own_right() / 2;
+#pragma unroll
+    for (int i = 0; i < kSums / 4; ++i) scales_[2 * i] = pairs[4 * i].x, scales_[2 * i + 1] = pairs[4 * i].y;
+    block_scale_ = reinterpret_cast<const float*>(block_.scales(stage))[block_.stage_tokens()];
+  }
+
+  __device__ __forceinline__ void overlap() {
+#pragma unroll
+    for (float& scale : scales_) scale *= block_scale_;
+    cuda::pin(scales_);
+  }
+
+  __device__ __forceinline__ void fold(int slice, int, float* partial, float* sums) {
+    if (block_.params().b.has_block_scales_by_row()) {
+      const auto scale = [&](int half) {
+        const int row = smaller(tile_.row + block_.own_left() + 8 * half, static_cast<int>(block_.params().n) - 1);
+        return block_.matrix(tile_).scale_at(row, slice);
+      };
+      const float own_scales[2] = {scale(0), scale(1)};
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) partial[i] *= own_scales[i / 2 % 2];
+    }
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) sums[i] = fmaf(partial[i], scales_[i / 4 * 2 + i % 2], sums[i]);
+  }
+
+ private:
+  static constexpr int kSums = kVariant.width / 2;
+
+  const Block<kVariant>& block_;
+  const Tile& tile_;
+  float block_scale_;
+  float scales_[kSums / 2];
+};
+
+/// With the tokens on the left, a thread has two of them, and a pair of rows from every eight.
+template <Variant kVariant>
+class TokensLeftFold {
+ public:
+  __device__ __forceinline__ TokensLeftFold(const Block<kVariant>& block, const Tile&) : block_(block) {}
+
+  __device__ __forceinline__ void prepare(int stage) {
+    const auto* scales = reinterpret_cast<const float*>(block_.scales(stage));
+    token_scales_[0] = scales[block_.own_left()];
+    token_scales_[1] = scales[block_.own_left() + 8];
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) run_scales_[run] = scales[kLeftLines + run];
+  }
+
+  __device__ __forceinline__ void overlap() {
+#pragma unroll
+    for (int i = 0; i < 2 * kRuns; ++i) scales_[i] = token_scales_[i % 2] * run_scales_[i / 2];
+    cuda::pin(scales_);
+  }
+
+  __device__ __forceinline__ void fold(int, int first, const float* partial, float* sums) {
+#pragma unroll
+    for (int i = first; i < first + kFp8PartSums<kVariant>; ++i) {
+      sums[i] = fmaf(partial[i - first], scales_[i / (kVariant.run_rows() / 2) * 2 + i / 2 % 2], sums[i]);
+    }
+  }
+
+ private:
+  static constexpr int kRuns = kVariant.rows() / kVariant.run_rows();
+
+  const Block<kVariant>& block_;
+  float token_scales_[2];
+  float run_scales_[kRuns];
+  float scales_[2 * kRuns];
+};
+
+template <Variant kVariant>
+requires(kVariant.kind == GemmKind::kFp8Block) struct Multiplier<kVariant>
+    : Fp8Multiplier<kVariant,
+                    std::conditional_t<kVariant.tokens_left, TokensLeftFold<kVariant>, WeightsLeftFold<kVariant>>> {
+};
+
+}  // namespace narrows::sm90
