@@ -1,7 +1,44 @@
+#include <tvm/ffi/dtype.h>
+
+#include <string>
+
 #include "convert.h"
 
 namespace narrows::bindings {
 namespace {
+
+/// The library has no boolean type, and reads a mask's bytes.
+std::optional<Tensor> view_mask(const OptionalTensor& mask) {
+  if (!mask.has_value()) return std::nullopt;
+  const DLDataType type = mask.value().dtype();
+  if (type.code != kDLBool) {
+    throw std::invalid_argument(std::string("moe_route: image_mask must be bool, got ") +
+                                ffi::DLDataTypeToString(type).c_str());
+  }
+  return view_as("image_mask", mask.value(), DType::kUInt8);
+}
+
+void moe_route(ffi::TensorView logits, int64_t top_k, const OptionalTensor& bias, const OptionalTensor& image_bias,
+               const OptionalTensor& image_mask, const OptionalTensor& token_ids, const OptionalTensor& hash_table,
+               const ffi::String& scoring, bool normalize, double scale, int64_t num_groups, int64_t top_groups,
+               const ffi::String& group_score, ffi::TensorView topk_weights, ffi::TensorView topk_ids) {
+  const MoeRouteArguments arguments{.logits = view("logits", logits),
+                                    .bias = view("bias", bias),
+                                    .image_bias = view("image_bias", image_bias),
+                                    .image_mask = view_mask(image_mask),
+                                    .token_ids = view("token_ids", token_ids),
+                                    .hash_table = view("hash_table", hash_table),
+                                    .top_k = top_k,
+                                    .scoring = parse_scoring(scoring.c_str()),
+                                    .normalize = normalize,
+                                    .scale = static_cast<float>(scale),
+                                    .num_groups = num_groups,
+                                    .top_groups = top_groups,
+                                    .group_score = parse_group_score(group_score.c_str()),
+                                    .topk_weights = view("topk_weights", topk_weights),
+                                    .topk_ids = view("topk_ids", topk_ids)};
+  narrows::moe_route(torch_context(arguments.logits.device), arguments);
+}
 
 void fused_moe(ffi::TensorView x, ffi::TensorView gate_up, const ffi::Shape& gate_up_descriptor, ffi::TensorView down,
                const ffi::Shape& down_descriptor, ffi::TensorView topk_weights, ffi::TensorView topk_ids,
@@ -18,6 +55,7 @@ void fused_moe(ffi::TensorView x, ffi::TensorView gate_up, const ffi::Shape& gat
 
 }  // namespace
 
+NARROWS_EXPORT(moe_route, moe_route);
 NARROWS_EXPORT(fused_moe, fused_moe);
 
 }  // namespace narrows::bindings

@@ -11,7 +11,7 @@ from narrows.ops.hyper_connections import HyperMix, hc_post, hc_pre
 from narrows.ops.indexer import IndexerPlan, IndexerResult, indexer_plan, indexer_topk, prepare_indices
 from narrows.ops.linear import gemm_backend, linear, scaled_mm, which_kernel
 from narrows.ops.mla_preprocess import MlaPreprocessResult, MlaWeights, mla_preprocess
-from narrows.ops.moe import fused_moe
+from narrows.ops.moe import Routing, fused_moe, moe_route
 from narrows.ops.nz import from_nz, to_nz
 from narrows.ops.quantize import Quantized, dequantize, quantize
 from narrows.ops.sparse_mla import SparseMlaPlan, SparseMlaResult, sparse_mla, sparse_mla_plan
@@ -27,6 +27,7 @@ __all__ = [
     "MlaWeights",
     "Quantized",
     "QuantizedWeight",
+    "Routing",
     "SparseMlaPlan",
     "SparseMlaResult",
     "WeightBuilder",
@@ -45,6 +46,7 @@ __all__ = [
     "load_model",
     "load_weights",
     "mla_preprocess",
+    "moe_route",
     "nn",
     "pack_weight",
     "prepare_indices",

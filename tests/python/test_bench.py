@@ -26,6 +26,7 @@ def _tiny(monkeypatch):
     monkeypatch.setattr(_shapes, "SPARSE_MLA_CPU", (4, 16, 64, (1, 3)))
     monkeypatch.setattr(_shapes, "MLA_SIZES", (128, 64, 64, 32, 32))
     monkeypatch.setattr(_shapes, "PINNED_ROWS", 4096)
+    monkeypatch.setattr(_shapes, "MOE_LAYERS", {"": _shapes.MoeLayer(8, 128, 128, 2, 1)})
     monkeypatch.setattr(_timer, "COLD_BYTES", 100_000)
     monkeypatch.setattr(_timer, "_ROUNDS", 3)
 
@@ -59,6 +60,8 @@ def test_a_full_run_checks_and_stores_every_row(path, capsys):
         "to_nz",
         "from_nz",
         "indexer_topk",
+        "moe_route",
+        "fused_moe",
         "prepare_indices",
         "sparse_mla",
         "engram_hash",

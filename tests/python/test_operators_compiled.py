@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.moe import random_layer
 from support.products import FORMS, random_operands
 from support.sparse_mla import Cache, Case, plan_for
 from support.tensors import activations, assert_same
@@ -60,6 +61,17 @@ def test_linear_with_captured_weights(device):
         return [narrows.linear(x, weight, bias) for weight in weights]
 
     check(layers, [[activations((2, m, 256), device)] for m in (3, 20, 41)])
+
+
+def test_routed_experts(device):
+    packed = random_layer("w8a8_dynamic", 8, 64, 32, device, down_kind="fp8_block").packed()
+    bias = torch.randn(8, device=device)
+
+    def layer(x):
+        routing = narrows.moe_route(x[:, :8], None, bias, x[:, 0] > 0, top_k=3, scoring="sigmoid", scale=2.5)
+        return *routing, narrows.fused_moe(x, *packed, *routing, swiglu_limit=10.0)
+
+    check(layer, [[activations((tokens, 64), device)] for tokens in (3, 20, 41)])
 
 
 @pytest.mark.parametrize("dynamic", [None, True])

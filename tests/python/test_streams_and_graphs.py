@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.graphs import HOLD, check_side_stream_and_graph
+from support.moe import random_layer
 from support.products import FORMS, backends, random_operands
 from support.tensors import activations, assert_same
 from support.weights import MAIN_KINDS, random_parts
@@ -90,6 +91,21 @@ def test_chain_that_rewrites_both_operands(gpu, form):
 
     with narrows.gemm_backend("native"):
         check_chain(step, activations((1024, 1024), gpu, torch.bfloat16))
+
+
+@pytest.mark.parametrize("kind", ["w8a8_dynamic", "w4a8_dynamic-int-128", "fp8_block"])
+@pytest.mark.parametrize("tokens", [1, 30, 1500])
+def test_routed_experts_in_a_graph_and_in_a_chain(gpu, kind, tokens):
+    """Each input has another routing."""
+    packed = random_layer(kind, 16, 512, 256, gpu).packed()
+
+    def step(x):
+        y = narrows.fused_moe(x, *packed, *narrows.moe_route(x[:, :24], top_k=4, scale=4), swiglu_limit=3)
+        return narrows.fused_moe(x, *packed, *narrows.moe_route(y[:, :16], top_k=4, scale=4), swiglu_limit=3)
+
+    old, new = ([activations((tokens, 512), gpu, torch.bfloat16)] for _ in range(2))
+    check_side_stream_and_graph(lambda x: [step(x)], old, new)
+    check_chain(step, old[0])
 
 
 def test_weights_are_made_on_the_current_stream(gpu):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from narrows.ops.quantize import Granularity
+from narrows.ops.weight import SCALE_BLOCK
 
 _LARGEST = {"int8": 127, "int4": 7, "fp8": 448, "hifloat8": 32768, "mxfp8": 448, "mxfp4": 6}
 _MX_TOP_EXPONENT = {"mxfp8": 8, "mxfp4": 2}
@@ -15,7 +16,7 @@ class Formula:
     """One type and granularity, for matrices that the units divide evenly. Scales are `[units down, units across]`."""
 
     def __init__(self, dtype: str, granularity: Granularity, device: torch.device) -> None:
-        self._dtype = dtype
+        self.dtype = dtype
         self._granularity = _MX_BLOCK if dtype in _MX_TOP_EXPONENT else granularity
         self._e2m1_values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=device)
         magnitudes, codes = zip(*sorted(_hifloat8_magnitudes()), strict=True)
@@ -23,25 +24,32 @@ class Formula:
         self._hifloat8_midpoints = (ascending[:-1] + ascending[1:]) / 2
         self._hifloat8_codes = torch.tensor(codes, dtype=torch.int32, device=device)
 
+    @classmethod
+    def for_inputs(cls, scheme: str, device: torch.device) -> "Formula":
+        """How a dynamic scheme quantizes its activations."""
+        return cls(
+            "fp8" if scheme.startswith("fp8") else "int8", SCALE_BLOCK if scheme == "fp8_block" else "row", device
+        )
+
     def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Codes and derived scales."""
         units = self._by_unit(x.float())
         peak = units.abs().amax((1, 3), keepdim=True)
-        if self._dtype in _MX_TOP_EXPONENT:
-            exponent = (peak.view(torch.int32) >> 23) - _MX_TOP_EXPONENT[self._dtype]
+        if self.dtype in _MX_TOP_EXPONENT:
+            exponent = (peak.view(torch.int32) >> 23) - _MX_TOP_EXPONENT[self.dtype]
             scale, scaled = exponent.to(torch.uint8), units * _power_of_two(254 - exponent)
         else:
             # On a GPU, torch would multiply by the reciprocal of a Python number, which rounds differently.
-            scale = peak / torch.full_like(peak, _LARGEST[self._dtype])
+            scale = peak / torch.full_like(peak, _LARGEST[self.dtype])
             scaled = units / scale
-        largest = _LARGEST[self._dtype]
+        largest = _LARGEST[self.dtype]
         return self.encode(scaled.clamp(-largest, largest).view(x.shape)), scale[:, 0, :, 0]
 
     def dequantize(self, values: Tensor, scale: Tensor) -> Tensor:
         """The float32 values of int8, FP8 or MX codes."""
-        if self._dtype == "mxfp4":
+        if self.dtype == "mxfp4":
             values = self._e2m1_values[torch.stack((values & 15, values >> 4), -1).flatten(1).int()]
-        if self._dtype in _MX_TOP_EXPONENT:
+        if self.dtype in _MX_TOP_EXPONENT:
             scale = _power_of_two(scale.int())
         units = self._by_unit(values.float())
         return (units * scale.view(units.shape[0], 1, -1, 1)).view(values.shape)
@@ -59,13 +67,13 @@ class Formula:
 
     def encode(self, scaled: Tensor) -> Tensor:
         """The codes of values that are already divided by their scales."""
-        if self._dtype == "int8":
+        if self.dtype == "int8":
             return scaled.round().to(torch.int8)
-        if self._dtype == "int4":
+        if self.dtype == "int4":
             return _pack_nibbles(scaled.round().int() & 15)
-        if self._dtype == "mxfp4":
+        if self.dtype == "mxfp4":
             return _pack_nibbles(_e2m1_index(scaled.abs()) | (scaled.view(torch.int32) >> 28) & 8)
-        if self._dtype == "hifloat8":
+        if self.dtype == "hifloat8":
             low = self._hifloat8_codes[torch.bucketize(scaled.abs(), self._hifloat8_midpoints, right=True)]
             return torch.where((scaled < 0) & (low != 0), low + 128, low).to(torch.uint8)
         return scaled.to(torch.float8_e4m3fn)

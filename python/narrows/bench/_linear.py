@@ -14,7 +14,7 @@ from narrows.bench._machine import floor_us
 from narrows.bench._row import Outcome, Peer, Row, unless_refused
 from narrows.bench._timer import MAX_COPIES, Call, Timing, cold_copies, time_each, time_on_host
 from narrows.ops.linear import gemm_backend, linear, which_kernel
-from narrows.ops.weight import DYNAMIC_SCHEMES, SCALE_BLOCK, QuantizedWeight, pack_weight, quantize_weight
+from narrows.ops.weight import DYNAMIC_SCHEMES, QuantizedWeight, pack_weight, quantize_weight
 
 _FLOAT_TYPES = {"cuda": torch.bfloat16, "cpu": torch.float32}
 # The operator's promise, as a relative L2 error against float64.
@@ -91,12 +91,11 @@ class _Check:
     """Compares evenly spaced tokens, the first and the last among them, with the product in float64."""
 
     def __init__(self, x: Tensor, weight: QuantizedWeight) -> None:
-        dtype = "fp8" if weight.scheme.startswith("fp8") else "int8"
-        formula = Formula(dtype, SCALE_BLOCK if weight.scheme == "fp8_block" else "row", x.device)
+        formula = Formula.for_inputs(weight.scheme, x.device)
         self._tokens = torch.linspace(0, len(x) - 1, min(len(x), _CHECKED_TOKENS), device=x.device).round().long()
         rounded = formula.dequantize(*formula.quantize(x[self._tokens]))
         self._expected = rounded.double() @ weight.dequantize().double().T
-        self._limit = _ERROR_LIMITS[dtype, x.dtype]
+        self._limit = _ERROR_LIMITS[formula.dtype, x.dtype]
 
     def __call__(self, timing: Timing, kernel: str) -> Outcome:
         error = (timing.output[self._tokens].double() - self._expected).norm() / self._expected.norm()

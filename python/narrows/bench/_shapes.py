@@ -1,5 +1,7 @@
 """The sizes that rows are measured at, by device type."""
 
+from typing import NamedTuple
+
 # (N, K)
 LINEAR_WEIGHTS = {
     "cuda": (
@@ -19,6 +21,31 @@ STREAM_TOKENS = (1, 64, 8192)
 CHANNELS = 4096
 # On a GPU, those with much narrower rows also take this many tokens.
 NARROW_STREAM_TOKENS = 262144
+
+
+class MoeLayer(NamedTuple):
+    """One rank's experts. A token chooses `top_k` among those of all the ranks."""
+
+    experts: int
+    hidden: int
+    intermediate: int
+    top_k: int
+    ranks: int
+
+
+# Qwen3 30B-A3B has no name in the rows' ids. DeepSeek V4.1 Flash is spread over eight GPUs.
+MOE_LAYERS = {"": MoeLayer(128, 2048, 768, 8, 1), "v41": MoeLayer(48, 5120, 2304, 6, 8)}
+# For each layer, the schemes and the (tokens, whether the load is skewed)
+MOE_WORK: dict[str, dict[str, tuple[tuple[str, ...], tuple[tuple[int, bool], ...]]]] = {
+    "cuda": {
+        "": (
+            ("w8a8_dynamic", "fp8_per_tensor", "fp8_block", "w4a8_dynamic"),
+            ((1, False), (16, False), (128, False), (4096, False), (128, True), (4096, True)),
+        ),
+        "v41": (("w8a8_dynamic", "fp8_block", "w4a8_dynamic"), ((128, False), (16384, False))),
+    },
+    "cpu": {"": (("w8a8_dynamic", "fp8_per_tensor", "w4a8_dynamic"), ((1, False), (128, False)))},
+}
 
 # (heads, topk) of the indexers of DeepSeek V4.1 Flash and V3.2
 INDEXER_V41, INDEXER_V32 = (32, 512), (64, 2048)

@@ -40,6 +40,8 @@ NARROWS_INLINE U32 add_pairs(U32 sums, U32 a, U32 b) {
 
 NARROWS_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 
+NARROWS_INLINE F32 square_root(F32 values) { return _mm256_sqrt_ps(values); }
+
 NARROWS_INLINE F32 repeat_four(const float* from) { return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from)); }
 
 NARROWS_INLINE U32 load_bytes(const void* from) { return bits_as<U32>(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }

@@ -38,6 +38,8 @@ NARROWS_INLINE U32 add_pairs(U32 sums, U32 a, U32 b) {
 
 NARROWS_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 
+NARROWS_INLINE F32 square_root(F32 values) { return _mm512_sqrt_ps(values); }
+
 NARROWS_INLINE F32 repeat_four(const float* from) { return _mm512_broadcast_f32x4(_mm_loadu_ps(from)); }
 
 NARROWS_INLINE U32 load_bytes(const void* from) { return bits_as<U32>(_mm512_cvtepi8_epi32(load<__m128i>(from))); }

@@ -44,6 +44,11 @@ NARROWS_INLINE U32 add_pairs(U32 sums, U32 a, U32 b) {
 /// a · b + c, rounded once or twice.
 NARROWS_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
 
+NARROWS_INLINE F32 square_root(F32 values) {
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = __builtin_sqrtf(values[lane]);
+  return values;
+}
+
 /// Four floats, repeated to fill a vector.
 NARROWS_INLINE F32 repeat_four(const float* from) { return load<F32>(from); }
 

@@ -1,7 +1,6 @@
 #include <limits>
 
 #include "gemm/kernels.h"
-#include "gemm/operands.h"
 #include "ops/moe/experts/kernels.h"
 
 namespace narrows {
@@ -9,16 +8,16 @@ namespace {
 
 constexpr Check kCheck("fused_moe");
 
-/// Rows are numbered in 32 bits, with room for the gaps between experts.
-constexpr int64_t kMaxSlots = int64_t{1} << 30;
+/// Slots and columns are numbered in 32 bits, with room for padding.
+constexpr int64_t kMaxSize = int64_t{1} << 30;
 
 void check_weight(std::string_view name, const QuantizedWeight& weight, Device device) {
   const Shape shape = weight.shape();
   kCheck.that(shape.rank() == 3, name, " must hold experts, as [E, N, K], got ", shape);
   kCheck.that(weight.scheme() != Scheme::kW8A8Static, name, " must quantize its input dynamically, got w8a8_static");
   kCheck.that(shape[0] <= kMaxExperts, name, " may hold at most ", kMaxExperts, " experts, got ", shape[0]);
-  kCheck.that(shape[1] <= kMaxGemmSize && shape[2] <= kMaxGemmSize, "the sizes of ", name, " may be at most ",
-              kMaxGemmSize, ", got ", shape);
+  kCheck.that(shape[1] <= kMaxSize && shape[2] <= kMaxSize, "the sizes of ", name, " may be at most ", kMaxSize,
+              ", got ", shape);
   kCheck.device(name, weight.storage(), device);
 }
 
@@ -27,7 +26,7 @@ void check_routing(const FusedMoeArguments& arguments) {
   const int64_t tokens = arguments.x.shape[0];
   kCheck.dtype("topk_ids", ids, {DType::kInt32, DType::kInt64});
   kCheck.that(ids.rank() == 2 && ids.shape[0] == tokens, "topk_ids must be [", tokens, ", k], got ", ids.shape);
-  kCheck.that(ids.numel() <= kMaxSlots, "topk_ids may have at most ", kMaxSlots, " elements, got ", ids.shape);
+  kCheck.that(ids.numel() <= kMaxSize, "topk_ids may have at most ", kMaxSize, " elements, got ", ids.shape);
   kCheck.device("topk_ids", ids, arguments.x.device);
   kCheck.floating("topk_weights", arguments.topk_weights);
   kCheck.shape("topk_weights", arguments.topk_weights, ids.shape);
@@ -75,10 +74,12 @@ void fused_moe(const Context& context, const FusedMoeArguments& arguments) {
   const Tensor weights = call.contiguous(arguments.topk_weights);
   params.ids = ids.data;
   params.weights = weights.data;
-  if (backend == GemmBackend::kReference || call.on_gpu()) {
+  if (backend == GemmBackend::kReference) {
     fused_moe_reference(call, arguments, params);
-  } else {
+  } else if (!call.on_gpu()) {
     fused_moe_cpu(call, arguments, params);
+  } else if constexpr (kBuiltWithCuda) {
+    fused_moe_sm90(call, arguments, params);
   }
 }
 

@@ -1,0 +1,176 @@
+"""Rows of `fused_moe`."""
+
+import math
+from collections.abc import Collection, Hashable, Iterator
+from functools import partial
+from itertools import cycle, groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from narrows.bench import _shapes, _timer
+from narrows.bench._formulas import Formula
+from narrows.bench._machine import floor_us
+from narrows.bench._row import Outcome, Peer, Row, unless_refused
+from narrows.ops.moe import fused_moe
+from narrows.ops.weight import QuantizedWeight, pack_weight, quantize_weight
+
+_GROUPED = Peer("grouped_mm", "torch's two grouped bfloat16 products alone, on tokens that are already sorted")
+_EAGER = Peer("float32", "a loop over the chosen experts in eager torch")
+_SUM = Peer("read_at_sum_rate", "reading the chosen experts' bytes at the rate of torch.sum over 1 GB")
+_SUM_PER_COLD_BYTES = 2.5
+_ERROR_LIMITS = {"int8": 2e-2, "fp8": 3e-2}
+_CHECKED_TOKENS = 3
+_FEWEST_CALLS = 4
+# Making more would take the CPU longer than timing them. Its layers repeat these, at addresses of their own.
+_CPU_EXPERTS = 16
+
+
+class _Case(NamedTuple):
+    model: str
+    scheme: str
+    tokens: int
+    skewed: bool
+
+    @property
+    def id(self) -> str:
+        parts = (self.model, "skewed" if self.skewed else "", f"T{self.tokens}")
+        return f"fused_moe/{self.scheme}/{'_'.join(filter(None, parts))}"
+
+
+def _cases(device: torch.device) -> list[_Case]:
+    return [
+        _Case(model, scheme, *load)
+        for model, (schemes, loads) in _shapes.MOE_WORK[device.type].items()
+        for scheme in schemes
+        for load in loads
+    ]
+
+
+def row_ids(device: torch.device) -> list[str]:
+    return [case.id for case in _cases(device)]
+
+
+def measure(wanted: Collection[str], device: torch.device) -> Iterator[Row]:
+    for model, of_model in groupby((case for case in _cases(device) if case.id in wanted), lambda case: case.model):
+        floats = _FloatLayer(_shapes.MOE_LAYERS[model], device)
+        for scheme, cases in groupby(of_model, lambda case: case.scheme):
+            yield from map(_Layer(floats, scheme).measure, cases)
+
+
+def _swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return functional.silu(gate) * up
+
+
+class _FloatLayer:
+    """Random experts before quantization, their inputs, and what torch makes of them."""
+
+    def __init__(self, shape: _shapes.MoeLayer, device: torch.device) -> None:
+        self.shape, self.device = shape, device
+        self._dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        experts = shape.experts if device.type == "cuda" else math.gcd(shape.experts, _CPU_EXPERTS)
+        sizes = ((2 * shape.intermediate, shape.hidden), (shape.hidden, shape.intermediate))
+        self.weights = [self.random(experts, n, k).mul_(k**-0.5) for n, k in sizes]
+
+    def random(self, *sizes: int) -> Tensor:
+        return torch.randn(sizes, dtype=self._dtype, device=self.device)
+
+    def routings(self, case: _Case, calls: int) -> Tensor:
+        """int32 `[calls, tokens, top_k]`, with -1 for other ranks' experts. A skewed load follows Zipf's law."""
+        shape = self.shape
+        everywhere = shape.experts * shape.ranks
+        if calls * case.tokens * shape.top_k <= everywhere:
+            ids = torch.randperm(everywhere, device=self.device)[: calls * case.tokens * shape.top_k]
+        else:
+            odds = (torch.randperm(everywhere, device=self.device) + 1.0) ** -float(case.skewed)
+            ids = torch.multinomial(odds.expand(calls * case.tokens, -1), shape.top_k)
+        return ids.where(ids < shape.experts, -1).view(calls, case.tokens, -1).int()
+
+    def peer_calls(self, x: Tensor, weights: Tensor, routings: Tensor) -> dict[Hashable, list[_timer.Call]]:
+        if self.device.type == "cpu":
+            return {_EAGER: [partial(self._loop, x, weights, ids) for ids in routings]}
+        calls: list[_timer.Call] = []
+        rows = self.random(int((routings >= 0).sum((1, 2)).max()), self.shape.hidden)
+        activations = self.random(len(rows), self.shape.intermediate)
+        for ids in routings:
+            ends = ids[ids >= 0].bincount(minlength=self.shape.experts).cumsum(0).int()
+            calls.append(partial(self._products, rows, activations, ends))
+        return {_GROUPED: calls} if unless_refused(_GROUPED, calls[0]) is not None else {}
+
+    def _products(self, rows: Tensor, activations: Tensor, ends: Tensor) -> Tensor:
+        functional.grouped_mm(rows, self.weights[0].mT, offs=ends)
+        return functional.grouped_mm(activations, self.weights[1].mT, offs=ends)
+
+    def _loop(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        out = torch.zeros_like(x)
+        for expert in ids.unique().tolist():
+            tokens, places = (ids == expert).nonzero(as_tuple=True)
+            gate_up, down = (w[expert % len(w)] for w in self.weights)
+            out.index_add_(0, tokens, _swiglu(x[tokens] @ gate_up.T) @ down.T * weights[tokens, places, None])
+        return out
+
+
+class _Layer:
+    """Cold copies of the experts in one scheme. Each timed call has a routing of its own."""
+
+    def __init__(self, floats: _FloatLayer, scheme: str) -> None:
+        self._floats, self._scheme = floats, scheme
+        self._formula = Formula.for_inputs(scheme, floats.device)
+        parts = [self._parts(w) for w in floats.weights]
+        self._copies = [[pack_weight(**part) for part in parts]]
+        self._nbytes = sum(weight.nbytes for weight in self._copies[0])
+        for _ in range(min(_timer.COLD_BYTES // self._nbytes, _timer.MAX_COPIES)):
+            self._copies.append([pack_weight(**part) for part in parts])
+
+    def _parts(self, w: Tensor) -> dict[str, Any]:
+        parts, repeats = quantize_weight(w, self._scheme).unpack(), self._floats.shape.experts // len(w)
+        return {name: torch.cat([part] * repeats) if name != "scheme" else part for name, part in parts.items()}
+
+    def measure(self, case: _Case) -> Row:
+        floats, shape = self._floats, self._floats.shape
+        expert_bytes = self._nbytes // shape.experts
+        count = max(_timer.COLD_BYTES // (expert_bytes * case.tokens * shape.top_k), _FEWEST_CALLS)
+        x, routings = floats.random(case.tokens, shape.hidden), floats.routings(case, min(count, _timer.MAX_COPIES))
+        weights = floats.random(case.tokens, shape.top_k).float().softmax(1)
+        nbytes = sum(len(ids[ids >= 0].unique()) for ids in routings) * expert_bytes // len(routings)
+        calls = floats.peer_calls(x, weights, routings)
+        calls[None] = [partial(self._run, copy, x, weights, ids) for copy, ids in zip(cycle(self._copies), routings)]
+        if floats.device.type == "cpu" and case.tokens == 1:
+            buffer = torch.ones(int(_timer.COLD_BYTES * _SUM_PER_COLD_BYTES) // 4)
+            calls[_SUM] = [buffer.sum]
+        timings = _timer.time_each(calls, floats.device)
+
+        peers = {peer: timing.us for peer, timing in timings.items() if isinstance(peer, Peer)}
+        if _SUM in peers:
+            peers[_SUM] *= nbytes / buffer.nbytes
+        error = self._error(x, weights, *timings[None].output)
+        operations = 6 * shape.hidden * shape.intermediate * int((routings >= 0).sum()) // len(routings)
+        return Row(
+            case.id,
+            Outcome.checked(timings[None].us, error, _ERROR_LIMITS[self._formula.dtype]),
+            peers,
+            floor_us(floats.device, nbytes + 2 * x.nbytes, operations),
+        )
+
+    @staticmethod
+    def _run(layer: list[QuantizedWeight], x: Tensor, weights: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        return ids, fused_moe(x, layer[0], layer[1], weights, ids)
+
+    def _project(self, row: Tensor, w: Tensor) -> Tensor:
+        rounded = self._formula.dequantize(*self._formula.quantize(row))
+        return rounded.double() @ quantize_weight(w, self._scheme).dequantize().double().T
+
+    def _error(self, x: Tensor, weights: Tensor, ids: Tensor, got: Tensor) -> float:
+        """Against float64, for evenly spaced tokens among those that have an expert."""
+        served = (ids >= 0).any(1).nonzero().flatten().tolist()
+        tokens = sorted({served[(len(served) - 1) * i // (_CHECKED_TOKENS - 1)] for i in range(_CHECKED_TOKENS)})
+        expected = torch.zeros_like(x[tokens], dtype=torch.float64)
+        for row, token in zip(expected, tokens, strict=True):
+            for expert, weight in zip(ids[token].tolist(), weights[token].tolist(), strict=True):
+                if expert >= 0:
+                    gate_up, down = (w[expert % len(w)] for w in self._floats.weights)
+                    row.add_(self._project(_swiglu(self._project(x[token, None], gate_up)), down)[0], alpha=weight)
+        return float((got[tokens].double() - expected).norm() / expected.norm())

@@ -1,0 +1,120 @@
+// A row is padded to whole vectors, with experts that score nothing and cannot be chosen.
+#include "cpu/vector_formats.h"
+#include "cpu/vector_math.h"
+#include "ops/moe/route/kernels.h"
+
+namespace narrows {
+namespace {
+
+namespace simd = cpu::NARROWS_ISA;
+using simd::F32;
+using simd::I32;
+using simd::kLanes;
+using simd::U32;
+
+class Row {
+ public:
+  Row(const RouteParams& params, int64_t row)
+      : params_(params), row_(row), vectors_(ceil_div(params.experts, kLanes)) {}
+
+  void route() {
+    load_logits();
+    score();
+    int32_t* ids = params_.ids + row_ * params_.top_k;
+    if (params_.is_hashed(row_)) {
+      for (int place = 0; place < params_.top_k; ++place) ids[place] = params_.hashed_expert(row_, place);
+    } else {
+      grade(params_.bias_of(row_));
+      if (params_.drops_groups()) drop_groups();
+      for (int place = 0; place < params_.top_k; ++place) ids[place] = take_best();
+    }
+    params_.store_weights(row_, scores());
+  }
+
+ private:
+  static constexpr int64_t kMostVectors = kMaxRoutedExperts / kLanes;
+
+  float* scores() { return reinterpret_cast<float*>(scores_); }
+  Grade* grades() { return reinterpret_cast<Grade*>(grades_); }
+  [[nodiscard]] int64_t whole_vectors() const { return params_.experts / kLanes; }
+
+  void load_logits() {
+    scores_[vectors_ - 1] = simd::broadcast(-bits_float(kInfinityBits));
+    for (int64_t v = 0; v < whole_vectors(); ++v) {
+      scores_[v] = simd::load_floats(params_.logits, params_.dtype, row_ * params_.stride + v * kLanes);
+    }
+    for (auto expert = static_cast<int>(whole_vectors() * kLanes); expert < params_.experts; ++expert) {
+      scores()[expert] = params_.logit(row_, expert);
+    }
+  }
+
+  void score() {
+    if (params_.scoring == Scoring::kSoftmax) return softmax();
+    for (int64_t v = 0; v < vectors_; ++v) {
+      scores_[v] = params_.scoring == Scoring::kSigmoid ? simd::sigmoid(scores_[v])
+                                                        : simd::square_root(simd::softplus(scores_[v]));
+    }
+  }
+
+  void softmax() {
+    F32 largests = simd::broadcast(-bits_float(kInfinityBits));
+    for (int64_t v = 0; v < vectors_; ++v) largests = scores_[v] > largests ? scores_[v] : largests;
+    float largest = largests[0];
+    for (int lane = 1; lane < kLanes; ++lane) largest = larger(largest, largests[lane]);
+    F32 sums = {};
+    for (int64_t v = 0; v < vectors_; ++v) sums += scores_[v] = simd::exponential(scores_[v] - largest);
+    float sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+    for (int64_t v = 0; v < vectors_; ++v) scores_[v] /= sum;
+  }
+
+  void grade(const float* bias) {
+    grades_[vectors_ - 1] = simd::broadcast(kUnavailable);
+    for (int64_t v = 0; v < whole_vectors(); ++v) {
+      const F32 values = bias == nullptr ? scores_[v] : scores_[v] + simd::load<F32>(bias + v * kLanes);
+      const auto sizes = bits_as<U32>(simd::magnitudes(values));
+      const U32 ordered = bits_as<I32>(values) < 0 ? kSignBit - sizes : kSignBit + sizes;
+      grades_[v] = simd::are_nan(values) ? simd::broadcast(choice_grade(bits_float(kNanBits))) : ordered;
+    }
+    for (int64_t expert = whole_vectors() * kLanes; expert < params_.experts; ++expert) {
+      grades()[expert] = choice_grade(scores()[expert] + (bias == nullptr ? 0 : bias[expert]));
+    }
+  }
+
+  void drop_groups() {
+    Grade groups[kMaxRoutedExperts];
+    for (int group = 0; group < params_.num_groups; ++group) groups[group] = params_.group_grade(grades(), group);
+    for (int group = 0; group < params_.num_groups; ++group) {
+      if (params_.keeps_group(groups, group)) continue;
+      memset(grades() + int64_t{group} * params_.group_size, kUnavailable, params_.group_size * sizeof(Grade));
+    }
+  }
+
+  int32_t take_best() {
+    U32 bests = {};
+    U32 vectors = {};
+    for (uint32_t v = 0; v < vectors_; ++v) {
+      vectors = grades_[v] > bests ? simd::broadcast(v) : vectors;
+      bests = grades_[v] > bests ? grades_[v] : bests;
+    }
+    Rank best = kNoRank;
+    for (int lane = 0; lane < kLanes; ++lane) best = larger(best, rank_of(bests[lane], vectors[lane] * kLanes + lane));
+    grades()[ranked_index(best)] = kUnavailable;
+    return ranked_index(best);
+  }
+
+  F32 scores_[kMostVectors];
+  U32 grades_[kMostVectors];
+  const RouteParams& params_;
+  int64_t row_;
+  int64_t vectors_;
+};
+
+}  // namespace
+
+template <>
+void route_row_cpu<cpu::Isa::NARROWS_ISA>(const RouteParams& params, int64_t row) {
+  Row(params, row).route();
+}
+
+}  // namespace narrows
