@@ -61,7 +61,7 @@ def random_table(name: str, rows: int, device: torch.device) -> tuple[Tensor, Te
 def decode(codes: Tensor, scales: Tensor) -> Tensor:
     if scales.dtype == torch.uint8:
         scales = (scales.int() << 23).view(torch.float32)
-    return (codes.float().unflatten(-1, (-1, _GROUP)) * scales[..., None]).flatten(-2).bfloat16()
+    return (codes.float().view(*scales.shape, _GROUP) * scales[..., None]).view(codes.shape).bfloat16()
 
 
 def _lookup_formula(ids: Tensor, table: Tensor, scales: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ def _lookup(name: str, x: Tensor) -> Work:
 def _gate_formula(residual: Tensor, key: Tensor, value: Tensor, weight: Tensor) -> Tensor:
     x, k = residual.float(), key.float()
     z = (x * weight * k).sum(2) * (x.square().mean(2) + 1e-20).rsqrt() * (k.square().mean(2) + 1e-20).rsqrt()
-    gate = (z.abs() * x.shape[2] ** -0.5).clamp(min=1e-6).sqrt().copysign(z).sigmoid()
+    gate: Tensor = (z.abs() * x.shape[2] ** -0.5).clamp(min=1e-6).sqrt().copysign(z).sigmoid()
     return (x + gate[..., None] * value[:, None]).to(residual.dtype)
 
 

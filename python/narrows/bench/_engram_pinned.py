@@ -52,7 +52,7 @@ def _pinned_like(row: Tensor) -> Iterator[Tensor]:
         memory.madvise(mmap.MADV_HUGEPAGE)
     data = torch.frombuffer(memory, dtype=torch.uint8)
     data[:: mmap.PAGESIZE] = 0
-    runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    runtime: Any = torch.cuda.cudart()
     torch.cuda.check_error(runtime.cudaHostRegister(data.data_ptr(), data.nbytes, 0))
     try:
         yield data.view(row.dtype).view(_shapes.PINNED_ROWS, -1)

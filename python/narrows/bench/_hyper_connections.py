@@ -1,6 +1,6 @@
 """Rows of `hc_pre` and `hc_post`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -67,5 +67,9 @@ def _post(x: Tensor) -> Work:
     return Work(hc_post, _post_formula, inputs, sum(tensor.nbytes for tensor in inputs), _LIMIT, relative_error)
 
 
-_CASES = {"hc_pre/v41": partial(_pre, True), "hc_pre/v4": partial(_pre, False), "hc_post/bfloat16": _post}
+_CASES: dict[str, Callable[[Tensor], Work]] = {
+    "hc_pre/v41": partial(_pre, True),
+    "hc_pre/v4": partial(_pre, False),
+    "hc_post/bfloat16": _post,
+}
 ROWS = Streams(_CASES, dict.fromkeys(_CASES, _shapes.STREAM_WIDTH))
