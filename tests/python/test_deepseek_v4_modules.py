@@ -1,5 +1,6 @@
-"""The hyper-connections, against transformers' DeepSeek V4 modules on random weights."""
+"""The router and the hyper-connections, against transformers' DeepSeek V4 modules on random weights."""
 
+import pytest
 import torch
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as deepseek
 
@@ -65,3 +66,25 @@ def test_the_last_collapse_is_hc_pre_with_padded_parameters(device):
     pad = torch.nn.functional.pad
     parameters = pad(head.hc_fn, (0, 0, 0, 20)), pad(head.hc_scale, (0, 2)), pad(head.hc_base, (0, 20))
     assert_close(narrows.hc_pre(residual, *parameters, **OPTIONS).hidden, head(residual[None])[0])
+
+
+@pytest.mark.parametrize("hashed", [False, True])
+def test_router(device, hashed):
+    hidden = torch.randn(TOKENS, WIDTH, device=device)
+    if hashed:
+        router = randomized(deepseek.DeepseekV4HashRouter(CONFIG), device)
+        router.tid2eid.copy_(torch.rand(VOCABULARY, router.num_experts).topk(router.top_k).indices)
+        token_ids = torch.randint(VOCABULARY, (TOKENS,), device=device)
+        logits, weights, ids = router(hidden, token_ids)
+        choice = {"token_ids": token_ids, "hash_table": router.tid2eid.int()}
+    else:
+        router = randomized(deepseek.DeepseekV4TopKRouter(CONFIG), device)
+        choice = {"bias": router.e_score_correction_bias.normal_(std=0.3)}
+        logits, weights, ids = router(hidden)
+    got = narrows.moe_route(
+        logits, **choice, top_k=router.top_k, scoring="sqrt_softplus", scale=CONFIG.routed_scaling_factor
+    )
+    # transformers leaves the order of a token's experts open.
+    ours, theirs = got.topk_ids.long().sort(), ids.sort()
+    assert torch.equal(ours.values, theirs.values)
+    torch.testing.assert_close(got.topk_weights.gather(1, ours.indices), weights.gather(1, theirs.indices))
