@@ -1,22 +1,7 @@
-#include <tvm/ffi/dtype.h>
-
-#include <string>
-
 #include "convert.h"
 
 namespace narrows::bindings {
 namespace {
-
-/// The library has no boolean type, and reads a mask's bytes.
-std::optional<Tensor> view_mask(const OptionalTensor& mask) {
-  if (!mask.has_value()) return std::nullopt;
-  const DLDataType type = mask.value().dtype();
-  if (type.code != kDLBool) {
-    throw std::invalid_argument(std::string("moe_route: image_mask must be bool, got ") +
-                                ffi::DLDataTypeToString(type).c_str());
-  }
-  return view_as("image_mask", mask.value(), DType::kUInt8);
-}
 
 void moe_route(ffi::TensorView logits, int64_t top_k, const OptionalTensor& bias, const OptionalTensor& image_bias,
                const OptionalTensor& image_mask, const OptionalTensor& token_ids, const OptionalTensor& hash_table,
@@ -25,7 +10,7 @@ void moe_route(ffi::TensorView logits, int64_t top_k, const OptionalTensor& bias
   const MoeRouteArguments arguments{.logits = view("logits", logits),
                                     .bias = view("bias", bias),
                                     .image_bias = view("image_bias", image_bias),
-                                    .image_mask = view_mask(image_mask),
+                                    .image_mask = view_mask("moe_route: image_mask", image_mask),
                                     .token_ids = view("token_ids", token_ids),
                                     .hash_table = view("hash_table", hash_table),
                                     .top_k = top_k,

@@ -1,8 +1,7 @@
 // Rows of residual streams, eight columns to a thread.
 #pragma once
 
-#include <type_traits>
-
+#include "cuda/float_types.h"
 #include "cuda/sync.cuh"
 #include "cuda/vectors.cuh"
 #include "device/rows/piece.cuh"
@@ -69,14 +68,6 @@ __device__ __forceinline__ float sum_of_lanes(float value) {
 #pragma unroll
   for (int step = 1; step < kLanes; step *= 2) value += __shfl_xor_sync(cuda::kAllLanes, value, step);
   return value;
-}
-
-/// Calls body(tag), where decltype(tag)::value is the float type.
-template <class Body>
-void with_float_type(DType dtype, Body body) {
-  if (dtype == DType::kFloat32) return body(std::integral_constant<DType, DType::kFloat32>());
-  if (dtype == DType::kFloat16) return body(std::integral_constant<DType, DType::kFloat16>());
-  body(std::integral_constant<DType, DType::kBFloat16>());
 }
 
 }  // namespace narrows::sm90

@@ -324,7 +324,7 @@ void engram_gate_sm90(const DeviceCall& call, const GateParams& params) {
   if (threads > GateWork::kMostThreads || !is_aligned(params.out.data, 16)) {
     return cuda::launch_for_each(call.stream(), rows, ReferenceGate{params});
   }
-  sm90::with_float_type(params.shape.dtype, [&](auto type) {
+  cuda::with_float_type(params.shape.dtype, [&](auto type) {
     cuda::launch(sm90::gate_kernel<decltype(type)::value>,
                  {.blocks = rows, .threads = static_cast<int>(threads), .blocks_per_sm = 8}, call.stream(),
                  GateWork{params, Divisor(params.shape.streams)});

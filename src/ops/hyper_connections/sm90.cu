@@ -179,7 +179,7 @@ void run_pre(const DeviceCall& call, const HcPreParams& params) {
 void hc_pre_sm90(const DeviceCall& call, const HcPreParams& params) {
   const auto [tokens, streams, width, dtype] = params.shape;
   if (streams == sm90::kStreams && is_aligned(params.hidden.data, 16)) {
-    return sm90::with_float_type(dtype, [&](auto type) { sm90::run_pre<decltype(type)::value>(call, params); });
+    return cuda::with_float_type(dtype, [&](auto type) { sm90::run_pre<decltype(type)::value>(call, params); });
   }
   const Tensor scratch = call.scratch(DType::kFloat32, {tokens, count_mixes(streams) + 1});
   auto* sums = static_cast<float*>(scratch.data);
@@ -194,7 +194,7 @@ void hc_post_sm90(const DeviceCall& call, const HcPostParams& params) {
     return cuda::launch_for_each(call.stream(), shape.tokens * shape.streams * shape.width, ReferencePost{params});
   }
   const auto token_blocks = static_cast<int>(ceil_div(shape.width, sm90::kPostThreads * cuda::kVector));
-  sm90::with_float_type(shape.dtype, [&](auto type) {
+  cuda::with_float_type(shape.dtype, [&](auto type) {
     cuda::launch(sm90::post_kernel<decltype(type)::value>,
                  {.blocks = shape.tokens * token_blocks, .threads = sm90::kPostThreads, .blocks_per_sm = 8},
                  call.stream(), sm90::PostWork{params, Divisor(token_blocks)});

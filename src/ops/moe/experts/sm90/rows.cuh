@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "cuda/encode.cuh"
+#include "cuda/float_types.h"
 #include "cuda/launch.cuh"
 #include "cuda/sync.cuh"
 #include "formats/scales.h"
@@ -13,14 +14,7 @@
 namespace narrows::sm90 {
 
 using cuda::kVector;
-
-/// Calls body(type) with a float type as a constant.
-template <class Body>
-void with_float_type(DType dtype, Body body) {
-  if (dtype == DType::kFloat32) return body(std::integral_constant<DType, DType::kFloat32>());
-  if (dtype == DType::kBFloat16) return body(std::integral_constant<DType, DType::kBFloat16>());
-  body(std::integral_constant<DType, DType::kFloat16>());
-}
+using cuda::with_float_type;
 
 template <DType kType>
 __device__ __noinline__ cuda::FloatVector<kType> gather_vector(const void* row, int first, int size) {
