@@ -58,14 +58,14 @@ class Streams:
 
 def _measure(row_id: str, work: Work, device: torch.device) -> Row:
     nbytes = sum(tensor.nbytes for tensor in work.inputs)
-    copies = _timer.cold_copies(lambda: [tensor.clone() for tensor in work.inputs], nbytes)
     functions: dict[Peer | None, Callable[..., _Outputs]] = {None: work.ours}
     if device.type == "cpu":
         functions[_EAGER] = work.formula
     elif compiled := unless_refused(_COMPILED, lambda: _compile(work)):
         functions[_COMPILED] = compiled
-    calls = {name: [functools.partial(function, *copy) for copy in copies] for name, function in functions.items()}
-    timings = _timer.time_each(calls, device, evict=len(copies) == _timer.MAX_COPIES)
+    # Each has its own copies, since a function may write into them.
+    calls = {name: _cold_calls(function, work.inputs, nbytes) for name, function in functions.items()}
+    timings = _timer.time_each(calls, device, evict=len(calls[None]) == _timer.MAX_COPIES)
 
     expected = work.formula(*work.inputs)
     error = (work.error or _share_of_other_bytes)(timings[None].output, expected)
@@ -75,6 +75,10 @@ def _measure(row_id: str, work: Work, device: torch.device) -> Row:
         {peer: timing.us for peer, timing in timings.items() if peer is not None},
         floor_us(device, work.bytes_read + _bytes(expected).numel()),
     )
+
+
+def _cold_calls(function: Callable[..., _Outputs], inputs: Sequence[Tensor], nbytes: int) -> list[_timer.Call]:
+    return _timer.cold_copies(lambda: functools.partial(function, *(tensor.clone() for tensor in inputs)), nbytes)
 
 
 def _compile(work: Work) -> Callable[..., _Outputs]:
