@@ -65,6 +65,15 @@ def check_optional_tensors(**arguments: object) -> None:
 _TENSOR_CHECKS = {"Tensor": check_tensors, "Optional[Tensor]": check_optional_tensors}
 
 
+def check_traceable_targets(name: str, target: torch.Tensor, other_name: str, other: torch.Tensor | None) -> None:
+    """Refuses to trace writes through two such views, in one of which torch 2.11's Inductor leaves garbage."""
+    if other is not None and other.dtype != target.dtype and other.untyped_storage() is target.untyped_storage():
+        raise ValueError(
+            f"under torch.compile, {name} and {other_name} cannot be views of one buffer with different types: "
+            "allocate them apart, or make this call outside the compiled function"
+        )
+
+
 def integer(name: str, argument: Any) -> int:
     """A plain int that fits the library's 64 bits, from anything that can be an index, such as a NumPy integer."""
     try:

@@ -268,6 +268,15 @@ def test_under_torch_compile(device):
             assert_same(got, want)
 
 
+def test_torch_compile_refuses_keys_and_scales_in_one_buffer():
+    def write(x, pages):
+        keys, scales = pages[:, :128].view(torch.int8)[:, None], pages[:, 128:].view(torch.float32)
+        narrows.write_cache(x, keys, torch.arange(2), scales, format="int8")
+
+    with pytest.raises(RuntimeError, match="cache and scale_cache cannot be views of one buffer"):
+        torch.compile(write, fullgraph=True, backend="aot_eager")(torch.ones(2, 128), torch.zeros(2, 132).byte())
+
+
 def test_on_a_side_stream_and_in_a_graph(gpu):
     check_side_stream_and_graph(step, step_inputs(20, gpu), step_inputs(20, gpu))
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from narrows._native import library, optional_name, real, traceable
+from narrows._native import check_traceable_targets, library, optional_name, real, traceable
 
 
 def _empty_rotated(x: Tensor, *_: object) -> Tensor:
@@ -37,7 +37,7 @@ def _as_bytes(cache: Tensor) -> Tensor:
 @traceable(
     "write_cache(Tensor x, Tensor(a!) cache, Tensor slot_mapping, Tensor(b!)? scale_cache, str? format, "
     "Tensor? norm_weight, float eps, Tensor? cos, Tensor? sin, bool interleaved) -> ()",
-    lambda *_: None,
+    lambda _x, cache, _slots, scale_cache, *_: check_traceable_targets("cache", cache, "scale_cache", scale_cache),
 )
 def _write_cache(x: Tensor, cache: Tensor, *others: object) -> None:
     library.write_cache(x, _as_bytes(cache), *others)

@@ -9,7 +9,15 @@ import torch
 import tvm_ffi
 from torch import Tensor
 
-from narrows._native import check_optional_tensors, check_tensors, integer, library, real, traceable
+from narrows._native import (
+    check_optional_tensors,
+    check_tensors,
+    check_traceable_targets,
+    integer,
+    library,
+    real,
+    traceable,
+)
 from narrows.ops.weight import QuantizedWeight
 
 _Projection = Tensor | QuantizedWeight
@@ -141,7 +149,7 @@ def _empty_results(
     "Tensor slot_mapping, str cache_layout, Tensor storage, SymInt[] descriptor, Tensor? qkv_down, "
     "SymInt[] down_descriptor, Tensor? q_up, SymInt[] up_descriptor, Tensor(c!) q, Tensor(d!)? q_rope, "
     "Tensor(e!)? q_down) -> ()",
-    lambda *_: None,
+    lambda _hidden, kv_cache, rope_cache, *_: check_traceable_targets("kv_cache", kv_cache, "rope_cache", rope_cache),
 )
 def _mla_preprocess(*arguments: Any) -> None:
     library.mla_preprocess(*arguments)
