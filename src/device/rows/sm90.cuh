@@ -97,13 +97,15 @@ class RowThread {
   /// What the previous kernel has probably not written. Later, it might queue behind a product's weights.
   __device__ __forceinline__ void prefetch(bool turns, int turned) const {
     if (turns) prefetch_angles(turned);
-    if (job_.slots.numbers != nullptr) prefetch_to_l2(PendingSlot::address(job_.slots, token_));
-    if (job_.norm.weight.data == nullptr || number_ > 0) return;
+    if (job_.slots.numbers != nullptr && active_ && column_ == 0)
+      prefetch_to_l2(PendingSlot::address(job_.slots, token_));
+    if (job_.norm.weight.data == nullptr || !active_ || number_ > 0) return;
     prefetch_to_l2(job_.norm.weight.from(column_).data);
     if (job_.norm.bias.data != nullptr) prefetch_to_l2(job_.norm.bias.from(column_).data);
   }
 
   __device__ __forceinline__ void prefetch_angles(int turned) const {
+    if (head_ > 0) return;
     prefetch_to_l2(job_.rotation.cos.from(entry(turned)).data);
     prefetch_to_l2(job_.rotation.sin.from(entry(turned)).data);
   }

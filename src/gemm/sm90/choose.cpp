@@ -46,10 +46,13 @@ bool runs_at_once(const Plan& plan, const cuda::DeviceFacts& gpu, const Choice& 
   return choice.split == 1 || int64_t{plan.tiles.clusters} * choice.split <= int64_t{usable} * choice.blocks_per_sm;
 }
 
-/// In a chain the first stages fill while earlier kernels run, so a short K gains nothing from more blocks.
-bool suits_a_chain(const Plan& plan, const Choice& choice) {
-  return choice.blocks_per_sm == 1 && (plan.tiles.token_groups == 1 || choice.width >= 64) &&
-         (choice.split == 1 || plan.tiles.slices > 16);
+/// In a chain the first stages fill while earlier kernels run. So a short K or a few tokens gain nothing from more
+/// blocks, which would only keep the kernels after them off their SMs.
+bool suits_its_place(const GemmParams& params, const Plan& plan, const Choice& choice) {
+  if (!params.is_chained) return true;
+  const bool parts_few_tokens = plan.tiles.token_groups > 1 && choice.width < 64;
+  const bool parts_short_sums = choice.split > 1 && plan.tiles.slices <= 16;
+  return choice.blocks_per_sm == 1 && !parts_few_tokens && !parts_short_sums;
 }
 
 /// Settles what the model does not weigh.
@@ -75,8 +78,7 @@ Choice choose(const GemmParams& params, const cuda::DeviceFacts& gpu) {
   const auto consider = [&](Choice choice) {
     for (;; ++choice.split) {
       const std::optional<Plan> plan = make_plan(params, gpu, choice);
-      if (!plan || !runs_at_once(*plan, gpu, choice)) return;
-      if (params.is_chained && !suits_a_chain(*plan, choice)) return;
+      if (!plan || !runs_at_once(*plan, gpu, choice) || !suits_its_place(params, *plan, choice)) return;
       const double time = expected_time(params, gpu, *plan);
       if (time < best_time) {
         best_time = time;
