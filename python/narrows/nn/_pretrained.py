@@ -37,6 +37,10 @@ def load_pretrained(
     model.name_or_path = model.config.name_or_path = checkpoint.files.name
     if checkpoint.format == "msmodelslim":
         model._checkpoint_format = checkpoint.format
+    if model.config.model_type == "deepseek_v32":
+        from narrows.nn._deepseek_v32 import make_sparse  # It imports the architecture, which takes time.
+
+        make_sparse(model)
     return cast(PreTrainedModel, model)
 
 
