@@ -33,6 +33,6 @@ narrows_add_op(
 
 add_subdirectory(device/rows)
 add_subdirectory(gemm)
-foreach(op IN ITEMS quantize nz weight linear moe indexer sparse_mla cache mla_preprocess engram hyper_connections)
+foreach(op IN ITEMS quantize nz weight linear moe indexer sparse_mla cache compressor mla_preprocess engram hyper_connections)
   add_subdirectory(ops/${op})
 endforeach()

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "narrows/cache.h"
+#include "narrows/compressor.h"
 #include "narrows/context.h"
 #include "narrows/engram.h"
 #include "narrows/hyper_connections.h"

@@ -6,6 +6,7 @@ from narrows.nn._load import load_model
 from narrows.nn._quantize import quantize_model
 from narrows.ops.builder import WeightBuilder
 from narrows.ops.cache import read_cache, rope, write_cache
+from narrows.ops.compressor import CompressedKV, compress_kv
 from narrows.ops.engram import engram_gate, engram_hash, engram_lookup
 from narrows.ops.hyper_connections import HyperMix, hc_post, hc_pre
 from narrows.ops.indexer import IndexerPlan, IndexerResult, indexer_plan, indexer_topk, prepare_indices
@@ -20,6 +21,7 @@ from narrows.ops.weight import QuantizedWeight, pack_weight, quantize_weight
 __version__: str = _native.library.version()
 
 __all__ = [
+    "CompressedKV",
     "HyperMix",
     "IndexerPlan",
     "IndexerResult",
@@ -31,6 +33,7 @@ __all__ = [
     "SparseMlaPlan",
     "SparseMlaResult",
     "WeightBuilder",
+    "compress_kv",
     "dequantize",
     "engram_gate",
     "engram_hash",
