@@ -1,11 +1,12 @@
-"""The examples in docs/ops, whose own assertions state what they show."""
+"""The examples in docs/ops and of the V4.1 layer, whose own assertions state what they show."""
 
 import re
 from pathlib import Path
 
 import pytest
 
-PAGES = sorted((Path(__file__).parents[2] / "docs" / "ops").glob("*.md"))
+DOCS = Path(__file__).parents[2] / "docs"
+PAGES = [*sorted((DOCS / "ops").glob("*.md")), DOCS / "deepseek-v41.md"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

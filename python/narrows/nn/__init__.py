@@ -1,6 +1,9 @@
-"""Modules that hold quantized weights."""
+"""Modules that hold quantized weights and caches."""
 
 from narrows.nn._experts import Experts
 from narrows.nn._linear import Linear
+from narrows.nn._v41_attention import DeepseekV41Attention
+from narrows.nn._v41_cache import DeepseekV41Cache
+from narrows.nn._v41_config import DeepseekV41Config
 
-__all__ = ["Experts", "Linear"]
+__all__ = ["DeepseekV41Attention", "DeepseekV41Cache", "DeepseekV41Config", "Experts", "Linear"]

@@ -1,0 +1,53 @@
+"""The pages of a pool, and which sequence holds them."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+class PageTable:
+    """Each sequence holds pages for one run of its tokens. `table` is on the device, and is changed in place."""
+
+    def __init__(self, sequences: int, max_length: int, pages: int, page_tokens: int, device: torch.device) -> None:
+        self.pages = pages
+        self._page_tokens = page_tokens
+        self._on_host = torch.full(
+            (sequences, math.ceil(max_length / page_tokens)), -1, dtype=torch.int32, device="cpu"
+        )
+        self.table = self._on_host.to(device, copy=True)
+        self._held = [range(0)] * sequences
+        self._free = list(reversed(range(pages)))
+
+    def _entries(self, tokens: range) -> range:
+        return range(tokens.start // self._page_tokens, math.ceil(tokens.stop / self._page_tokens))
+
+    def needed(self, runs: Sequence[range]) -> int:
+        return sum(len(self._entries(tokens)) for tokens in runs)
+
+    def hold(self, runs: Sequence[range]) -> None:
+        """Gives each sequence the pages of its run and no others. Runs move only forward, and must fit the pool."""
+        wanted = [self._entries(tokens) for tokens in runs]
+        for sequence, entries in enumerate(wanted):
+            self.release(sequence, entries.start)
+        for sequence, entries in enumerate(wanted):
+            first = max(self._held[sequence].stop, entries.start)
+            if pages := [self._free.pop() for _ in range(first, entries.stop)]:
+                new = torch.tensor(pages, dtype=torch.int32, device="cpu")
+                self._on_host[sequence, first : entries.stop] = new
+                self.table[sequence, first : entries.stop].copy_(new, non_blocking=True)
+            self._held[sequence] = entries
+
+    def release(self, sequence: int, end: int | None = None) -> None:
+        """Frees the pages before the table's entry `end`, or all. Their entries stay, since nothing reads them."""
+        held = self._held[sequence]
+        stop = held.stop if end is None else min(end, held.stop)
+        if stop > held.start:
+            self._free += self._on_host[sequence, held.start : stop].tolist()
+        self._held[sequence] = range(0) if end is None else range(stop, held.stop)
+
+    def slots(self, sequences: Tensor, positions: Tensor) -> Tensor:
+        """Of tokens that are held. All three are on the host."""
+        pages = self._on_host[sequences, positions // self._page_tokens]
+        return pages.long() * self._page_tokens + positions % self._page_tokens
