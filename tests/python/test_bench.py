@@ -51,6 +51,7 @@ def test_a_full_run_checks_and_stores_every_row(path, capsys):
     operators = {row_id.split("/")[0] for row_id in rows}
     assert operators >= {
         "mla_preprocess",
+        "compress_kv",
         "rope",
         "write_cache",
         "read_cache",

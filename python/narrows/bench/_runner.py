@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from narrows.bench import (
     _cache,
+    _compressor,
     _engram,
     _engram_pinned,
     _fused_moe,
@@ -21,6 +22,7 @@ from narrows.bench import (
     _prepare_indices,
     _quantize,
     _sparse_mla,
+    _v41_attention,
 )
 from narrows.bench._machine import device_name
 from narrows.bench._report import print_report
@@ -41,6 +43,7 @@ _OPERATORS: tuple[_Operator, ...] = (
     _quantize.ROWS,
     _nz.ROWS,
     _cache.ROWS,
+    _compressor.ROWS,
     _moe_route.ROWS,
     _fused_moe,
     _indexer,
@@ -50,6 +53,7 @@ _OPERATORS: tuple[_Operator, ...] = (
     _engram.ROWS,
     _engram_pinned,
     _hyper_connections.ROWS,
+    _v41_attention,
 )
 
 

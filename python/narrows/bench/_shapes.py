@@ -79,3 +79,6 @@ MLA_TOKENS = (1, 32, 256)
 STREAMS, STREAM_WIDTH = 4, 5120
 # The rows of the Engram table in pinned host memory. Their codes fill 8 GiB.
 PINNED_ROWS = 2**25
+
+# Tokens of the one sequence that a DeepSeek V4.1 layer decodes on a GPU
+V41_CONTEXTS = (8192, 131072, 1048576)
