@@ -9,7 +9,11 @@ import narrows
 from narrows import QuantizedWeight
 from narrows.nn._experts import join_experts
 
-_FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+_FUSED = {
+    "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+    "gate_up_proj": ["gate_proj", "up_proj"],
+    "fused_qkv_a_proj": ["q_a_proj", "kv_a_proj_with_mqa"],
+}
 _TOKENS = 5
 
 
@@ -29,16 +33,16 @@ def check_model(folder, ids, quantize=None, **options):
             elif isinstance(layer, RoutedExperts):
                 checked |= _check_experts(layer, weights)
         quantized = {name for name in checked if isinstance(weights[f"{name}.weight"], QuantizedWeight)}
-        return quantized, run_model(model, ids)
+        return quantized, run_model(model, ids) if ids else []
 
 
 def _check_linear(layer, weights):
     parent, _, last = layer.prefix.rpartition(".")
-    names = [layer.prefix] if f"{layer.prefix}.weight" in weights else [f"{parent}.{part}" for part in _FUSED[last]]
+    names = [f"{parent}.{part}" for part in _FUSED.get(last, [last])]
     if isinstance(layer, RowParallelLinear):
         inputs = torch.randn(_TOKENS, layer.input_size).chunk(layer.tp_size, 1)
         shares = [_share(weights, names[0], x, "row", rank, layer.tp_size) for rank, x in enumerate(inputs)]
-        x, want = inputs[layer.tp_rank], sum(shares)
+        x, want = inputs[layer.tp_rank], sum(shares) if layer.reduce_results else shares[layer.tp_rank]
         bias = layer.bias if layer.tp_rank == 0 else None
         assert torch.equal(layer.quant_method.apply(layer, x, bias), shares[layer.tp_rank]), layer.prefix
     else:
@@ -53,16 +57,15 @@ def _check_linear(layer, weights):
 def _column_share(layer, weights, name, x):
     if name.endswith(("k_proj", "v_proj")) and layer.total_num_kv_heads == 1:
         return _share(weights, name, x, "column", 0, 1)
-    splits = layer.output_sizes if name.endswith(tuple(_FUSED)) else None
-    return _share(weights, name, x, "column", layer.tp_rank, layer.tp_size, splits)
+    return _share(weights, name, x, "column", layer.tp_rank, layer.tp_size)
 
 
-def _share(weights, name, x, mode, rank, world_size, splits=None):
+def _share(weights, name, x, mode, rank, world_size):
     weight, bias = weights[f"{name}.weight"], weights.get(f"{name}.bias")
     if bias is not None:
         bias = bias.float().chunk(world_size)[rank] if mode == "column" else None if rank else bias.float()
     if isinstance(weight, QuantizedWeight):
-        return narrows.linear(x, weight.shard(mode, rank, world_size, splits=splits), bias)
+        return narrows.linear(x, weight.shard(mode, rank, world_size), bias)
     return torch.nn.functional.linear(x, weight.float().chunk(world_size, int(mode == "row"))[rank], bias)
 
 

@@ -88,3 +88,9 @@ def run_model(model, ids):
 def logits(folder, ids, **options):
     with loaded_model(folder, **options) as model:
         return run_model(model, ids)
+
+
+def traced_logits(folder, ids, **options):
+    with loaded_model(folder, **options) as model, torch.compiler.set_stance("default"):
+        model.compile(backend="aot_eager", fullgraph=True)
+        return run_model(model, ids)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from layers import check_model
-from ranks import logits
+from ranks import logits, traced_logits
 from safetensors.torch import load_file
 from support import checkpoints as stored
 from tiny_models import SCHEMES, relative_error, tiny_model
@@ -75,6 +75,47 @@ def test_experts(groups, tmp_path, name, parallel):
     encode, settings = FORMATS[name]
     written = write(tmp_path, lambda _: encode, settings, "qwen3_moe", moe_intermediate_size=320)
     check(groups[2], tmp_path, written.real, float_logits(written.model), enable_expert_parallel=parallel)
+
+
+def test_a_model_that_vllm_takes_from_transformers(groups, tmp_path):
+    written = write(tmp_path, family="qwen2")
+    check(groups[2], tmp_path, written.real, float_logits(written.model))
+
+
+def test_a_checkpoint_whose_projections_are_fused_already(groups, tmp_path):
+    model = tiny_model("llama", num_hidden_layers=1)
+    tensors = dict(model.state_dict())
+    for fused, parts in {"self_attn.qkv": ["q", "k", "v"], "mlp.gate_up": ["gate", "up"]}.items():
+        parent = f"model.layers.0.{fused.partition('.')[0]}"
+        weight = torch.cat([tensors.pop(f"{parent}.{part}_proj.weight") for part in parts])
+        encoded = _FP8_BLOCKS[0](weight).tensors
+        tensors |= {f"model.layers.0.{fused}_proj.{part}": tensor for part, tensor in encoded.items()}
+    model.save_pretrained(tmp_path, state_dict=tensors)
+    stored.edit_json(tmp_path / "config.json", quantization_config=_FP8_BLOCKS[1])
+    for got in groups[2](logits, tmp_path, IDS):
+        assert relative_error(torch.tensor(got), float_logits(model)) < TOLERANCE
+
+
+def test_bfloat16_traces_to_one_graph(groups, tmp_path):
+    write(tmp_path, extra={"model.layers.0.input_layernorm.bias": torch.randn(128)})
+    want = float_logits(narrows.load_model(tmp_path, device="cpu", dtype="float32"))
+    (got,) = groups[1](traced_logits, tmp_path, IDS, dtype="bfloat16")
+    assert relative_error(torch.tensor(got), want) < TOLERANCE
+
+
+def test_deepseek_loads(groups, tmp_path):
+    """Its loader is its own. Its attention cannot run here, and reads kv_b_proj as floats."""
+    routing = {
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "n_group": 1,
+        "topk_group": 1,
+        "topk_method": "noaux_tc",
+    }
+    sizes = {"moe_intermediate_size": 64, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "first_k_dense_replace": 0}
+    written = write(tmp_path, lambda _: _FP8_BLOCKS[0], _FP8_BLOCKS[1], "deepseek_v3", **routing, **sizes)
+    for layers, _ in groups[2](check_model, tmp_path, []):
+        assert layers == {name.removesuffix(".weight") for name in written.real if "kv_b_proj" not in name}
 
 
 def test_static_experts(groups, tmp_path):
