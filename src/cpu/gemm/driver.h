@@ -82,7 +82,8 @@ class Product {
   [[nodiscard]] Prefetcher prefetcher(int64_t next_task, int64_t turn, int64_t turns) const {
     // One token reads one-byte panels front to back as fast as they come, which the processor's prefetcher serves
     // better.
-    const bool one_stream = tokens_ == 1 && kStripRows == kPanelRows && b_.type != CodeType::kInt4;
+    const bool one_stream =
+        tokens_ == 1 && (b_.type == CodeType::kInt8 || (b_.type == CodeType::kFp8 && kStripRows == kPanelRows));
     if (!is_packed() || one_stream) return {};
     const int64_t step = kStripRows * kChunk / codes_per_byte(b_.type) / turns;
     const int64_t next = next_task % strips() * kStripRows * b_.row_bytes;

@@ -44,20 +44,24 @@ class Int8Kernel {
     NARROWS_UNROLL for (int token = 0; token < kTokens; ++token) {
       NARROWS_UNROLL for (U32& sum : sums[token]) sum = broadcast(tokens(tile)[token].start);
     }
-    for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-      fetch.step();
-      const uint8_t* codes = tile.data + chunk * kTokens * kChunk;
-      NARROWS_UNROLL for (int64_t quad = 0; quad < kChunkQuads; ++quad) {
-        const Weights weights(strip, chunk * kChunkQuads + quad);
-        NARROWS_UNROLL for (int token = 0; token < kTokens; ++token) {
-          weights.add_to(sums[token], load<uint32_t>(codes + token * kChunk + quad * 4));
+    // One token waits for memory, which serves one stream faster than two. So it finishes a panel before the next.
+    constexpr int kTogether = kTokens == 1 ? kPanelRows / kLanes : kStripVectors;
+    NARROWS_UNROLL for (int first = 0; first < kStripVectors; first += kTogether) {
+      for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+        if (first == 0) fetch.step();
+        const uint8_t* codes = tile.data + chunk * kTokens * kChunk;
+        NARROWS_UNROLL for (int64_t quad = 0; quad < kChunkQuads; ++quad) {
+          const Weights<kTogether> weights(strip.codes + first, chunk * kChunkQuads + quad);
+          NARROWS_UNROLL for (int token = 0; token < kTokens; ++token) {
+            weights.add_to(sums[token] + first, load<uint32_t>(codes + token * kChunk + quad * 4));
+          }
         }
       }
     }
     NARROWS_UNROLL for (int token = 0; token < kTokens; ++token) {
       const Spill* list = spills(tile, token);
       for (int32_t i = 0; kNarrowPartials && i < tokens(tile)[token].spills; ++i) {
-        Weights(strip, list[i].quad).add_to(sums[token], list[i].codes);
+        Weights<kStripVectors>(strip.codes, list[i].quad).add_to(sums[token], list[i].codes);
       }
       NARROWS_UNROLL for (int v = 0; v < kStripVectors; ++v) out[token][v] =
           finish(sums[token][v], strip.vector_row[v]);
@@ -76,16 +80,16 @@ class Int8Kernel {
   };
 
   /// One quad of each row of a strip.
+  template <int kVectors>
   struct Weights {
-    U32 vectors[kStripVectors];
+    U32 vectors[kVectors];
 
-    NARROWS_INLINE Weights(const Strip& strip, int64_t quad) {
-      NARROWS_UNROLL for (int v = 0; v < kStripVectors; ++v) vectors[v] =
-          load<U32>(strip.codes[v] + quad * kQuadStride);
+    NARROWS_INLINE Weights(const uint8_t* const* codes, int64_t quad) {
+      NARROWS_UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = load<U32>(codes[v] + quad * kQuadStride);
     }
 
     NARROWS_INLINE void add_to(U32* sums, uint32_t codes) const {
-      NARROWS_UNROLL for (int v = 0; v < kStripVectors; ++v) sums[v] = add_quads(sums[v], vectors[v], broadcast(codes));
+      NARROWS_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = add_quads(sums[v], vectors[v], broadcast(codes));
     }
   };
 

@@ -4,14 +4,10 @@
 #include <cuda_fp16.h>
 
 #include "cuda/encode.cuh"
+#include "cuda/prefetch.cuh"
 #include "device/rows/job.h"
 
 namespace narrows::sm90 {
-
-/// Safe before the previous kernel has finished, since every write passes through L2.
-__device__ __forceinline__ void prefetch_to_l2(const void* data) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
-}
 
 template <class Words>
 struct Unaligned {

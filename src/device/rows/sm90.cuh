@@ -98,16 +98,20 @@ class RowThread {
   __device__ __forceinline__ void prefetch(bool turns, int turned) const {
     if (turns) prefetch_angles(turned);
     if (job_.slots.numbers != nullptr && active_ && column_ == 0)
-      prefetch_to_l2(PendingSlot::address(job_.slots, token_));
+      cuda::prefetch_to_l2(PendingSlot::address(job_.slots, token_));
     if (job_.norm.weight.data == nullptr || !active_ || number_ > 0) return;
-    prefetch_to_l2(job_.norm.weight.from(column_).data);
-    if (job_.norm.bias.data != nullptr) prefetch_to_l2(job_.norm.bias.from(column_).data);
+    cuda::prefetch_to_l2(job_.norm.weight.from(column_).data);
+    if (job_.norm.bias.data != nullptr) cuda::prefetch_to_l2(job_.norm.bias.from(column_).data);
   }
 
   __device__ __forceinline__ void prefetch_angles(int turned) const {
     if (head_ > 0) return;
-    prefetch_to_l2(job_.rotation.cos.from(entry(turned)).data);
-    prefetch_to_l2(job_.rotation.sin.from(entry(turned)).data);
+    const auto prefetch_entry = [&](int64_t index) {
+      cuda::prefetch_to_l2(job_.rotation.cos.from(index).data);
+      cuda::prefetch_to_l2(job_.rotation.sin.from(index).data);
+    };
+    prefetch_entry(entry(turned));
+    if (job_.rotation.pairing != Pairing::kAdjacent) prefetch_entry(entry(turned) + cuda::kVector);
   }
 
   /// Combines a value of each thread in aligned runs of `lanes`.

@@ -10,80 +10,110 @@ namespace sm90 {
 namespace {
 
 constexpr int kThreads = 256;
+/// The threads of a row. Each takes every sixteenth vector of eight columns, so that their stores are contiguous.
+constexpr int kRowThreads = 16;
+constexpr int kVectorStride = kRowThreads * cuda::kVector;
+constexpr int kInFlight = 4;
 
 struct ReadWork {
   ReadParams params;
-  int pieces;
-  Divisor pieces_per_row;
   Divisor group_size;
 };
 
-/// A piece's codes, in the first words.
-__device__ __forceinline__ uint4 load_codes(const uint8_t* from, CodeType type) {
-  if (codes_per_byte(type) == 1) return load_words<uint4>(from);
-  const auto words = load_words<uint2>(from);
-  return {words.x, words.y, 0, 0};
+__device__ __forceinline__ uint64_t load_codes(const uint8_t* from, CodeType type) {
+  return codes_per_byte(type) == 1 ? load_words<uint64_t>(from) : load_words<uint32_t>(from);
 }
 
 template <CodeType kCode>
-__device__ __forceinline__ Piece decode_piece(const uint4& words) {
-  PieceCodes<kCode> codes;
-  memcpy(&codes, &words, sizeof(codes));
-  constexpr int kPairs = cuda::kVector / 2;
-  Piece piece;
+__device__ __forceinline__ Eight decode_vector(uint64_t codes) {
+  Eight values;
 #pragma unroll
-  for (int i = 0; i < 2 * kPairs; ++i)
-    piece.set_pair(i, cuda::decode_pair<kCode>(codes.vectors[i / kPairs], i % kPairs));
-  return piece;
+  for (int i = 0; i < cuda::kVector / 2; ++i) {
+    values.set_pair(i, cuda::decode_pair<kCode>(static_cast<cuda::CodeVector<kCode>>(codes), i));
+  }
+  return values;
 }
 
-__device__ __forceinline__ Piece decode_piece(CodeType type, const uint4& words) {
-  if (type == CodeType::kInt8) return decode_piece<CodeType::kInt8>(words);
-  if (type == CodeType::kHiFloat8) return decode_piece<CodeType::kHiFloat8>(words);
-  return type == CodeType::kMxFp4 ? decode_piece<CodeType::kMxFp4>(words) : decode_piece<CodeType::kFp8>(words);
+__device__ __forceinline__ Eight decode_vector(CodeType type, uint64_t codes) {
+  if (type == CodeType::kInt8) return decode_vector<CodeType::kInt8>(codes);
+  if (type == CodeType::kHiFloat8) return decode_vector<CodeType::kHiFloat8>(codes);
+  return type == CodeType::kMxFp4 ? decode_vector<CodeType::kMxFp4>(codes) : decode_vector<CodeType::kFp8>(codes);
 }
 
-/// A thread for each piece of the result. kBytes is the size of its elements.
-template <int kBytes>
+/// kBytes is the size of the result's elements. Asking about a format takes more instructions than decoding it, so the
+/// attention caches have theirs compiled in.
+template <int kBytes, CacheEncoding kEncoding>
 __global__ void __launch_bounds__(kThreads) read_kernel(const __grid_constant__ ReadWork work) {
-  struct alignas(16) Words {
-    uint32_t words[RowJob::kPiece * kBytes / 4];
+  struct alignas(16) Floats {
+    uint32_t words[cuda::kVector * kBytes / 4];
   };
   cuda::release_next_kernel();
   const ReadParams& params = work.params;
-  const RowFormat& format = params.format;
-  const int index = blockIdx.x * kThreads + threadIdx.x;
-  const int row = work.pieces_per_row.divide(index);
-  const int column = (index - row * work.pieces_per_row.value()) * RowJob::kPiece;
-  uint8_t* out = params.out + index * sizeof(Words);
-  if (index < work.pieces && column == 0) prefetch_to_l2(PendingSlot::address(params.slots, row));
-  cuda::wait_for_previous_kernel();
-  if (index >= work.pieces) return;
-
-  const int64_t slot = params.slots[row];
-  if (!params.slots.holds(slot)) return store_words(out, Words{});
-  const RowSite place = params.slots.locate(slot);
-  if (kBytes == 4 || column >= format.coded) {
-    return store_words(out, load_words<Words>(format.floats.at(place) + (column - format.coded) * kBytes));
+  RowFormat format = params.format;
+  format.tile_stride = RowFormat::kTileBytes;
+  int columns = static_cast<int>(params.columns);
+  int coded = kBytes == 4 ? 0 : static_cast<int>(format.coded);
+  constexpr CacheRecord kRecord = cache_record(kEncoding == CacheEncoding::kPlain ? CacheEncoding::kV41Fp8 : kEncoding);
+  if constexpr (kEncoding != CacheEncoding::kPlain) {
+    columns = kRecord.dims, coded = kRecord.coded_dims;
+    format.rule.type = kRecord.codes, format.rule.dtype = kRecord.scale_dtype;
+    format.scale_stride = kRecord.scale_dtype == DType::kFloat32 ? 4 : 1;
   }
-  // Only the decoding depends on the type, so that this load and the scale's fly together.
-  const uint4 codes = load_codes(format.codes.at(place) + format.code_offset(column), format.rule.type);
-  const float scale = format.read_scale(place, work.group_size.divide(column));
-  Piece piece = decode_piece(format.rule.type, codes);
-  piece.update([&](float code, int) { return code * scale; });
-  piece.store<DType::kBFloat16>(out);
+  const int row = blockIdx.x * (kThreads / kRowThreads) + threadIdx.x / kRowThreads;
+  const int own = threadIdx.x % kRowThreads * cuda::kVector;
+  if (row < params.rows && own == 0) cuda::prefetch_to_l2(PendingSlot::address(params.slots, row));
+  cuda::wait_for_previous_kernel();
+  if (row >= params.rows) return;
+
+  uint8_t* out = params.out + int64_t{row} * columns * kBytes;
+  const int64_t slot = params.slots[row];
+  const bool held = params.slots.holds(slot);
+  const RowSite place = params.slots.locate(held ? slot : 0);
+  for (int first = own; held && first < coded; first += kInFlight * kVectorStride) {
+    uint64_t codes[kInFlight];
+    float scales[kInFlight];
+    const auto column = [&](int i) { return first + i * kVectorStride < coded ? first + i * kVectorStride : first; };
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      codes[i] = load_codes(format.codes.at(place) + format.code_offset(column(i)), format.rule.type);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int group = kEncoding == CacheEncoding::kPlain ? work.group_size.divide(column(i))
+                                                           : column(i) / static_cast<int>(kRecord.group_size);
+      scales[i] = format.read_scale(place, group);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * kVectorStride >= coded) break;
+      Eight values = decode_vector(format.rule.type, codes[i]);
+      values.update([&](float code, int) { return code * scales[i]; });
+      values.store<DType::kBFloat16>(out + column(i) * kBytes);
+    }
+  }
+  for (int column = own + (held ? coded : 0); column < columns; column += kVectorStride) {
+    store_words(out + column * kBytes,
+                held ? load_words<Floats>(format.floats.at(place) + (column - coded) * kBytes) : Floats{});
+  }
+}
+
+auto choose_read_kernel(const RowFormat& format) {
+  using enum CacheEncoding;
+  if (format.float_dtype == DType::kFloat32) return read_kernel<4, kPlain>;
+  if (format.cache == kV32Fp8) return read_kernel<2, kV32Fp8>;
+  if (format.cache == kV4Fp8) return read_kernel<2, kV4Fp8>;
+  if (format.cache == kV41Fp8) return read_kernel<2, kV41Fp8>;
+  return format.cache == kV41Fp4 ? read_kernel<2, kV41Fp4> : read_kernel<2, kPlain>;
 }
 
 }  // namespace
 }  // namespace sm90
 
 void read_cache_sm90(const DeviceCall& call, const ReadParams& params) {
-  const auto per_row = static_cast<int>(params.columns / RowJob::kPiece);
-  const sm90::ReadWork work{params, static_cast<int>(params.rows) * per_row, Divisor(per_row),
-                            Divisor(static_cast<int>(params.format.group_size))};
-  const auto kernel = params.format.float_dtype == DType::kFloat32 ? sm90::read_kernel<4> : sm90::read_kernel<2>;
-  cuda::launch(kernel, {.blocks = ceil_div(work.pieces, sm90::kThreads), .threads = sm90::kThreads, .blocks_per_sm = 8},
-               call.stream(), work);
+  const int64_t blocks = ceil_div(params.rows, sm90::kThreads / sm90::kRowThreads);
+  cuda::launch(sm90::choose_read_kernel(params.format),
+               {.blocks = blocks, .threads = sm90::kThreads, .blocks_per_sm = 8}, call.stream(),
+               sm90::ReadWork{params, Divisor(static_cast<int>(params.format.group_size))});
 }
 
 }  // namespace narrows

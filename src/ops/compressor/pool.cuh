@@ -120,14 +120,15 @@ class PoolThread {
 #pragma unroll 1
     for (int place = first_place(); kBatch == 1 && place < shape_.rows_per_block(); place += shape_.rows_at_once()) {
       const int row = first_row_ + place;
-      if (has_columns(row)) prefetch_to_l2(params_.kv.from(row * params_.kv_stride + column_).data);
+      if (has_columns(row)) cuda::prefetch_to_l2(params_.kv.from(row * params_.kv_stride + column_).data);
     }
     if (first_row_ != 0) return;
-    if (has_columns(0)) prefetch_to_l2(params_.norm.weight.from(column_).data);
+    if (has_columns(0)) cuda::prefetch_to_l2(params_.norm.weight.from(column_).data);
     if (threadIdx.x >= params_.tokens.sequences) return;
-    prefetch_to_l2(params_.tokens.starts + threadIdx.x + 1);
-    prefetch_to_l2(params_.start_positions + threadIdx.x);
-    if (kBatch > 1) prefetch_to_l2(params_.state.table + int64_t{threadIdx.x} * params_.state.table_width.value());
+    cuda::prefetch_to_l2(params_.tokens.starts + threadIdx.x + 1);
+    cuda::prefetch_to_l2(params_.start_positions + threadIdx.x);
+    if (kBatch > 1)
+      cuda::prefetch_to_l2(params_.state.table + int64_t{threadIdx.x} * params_.state.table_width.value());
   }
 
   __device__ __forceinline__ void prepare_cluster() const {

@@ -177,7 +177,8 @@ __global__ void __launch_bounds__(kThreads) lookup_kernel(const __grid_constant_
   cuda::release_next_kernel();
   if (kCount == 1 && first < end) {
     // The ids were hashed before the first layer.
-    prefetch_to_l2(static_cast<const int32_t*>(ids.data) + (work.id_index(work.row_vectors.divide(first)) << ids.wide));
+    cuda::prefetch_to_l2(static_cast<const int32_t*>(ids.data) +
+                         (work.id_index(work.row_vectors.divide(first)) << ids.wide));
   }
   cuda::wait_for_previous_kernel();
   look_up<kTable, kCount>(work, first, end, [](int row) { return row; });

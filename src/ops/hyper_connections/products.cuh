@@ -84,7 +84,7 @@ struct WeightSlice {
   __device__ __forceinline__ void prefetch_weights() const {
     for (int step = 0; step < work.slice_steps; ++step) {
 #pragma unroll
-      for (int i = 0; i < kMixes / 8; ++i) prefetch_to_l2(piece(step, i));
+      for (int i = 0; i < kMixes / 8; ++i) cuda::prefetch_to_l2(piece(step, i));
     }
   }
 

@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kPostThreads) post_kernel(const __grid_constan
   if (inside && token < kEarlyTokens) {
     // A whole sublayer has run since the residual was last read.
 #pragma unroll
-    for (int i = 0; i < kStreams; ++i) prefetch_to_l2(&vector_at<kType>(params.residual.row(token, i), vector));
+    for (int i = 0; i < kStreams; ++i) cuda::prefetch_to_l2(&vector_at<kType>(params.residual.row(token, i), vector));
   }
   cuda::wait_for_previous_kernel();
   if (!inside) return;

@@ -1,5 +1,6 @@
 // The kernels that sort each row, a block a row.
 #include "cuda/launch.cuh"
+#include "cuda/prefetch.cuh"
 #include "cuda/scan.cuh"
 #include "cuda/sort.cuh"
 #include "ops/indexer/kernels.h"
@@ -24,6 +25,12 @@ __device__ __forceinline__ Word* sorting_room() {
   return reinterpret_cast<Word*>(room);
 }
 
+/// Otherwise their loads would follow those of the row's length.
+__device__ __forceinline__ void prefetch_entries(const int32_t* entries, int64_t count) {
+  const int first = threadIdx.x * cuda::kSortedPerThread;
+  if (first < count) cuda::prefetch_to_l2(entries + first);
+}
+
 /// Sorts the entries from 0 to `limit` - 1, and drops the others.
 __device__ __forceinline__ const uint32_t* sort_below(const int32_t* entries, int64_t count, int64_t limit) {
   auto* sorted = sorting_room<uint32_t>();
@@ -36,8 +43,12 @@ __device__ __forceinline__ const uint32_t* sort_below(const int32_t* entries, in
 }
 
 __global__ void __launch_bounds__(kMostThreads) prepare_kernel(const PrepareParams params) {
-  cuda::enter_kernel();
   const int64_t row = blockIdx.x;
+  prefetch_entries(params.indices + row * params.width, params.width);
+  if (threadIdx.x == 0)
+    cuda::prefetch_to_l2(static_cast<const int32_t*>(params.positions) +
+                         (params.positions_dtype == DType::kInt64 ? 2 * row : row));
+  cuda::enter_kernel();
   const uint32_t* sorted = sort_below(params.indices + row * params.width, params.width, params.visible(row));
   for (int i = threadIdx.x; i < params.width; i += blockDim.x) params.out[row * params.width + i] = sorted[i];
 }
@@ -45,8 +56,9 @@ __global__ void __launch_bounds__(kMostThreads) prepare_kernel(const PreparePara
 __global__ void __launch_bounds__(kMostThreads)
     candidates_kernel(const __grid_constant__ IndexerParams params, int32_t* const runs, RowView* const plan) {
   __shared__ cuda::BlockScan::Storage storage;
-  cuda::enter_kernel();
   const int64_t row = blockIdx.x;
+  prefetch_entries(params.given_candidates + row * params.given_count, params.given_count);
+  cuda::enter_kernel();
   const RowView view = params.view(row);
   const int shift = __ffs(static_cast<int>(params.candidate_size)) - 1;
   const int newest = (view.visible - 1) >> shift;

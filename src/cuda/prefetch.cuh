@@ -1,0 +1,11 @@
+// Requests for memory that a thread will load later.
+#pragma once
+
+namespace narrows::cuda {
+
+/// Safe before the previous kernel has finished, since every write passes through L2.
+__device__ __forceinline__ void prefetch_to_l2(const void* data) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
+}
+
+}  // namespace narrows::cuda
