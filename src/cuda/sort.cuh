@@ -53,19 +53,21 @@ struct alignas(16) SortedRun {
   }
 };
 
-/// Fills `shared`, which has kSortedPerThread words a thread, with load(i) for i below `count` and with all ones from
-/// there on, in rising order. Words that come in order cost one pass.
+/// Fills `shared`, which has kSortedPerThread words a thread, with load(i) for i below `count`, at least 1, and with
+/// all ones from there on, in rising order. Words that come in order cost one pass.
 template <class Word, class Load>
 __device__ __forceinline__ void load_sorted(Word* shared, int count, Load load) {
-  const int room = kSortedPerThread * blockDim.x;
+  // With no branch between them, all of a thread's loads fly together.
+  const auto place = [](int i) -> int { return i * blockDim.x + threadIdx.x; };
+  Word loaded[kSortedPerThread];
 #pragma unroll
-  for (int i = 0; i < kSortedPerThread; ++i) {
-    const int at = i * blockDim.x + threadIdx.x;
-    shared[at] = at < count ? load(at) : ~Word{0};
-  }
+  for (int i = 0; i < kSortedPerThread; ++i) loaded[i] = load(smaller(place(i), count - 1));
+#pragma unroll
+  for (int i = 0; i < kSortedPerThread; ++i) shared[place(i)] = place(i) < count ? loaded[i] : ~Word{0};
   __syncthreads();
   bool in_order = true;
-  for (int at = threadIdx.x + 1; at < room; at += blockDim.x) in_order &= shared[at - 1] <= shared[at];
+#pragma unroll
+  for (int i = 0; i < kSortedPerThread; ++i) in_order &= shared[larger(place(i) - 1, 0)] <= shared[place(i)];
   if (__syncthreads_and(in_order)) return;
 
   auto* runs = reinterpret_cast<SortedRun<Word>*>(shared);

@@ -18,7 +18,11 @@ struct Unaligned {
 template <class Words>
 __device__ __forceinline__ Words load_words(const uint8_t* from) {
   if (is_aligned(from, alignof(Words))) return *reinterpret_cast<const Words*>(from);
-  return bits_as<Words>(*reinterpret_cast<const Unaligned<Words>*>(from));
+  // Volatile, or the compiler may merge this with the aligned load.
+  Unaligned<Words> copy;
+#pragma unroll
+  for (size_t i = 0; i < sizeof(Words); ++i) copy.bytes[i] = static_cast<const volatile uint8_t*>(from)[i];
+  return bits_as<Words>(copy);
 }
 
 template <class Words>

@@ -18,5 +18,8 @@ bool has_fast_kernel(const DeviceCall& call, const RowJob& job);
 template <cpu::Isa kIsa>
 void run_rows_cpu(const Context& context, const RowJob& job);
 void run_rows_sm90(const DeviceCall& call, const RowJob& job);
+/// run_rows_sm90 hands such jobs on.
+bool only_rotates_halves(const RowJob& job);
+void rotate_halves_sm90(const DeviceCall& call, const RowJob& job);
 
 }  // namespace narrows

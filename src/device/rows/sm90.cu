@@ -32,13 +32,12 @@ struct PlainJob {
   }
 };
 
-template <Pairing kPairing>
 struct RopeJob {
   template <class Fact>
   static NARROWS_INLINE void state(RowJob& job, Fact fact) {
     PlainJob::state(job, fact);
     fact(job.norm.weight.data, nullptr);
-    fact(job.rotation.pairing, kPairing);
+    fact(job.rotation.pairing, Pairing::kAdjacent);
     fact(job.format.coded, 0);
     fact(job.slots.numbers, nullptr);
   }
@@ -119,15 +118,15 @@ RowKernel choose_kernel(RowJob job) {
   using V4 = AttentionCacheJob<CacheEncoding::kV4Fp8>;
   using V41 = AttentionCacheJob<CacheEncoding::kV41Fp8>;
   using Fp4 = AttentionCacheJob<CacheEncoding::kV41Fp4>;
-  return bfloat16_kernel<RopeJob<Pairing::kAdjacent>, RopeJob<Pairing::kHalves>, UsualJob<IndexKeyJob>, IndexKeyJob,
-                         UsualJob<V32>, V32, UsualJob<V4>, V4, UsualJob<V41>, V41, UsualJob<Fp4>, Fp4, CacheJob<512, 0>,
-                         CacheJob<576, 0>, AnyJob>(job);
+  return bfloat16_kernel<RopeJob, UsualJob<IndexKeyJob>, IndexKeyJob, UsualJob<V32>, V32, UsualJob<V4>, V4,
+                         UsualJob<V41>, V41, UsualJob<Fp4>, Fp4, CacheJob<512, 0>, CacheJob<576, 0>, AnyJob>(job);
 }
 
 }  // namespace
 }  // namespace sm90
 
 void run_rows_sm90(const DeviceCall& call, const RowJob& job) {
+  if (only_rotates_halves(job)) return rotate_halves_sm90(call, job);
   const int threads = sm90::row_block_threads(job, call.gpu().sm_count);
   const sm90::RowWork work = sm90::RowWork::plan(job, threads);
   cuda::LaunchShape shape{work.blocks, threads};

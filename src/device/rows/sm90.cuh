@@ -106,12 +106,8 @@ class RowThread {
 
   __device__ __forceinline__ void prefetch_angles(int turned) const {
     if (head_ > 0) return;
-    const auto prefetch_entry = [&](int64_t index) {
-      cuda::prefetch_to_l2(job_.rotation.cos.from(index).data);
-      cuda::prefetch_to_l2(job_.rotation.sin.from(index).data);
-    };
-    prefetch_entry(entry(turned));
-    if (job_.rotation.pairing != Pairing::kAdjacent) prefetch_entry(entry(turned) + cuda::kVector);
+    cuda::prefetch_to_l2(job_.rotation.cos.from(entry(turned)).data);
+    cuda::prefetch_to_l2(job_.rotation.sin.from(entry(turned)).data);
   }
 
   /// Combines a value of each thread in aligned runs of `lanes`.

@@ -20,8 +20,14 @@ struct ReadWork {
   Divisor group_size;
 };
 
+/// An attention cache's codes start at multiples of 4 bytes, and index keys anywhere.
+template <CacheEncoding kEncoding>
 __device__ __forceinline__ uint64_t load_codes(const uint8_t* from, CodeType type) {
-  return codes_per_byte(type) == 1 ? load_words<uint64_t>(from) : load_words<uint32_t>(from);
+  const auto word = [from](int i) -> uint64_t {
+    if constexpr (kEncoding == CacheEncoding::kPlain) return load_words<uint32_t>(from + 4 * i);
+    return reinterpret_cast<const uint32_t*>(from)[i];
+  };
+  return codes_per_byte(type) == 1 ? word(0) | word(1) << 32 : word(0);
 }
 
 template <CodeType kCode>
@@ -75,7 +81,7 @@ __global__ void __launch_bounds__(kThreads) read_kernel(const __grid_constant__ 
     const auto column = [&](int i) { return first + i * kVectorStride < coded ? first + i * kVectorStride : first; };
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      codes[i] = load_codes(format.codes.at(place) + format.code_offset(column(i)), format.rule.type);
+      codes[i] = load_codes<kEncoding>(format.codes.at(place) + format.code_offset(column(i)), format.rule.type);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {

@@ -112,10 +112,18 @@ struct PrepareParams {
   int64_t compress_ratio = 1;
   int32_t* out = nullptr;
 
-  [[nodiscard]] NARROWS_INLINE int64_t visible(int64_t row) const {
-    return keys_up_to(positions_dtype == DType::kInt64 ? static_cast<const int64_t*>(positions)[row]
-                                                       : static_cast<const int32_t*>(positions)[row],
-                      compress_ratio);
+  [[nodiscard]] NARROWS_INLINE const int32_t* position_words(int64_t row) const {
+    return static_cast<const int32_t*>(positions) + (positions_dtype == DType::kInt64 ? 2 * row : row);
+  }
+
+  /// The tokens up to the row's own.
+  [[nodiscard]] NARROWS_INLINE int64_t tokens(int64_t row) const {
+    return keys_up_to(
+        positions_dtype == DType::kInt64 ? static_cast<const int64_t*>(positions)[row] : *position_words(row), 1);
+  }
+
+  [[nodiscard]] NARROWS_INLINE bool is_visible(int32_t key, int64_t tokens) const {
+    return key >= 0 && (key + int64_t{1}) * compress_ratio <= tokens;
   }
 };
 

@@ -8,11 +8,11 @@ namespace narrows {
 namespace {
 
 void prepare_row(const PrepareParams& params, int64_t row) {
-  const int64_t visible = params.visible(row);
+  const int64_t tokens = params.tokens(row);
   const int32_t* from = params.indices + row * params.width;
   int32_t* to = params.out + row * params.width;
   int32_t* end =
-      std::copy_if(from, from + params.width, to, [visible](int32_t key) { return key >= 0 && key < visible; });
+      std::copy_if(from, from + params.width, to, [&](int32_t key) { return params.is_visible(key, tokens); });
   if (!std::is_sorted(to, end)) std::sort(to, end);
   std::fill(end, to + params.width, -1);
 }

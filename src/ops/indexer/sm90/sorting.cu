@@ -31,25 +31,22 @@ __device__ __forceinline__ void prefetch_entries(const int32_t* entries, int64_t
   if (first < count) cuda::prefetch_to_l2(entries + first);
 }
 
-/// Sorts the entries from 0 to `limit` - 1, and drops the others.
-__device__ __forceinline__ const uint32_t* sort_below(const int32_t* entries, int64_t count, int64_t limit) {
+/// Sorts the entries that `keeps` accepts, which are not negative, and drops the others.
+template <class Keeps>
+__device__ __forceinline__ const uint32_t* sort_kept(const int32_t* entries, int64_t count, Keeps keeps) {
   auto* sorted = sorting_room<uint32_t>();
-  const auto bound = static_cast<uint32_t>(smaller(limit, int64_t{1} << 31));
-  cuda::load_sorted(sorted, static_cast<int>(count), [&](int i) {
-    const auto entry = static_cast<uint32_t>(entries[i]);
-    return entry < bound ? entry : kDropped;
-  });
+  cuda::load_sorted(sorted, static_cast<int>(count), [&](int i) { return keeps(entries[i]) ? entries[i] : kDropped; });
   return sorted;
 }
 
 __global__ void __launch_bounds__(kMostThreads) prepare_kernel(const PrepareParams params) {
   const int64_t row = blockIdx.x;
   prefetch_entries(params.indices + row * params.width, params.width);
-  if (threadIdx.x == 0)
-    cuda::prefetch_to_l2(static_cast<const int32_t*>(params.positions) +
-                         (params.positions_dtype == DType::kInt64 ? 2 * row : row));
+  if (threadIdx.x == 0) cuda::prefetch_to_l2(params.position_words(row));
   cuda::enter_kernel();
-  const uint32_t* sorted = sort_below(params.indices + row * params.width, params.width, params.visible(row));
+  const int64_t tokens = params.tokens(row);
+  const uint32_t* sorted = sort_kept(params.indices + row * params.width, params.width,
+                                     [&](int32_t key) { return params.is_visible(key, tokens); });
   for (int i = threadIdx.x; i < params.width; i += blockDim.x) params.out[row * params.width + i] = sorted[i];
 }
 
@@ -62,8 +59,8 @@ __global__ void __launch_bounds__(kMostThreads)
   const RowView view = params.view(row);
   const int shift = __ffs(static_cast<int>(params.candidate_size)) - 1;
   const int newest = (view.visible - 1) >> shift;
-  const uint32_t* sorted =
-      sort_below(params.given_candidates + row * params.given_count, params.given_count, newest + 1);
+  const uint32_t* sorted = sort_kept(params.given_candidates + row * params.given_count, params.given_count,
+                                     [newest](int32_t run) { return run >= 0 && run <= newest; });
 
   const int first = threadIdx.x * cuda::kSortedPerThread;
   uint32_t fresh = 0;  // A bit for each of this thread's entries that is valid and no repeat.
