@@ -74,4 +74,6 @@ void SequenceCheck::plan_storage(std::string_view name, const Tensor& storage, i
   that(is_aligned(storage.data, 16), name, " must start at a multiple of 16 bytes");
 }
 
+int64_t count_query_rows(const Shape& q) { return replace_last(q, 2).product(); }
+
 }  // namespace narrows

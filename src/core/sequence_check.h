@@ -60,4 +60,7 @@ class SequenceCheck : public Check {
   Device device_;
 };
 
+/// The rows of packed [T, H, D] or batched [B, S, H, D] queries.
+int64_t count_query_rows(const Shape& q);
+
 }  // namespace narrows

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from tiny_models import relative_error
 
 import narrows
 from narrows.nn import _deepseek_v32
@@ -48,10 +49,6 @@ def folder(tmp_path_factory):
     return save(tmp_path_factory.mktemp("v32"))
 
 
-def error(got, want):
-    return ((got.float() - want.float()).norm() / want.float().norm()).item()
-
-
 def tokens(device, rows=2, length=4 * TOPK):
     return torch.randint(1, 256, (rows, length), device=device)
 
@@ -80,7 +77,7 @@ def test_selection_and_logits_agree_with_transformers(folder, device, monkeypatc
     for layer in dense.model.layers:
         layer.self_attn.indexer.register_forward_hook(use_ours)
     with torch.no_grad():
-        assert error(got, dense(ids).logits) < 5e-2
+        assert relative_error(got, dense(ids).logits) < 5e-2
     assert min(shares) >= 0.95
 
 
@@ -97,7 +94,7 @@ def test_cached_steps_and_padding_anywhere_change_nothing(folder, device, static
         for a, b in [(0, 50), (50, 68), (68, 69), (69, 70)]
     ]
     for got, row, real in zip(torch.cat(steps, 1), ids, mask.bool(), strict=True):
-        assert error(got[real], model(row[real][None]).logits[0]) < 2e-2
+        assert relative_error(got[real], model(row[real][None]).logits[0]) < 2e-2
 
 
 def test_generate_with_beams_and_static_caches(folder, device):
@@ -108,7 +105,7 @@ def test_generate_with_beams_and_static_caches(folder, device):
     want = model.generate(ids, output_logits=True, **options)
     assert want.past_key_values.layers[0].keys.shape == (2, 1, ids.shape[1] + 2, 576)
     static = model.generate(ids, cache_implementation="static", prefill_chunk_size=100, output_logits=True, **options)
-    assert error(static.logits[0], want.logits[0]) < 5e-2
+    assert relative_error(static.logits[0], want.logits[0]) < 5e-2
     beams = model.generate(ids, num_beams=2, output_scores=True, length_penalty=0.0, **options)
     scores = model(beams.sequences).logits[:, -4:-1].float().log_softmax(-1).gather(2, beams.sequences[:, -3:, None])
     torch.testing.assert_close(beams.sequences_scores, scores.sum((1, 2)), rtol=2e-2, atol=0)
@@ -130,7 +127,7 @@ def test_the_model_still_quantizes_saves_and_loads_a_state(folder, device, tmp_p
     state, want = copy.deepcopy(model.state_dict()), model(ids).logits
     with torch.no_grad():
         model.model.layers[0].self_attn.q_b_proj.weight.zero_()
-    assert error(model(ids).logits, want) > 0.05
+    assert relative_error(model(ids).logits, want) > 0.05
     model.load_state_dict(state)
     assert torch.equal(copy.deepcopy(model)(ids).logits, want)
 
@@ -147,7 +144,7 @@ def test_other_masks_need_dense_attention(folder):
         with pytest.raises(ValueError, match="set_attn_implementation"):
             model(ids, **options)
     model.set_attn_implementation("sdpa")
-    assert error(model(ids, attention_mask=mask).logits, want) < 5e-2
+    assert relative_error(model(ids, attention_mask=mask).logits, want) < 5e-2
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,6 @@
 namespace narrows {
 namespace {
 
-int64_t count_query_rows(const Shape& q) { return replace_last(q, 2).product(); }
-
 DType scale_dtype(const Tensor& scale) { return scale.dtype == DType::kFloat8E8M0 ? DType::kUInt8 : scale.dtype; }
 
 int64_t scale_stride(const Tensor& scale, CodeType type) { return scale.numel() == 1 ? 0 : scale_groups(type); }

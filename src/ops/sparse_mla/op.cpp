@@ -12,8 +12,6 @@ SparseMlaKernel kernel_for(Device device) {
   return cpu_sparse_mla;
 }
 
-int64_t count_query_rows(const Shape& q) { return replace_last(q, 2).product(); }
-
 int64_t window_side(int64_t reach) { return smaller(reach, kMostKeys); }
 
 int64_t window_width(const SparseMlaOptions& options) {
