@@ -15,7 +15,7 @@ PYTHON_LAYERS = [
     {""},
     {"nn"},
     {"checkpoint"},
-    {"ops"},
+    {"_ops"},
     {"_devices", "_native"},
 ]
 CXX_LAYERS = [{"ops"}, {"gemm"}, {"device"}, {"cpu", "cuda"}, {"formats"}, {"core"}]

@@ -1,22 +1,22 @@
 """Precompiled, exact operators for low-bit LLM inference on Hopper GPUs and on CPUs."""
 
 from narrows import _native, nn
+from narrows._ops.builder import WeightBuilder
+from narrows._ops.cache import read_cache, rope, write_cache
+from narrows._ops.compressor import CompressedKV, compress_kv
+from narrows._ops.engram import engram_gate, engram_hash, engram_lookup
+from narrows._ops.hyper_connections import HyperMix, hc_post, hc_pre
+from narrows._ops.indexer import IndexerPlan, IndexerResult, indexer_plan, indexer_topk, prepare_indices
+from narrows._ops.linear import gemm_backend, linear, scaled_mm, which_kernel
+from narrows._ops.mla_preprocess import MlaPreprocessResult, MlaWeights, mla_preprocess
+from narrows._ops.moe import Routing, fused_moe, moe_route
+from narrows._ops.nz import from_nz, to_nz
+from narrows._ops.quantize import Quantized, dequantize, quantize
+from narrows._ops.sparse_mla import SparseMlaPlan, SparseMlaResult, sparse_mla, sparse_mla_plan
+from narrows._ops.weight import QuantizedWeight, pack_weight, quantize_weight
 from narrows.checkpoint._load import load_weights
 from narrows.nn._load import load_model
 from narrows.nn._quantize import quantize_model
-from narrows.ops.builder import WeightBuilder
-from narrows.ops.cache import read_cache, rope, write_cache
-from narrows.ops.compressor import CompressedKV, compress_kv
-from narrows.ops.engram import engram_gate, engram_hash, engram_lookup
-from narrows.ops.hyper_connections import HyperMix, hc_post, hc_pre
-from narrows.ops.indexer import IndexerPlan, IndexerResult, indexer_plan, indexer_topk, prepare_indices
-from narrows.ops.linear import gemm_backend, linear, scaled_mm, which_kernel
-from narrows.ops.mla_preprocess import MlaPreprocessResult, MlaWeights, mla_preprocess
-from narrows.ops.moe import Routing, fused_moe, moe_route
-from narrows.ops.nz import from_nz, to_nz
-from narrows.ops.quantize import Quantized, dequantize, quantize
-from narrows.ops.sparse_mla import SparseMlaPlan, SparseMlaResult, sparse_mla, sparse_mla_plan
-from narrows.ops.weight import QuantizedWeight, pack_weight, quantize_weight
 
 __version__: str = _native.library.version()
 

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from narrows._ops.cache import read_cache, rope, write_cache
 from narrows.bench._formulas import Formula, normalize, rotate
 from narrows.bench._stream import Streams, Work
-from narrows.ops.cache import read_cache, rope, write_cache
 
 _PAGE = 64
 _PAIRS = 32

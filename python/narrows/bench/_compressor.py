@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from narrows._ops.compressor import compress_kv
 from narrows.bench._formulas import normalize
 from narrows.bench._stream import Streams, Work
-from narrows.ops.compressor import compress_kv
 
 _COLUMNS = 512
 _MOST_REQUESTS = 64

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from narrows._ops.engram import engram_gate, engram_hash, engram_lookup
 from narrows.bench import _shapes
 from narrows.bench._hyper_connections import random_streams, relative_error
 from narrows.bench._stream import Streams, Work
-from narrows.ops.engram import engram_gate, engram_hash, engram_lookup
 
 _LAYERS, _LONGEST, _HEADS = 2, 4, 8
 TOKEN_ROWS = (_LONGEST - 1) * _HEADS

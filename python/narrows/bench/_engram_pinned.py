@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrows._ops.engram import engram_lookup
 from narrows.bench import _engram, _shapes, _timer
 from narrows.bench._row import Outcome, Peer, Row
-from narrows.ops.engram import engram_lookup
 
 _GATHER = Peer(
     "gather_and_copy",

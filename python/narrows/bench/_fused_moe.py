@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from narrows._ops.moe import fused_moe
+from narrows._ops.weight import QuantizedWeight, pack_weight, quantize_weight
 from narrows.bench import _shapes, _timer
 from narrows.bench._formulas import Formula
 from narrows.bench._machine import floor_us
 from narrows.bench._row import Outcome, Peer, Row, unless_refused
-from narrows.ops.moe import fused_moe
-from narrows.ops.weight import QuantizedWeight, pack_weight, quantize_weight
 
 _GROUPED = Peer("grouped_mm", "torch's two grouped bfloat16 products alone, on tokens that are already sorted")
 _EAGER = Peer("float32", "a loop over the chosen experts in eager torch")

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from narrows._ops.hyper_connections import hc_post, hc_pre
 from narrows.bench import _shapes
 from narrows.bench._stream import Streams, Work
-from narrows.ops.hyper_connections import hc_post, hc_pre
 
 _EPS = 1e-6
 _ITERATIONS = 20

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from narrows._ops.indexer import indexer_plan, indexer_topk
+from narrows._ops.quantize import dequantize, quantize
 from narrows.bench import _shapes, _timer
 from narrows.bench._machine import floor_us
 from narrows.bench._row import Outcome, Peer, Row
-from narrows.ops.indexer import indexer_plan, indexer_topk
-from narrows.ops.quantize import dequantize, quantize
 
 _EAGER = Peer("torch_widened", "matmul, ReLU, weighted sum and topk in eager torch, on keys already widened to float32")
 _HEAD_SIZE = 128

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from narrows._ops.linear import gemm_backend, linear, which_kernel
+from narrows._ops.weight import DYNAMIC_SCHEMES, QuantizedWeight, pack_weight, quantize_weight
 from narrows.bench import _shapes
 from narrows.bench._formulas import Formula
 from narrows.bench._linear_peers import PEERS
 from narrows.bench._machine import floor_us
 from narrows.bench._row import Outcome, Peer, Row, unless_refused
 from narrows.bench._timer import MAX_COPIES, Call, Timing, cold_copies, time_each, time_on_host
-from narrows.ops.linear import gemm_backend, linear, which_kernel
-from narrows.ops.weight import DYNAMIC_SCHEMES, QuantizedWeight, pack_weight, quantize_weight
 
 _FLOAT_TYPES = {"cuda": torch.bfloat16, "cpu": torch.float32}
 # The operator's promise, as a relative L2 error against float64.

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from narrows._ops.quantize import Granularity, quantize
 from narrows.bench._row import Peer
 from narrows.bench._timer import cold_copies
-from narrows.ops.quantize import Granularity, quantize
 
 # From a copy of the weight to the product with activations that were prepared beforehand.
 _Product = Callable[[Any], Tensor]

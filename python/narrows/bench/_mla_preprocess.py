@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from narrows._ops.mla_preprocess import MlaWeights, mla_preprocess
+from narrows._ops.weight import pack_weight
 from narrows.bench import _shapes, _timer
 from narrows.bench._formulas import normalize
 from narrows.bench._machine import floor_us
 from narrows.bench._row import Outcome, Peer, Row
-from narrows.ops.mla_preprocess import MlaWeights, mla_preprocess
-from narrows.ops.weight import pack_weight
 
 _EAGER = Peer("torch", "the same formula in eager torch, with torch._int_mm")
 _PAGE = 64

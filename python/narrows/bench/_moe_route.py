@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from narrows._ops.moe import moe_route
 from narrows.bench._stream import Streams, Work
-from narrows.ops.moe import moe_route
 
 _Routing = tuple[Tensor, Tensor]
 _V3_GROUPS, _V3_TOP_GROUPS = 8, 4

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from narrows._ops.nz import from_nz, to_nz
 from narrows.bench._stream import Streams, Work
-from narrows.ops.nz import from_nz, to_nz
 
 # A tile of two-byte elements is square.
 _TILE = 16

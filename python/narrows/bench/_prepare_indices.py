@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from narrows._ops.indexer import prepare_indices
 from narrows.bench._stream import Streams, Work
-from narrows.ops.indexer import prepare_indices
 
 _KEYS = 131072
 _DROPPED = 2**31 - 1

@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from narrows._ops.quantize import Granularity, dequantize, quantize
 from narrows.bench._formulas import Formula, quantize_with_scale
 from narrows.bench._stream import Streams, Work
-from narrows.ops.quantize import Granularity, dequantize, quantize
 
 
 def _derived_scale(dtype: str, granularity: Granularity, x: Tensor) -> Work:

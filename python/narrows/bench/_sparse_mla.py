@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from narrows._ops.cache import read_cache, write_cache
+from narrows._ops.sparse_mla import sparse_mla
 from narrows.bench import _shapes, _timer
 from narrows.bench._machine import floor_us
 from narrows.bench._row import Outcome, Peer, Row
-from narrows.ops.cache import read_cache, write_cache
-from narrows.ops.sparse_mla import sparse_mla
 
 _VALUE_DIMS = 512
 _PAGE = 64

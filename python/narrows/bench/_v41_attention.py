@@ -10,13 +10,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from narrows._ops.cache import read_cache, write_cache
 from narrows.bench import _shapes, _timer
 from narrows.bench._formulas import normalize, rotate
 from narrows.bench._machine import floor_us
 from narrows.bench._row import Outcome, Row
 from narrows.nn import DeepseekV41Attention, DeepseekV41Cache, DeepseekV41Config
 from narrows.nn._v41_cache import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT
-from narrows.ops.cache import read_cache, write_cache
 
 _KINDS = ("source", "reindex", "reuse")
 _CONFIG = DeepseekV41Config(

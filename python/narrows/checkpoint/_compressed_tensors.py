@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from narrows._ops.weight import GROUP_SIZES, SCALE_BLOCK, QuantizedWeight
 from narrows.checkpoint._entries import FLOATS, LazyTensor, LazyWeight, layer_of, some
 from narrows.checkpoint._files import CONFIG
 from narrows.checkpoint._format import Draft, Reader, Writer
@@ -22,7 +23,6 @@ from narrows.checkpoint._layer import (
     by_channel,
 )
 from narrows.checkpoint._nibbles import join_nibbles, split_nibbles
-from narrows.ops.weight import GROUP_SIZES, SCALE_BLOCK, QuantizedWeight
 
 _PACKED = "pack-quantized"
 _PLAIN = ("int-quantized", "float-quantized", "naive-quantized")

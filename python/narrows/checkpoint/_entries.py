@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from narrows.ops.weight import QuantizedWeight
+from narrows._ops.weight import QuantizedWeight
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _LISTED_NAMES = 4

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import Entries, LazyWeight
 from narrows.checkpoint._files import Files
 from narrows.checkpoint._layer import StoredLayer
 from narrows.checkpoint._tensors import standard_weights
-from narrows.ops.weight import QuantizedWeight
 
 
 class Reader:

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrows._ops.weight import SCALE_BLOCK
 from narrows.checkpoint._entries import FLOATS, LazyWeight
 from narrows.checkpoint._format import Reader
 from narrows.checkpoint._layer import FINITE, ONE_ELEMENT, StoredLayer, block_grid, by_channel
-from narrows.ops.weight import SCALE_BLOCK
 
 
 class Fp8Reader(Reader):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from narrows._ops.weight import GROUP_SIZES, SCALE_BLOCK, QuantizedWeight, pack_weight
 from narrows.checkpoint._entries import FLOATS, Entries, LazyTensor, LazyWeight, some, type_name
-from narrows.ops.weight import GROUP_SIZES, SCALE_BLOCK, QuantizedWeight, pack_weight
 
 ONE_ELEMENT = ((1,), (), (1, 1))
 # The types of codes, and the names of what explains them. A float layer has neither.

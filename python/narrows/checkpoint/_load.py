@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from narrows._devices import resolve_device
+from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import LazyWeight
-from narrows.ops.weight import QuantizedWeight
 
 
 def load_weights(

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import FLOATS, LazyTensor, LazyWeight, layer_of, some
 from narrows.checkpoint._files import CONFIG, Files
 from narrows.checkpoint._format import Draft, Reader, Writer
 from narrows.checkpoint._layer import FINITE, INT8, ONE_ELEMENT, POSITIVE, ZERO, StoredLayer, by_channel
 from narrows.checkpoint._nibbles import join_nibbles, split_nibbles
 from narrows.checkpoint._tensors import INDEX, SINGLE
-from narrows.ops.weight import QuantizedWeight
 
 DESCRIPTION = "quant_model_description.json"
 _OLD_DESCRIPTIONS = "quant_model_description_*.json"

@@ -7,11 +7,11 @@ import warnings
 
 import torch
 
+from narrows._ops.weight import DYNAMIC_SCHEMES
 from narrows.checkpoint._entries import type_name
 from narrows.cli._common import add_model_options, format_bytes, positive
 from narrows.cli._source import Source, add_model
 from narrows.nn._module import schemes_in, weight_bytes
-from narrows.ops.weight import DYNAMIC_SCHEMES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ import torch
 
 import narrows
 from narrows._native import library
+from narrows._ops.weight import DYNAMIC_SCHEMES
 from narrows.cli._common import print_table, why_unusable
-from narrows.ops.weight import DYNAMIC_SCHEMES
 
 _FEATURES = 4096
 _TOKEN_COUNTS = (1, 512)

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from narrows._ops.weight import DYNAMIC_SCHEMES, canonical_scheme
 from narrows.checkpoint._entries import type_name
 from narrows.cli._common import add_model_options, format_bytes, positive, print_table
 from narrows.cli._scoring import Scorer
 from narrows.cli._source import Source, add_model
 from narrows.nn._module import schemes_in, weight_bytes
-from narrows.ops.weight import DYNAMIC_SCHEMES, canonical_scheme
 
 _WINDOW = 1024
 # Far above any tokenizer's average. It spares reading gigabytes of text to use a few thousand tokens.

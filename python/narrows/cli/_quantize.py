@@ -6,10 +6,10 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from narrows._ops.weight import DYNAMIC_SCHEMES, canonical_scheme
 from narrows.cli._common import add_device, add_group_size, choose_device, format_bytes, one_line
 from narrows.cli._source import add_model, open_checkpoint
 from narrows.nn._quantize import Recipe
-from narrows.ops.weight import DYNAMIC_SCHEMES, canonical_scheme
 
 if TYPE_CHECKING:
     from narrows.checkpoint._read import Checkpoint

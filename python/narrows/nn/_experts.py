@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from narrows._native import real
+from narrows._ops.moe import fused_moe
+from narrows._ops.weight import SCALE_BLOCK, QuantizedWeight, join, pack_weight
 from narrows.nn._linear import Linear
 from narrows.nn._module import QuantizedModule
-from narrows.ops.moe import fused_moe
-from narrows.ops.weight import SCALE_BLOCK, QuantizedWeight, join, pack_weight
 
 # The layers of one expert, by the parameter of transformers' experts that holds them.
 PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from narrows._native import check_optional_tensors
+from narrows._ops.linear import linear
+from narrows._ops.weight import QuantizedWeight
 from narrows.nn._module import QuantizedModule
-from narrows.ops.linear import linear
-from narrows.ops.weight import QuantizedWeight
 
 
 class Linear(QuantizedModule):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from narrows.ops.weight import QuantizedWeight, pack_weight
+from narrows._ops.weight import QuantizedWeight, pack_weight
 
 # What `unpack()` may hold besides `values` and `scale`: the parts that a scheme usually has, and those of odd shards.
 _USUAL_PARTS = {"w4a8_dynamic": ("group_scale",), "w8a8_static": ("input_scale", "input_zero_point")}

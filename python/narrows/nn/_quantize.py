@@ -7,11 +7,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from narrows._ops.weight import GROUP_SIZES, QuantizedWeight, quantize_weight
 from narrows.nn._experts import Experts, join_rows
 from narrows.nn._layers import float_weight, is_linear, select_layers, swiglu_limit
 from narrows.nn._linear import Linear
 from narrows.nn._replace import replace_module
-from narrows.ops.weight import GROUP_SIZES, QuantizedWeight, quantize_weight
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

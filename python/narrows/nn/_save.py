@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.hub import convert_file_size_to_int
 
+from narrows._ops.weight import QuantizedWeight, pack_weight
 from narrows.checkpoint._entries import Contents, Entries, Latest, LazyTensor, LazyWeight
 from narrows.checkpoint._files import GENERATION_CONFIG
 from narrows.checkpoint._read import raise_first
@@ -20,7 +21,6 @@ from narrows.nn._experts import PROJECTIONS, Experts, expert_layers
 from narrows.nn._linear import Linear
 from narrows.nn._placement import Placement
 from narrows.nn._replace import float_class
-from narrows.ops.weight import QuantizedWeight, pack_weight
 
 
 def save_model(model: Any, path: str | os.PathLike[str], format_name: str, max_shard_size: int | str | None) -> None:

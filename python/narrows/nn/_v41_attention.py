@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 
 from narrows._native import check_tensors, integer
+from narrows._ops.cache import read_cache, rope, write_cache
+from narrows._ops.compressor import compress_kv
+from narrows._ops.indexer import IndexerResult, indexer_topk, prepare_indices
+from narrows._ops.quantize import quantize
+from narrows._ops.sparse_mla import sparse_mla, sparse_mla_plan
 from narrows.nn._v41_cache import (
     COMPRESSED_FORMAT,
     INDEX_FORMAT,
@@ -15,11 +20,6 @@ from narrows.nn._v41_cache import (
     Selection,
 )
 from narrows.nn._v41_config import HEAD_DIM, INDEX_HEAD_DIM, DeepseekV41Config, latest
-from narrows.ops.cache import read_cache, rope, write_cache
-from narrows.ops.compressor import compress_kv
-from narrows.ops.indexer import IndexerResult, indexer_topk, prepare_indices
-from narrows.ops.quantize import quantize
-from narrows.ops.sparse_mla import sparse_mla, sparse_mla_plan
 
 
 def _linear(inputs: int, outputs: int) -> torch.nn.Linear:

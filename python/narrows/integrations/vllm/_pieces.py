@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from narrows._ops.weight import QuantizedWeight
 from narrows.nn._experts import join_rows
 from narrows.nn._linear import Linear
-from narrows.ops.weight import QuantizedWeight
 
 
 class Piece(NamedTuple):

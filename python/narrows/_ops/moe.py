@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrows._native import integer, library, real, traceable
-from narrows.ops.weight import QuantizedWeight, weight_arguments
+from narrows._ops.weight import QuantizedWeight, weight_arguments
 
 _MAX_TOP_K = 32
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from narrows._native import check_optional_tensors, check_tensors, float_type, library, traceable
-from narrows.ops.weight import QuantizedWeight, weight_arguments
+from narrows._ops.weight import QuantizedWeight, weight_arguments
 
 _thread = threading.local()
 

@@ -18,7 +18,7 @@ from narrows._native import (
     real,
     traceable,
 )
-from narrows.ops.weight import QuantizedWeight
+from narrows._ops.weight import QuantizedWeight
 
 _Projection = Tensor | QuantizedWeight
 

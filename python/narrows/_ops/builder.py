@@ -8,7 +8,7 @@ from torch import Tensor
 
 from narrows._devices import resolve_device
 from narrows._native import check_tensors, integer, integers
-from narrows.ops.weight import QuantizedWeight, join, quantize_weight
+from narrows._ops.weight import QuantizedWeight, join, quantize_weight
 
 _LISTED_PIECES = 8
 
