@@ -1,4 +1,5 @@
 #include "device/streams/front.h"
+#include "formats/scale_dtype.h"
 #include "narrows/engram.h"
 #include "ops/engram/kernels.h"
 #include "ops/engram/reference.h"
@@ -49,8 +50,7 @@ void check_lookup(const SequenceCheck& check, const Tensor& ids, const EngramTab
 
 /// A matrix as the call's device sees it.
 TableView view_in_place(const Check& check, const DeviceCall& call, std::string_view name, const Tensor& matrix) {
-  TableView view{matrix.data, matrix.dtype == DType::kFloat8E8M0 ? DType::kUInt8 : matrix.dtype, matrix.strides[0],
-                 matrix.strides[1]};
+  TableView view{matrix.data, kernel_dtype(matrix), matrix.strides[0], matrix.strides[1]};
   if (!call.on_gpu() || matrix.device.is_cuda()) {
     check.device(name, matrix, call.device());
   } else if constexpr (kBuiltWithCuda) {

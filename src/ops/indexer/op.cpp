@@ -1,13 +1,12 @@
 #include "core/check.h"
 #include "core/views.h"
 #include "device/inputs.h"
+#include "formats/scale_dtype.h"
 #include "ops/indexer/checks.h"
 #include "ops/indexer/kernels.h"
 
 namespace narrows {
 namespace {
-
-DType scale_dtype(const Tensor& scale) { return scale.dtype == DType::kFloat8E8M0 ? DType::kUInt8 : scale.dtype; }
 
 int64_t scale_stride(const Tensor& scale, CodeType type) { return scale.numel() == 1 ? 0 : scale_groups(type); }
 
@@ -20,7 +19,7 @@ IndexerKeys locate_keys(Inputs& inputs, const IndexerArguments& a, CodeType type
   keys.key_bytes = k.shape[-1];
   keys.block_stride = k.strides[0];
   keys.scale = scale.data;
-  keys.scale_dtype = scale_dtype(scale);
+  keys.scale_dtype = kernel_dtype(scale);
   keys.scale_block_stride = scale.numel() == 1 ? 0 : scale.strides[0];
   keys.scale_key_stride = scale_stride(scale, type);
   return keys;
@@ -65,7 +64,7 @@ void indexer_topk_with(IndexerKernel kernel, const Context& context, const Index
                 .sequences = count_sequences(a.q, a.lengths),
                 .q = static_cast<const uint8_t*>(inputs.keep(a.q).data),
                 .q_scale = inputs.keep(a.q_scale).data,
-                .q_scale_dtype = scale_dtype(a.q_scale),
+                .q_scale_dtype = kernel_dtype(a.q_scale),
                 .q_scale_stride = scale_stride(a.q_scale, type),
                 .weights = inputs.keep(a.weights).data,
                 .weights_dtype = a.weights.dtype,

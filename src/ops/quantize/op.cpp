@@ -2,6 +2,7 @@
 
 #include "core/check.h"
 #include "core/views.h"
+#include "formats/scale_dtype.h"
 #include "narrows/quantize.h"
 #include "ops/quantize/kernels.h"
 
@@ -109,7 +110,7 @@ QuantizeParams make_params(const DeviceCall& call, const Granularity& granularit
   params.float_stride = row_stride(operands.floats).value_or(0);
   params.codes = static_cast<uint8_t*>(operands.codes.data);
   params.code_stride = row_stride(operands.codes).value_or(0);
-  params.rule = {type, operands.scale.dtype == DType::kFloat8E8M0 ? DType::kUInt8 : operands.scale.dtype};
+  params.rule = {type, kernel_dtype(operands.scale)};
   params.scale = operands.scale.data;
   if (operands.zero_point) {
     operands.zero_point = call.contiguous(*operands.zero_point);
