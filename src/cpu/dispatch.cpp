@@ -8,8 +8,22 @@
 
 #include "core/check.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 namespace narrows::cpu {
 namespace {
+
+#ifdef __x86_64__
+/// Not every compiler's __builtin_cpu_supports knows it.
+bool has_avx_vnni() {
+  constexpr unsigned kAvxVnni = 1U << 4;
+  unsigned eax = 0;
+  unsigned unused = 0;
+  return __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) != 0 && (eax & kAvxVnni) != 0;
+}
+#endif
 
 Isa initial_isa() {
   const std::vector<Isa> available = available_isas();
@@ -32,7 +46,7 @@ std::atomic<Isa>& chosen_isa() {
 }  // namespace
 
 std::string_view isa_name(Isa isa) {
-  constexpr std::array<std::string_view, 3> kNames = {"portable", "avx2", "avx512_vnni"};
+  constexpr std::array<std::string_view, 4> kNames = {"portable", "avx2", "avx_vnni", "avx512_vnni"};
   return kNames.at(static_cast<size_t>(isa));
 }
 
@@ -42,6 +56,7 @@ std::vector<Isa> available_isas() {
   // Every processor with AVX2 and FMA has F16C too.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return isas;
   isas.push_back(Isa::kAvx2);
+  if (has_avx_vnni()) isas.push_back(Isa::kAvxVnni);
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512vnni")) {
     isas.push_back(Isa::kAvx512Vnni);

@@ -12,7 +12,7 @@
 namespace narrows::cpu {
 
 /// From the least to the most capable.
-enum class Isa { kPortable, kAvx2, kAvx512Vnni };
+enum class Isa { kPortable, kAvx2, kAvxVnni, kAvx512Vnni };
 
 std::string_view isa_name(Isa isa);
 
@@ -23,15 +23,25 @@ std::vector<Isa> available_isas();
 Isa current_isa();
 void set_current_isa(Isa isa);
 
-/// Calls body(tag), where decltype(tag)::value is the current Isa.
+/// Calls body(tag), where decltype(tag)::value is the current Isa. AVX-VNNI adds only integer dot products, so here it
+/// counts as AVX2.
 template <class Body>
 void with_current_isa(Body body) {
   [[maybe_unused]] const Isa isa = current_isa();
 #ifdef __x86_64__
   if (isa == Isa::kAvx512Vnni) return body(std::integral_constant<Isa, Isa::kAvx512Vnni>());
-  if (isa == Isa::kAvx2) return body(std::integral_constant<Isa, Isa::kAvx2>());
+  if (isa == Isa::kAvx2 || isa == Isa::kAvxVnni) return body(std::integral_constant<Isa, Isa::kAvx2>());
 #endif
   body(std::integral_constant<Isa, Isa::kPortable>());
+}
+
+/// The same for the kernels that multiply integers, which CMake lists as PER_DOT_ISA and also compiles for AVX-VNNI.
+template <class Body>
+void with_current_dot_isa(Body body) {
+#ifdef __x86_64__
+  if (current_isa() == Isa::kAvxVnni) return body(std::integral_constant<Isa, Isa::kAvxVnni>());
+#endif
+  with_current_isa(body);
 }
 
 }  // namespace narrows::cpu

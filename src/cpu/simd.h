@@ -8,6 +8,8 @@
 
 #if defined(__AVX512VNNI__) && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
 #include "cpu/isa/avx512_vnni.h"
+#elif defined(__AVXVNNI__) && defined(__FMA__) && defined(__F16C__)
+#include "cpu/isa/avx_vnni.h"
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #include "cpu/isa/avx2.h"
 #else

@@ -1,1 +1,1 @@
-narrows_add_op(SOURCES kernel.cpp PER_ISA gemm.cpp)
+narrows_add_op(SOURCES kernel.cpp PER_DOT_ISA gemm.cpp)

@@ -196,7 +196,7 @@ class Scan {
 
 void cpu_indexer(const DeviceCall& call, const IndexerParams& params) {
   Scorer scorer{};
-  cpu::with_current_isa([&](auto isa) { scorer = cpu_scorer<decltype(isa)::value>(params.type); });
+  cpu::with_current_dot_isa([&](auto isa) { scorer = cpu_scorer<decltype(isa)::value>(params.type); });
   const Schedule schedule = make_schedule(params, num_threads(call.context()));
   const Tensor spaces = call.scratch(DType::kUInt8, {schedule.workers, int64_t{sizeof(Workspace)}});
   const Tensor memory = call.scratch(DType::kInt64, {schedule.workers, Winners::memory_size(params)});
