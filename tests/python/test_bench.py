@@ -10,6 +10,8 @@ import torch
 import narrows
 from narrows import bench
 from narrows.bench import _linear, _linear_peers, _machine, _nz, _results, _shapes, _stream, _timer
+from narrows.bench._row import Peer
+from narrows.cli import main
 
 CPU = torch.device("cpu")
 ROW = "linear/w8a8_dynamic/M1_N128_K512"
@@ -83,6 +85,24 @@ def test_rows_on_a_gpu_have_torchs_peers(gpu, path):
     bench.run("quantize/int8_row/T1_", path, torch.device(gpu))
     peers = {name for row in read_rows(path).values() for name in row["peers"]}
     assert peers >= {"bfloat16", "int_mm", "scaled_mm_row", "int4_weight_only", "torch.compile"}
+
+
+@pytest.mark.parametrize(
+    ("op", "peer", "packages"),
+    [
+        ("linear/fp8_block/M40", "deep_gemm", ["deep_gemm"]),
+        ("linear/w8a8_dynamic/M40", "humming_int8", ["humming"]),
+        ("indexer_topk/mxfp4/H32_top512_B2", "deep_gemm_flashinfer", ["deep_gemm", "flashinfer"]),
+        ("indexer_topk/int8/H32_top512_Q8_L4096", "torch_widened", []),
+        ("sparse_mla/v41/H8_B16_S1", "flash_mla_nearest", ["flash_mla"]),
+        ("fused_moe/w4a8_dynamic/T16", "grouped_mm", []),
+    ],
+)
+def test_an_installed_peer_runs_on_a_gpu(gpu, path, op, peer, packages):
+    for package in packages:
+        pytest.importorskip(package)
+    bench.run(op, path, torch.device(gpu))
+    assert any(peer in row["peers"] for row in read_rows(path).values())
 
 
 def test_pinned_rows_give_their_rate(gpu, path, capsys):
@@ -184,20 +204,40 @@ def test_a_failed_write_loses_nothing(path, monkeypatch):
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_a_peer_that_refuses_is_left_out(path, monkeypatch, caplog):
+def refuse(_x):
+    raise AssertionError("unsupported shape")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"product": refuse}, "Leaving out float32: AssertionError: unsupported shape"),
+        ({"product": lambda x: lambda weight: x.flip(1) @ weight[0].T}, "Leaving out float32: ValueError: its result"),
+        ({"product": lambda x: lambda weight: x @ weight[0].T * torch.nan}, "off by nan"),
+        ({"peer": Peer("float32", "", ("a-package-that-is-not-installed",)), "product": refuse}, None),
+    ],
+    ids=["refuses", "wrong", "nan", "absent"],
+)
+def test_a_peer_is_left_out_and_the_run_goes_on(path, monkeypatch, caplog, change, message):
     floats, int8 = _linear_peers.PEERS["cpu"]
-    narrow = int8._replace(product=lambda x: int8.product(x[:, :7]))
-    monkeypatch.setitem(_linear_peers.PEERS, "cpu", (floats, narrow))
+    monkeypatch.setitem(_linear_peers.PEERS, "cpu", (floats._replace(**change), int8))
     bench.run(ROW, path, CPU)
-    assert list(read_rows(path)[ROW]["peers"]) == ["float32"]
-    assert "dynamic_int8" in caplog.text
+    assert list(read_rows(path)[ROW]["peers"]) == ["dynamic_int8"]
+    assert message in caplog.text if message else not caplog.text
 
 
-@pytest.mark.parametrize("peer", _linear_peers.PEERS["cpu"], ids=lambda peer: peer.peer.name)
-def test_peers_compute_the_product(peer):
-    x, w = torch.randn(8, 256), torch.randn(64, 256)
-    got = peer.product(x)(peer.copies(w)[-1])
-    assert (got - x @ w.T).norm() < 0.05 * got.norm()
+def test_the_versions_of_the_peers_that_ran_are_kept(path, monkeypatch):
+    floats = _linear_peers.PEERS["cpu"][0]
+    monkeypatch.setitem(_linear_peers.PEERS, "cpu", (floats._replace(peer=Peer("other", "", ("pytest",))),))
+    bench.run(ROW, path, CPU)
+    bench.run("to_nz", path, CPU)
+    assert json.loads(path.read_text())["versions"]["pytest"] == pytest.__version__
+
+
+@pytest.mark.parametrize("op", [ROW, "to_nz", "fused_moe/w8a8", "indexer_topk/int8", "sparse_mla/bf16", "mla_pre"])
+def test_peers_can_be_left_out(path, op):
+    assert main(["bench", op, "--no-peers", "--json", str(path), "--device", "cpu"]) == 0
+    assert {len(row["peers"]) for row in read_rows(path).values()} == {0}
 
 
 def test_the_floor_counts_what_must_be_read_and_written(path, monkeypatch):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from narrows._ops.engram import engram_lookup
-from narrows.bench import _engram, _shapes, _timer
+from narrows.bench import _engram, _peers, _shapes, _timer
 from narrows.bench._row import Outcome, Peer, Row
 
 _GATHER = Peer(
@@ -87,8 +87,8 @@ def _measure(row_id: str, tokens: int, table: Sequence[Tensor], bytes_per_us: fl
     calls = [partial(engram_lookup, ids.to(device), *table) for ids in batches]
     ours = _timer.time_each({"": calls}, device, evict=True)[""]
     gather = partial(_gather_and_copy, table, buffers, device)
-    peer_us = _timer.time_calls([partial(gather, ids) for ids in batches], "cpu")
+    peers = _peers.time_beside({}, {_GATHER: [partial(gather, ids) for ids in batches]}, torch.device("cpu"))
     error = float((ours.output != _engram.decode(*gather(batches[-1]))).float().mean())
     return Row(
-        row_id, Outcome.checked(ours.us, error, 0), {_GATHER: peer_us}, nbytes / bytes_per_us, fetched_rows=count
+        row_id, Outcome.checked(ours.us, error, 0), _peers.times(peers), nbytes / bytes_per_us, fetched_rows=count
     )

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from narrows._ops.quantize import Granularity
 from narrows._ops.weight import SCALE_BLOCK
@@ -77,6 +78,17 @@ class Formula:
             low = self._hifloat8_codes[torch.bucketize(scaled.abs(), self._hifloat8_midpoints, right=True)]
             return torch.where((scaled < 0) & (low != 0), low + 128, low).to(torch.uint8)
         return scaled.to(torch.float8_e4m3fn)
+
+
+def relative_error(got: Tensor, expected: Tensor) -> float:
+    """In the L2 norm."""
+    expected = expected.double()
+    return float((got.double() - expected).norm() / expected.norm())
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return functional.silu(gate) * up
 
 
 def quantize_with_scale(x: Tensor, scale: Tensor) -> Tensor:

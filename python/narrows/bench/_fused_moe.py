@@ -1,23 +1,22 @@
 """Rows of `fused_moe`."""
 
 import math
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import cycle, groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from narrows._ops.moe import fused_moe
 from narrows._ops.weight import QuantizedWeight, pack_weight, quantize_weight
-from narrows.bench import _shapes, _timer
-from narrows.bench._formulas import Formula
+from narrows.bench import _peers, _shapes, _timer
+from narrows.bench._formulas import Formula, relative_error, swiglu
 from narrows.bench._machine import floor_us
-from narrows.bench._row import Outcome, Peer, Row, unless_refused
+from narrows.bench._moe_peers import MoePeers
+from narrows.bench._row import Outcome, Peer, Row
 
-_GROUPED = Peer("grouped_mm", "torch's two grouped bfloat16 products alone, on tokens that are already sorted")
 _EAGER = Peer("float32", "a loop over the chosen experts in eager torch")
 _SUM = Peer("read_at_sum_rate", "reading the chosen experts' bytes at the rate of torch.sum over 1 GB")
 _SUM_PER_COLD_BYTES = 2.5
@@ -60,11 +59,6 @@ def measure(wanted: Collection[str], device: torch.device) -> Iterator[Row]:
             yield from map(_Layer(floats, scheme).measure, cases)
 
 
-def _swiglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return functional.silu(gate) * up
-
-
 class _FloatLayer:
     """Random experts before quantization, their inputs, and what torch makes of them."""
 
@@ -74,6 +68,7 @@ class _FloatLayer:
         experts = shape.experts if device.type == "cuda" else math.gcd(shape.experts, _CPU_EXPERTS)
         sizes = ((2 * shape.intermediate, shape.hidden), (shape.hidden, shape.intermediate))
         self.weights = [self.random(experts, n, k).mul_(k**-0.5) for n, k in sizes]
+        self._gpu_peers = MoePeers(*self.weights)
 
     def random(self, *sizes: int) -> Tensor:
         return torch.randn(sizes, dtype=self._dtype, device=self.device)
@@ -82,34 +77,26 @@ class _FloatLayer:
         """int32 `[calls, tokens, top_k]`, with -1 for other ranks' experts. A skewed load follows Zipf's law."""
         shape = self.shape
         everywhere = shape.experts * shape.ranks
+        generator = torch.Generator(self.device).manual_seed(case.tokens)
+        order = torch.randperm(everywhere, generator=generator, device=self.device)
         if calls * case.tokens * shape.top_k <= everywhere:
-            ids = torch.randperm(everywhere, device=self.device)[: calls * case.tokens * shape.top_k]
+            ids = order[: calls * case.tokens * shape.top_k]
         else:
-            odds = (torch.randperm(everywhere, device=self.device) + 1.0) ** -float(case.skewed)
-            ids = torch.multinomial(odds.expand(calls * case.tokens, -1), shape.top_k)
+            odds = (order + 1.0) ** -float(case.skewed)
+            ids = torch.multinomial(odds.expand(calls * case.tokens, -1), shape.top_k, generator=generator)
         return ids.where(ids < shape.experts, -1).view(calls, case.tokens, -1).int()
 
-    def peer_calls(self, x: Tensor, weights: Tensor, routings: Tensor) -> dict[Hashable, list[_timer.Call]]:
+    def peer_calls(self, scheme: str, x: Tensor, weights: Tensor, routings: Tensor) -> _peers.PeerCalls:
         if self.device.type == "cpu":
             return {_EAGER: [partial(self._loop, x, weights, ids) for ids in routings]}
-        calls: list[_timer.Call] = []
-        rows = self.random(int((routings >= 0).sum((1, 2)).max()), self.shape.hidden)
-        activations = self.random(len(rows), self.shape.intermediate)
-        for ids in routings:
-            ends = ids[ids >= 0].bincount(minlength=self.shape.experts).cumsum(0).int()
-            calls.append(partial(self._products, rows, activations, ends))
-        return {_GROUPED: calls} if unless_refused(_GROUPED, calls[0]) is not None else {}
-
-    def _products(self, rows: Tensor, activations: Tensor, ends: Tensor) -> Tensor:
-        functional.grouped_mm(rows, self.weights[0].mT, offs=ends)
-        return functional.grouped_mm(activations, self.weights[1].mT, offs=ends)
+        return self._gpu_peers.calls(scheme, x, routings)
 
     def _loop(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         out = torch.zeros_like(x)
         for expert in ids.unique().tolist():
             tokens, places = (ids == expert).nonzero(as_tuple=True)
             gate_up, down = (w[expert % len(w)] for w in self.weights)
-            out.index_add_(0, tokens, _swiglu(x[tokens] @ gate_up.T) @ down.T * weights[tokens, places, None])
+            out.index_add_(0, tokens, swiglu(x[tokens] @ gate_up.T) @ down.T * weights[tokens, places, None])
         return out
 
 
@@ -136,14 +123,14 @@ class _Layer:
         x, routings = floats.random(case.tokens, shape.hidden), floats.routings(case, min(count, _timer.MAX_COPIES))
         weights = floats.random(case.tokens, shape.top_k).float().softmax(1)
         nbytes = sum(len(ids[ids >= 0].unique()) for ids in routings) * expert_bytes // len(routings)
-        calls = floats.peer_calls(x, weights, routings)
-        calls[None] = [partial(self._run, copy, x, weights, ids) for copy, ids in zip(cycle(self._copies), routings)]
+        calls = floats.peer_calls(self._scheme, x, weights, routings)
+        ours = [partial(self._run, copy, x, weights, ids) for copy, ids in zip(cycle(self._copies), routings)]
         if floats.device.type == "cpu" and case.tokens == 1:
             buffer = torch.ones(int(_timer.COLD_BYTES * _SUM_PER_COLD_BYTES) // 4)
             calls[_SUM] = [buffer.sum]
-        timings = _timer.time_each(calls, floats.device)
+        timings = _peers.time_beside({None: ours}, calls, floats.device)
 
-        peers = {peer: timing.us for peer, timing in timings.items() if isinstance(peer, Peer)}
+        peers = _peers.times(timings)
         if _SUM in peers:
             peers[_SUM] *= nbytes / buffer.nbytes
         error = self._error(x, weights, *timings[None].output)
@@ -172,5 +159,5 @@ class _Layer:
             for expert, weight in zip(ids[token].tolist(), weights[token].tolist(), strict=True):
                 if expert >= 0:
                     gate_up, down = (w[expert % len(w)] for w in self._floats.weights)
-                    row.add_(self._project(_swiglu(self._project(x[token, None], gate_up)), down)[0], alpha=weight)
-        return float((got[tokens].double() - expected).norm() / expected.norm())
+                    row.add_(self._project(swiglu(self._project(x[token, None], gate_up)), down)[0], alpha=weight)
+        return relative_error(got[tokens], expected)

@@ -1,7 +1,7 @@
 """Rows of `indexer_topk`: decode over paged keys, and prefill over packed ones."""
 
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,17 +9,14 @@ from torch import Tensor
 
 from narrows._ops.indexer import indexer_plan, indexer_topk
 from narrows._ops.quantize import dequantize, quantize
-from narrows.bench import _shapes, _timer
+from narrows.bench import _indexer_peers, _peers, _shapes, _timer
 from narrows.bench._machine import floor_us
 from narrows.bench._row import Outcome, Peer, Row
 
-_EAGER = Peer("torch_widened", "matmul, ReLU, weighted sum and topk in eager torch, on keys already widened to float32")
 _HEAD_SIZE = 128
 _PAGE = 64
 _CANDIDATE_SIZE = 8
 _CHECKED_ROWS = 4
-# A prefill takes long enough for a few calls to time it, and the scores that it writes empty the caches.
-_PREFILL_CALLS = 2
 # Of the largest score. Keys that are closer than this to the last kept one may fall on either side.
 _ERROR_LIMIT = 1e-5
 _FP8_TENSOR_CORE_LIMIT = 2**-10
@@ -75,11 +72,16 @@ def row_ids(device: torch.device) -> list[str]:
 
 
 def measure(wanted: Collection[str], device: torch.device) -> Iterator[Row]:
-    return (_Call(work, device).measure() for work in _all_work(device) if work.row_id in wanted)
+    @cache
+    def time_peers(work: _Work) -> dict[Peer, float]:
+        return _Call(work, device).time_peers()
 
-
-def _scores(q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
-    return (k @ q.T).relu_() @ weights
+    for work in _all_work(device):
+        if work.row_id in wanted:
+            has_peers = device.type == "cuda" and work.variant in ("", "consumer") and _peers.are_wanted()
+            # The peers take FP8 only, and search every key.
+            peers = time_peers(work._replace(dtype="fp8", variant="")) if has_peers else {}
+            yield _Call(work, device).measure(peers)
 
 
 class _Call:
@@ -136,13 +138,10 @@ class _Call:
             keys = dequantize(codes, scale, work.dtype)[: work.keys - work.queries + row + 1]
         return dequantize(self._q[0][row], self._q[1][row], work.dtype), keys
 
-    def _eager(self, q: Tensor, k: Tensor) -> Tensor:
-        return _scores(q, k, self._weights[0]).topk(self._work.topk, sorted=False).indices
-
     def _shortfall(self, row: int, indices: Tensor) -> float:
         """How far the worst kept key scores below the true cut, as a share of the largest score."""
         q, keys = self._widened(row)
-        scores = _scores(q.double(), keys.double(), self._weights[row].double()).nan_to_num(-1)
+        scores = ((keys.double() @ q.double().T).relu_() @ self._weights[row].double()).nan_to_num(-1)
         largest = scores.abs().max()
         if self._work.consumer:
             runs = torch.arange(len(scores), device=self._device) // _CANDIDATE_SIZE
@@ -151,7 +150,20 @@ class _Call:
             return torch.inf
         return float((scores.topk(len(indices)).values[-1] - scores[indices].min()) / largest)
 
-    def measure(self) -> Row:
+    def _error(self, indices: Tensor) -> float:
+        checked = {(len(indices) - 1) * i // (_CHECKED_ROWS - 1) for i in range(_CHECKED_ROWS)}
+        return max(self._shortfall(row, indices[row]) for row in checked)
+
+    def _peer_calls(self) -> _peers.PeerCalls:
+        work, table = self._work, self._options.get("block_table")
+        search = _indexer_peers.Search(self._q, self._k, self._weights, table, work.keys, work.topk, work.dtype)
+        return _indexer_peers.calls(search, self._error)
+
+    def time_peers(self) -> dict[Peer, float]:
+        return _peers.times(_peers.time_beside({}, self._peer_calls(), self._device))
+
+    def measure(self, peers: dict[Peer, float]) -> Row:
+        """`peers` were timed beforehand. On the CPU they take turns with the operator instead."""
         work, rows = self._work, len(self._weights)
         searched = sum(self._seq_lens) // work.sequences - (work.queries - 1) // 2
         if work.consumer:
@@ -165,20 +177,17 @@ class _Call:
         caches = (
             _timer.cold_copies(copy, max(nbytes, stored // _MOST_UNREAD))
             if work.queries == 1
-            else [copy() for _ in range(_PREFILL_CALLS)]
+            else [copy() for _ in range(_indexer_peers.PREFILL_CALLS)]
         )
-        calls: dict[Peer | None, list[_timer.Call]] = {None: [partial(self._run, self._q, k) for k in caches]}
-        if rows == 1 and not work.variant:
-            q, keys = self._widened(0)
-            calls[_EAGER] = [partial(self._eager, q, k) for k in _timer.cold_copies(keys.clone, keys.nbytes)]
-        timings = _timer.time_each(calls, self._device)
+        ours = [partial(self._run, self._q, k) for k in caches]
+        rivals = self._peer_calls() if self._device.type == "cpu" else {}
+        timings = _peers.time_beside({None: ours}, rivals, self._device)
 
-        checked = {(rows - 1) * i // (_CHECKED_ROWS - 1) for i in range(_CHECKED_ROWS)}
-        error = max(self._shortfall(row, timings[None].output.indices[row]) for row in checked)
+        error = self._error(timings[None].output.indices)
         limit = _FP8_TENSOR_CORE_LIMIT if self._device.type == "cuda" and work.dtype != "int8" else _ERROR_LIMIT
         return Row(
             work.row_id,
             Outcome.checked(timings[None].us, error, limit),
-            {peer: timing.us for peer, timing in timings.items() if peer is not None},
+            peers | _peers.times(timings),
             floor_us(self._device, nbytes, 2 * rows * work.heads * _HEAD_SIZE * searched),
         )

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from narrows._ops.linear import gemm_backend, linear, which_kernel
 from narrows._ops.weight import DYNAMIC_SCHEMES, QuantizedWeight, pack_weight, quantize_weight
-from narrows.bench import _shapes
-from narrows.bench._formulas import Formula
+from narrows.bench import _peers, _shapes
+from narrows.bench._formulas import Formula, relative_error
 from narrows.bench._linear_peers import PEERS
 from narrows.bench._machine import floor_us
-from narrows.bench._row import Outcome, Peer, Row, unless_refused
-from narrows.bench._timer import MAX_COPIES, Call, Timing, cold_copies, time_each, time_on_host
+from narrows.bench._row import Outcome, Peer, Row
+from narrows.bench._timer import MAX_COPIES, Call, Timing, cold_copies, time_on_host
 
 _FLOAT_TYPES = {"cuda": torch.bfloat16, "cpu": torch.float32}
 # The operator's promise, as a relative L2 error against float64.
@@ -47,30 +47,30 @@ class _Layer:
 
     def __init__(self, w: Tensor, schemes: Collection[str]) -> None:
         self._weights = {scheme: _packed_copies(quantize_weight(w, scheme)) for scheme in schemes}
+        self._w = w
         self._peers = [
             (peer, copies)
             for peer in PEERS[w.device.type]
             if any(scheme.startswith(peer.scheme_prefix) for scheme in schemes)
-            and (copies := unless_refused(peer.peer, partial(peer.copies, w)))
+            and (copies := _peers.attempt(peer.peer, partial(peer.copies, w)))
         ]
 
     def measure(self, x: Tensor, cases: Collection[_Case]) -> Iterator[Row]:
         """Times all the cases of one M together, and each peer and each distinct kernel once."""
-        calls = self._peer_calls(x)
+        calls: dict[Hashable, list[Call]] = {}
         kernels = {case.scheme: _kernels(x, self._weights[case.scheme][0]) for case in cases}
         for scheme, by_backend in kernels.items():
             for backend, kernel in by_backend.items():
                 calls.setdefault((scheme, kernel), [partial(_linear_on, backend, x, w) for w in self._weights[scheme]])
-        timings = time_each(calls, x.device)
+        timings = _peers.time_beside(calls, self._peer_calls(x), x.device)
         for case in cases:
             yield self._row(case, x, kernels[case.scheme], timings)
 
-    def _peer_calls(self, x: Tensor) -> dict[Hashable, list[Call]]:
-        calls: dict[Hashable, list[Call]] = {}
+    def _peer_calls(self, x: Tensor) -> _peers.PeerCalls:
+        calls: _peers.PeerCalls = {}
         for peer, copies in self._peers:
-            product = peer.product(x)
-            if product and unless_refused(peer.peer, partial(product, copies[0])) is not None:
-                calls[peer.peer] = [partial(product, copy) for copy in copies]
+            if peer.serves(len(x)):
+                calls |= _peers.checked(peer.peer, partial(peer.contender, x, self._w, copies))
         return calls
 
     def _row(self, case: _Case, x: Tensor, kernels: dict[str, str], timings: dict[Hashable, Timing]) -> Row:
@@ -98,8 +98,8 @@ class _Check:
         self._limit = _ERROR_LIMITS[formula.dtype, x.dtype]
 
     def __call__(self, timing: Timing, kernel: str) -> Outcome:
-        error = (timing.output[self._tokens].double() - self._expected).norm() / self._expected.norm()
-        return Outcome.checked(timing.us, float(error), self._limit, kernel)
+        error = relative_error(timing.output[self._tokens], self._expected)
+        return Outcome.checked(timing.us, error, self._limit, kernel)
 
 
 def row_ids(device: torch.device) -> list[str]:

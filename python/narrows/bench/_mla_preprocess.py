@@ -1,16 +1,16 @@
 """Rows of `mla_preprocess`: DeepSeek V3's sizes, int8 projections, a combined cache, and `q_down`."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from narrows._ops.mla_preprocess import MlaWeights, mla_preprocess
 from narrows._ops.weight import pack_weight
-from narrows.bench import _shapes, _timer
-from narrows.bench._formulas import normalize
+from narrows.bench import _peers, _shapes, _timer
+from narrows.bench._formulas import normalize, relative_error
 from narrows.bench._machine import floor_us
 from narrows.bench._row import Outcome, Peer, Row
 
@@ -118,20 +118,27 @@ def measure(wanted: Collection[str], device: torch.device) -> Iterator[Row]:
 def _measure(layers: list[_Layer], packed: list[MlaWeights], count: int, device: torch.device) -> Row:
     tokens = _Tokens.random(count, device)
     inputs, theirs = ([tokens._replace(cache=tokens.cache.clone()) for _ in layers] for _ in range(2))
-    calls: dict[Peer | None, list[_timer.Call]] = {
-        None: [partial(_ours, *pair) for pair in zip(packed, inputs, strict=True)],
-        _EAGER: [partial(_formula, *pair) for pair in zip(layers, theirs, strict=True)],
-    }
-    timings = _timer.time_each(calls, device)
-    got, want = calls[None][-1](), calls[_EAGER][-1]()
-    errors = [(a.float() - b.float()).norm() / b.float().norm() for a, b in zip(got, want, strict=True)]
+    ours = [partial(_ours, *pair) for pair in zip(packed, inputs, strict=True)]
+    want = _formula(layers[-1], tokens)
+
+    def error(got: Any) -> float:
+        return float(torch.tensor([relative_error(*pair) for pair in zip(got, want, strict=True)]).max())
+
+    def contender(formula: Callable[[_Layer, _Tokens], object]) -> _peers.Contender:
+        calls = [partial(formula, *pair) for pair in zip(layers, theirs, strict=True)]
+        return _peers.Contender(calls, error, _peers.LIMIT_8_BITS)
+
+    peers = _peers.checked(_EAGER, partial(contender, _formula))
+    if device.type == "cuda":
+        peers |= _peers.checked(_peers.COMPILED, lambda: contender(_peers.compiled(_formula)))
+    timings = _peers.time_beside({None: ours}, peers, device)
     layer = layers[0]
     nbytes = sum(part.nbytes for part in (*layer, tokens.hidden, *want[:2]))
     # A bfloat16 product takes as long as two in 8 bits.
     operations = 2 * count * (layer.down.numel() + layer.up.numel() + 2 * layer.keys.numel())
     return Row(
         _row_id(len(layer.keys), count),
-        Outcome.checked(timings[None].us, float(torch.stack(errors).max()), _ERROR_LIMIT),
-        {_EAGER: timings[_EAGER].us},
+        Outcome.checked(timings[None].us, error(ours[-1]()), _ERROR_LIMIT),
+        _peers.times(timings),
         floor_us(device, nbytes, operations),
     )

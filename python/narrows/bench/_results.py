@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import narrows
+from narrows.bench._peers import version
 from narrows.bench._row import Outcome, Row
 
 
@@ -21,11 +22,12 @@ class ResultsFile:
         self._path = path.resolve()
         if not os.access(self._path.parent, os.W_OK) or not self._path.parent.is_dir() or self._path.is_dir():
             raise ValueError(f"bench: {path} must be a file in a folder that exists and can be written")
-        self._header: dict[str, Any] = _read(path) if path.exists() else {"device": device, "rows": []}
+        self._header: dict[str, Any] = read_results(path) if path.exists() else {"device": device, "rows": []}
         if self._header["device"] != device:
             raise ValueError(f"bench: {path} holds results from {self._header['device']!r}, not from {device!r}")
         self._rows = {row["id"]: row for row in self._header.pop("rows")}
         self._header["versions"] = {
+            **self._header.get("versions", {}),
             "narrows": narrows.__version__,
             "torch": str(torch.__version__),
             "cuda": torch.version.cuda,
@@ -34,30 +36,32 @@ class ResultsFile:
 
     def update(self, row: Row) -> None:
         """Replaces the row of this id. A wrong result removes it, as its older time no longer holds."""
+        self._header["versions"] |= {package: version(package) for peer in row.peers for package in peer.packages}
         if row.ours.us is None:
             self._rows.pop(row.id, None)
         else:
             self._rows[row.id] = {**_row_fields(row), "date": self._header["date"]}
         header = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in self._header.items())
         rows = ",\n".join(f"    {json.dumps(fields)}" for fields in self._rows.values())
-        _replace(self._path, f'{{\n{header}  "rows": [\n{rows}\n  ]\n}}\n')
+        replace_file(self._path, f'{{\n{header}  "rows": [\n{rows}\n  ]\n}}\n')
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_results(path: Path) -> dict[str, Any]:
     problem = f"bench: {path} is not a results file"
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{problem}: {error}") from None
     match content:
-        case {"device": str(), "rows": list(rows)}:
+        case {"device": str(), "rows": list(rows)} if isinstance(content.get("versions", {}), dict):
             ids = {row["id"] for row in rows if isinstance(row, dict) and isinstance(row.get("id"), str)}
             if len(ids) == len(rows):
                 return content
     raise ValueError(f'{problem}: it must hold a "device" and "rows", each with an "id" of its own')
 
 
-def _replace(path: Path, text: str) -> None:
+def replace_file(path: Path, text: str) -> None:
+    """A failed write leaves the old file as it was."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         draft.write_text(text, encoding="utf-8")

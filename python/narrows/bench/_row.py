@@ -1,11 +1,7 @@
 """One measured row."""
 
-import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
-
-_Result = TypeVar("_Result")
+from typing import NamedTuple
 
 
 class Peer(NamedTuple):
@@ -13,6 +9,10 @@ class Peer(NamedTuple):
 
     name: str
     includes: str
+    # The distributions that it needs besides torch
+    packages: tuple[str, ...] = ()
+    # So far behind that a few replays time it well enough
+    is_slow: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,3 @@ class Row:
     @property
     def is_wrong(self) -> bool:
         return any(outcome.us is None for outcome in (self.ours, *self.backends.values()))
-
-
-def unless_refused(peer: Peer, attempt: Callable[[], _Result]) -> _Result | None:
-    """What `attempt` returns, or None after a line on standard error if torch cannot do it here."""
-    try:
-        return attempt()
-    except (RuntimeError, ValueError) as error:
-        logging.getLogger(__name__).warning("Leaving out %s: %s", peer.name, str(error).partition("\n")[0])
-        return None

@@ -1,7 +1,7 @@
 """Rows of `sparse_mla` in slot mode: prefill from a bfloat16 cache, and decoding from quantized ones."""
 
 from collections.abc import Collection, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,21 +9,17 @@ from torch import Tensor
 
 from narrows._ops.cache import read_cache, write_cache
 from narrows._ops.sparse_mla import sparse_mla
-from narrows.bench import _shapes, _timer
+from narrows.bench import _peers, _shapes, _sparse_mla_peers, _timer
+from narrows.bench._formulas import relative_error
 from narrows.bench._machine import floor_us
-from narrows.bench._row import Outcome, Peer, Row
+from narrows.bench._row import Outcome, Row
 
 _VALUE_DIMS = 512
 _PAGE = 64
 _TOKEN_BYTES = {"v32_fp8": 656, "v4_fp8_split": 584, "v41_fp8": 528, "v41_fp4": 288}
-_ARGUMENTS = (("kv", "indices", "kv_format"), ("compressed_kv", "compressed_indices", "compressed_format"))
 _CHECKED_ROWS = 16
 _ERROR_LIMIT = 5e-3
 _CPU_FORMATS = (None, "v41_fp8", "v41_fp4")
-_AT_ONCE = Peer(
-    "torch_float32", "gather, matmul, softmax and matmul in eager torch, on a cache that is already float32"
-)
-_BY_ROW = Peer("torch_float32_by_row", "the same a row at a time, so that the gathered entries stay in the cache")
 
 
 class _Source(NamedTuple):
@@ -42,6 +38,8 @@ class _Case(NamedTuple):
     sources: tuple[_Source, ...]
     sinks: bool
     batch_invariant: bool = False
+    # Rows to a sequence, which matter only to a peer
+    queries: int = 1
 
 
 # The key size, the sources and whether there are sinks.
@@ -72,7 +70,7 @@ def _cases(device: torch.device) -> dict[str, _Case]:
     for model, heads in _shapes.SPARSE_MLA_DECODE:
         dims, sources, sinks = _MODELS[model]
         for batch, queries in _shapes.SPARSE_MLA_BATCHES:
-            case = _Case(batch * queries, heads, dims, _shapes.SPARSE_MLA_DECODE_SLOTS, sources, sinks)
+            case = _Case(batch * queries, heads, dims, _shapes.SPARSE_MLA_DECODE_SLOTS, sources, sinks, queries=queries)
             cases[f"sparse_mla/{model}/H{heads}_B{batch}_S{queries}"] = case
             if (model, heads) in _shapes.SPARSE_MLA_INVARIANT:
                 cases[f"sparse_mla/{model}/H{heads}_B{batch}_S{queries}_invariant"] = case._replace(
@@ -86,7 +84,23 @@ def row_ids(device: torch.device) -> list[str]:
 
 
 def measure(wanted: Collection[str], device: torch.device) -> Iterator[Row]:
-    return (_measure(row_id, case, device) for row_id, case in _cases(device).items() if row_id in wanted)
+    @lru_cache
+    def time_flash_mla(case: _Case) -> float | None:
+        return _peers.attempt(_sparse_mla_peers.FLASH_MLA, partial(_time_flash_mla, case, device))
+
+    for row_id, case in _cases(device).items():
+        if row_id in wanted:
+            row = _measure(row_id, case, device)
+            nearest = _nearest_in_flash_mla(case)
+            if device.type == "cuda" and not case.batch_invariant and (us := time_flash_mla(nearest)):
+                row.peers[_sparse_mla_peers.FLASH_MLA if nearest == case else _sparse_mla_peers.NEAREST] = us
+            yield row
+
+
+def _nearest_in_flash_mla(case: _Case) -> _Case:
+    """On Hopper it has no V4.1 formats, and no fewer than 64 heads."""
+    sources = _MODELS["v4_fp8_split"][1] if case.sources == _MODELS["v41"][1] else case.sources
+    return case._replace(heads=max(case.heads, 64), sources=sources)
 
 
 def _make_cache(case: _Case, name: str | None, device: torch.device) -> Tensor:
@@ -114,7 +128,7 @@ def _draw_call(case: _Case, caches: list[Tensor]) -> dict[str, Any]:
         "sinks": torch.randn(case.heads, device=device) if case.sinks else None,
         "batch_invariant": case.batch_invariant,
     }
-    for names, source, cache in zip(_ARGUMENTS, case.sources, caches, strict=False):
+    for names, source, cache in zip(_sparse_mla_peers.SOURCE_ARGUMENTS, case.sources, caches, strict=False):
         arguments.update(zip(names, (cache, _draw_indices(case, source, device), source.format), strict=True))
     return arguments
 
@@ -127,44 +141,37 @@ def _run(arguments: dict[str, Any]) -> tuple[dict[str, Any], Tensor]:
 def _error(arguments: dict[str, Any], out: Tensor) -> float:
     """Against float64, in some rows from the first to the last."""
     rows = torch.linspace(0, len(out) - 1, _CHECKED_ROWS, device=out.device).long()
-    sources = [[arguments[name] for name in names] for names in _ARGUMENTS if names[0] in arguments]
+    sources = _sparse_mla_peers.sources(arguments)
     entries = torch.cat([read_cache(cache, slots[rows], format=name) for cache, slots, name in sources], 1).double()
     logits = arguments["q"][rows].double() @ entries.mT * arguments["softmax_scale"]
     lse = logits.logsumexp(-1)
     if arguments["sinks"] is not None:
         lse = lse.logaddexp(arguments["sinks"].double())
     want = (logits - lse[..., None]).exp() @ entries[..., :_VALUE_DIMS]
-    return float((out[rows] - want).norm() / want.norm())
+    return relative_error(out[rows], want)
 
 
-def _attend(q: Tensor, entries: Tensor, indices: Tensor) -> Tensor:
-    chosen = entries.index_select(0, indices.flatten()).view(*indices.shape, -1)
-    return (q @ chosen.mT).mul_(_VALUE_DIMS**-0.5).softmax(-1) @ chosen
+def _draw_calls(case: _Case, device: torch.device) -> tuple[list[dict[str, Any]], int]:
+    """The arguments of the timed calls, and the bytes that each must move."""
+    caches = [_make_cache(case, source.format, device) for source in case.sources]
+    nbytes = 2 * case.rows * case.heads * (case.dims + _VALUE_DIMS) + sum(
+        min(case.rows * source.terms, case.slots) * pages[0, 0].nbytes
+        for source, pages in zip(case.sources, caches, strict=True)
+    )
+    return _timer.cold_copies(partial(_draw_call, case, caches), nbytes), nbytes
 
 
-def _attend_by_row(q: Tensor, entries: Tensor, indices: Tensor) -> Tensor:
-    return torch.stack([_attend(query, entries, listed) for query, listed in zip(q, indices, strict=True)])
-
-
-def _cpu_peers(case: _Case, calls: list[dict[str, Any]]) -> dict[Peer, list[_timer.Call]]:
-    entries = read_cache(calls[0]["kv"], torch.arange(case.slots), format=calls[0]["kv_format"]).float()
-    operands = [(call["q"].float(), entries, call["indices"]) for call in calls]
-    formulas = {_AT_ONCE: _attend} | ({_BY_ROW: _attend_by_row} if case.rows > 1 else {})
-    return {peer: [partial(formula, *each) for each in operands] for peer, formula in formulas.items()}
+def _time_flash_mla(case: _Case, device: torch.device) -> float | None:
+    calls = _sparse_mla_peers.flash_mla_calls(_draw_calls(case, device)[0], case.queries, _error)
+    return _peers.times(_peers.time_beside({}, calls, device, evict=True)).get(_sparse_mla_peers.FLASH_MLA)
 
 
 def _measure(row_id: str, case: _Case, device: torch.device) -> Row:
-    caches = [_make_cache(case, source.format, device) for source in case.sources]
-    nbytes = 2 * case.rows * case.heads * (case.dims + _VALUE_DIMS) + sum(
-        min(case.rows * source.terms, case.slots) * cache[0, 0].nbytes
-        for source, cache in zip(case.sources, caches, strict=True)
-    )
-    calls = _timer.cold_copies(partial(_draw_call, case, caches), nbytes)
-    peers = _cpu_peers(case, calls) if device.type == "cpu" else {}
-    ours: dict[Peer | None, list[_timer.Call]] = {None: [partial(_run, call) for call in calls]}
-    timings = _timer.time_each(ours | peers, device, evict=True)
+    calls, nbytes = _draw_calls(case, device)
+    peers = {} if case.batch_invariant else _sparse_mla_peers.torch_calls(calls, _error)
+    timings = _peers.time_beside({None: [partial(_run, call) for call in calls]}, peers, device, evict=True)
     flops = 2 * case.rows * case.heads * sum(source.terms for source in case.sources) * (case.dims + _VALUE_DIMS)
     outcome = Outcome.checked(timings[None].us, _error(*timings[None].output), _ERROR_LIMIT)
     # The CPU is bound by its arithmetic, for which there is no measured ceiling.
     floor = None if device.type == "cpu" else floor_us(device, nbytes, bfloat16_operations=flops)
-    return Row(row_id, outcome, {peer: timings[peer].us for peer in peers}, floor)
+    return Row(row_id, outcome, _peers.times(timings), floor)

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrows.bench import _shapes, _timer
+from narrows.bench import _peers, _shapes, _timer
 from narrows.bench._machine import floor_us
-from narrows.bench._row import Outcome, Peer, Row, unless_refused
+from narrows.bench._row import Outcome, Peer, Row
 
 _Outputs = Tensor | tuple[Tensor, ...]
 
 _EAGER = Peer("torch", "the same formula in eager torch")
-_COMPILED = Peer("torch.compile", "the same formula, compiled for this shape")
 
 
 class Work(NamedTuple):
@@ -58,21 +57,22 @@ class Streams:
 
 def _measure(row_id: str, work: Work, device: torch.device) -> Row:
     nbytes = sum(tensor.nbytes for tensor in work.inputs)
-    functions: dict[Peer | None, Callable[..., _Outputs]] = {None: work.ours}
+    formulas: dict[Peer, Callable[..., _Outputs]] = {}
     if device.type == "cpu":
-        functions[_EAGER] = work.formula
-    elif compiled := unless_refused(_COMPILED, lambda: _compile(work)):
-        functions[_COMPILED] = compiled
+        formulas[_EAGER] = work.formula
+    elif compiled := _peers.attempt(_peers.COMPILED, lambda: _compile(work)):
+        formulas[_peers.COMPILED] = compiled
     # Each has its own copies, since a function may write into them.
-    calls = {name: _cold_calls(function, work.inputs, nbytes) for name, function in functions.items()}
-    timings = _timer.time_each(calls, device, evict=len(calls[None]) == _timer.MAX_COPIES)
+    ours = _cold_calls(work.ours, work.inputs, nbytes)
+    peers: _peers.PeerCalls = {peer: _cold_calls(formula, work.inputs, nbytes) for peer, formula in formulas.items()}
+    timings = _peers.time_beside({None: ours}, peers, device, evict=len(ours) == _timer.MAX_COPIES)
 
     expected = work.formula(*work.inputs)
     error = (work.error or _share_of_other_bytes)(timings[None].output, expected)
     return Row(
         row_id,
         Outcome.checked(timings[None].us, error, work.limit),
-        {peer: timing.us for peer, timing in timings.items() if peer is not None},
+        _peers.times(timings),
         floor_us(device, work.bytes_read + _bytes(expected).numel()),
     )
 
@@ -82,8 +82,7 @@ def _cold_calls(function: Callable[..., _Outputs], inputs: Sequence[Tensor], nby
 
 
 def _compile(work: Work) -> Callable[..., _Outputs]:
-    torch.compiler.reset()  # Rows share functions, and torch compiles each only a few times.
-    compiled = torch.compile(work.formula, fullgraph=True, dynamic=False)
+    compiled = _peers.compiled(work.formula)
     compiled(*work.inputs)
     return compiled
 

@@ -38,20 +38,30 @@ def cold_copies(make: Callable[[], _Copy], nbytes: int) -> list[_Copy]:
     return [make() for _ in range(min(math.ceil(COLD_BYTES / nbytes), MAX_COPIES))]
 
 
+def cold_clones(*tensors: Tensor) -> list[list[Tensor]]:
+    """`cold_copies` of tensors that are used together."""
+    return cold_copies(lambda: [tensor.clone() for tensor in tensors], sum(tensor.nbytes for tensor in tensors))
+
+
 def time_calls(calls: Sequence[Call], device: torch.device | str = "cuda") -> float:
     """Microseconds a call. Each of `calls` does the same work on its own copy of the operands."""
     return time_each({"": calls}, torch.device(device))[""].us
 
 
 def time_each(
-    contenders: Mapping[_Name, Sequence[Call]], device: torch.device, *, evict: bool = False
+    contenders: Mapping[_Name, Sequence[Call]], device: torch.device, *, evict: bool = False, slow: bool = False
 ) -> dict[_Name, Timing]:
-    """As `time_calls`, for several rivals. `evict` empties the caches before each pass over a list, untimed."""
+    """As `time_calls`, for several rivals.
+
+    `evict` empties the caches before each pass over a list, untimed. `slow` makes fewer passes on a GPU.
+    """
     prepare = cold_buffer(device).sum if evict else lambda: None
     if device.type == "cpu":
         return time_on_host(contenders, prepare)
     with torch.cuda.device(device):
-        return {name: _time_graph(calls, prepare) for name, calls in contenders.items()}
+        return {
+            name: _time_graph(calls, prepare, _SLOW_ROUNDS if slow else _ROUNDS) for name, calls in contenders.items()
+        }
 
 
 @functools.cache
@@ -66,7 +76,7 @@ def time_on_host(contenders: Mapping[_Name, Sequence[Call]], prepare: Call) -> d
     times: dict[_Name, list[float]] = {name: [] for name in contenders}
     outputs = {name: next(queue)() for name, queue in queues.items()}
     for finished in range(_ROUNDS):
-        if finished == _SLOW_ROUNDS and max(map(min, times.values())) > _SLOW_US:
+        if finished == _SLOW_ROUNDS and max(map(min, times.values()), default=0) > _SLOW_US:
             break
         for name, calls in contenders.items():
             prepare()
@@ -87,7 +97,7 @@ def _take_turn(calls: Iterator[Call]) -> Timing:
     return Timing((now - start) * 1e6 / count, output)
 
 
-def _time_graph(calls: Sequence[Call], prepare: Call) -> Timing:
+def _time_graph(calls: Sequence[Call], prepare: Call, rounds: int) -> Timing:
     stream, pool_owner = _capture_place(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -102,7 +112,7 @@ def _time_graph(calls: Sequence[Call], prepare: Call) -> Timing:
         finally:
             graph.capture_end()
         graph.replay()
-        spans = [_replay(graph, prepare) for _ in range(_ROUNDS)]
+        spans = [_replay(graph, prepare) for _ in range(rounds)]
     stream.synchronize()
     milliseconds = [start.elapsed_time(end) for start, end in spans]
     # The power limit slows the clock after a busy spell, which would otherwise fall on whichever rival comes next.

@@ -8,11 +8,21 @@ from narrows.cli._common import add_device, choose_device
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("op", nargs="?", metavar="OP", help="which benchmark to run (default: all)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="add the results to FILE, keeping its other rows")
+    results = parser.add_mutually_exclusive_group()
+    results.add_argument("--json", type=Path, metavar="FILE", help="add the results to FILE, keeping its other rows")
+    results.add_argument("--show", type=Path, metavar="FILE", help="time nothing, and print FILE as Markdown tables")
+    parser.add_argument("--chart", type=Path, metavar="SVG", help="with --show, also draw the results in SVG")
+    parser.add_argument("--no-peers", action="store_true", help="time only narrows, which is much quicker")
     add_device(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     import narrows.bench
 
-    narrows.bench.run(arguments.op, arguments.json, choose_device(arguments.device))
+    if arguments.show is not None:
+        narrows.bench.show(arguments.show, arguments.op, arguments.chart)
+        return
+    if arguments.chart is not None:
+        raise ValueError("bench: --chart draws recorded results, so it needs --show FILE")
+    with narrows.bench.with_peers(not arguments.no_peers):
+        narrows.bench.run(arguments.op, arguments.json, choose_device(arguments.device))

@@ -1,0 +1,91 @@
+"""Recorded rows, in families that are each compared with their rows' fastest peers."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+from narrows.bench._results import read_results
+
+_DECODE, _PREFILL = "/M(1|16|64|128)_", "/M(512|4096)_"
+# A row belongs to the first family whose pattern matches the start of its id.
+_FAMILIES = {
+    "Linear, INT8, decode": f"linear/w8a8_dynamic{_DECODE}",
+    "Linear, INT8, prefill": f"linear/w8a8_dynamic{_PREFILL}",
+    "Linear, FP8, decode": f"linear/fp8_per_[a-z]+{_DECODE}",
+    "Linear, FP8, prefill": f"linear/fp8_per_[a-z]+{_PREFILL}",
+    "Linear, FP8 blocks, decode": f"linear/fp8_block{_DECODE}",
+    "Linear, FP8 blocks, prefill": f"linear/fp8_block{_PREFILL}",
+    "Linear, W4A8, decode": f"linear/w4a8_dynamic{_DECODE}",
+    "Linear, W4A8, prefill": f"linear/w4a8_dynamic{_PREFILL}",
+    "Experts, 8 bits": "fused_moe/(w8a8|fp8)",
+    "Experts, W4A8": "fused_moe/w4a8",
+    "Indexer, decode": r"indexer_topk/(int8|fp8|mxfp4)/.*_B\d",
+    "Indexer, prefill": r"indexer_topk/(int8|fp8|mxfp4)/.*_Q\d",
+    "Indexer, within candidates": "indexer_topk/mxfp4_consumer",
+    "Sparse attention, prefill": r"sparse_mla/.*_Q\d",
+    "Sparse attention, decode": "sparse_mla/.*/H(64|128)_",
+    "Sparse attention, few heads": "sparse_mla/",
+    "MLA preprocessing": "mla_preprocess/",
+    "Quantization and layouts": "(quantize|dequantize|to_nz|from_nz)/",
+    "Caches and compression": "(rope|write_cache|read_cache|compress_kv)/",
+    "Routing and indices": "(moe_route|prepare_indices)/",
+    "Engram": "engram_",
+    "Hyper-connections": "hc_",
+}
+
+
+class Recorded(NamedTuple):
+    """A row of a results file."""
+
+    id: str
+    us: float
+    floor_us: float | None
+    peers: dict[str, float]
+
+    @property
+    def fastest_peer(self) -> str:
+        return min(self.peers, key=self.peers.__getitem__)
+
+    @property
+    def speedup(self) -> float:
+        return self.peers[self.fastest_peer] / self.us
+
+
+class Family(NamedTuple):
+    """Its rows all have peers, and go from the worst to the best."""
+
+    name: str
+    rows: list[Recorded]
+
+    @property
+    def mean(self) -> float:
+        return geometric_mean(row.speedup for row in self.rows)
+
+    @property
+    def fastest_peers(self) -> Counter[str]:
+        return Counter(row.fastest_peer for row in self.rows)
+
+
+def read_rows(path: Path) -> tuple[str, list[Recorded]]:
+    """The device's name and its rows."""
+    content = read_results(path)
+    return content["device"], [_recorded(path, fields) for fields in content["rows"]]
+
+
+def _recorded(path: Path, fields: dict[str, Any]) -> Recorded:
+    row = Recorded(fields["id"], fields.get("us", 0), fields.get("floor_us"), fields.get("peers", {}))
+    times = [row.us, row.floor_us or 1, *row.peers.values()] if isinstance(row.peers, dict) else [0]
+    if not all(isinstance(us, int | float) and us > 0 for us in times):
+        raise ValueError(f"bench: {path} is not a results file: the times of {row.id} must be positive numbers")
+    return row
+
+
+def group(rows: list[Recorded]) -> list[Family]:
+    """The families that have any of these rows."""
+    members: dict[str | None, list[Recorded]] = {}
+    for row in sorted((row for row in rows if row.peers), key=lambda row: row.speedup):
+        name = next((name for name, pattern in _FAMILIES.items() if re.match(pattern, row.id)), None)
+        members.setdefault(name, []).append(row)
+    return [Family(name, members[name]) for name in _FAMILIES if name in members]
