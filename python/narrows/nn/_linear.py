@@ -1,5 +1,6 @@
 """The quantized counterpart of torch.nn.Linear."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
@@ -7,11 +8,12 @@ from torch import Tensor
 
 from narrows._native import check_optional_tensors
 from narrows._ops.linear import linear
-from narrows._ops.weight import QuantizedWeight
+from narrows._ops.weight import SCALE_BLOCK, QuantizedWeight, pack_weight
 from narrows.nn._module import QuantizedModule
+from narrows.nn._projection import Projection, Rows
 
 
-class Linear(QuantizedModule):
+class Linear(QuantizedModule, Projection):
     """Computes `narrows.linear(x, weight, bias)`, for inference only.
 
     `.to(device)` repacks the weight, and `.to(dtype)` converts the bias alone. `state_dict()` holds the bias and the
@@ -23,6 +25,7 @@ class Linear(QuantizedModule):
     """
 
     _WEIGHTS: ClassVar = {"weight": ""}
+    _matrix: QuantizedWeight
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -38,22 +41,44 @@ class Linear(QuantizedModule):
                 f"got {bias.dtype} {tuple(bias.shape)} on {bias.device}"
             )
         self.weight = weight
-        self.bias: Tensor | None
         self.register_parameter("bias", None if bias is None else torch.nn.Parameter(bias.detach(), False))
 
     @property
-    def in_features(self) -> int:
-        return self.weight.shape[1]
+    def weight(self) -> QuantizedWeight:
+        """Of a layer that is fused with others, a new copy of its own rows."""
+        return self._matrix if self._rows is None else _cut(self._matrix, self._rows, self._scheme)
 
-    @property
-    def out_features(self) -> int:
-        return self.weight.shape[0]
+    @weight.setter
+    def weight(self, weight: QuantizedWeight) -> None:
+        self._matrix, self._rows, self._scheme = weight, None, weight.scheme
 
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+    def _stored(self, name: str) -> QuantizedWeight:
+        return self._matrix
+
+    def _scheme_of(self, name: str) -> str:
+        return self._scheme
+
+    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return linear(x, self._matrix, bias)
+
+    @staticmethod
+    def _join(layers: Sequence["Linear"]) -> QuantizedWeight:
+        return QuantizedWeight.cat(layer.weight for layer in layers)
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"scheme={self.weight.scheme}"
+            f"scheme={self._scheme}"
         )
+
+
+def _cut(joined: QuantizedWeight, rows: Rows, scheme: str) -> QuantizedWeight:
+    """Undoes `QuantizedWeight.cat` for one part, which had `scheme`."""
+    parts = joined.unpack()
+    for name in parts.keys() & {"values", "group_scale"}:
+        parts[name] = parts[name][rows.start : rows.stop]
+    if scheme == "fp8_block" and len(parts["scale"]) < joined.shape[0]:
+        parts["scale"] = parts["scale"][rows.start // SCALE_BLOCK : -(-rows.stop // SCALE_BLOCK)]
+    elif joined.scheme != "fp8_per_tensor":
+        parts["scale"] = parts["scale"][rows.start : rows.start + 1 if scheme == "fp8_per_tensor" else rows.stop]
+    return pack_weight(**{**parts, "scheme": scheme})

@@ -19,11 +19,21 @@ class QuantizedModule(nn.Module):
     # Each attribute that holds a QuantizedWeight, and the prefix of its tensors in the state.
     _WEIGHTS: ClassVar[dict[str, str]]
 
+    def _stored(self, name: str) -> QuantizedWeight:
+        """The weight whose memory holds the one of this name."""
+        weight: QuantizedWeight = getattr(self, name)
+        return weight
+
+    def _scheme_of(self, name: str) -> str:
+        return self._stored(name).scheme
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> QuantizedModule:
         # Behind .to(), .cuda() and .half(). `fn` never sees the packed bytes: it only shows where they should go.
         for name in self._WEIGHTS:
-            weight = getattr(self, name)
-            setattr(self, name, weight.to(fn(torch.empty(0, dtype=torch.uint8, device=weight.device)).device))
+            source = self._stored(name).device
+            target = fn(torch.empty(0, dtype=torch.uint8, device=source)).device
+            if target != source:
+                setattr(self, name, getattr(self, name).to(target))
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
@@ -73,13 +83,17 @@ def _loaded(old: QuantizedWeight, state: dict[str, Any], prefix: str, missing: l
     return weight
 
 
-def quantized_weights(model: nn.Module) -> set[QuantizedWeight]:
+def _weight_places(model: nn.Module) -> list[tuple[QuantizedModule, str]]:
     holders = (module for module in model.modules() if isinstance(module, QuantizedModule))
-    return {getattr(module, name) for module in holders for name in module._WEIGHTS}
+    return [(module, name) for module in holders for name in module._WEIGHTS]
+
+
+def quantized_weights(model: nn.Module) -> set[QuantizedWeight]:
+    return {module._stored(name) for module, name in _weight_places(model)}
 
 
 def schemes_in(model: nn.Module) -> list[str]:
-    return sorted({weight.scheme for weight in quantized_weights(model)})
+    return sorted({module._scheme_of(name) for module, name in _weight_places(model)})
 
 
 def weight_bytes(model: nn.Module) -> int:

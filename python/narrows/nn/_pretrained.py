@@ -15,6 +15,7 @@ from narrows.checkpoint._progress import progress
 from narrows.checkpoint._read import Checkpoint, raise_first
 from narrows.nn._architecture import OWN_KERNELS, Architecture
 from narrows.nn._experts import PROJECTIONS, join_experts
+from narrows.nn._fusion import fuse_projections
 from narrows.nn._layers import quantizable_layers, swiglu_limit
 from narrows.nn._linear import Linear
 from narrows.nn._placement import Placement
@@ -79,6 +80,7 @@ class _Loader:
         for slot in self._placement.slots.keys() & self._architecture.added_biases:
             if f"{layer_of(slot)}.weight" in self._architecture.tensors and layer_of(slot) not in self._linear:
                 add_bias(model.get_submodule(layer_of(slot)), self._read_float(slot))
+        fuse_projections(model)
         # Buffers such as rotary frequencies were computed on the CPU.
         return model.to(self._device)
 

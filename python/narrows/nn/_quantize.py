@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from narrows._ops.weight import GROUP_SIZES, QuantizedWeight, quantize_weight
 from narrows.nn._experts import Experts, join_rows
+from narrows.nn._fusion import fuse_projections
 from narrows.nn._layers import float_weight, is_linear, select_layers, swiglu_limit
 from narrows.nn._linear import Linear
 from narrows.nn._replace import replace_module
@@ -41,7 +42,8 @@ def quantize_model(model: _Model, scheme: str, *, group_size: int | None = 128, 
 
     They become `narrows.nn.Linear` and `narrows.nn.Experts`, and keep their forward hooks. Embeddings, `lm_head` and
     MoE routers stay float. A module that is not a transformers model counts as one block. Each float weight is
-    released as soon as its layer is done.
+    released as soon as its layer is done. In transformers' models, q, k and v then share one product, and so do gate
+    and up.
 
     Args:
         model: On the CPU or a CUDA device, where it stays.
@@ -62,6 +64,7 @@ def quantize_model(model: _Model, scheme: str, *, group_size: int | None = 128, 
             experts = _quantize_experts(group[0], first, recipe)
             for name in group:
                 replace_module(model, name, experts)
+    fuse_projections(model)
     return model
 
 

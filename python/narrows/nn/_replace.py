@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import os
-from typing import Any, SupportsIndex
+from typing import Any
 
 from torch import Tensor, nn
 
 from narrows.nn._module import quantized_weights
+from narrows.nn._subclass import Mixin, mix_in
 
 _FORWARD_HOOKS = (
     "_forward_pre_hooks",
@@ -28,9 +28,9 @@ def replace_module(model: nn.Module, name: str, new: nn.Module) -> None:
     model.set_submodule(name, new.train(old.training))
     while name:
         name = name.rpartition(".")[0]
-        owner: Any = model.get_submodule(name)
-        if hasattr(owner.__class__, "get_memory_footprint") and not isinstance(owner, QuantizedModel):
-            owner.__class__ = _extended(owner.__class__)
+        owner = model.get_submodule(name)
+        if hasattr(type(owner), "get_memory_footprint"):
+            mix_in(owner, QuantizedModel)
 
 
 def takes_bias(module: nn.Module) -> bool:
@@ -54,11 +54,8 @@ def _add_bias(norm: nn.Module, _inputs: object, output: Tensor) -> Tensor:
     return (output + norm.get_parameter("bias")).to(output.dtype)
 
 
-class QuantizedModel:
-    """Overrides the methods of a transformers model that would overlook quantized weights.
-
-    A subclass brings them in, since methods bound to the instance would keep the model alive in a reference cycle.
-    """
+class QuantizedModel(Mixin):
+    """Overrides the methods of a transformers model that would overlook quantized weights."""
 
     # The format that `save_pretrained` writes unless it is told otherwise.
     _checkpoint_format = "compressed-tensors"
@@ -86,22 +83,3 @@ class QuantizedModel:
         from narrows.nn._save import save_model
 
         save_model(self, save_directory, self._checkpoint_format if format is None else format, max_shard_size)
-
-    def __reduce_ex__(self: Any, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return _new_model, (float_class(self),), self.__getstate__()
-
-
-def float_class(model: QuantizedModel) -> Any:
-    return type(model).__bases__[1]
-
-
-@functools.cache
-def _extended(base: type) -> Any:
-    """transformers looks a model's class up by its name, so that stays."""
-    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(base.__name__, (QuantizedModel, base), names)
-
-
-def _new_model(base: type) -> Any:
-    """Pickles refer to this function by name."""
-    return object.__new__(_extended(base))

@@ -20,13 +20,13 @@ from narrows.nn._architecture import Architecture
 from narrows.nn._experts import PROJECTIONS, Experts, expert_layers
 from narrows.nn._linear import Linear
 from narrows.nn._placement import Placement
-from narrows.nn._replace import float_class
+from narrows.nn._subclass import original_class
 
 
 def save_model(model: Any, path: str | os.PathLike[str], format_name: str, max_shard_size: int | str | None) -> None:
     writer = find_writer(format_name)
     shard_bytes = SHARD_BYTES if max_shard_size is None else convert_file_size_to_int(max_shard_size)
-    architecture = Architecture(float_class(model), model.config, model.dtype)
+    architecture = Architecture(original_class(model), model.config, model.dtype)
     placement = Placement(architecture, Contents(_entries(model, architecture)))
     raise_first(f"the saved model would not load: {problem}" for problem in placement.problems)
     config = architecture.model.config
@@ -68,13 +68,20 @@ def _held(model: nn.Module, architecture: Architecture) -> Iterator[tuple[str, T
     yield from (item for item in model.named_buffers(remove_duplicate=False) if item[0] in architecture.tensors)
     unpacked: Latest[dict[str, Any]] = Latest()
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, Linear):
+        if isinstance(module, Linear) and module._rows is not None:
+            shape = (module.out_features, module.in_features)
+            yield f"{name}.weight", LazyWeight(shape, module._scheme, partial(_own_weight, module))
+        elif isinstance(module, Linear):
             yield f"{name}.weight", module.weight
         elif isinstance(module, Experts):
             for layer, parameter, expert, part in expert_layers(module.num_experts, f"{name}."):
                 weight, parts = getattr(module, parameter), len(PROJECTIONS[parameter])
                 read = partial(_cut, unpacked, weight, expert, part, parts)
                 yield f"{layer}.weight", LazyWeight((weight.shape[1] // parts, weight.shape[2]), weight.scheme, read)
+
+
+def _own_weight(layer: Linear, _device: torch.device) -> QuantizedWeight:
+    return layer.weight
 
 
 def _cut(
