@@ -1,4 +1,5 @@
 #include "convert.h"
+#include "narrows/detail/swiglu.h"
 
 namespace narrows::bindings {
 namespace {
@@ -30,11 +31,18 @@ auto call_linear(ffi::TensorView x, ffi::TensorView storage, const ffi::Shape& d
   }
 }
 
+void call_swiglu_linear(ffi::TensorView x, ffi::TensorView storage, const ffi::Shape& descriptor,
+                        const OptionalTensor& bias, ffi::TensorView out) {
+  const LinearArguments arguments{view("x", x), view(storage, descriptor), view("bias", bias), view("out", out)};
+  detail::swiglu_linear(torch_context(arguments.x.device), arguments);
+}
+
 }  // namespace
 
 NARROWS_EXPORT(scaled_mm, call_scaled_mm<true>);
 NARROWS_EXPORT(scaled_mm_kernel, call_scaled_mm<false>);
 NARROWS_EXPORT(linear, call_linear<true>);
 NARROWS_EXPORT(linear_kernel, call_linear<false>);
+NARROWS_EXPORT(swiglu_linear, call_swiglu_linear);
 
 }  // namespace narrows::bindings

@@ -2,22 +2,27 @@
 
 #include "core/views.h"
 #include "formats/weight_layout.h"
+#include "narrows/detail/swiglu.h"
 
 namespace narrows {
 namespace {
 
 int64_t padded_tokens(const GemmParams& params) { return round_up(params.m, kRowAlignment / size_of(DType::kFloat32)); }
 
-/// `x` as [m, k], behind as many zeros as the weight has columns of padding in front.
+/// `x` as [rows, k], behind as many zeros as the weight has columns of padding in front.
 Tensor activation_rows(const DeviceCall& call, const Tensor& x, const GemmParams& params) {
   Tensor rows = call.dense_rows(x);
   rows.strides = {row_stride(rows).value_or(0), 1};
-  rows.shape = {params.m, x.shape[-1]};
+  rows.shape = {count_rows(x.shape), x.shape[-1]};
   if (x.shape[-1] == params.k) return rows;
-  Tensor padded = call.scratch(x.dtype, {params.m, params.k});
+  Tensor padded = call.scratch(x.dtype, {rows.shape[0], params.k});
   call.fill_zero(padded);
   call.copy(rows, narrow(padded, 1, params.k - x.shape[-1], x.shape[-1]));
   return padded;
+}
+
+CodeFormat activation_format(Scheme scheme) {
+  return {traits(scheme).activation_type, traits(scheme).activation_granularity};
 }
 
 }  // namespace
@@ -77,7 +82,7 @@ CodeBuffer allocate_activations(const DeviceCall& call, GemmParams& params) {
 }
 
 CodeBuffer quantize_activations(const DeviceCall& call, const Tensor& x, Scheme scheme, GemmParams& params) {
-  const CodeFormat format{traits(scheme).activation_type, traits(scheme).activation_granularity};
+  const CodeFormat format = activation_format(scheme);
   const Tensor rows = activation_rows(call, x, params);
   CodeBuffer buffer = allocate_activations(call, params);
   if (params.a_zero_point != nullptr) {
@@ -87,6 +92,15 @@ CodeBuffer quantize_activations(const DeviceCall& call, const Tensor& x, Scheme 
   } else {
     quantize(call.context(), rows, format, buffer.codes, buffer.floats);
   }
+  return buffer;
+}
+
+CodeBuffer quantize_gated_activations(const DeviceCall& call, const Tensor& gate_up, Scheme scheme,
+                                      GemmParams& params) {
+  const Tensor halves = reshape(call.contiguous(gate_up), {2 * params.m, gate_up.shape[-1] / 2});
+  const Tensor rows = reshape(activation_rows(call, halves, params), {params.m, 2 * params.k});
+  CodeBuffer buffer = allocate_activations(call, params);
+  detail::quantize_swiglu(call.context(), rows, activation_format(scheme), buffer.codes, buffer.floats);
   return buffer;
 }
 

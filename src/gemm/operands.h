@@ -37,5 +37,7 @@ CodeBuffer allocate_activations(const DeviceCall& call, GemmParams& params);
 
 /// Quantizes `x`, of m rows, into scratch memory, which it returns, and points `params` at the result.
 CodeBuffer quantize_activations(const DeviceCall& call, const Tensor& x, Scheme scheme, GemmParams& params);
+/// The same for the SwiGLU of each row's two halves, in a dynamic scheme.
+CodeBuffer quantize_gated_activations(const DeviceCall& call, const Tensor& gate_up, Scheme scheme, GemmParams& params);
 
 }  // namespace narrows

@@ -77,6 +77,23 @@ def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Te
     return _linear(x, *weight_arguments("linear: weight", weight), weight._shape[-2], bias)
 
 
+@traceable(
+    "swiglu_linear(Tensor x, Tensor storage, SymInt[] descriptor, SymInt out_features, Tensor? bias) -> Tensor",
+    lambda x, _storage, _descriptor, out_features, _bias: _empty_output(x, out_features),
+)
+def _swiglu_linear(
+    x: Tensor, storage: Tensor, descriptor: Sequence[int], out_features: int, bias: Tensor | None
+) -> Tensor:
+    out = _empty_output(x, out_features)
+    library.swiglu_linear(x, storage, descriptor, bias, out)
+    return out
+
+
+def swiglu_linear(gate_up: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    """`linear` of silu(gate) · up, from `[..., 2K]`, in a dynamic scheme. Fast only for 16-bit floats on a GPU."""
+    return _swiglu_linear(gate_up, *weight_arguments("linear: weight", weight), weight._shape[-2], bias)
+
+
 @contextlib.contextmanager
 def gemm_backend(name: str) -> Iterator[None]:
     """Chooses who computes this thread's matrix products inside a `with` block, whatever NARROWS_GEMM says.

@@ -11,12 +11,17 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from narrows.nn._projection import Projection, are_fused, drop_product, fuse, with_product
+from narrows._ops.linear import swiglu_linear
+from narrows.nn._linear import Linear
+from narrows.nn._projection import Projection, are_fused, drop_product, fuse, joint_product, with_product
 from narrows.nn._subclass import Mixin, mix_in, original_class
 
 _GROUPS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
+_GATED_MLP = "self.down_proj(self.act_fn(self.gate_proj({0})) * self.up_proj({0}))"
+_SILU = ("SiLU", "SiLUActivation")
 
 
 class Group(NamedTuple):
@@ -24,6 +29,8 @@ class Group(NamedTuple):
 
     argument: str
     layers: tuple[str, ...]
+    # Whether the module computes _GATED_MLP and nothing else.
+    is_gated_mlp: bool
 
 
 def fuse_projections(model: nn.Module) -> None:
@@ -34,7 +41,7 @@ def fuse_projections(model: nn.Module) -> None:
         # Joining would copy a weight that is tied to another.
         if group and all(users[id(layer._matrix)] == 1 for layer in _layers(module, group)) and _join(module, group):
             if not isinstance(module, Fused):
-                module.register_load_state_dict_post_hook(_join_again)  # type: ignore[no-untyped-call]
+                module.register_load_state_dict_post_hook(_join_again)
             mix_in(module, Fused)
             vars(module)["_fused"] = group
 
@@ -48,7 +55,10 @@ class Fused(Mixin):
         layers = _layers(self, self._fused)
         if not are_fused(layers):  # The user has replaced one.
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        x = with_product(args[0] if args else kwargs.pop(self._fused.argument), layers)
+        x = args[0] if args else kwargs.pop(self._fused.argument)
+        if self._fused.is_gated_mlp and _can_fuse_swiglu(self, x):
+            return swiglu_linear(joint_product(x, layers), self.down_proj.weight, self.down_proj.bias)
+        x = with_product(x, layers)
         try:
             return super().forward(x, *args[1:], **kwargs)  # type: ignore[misc]
         finally:
@@ -58,6 +68,15 @@ class Fused(Mixin):
         super()._apply(fn, recurse)  # type: ignore[misc]
         _join_again(self)
         return self
+
+
+def _can_fuse_swiglu(mlp: Any, x: Tensor) -> bool:
+    """Whether `swiglu_linear` has a fast kernel, and nobody would miss the calls of the modules that it replaces."""
+    if not x.is_cuda or x.dtype == torch.float32 or type(mlp.act_fn).__name__ not in _SILU:
+        return False
+    parts = (mlp.gate_proj, mlp.up_proj, mlp.act_fn, mlp.down_proj)
+    is_watched = any(part._forward_pre_hooks or part._forward_hooks or "forward" in vars(part) for part in parts)
+    return not is_watched and type(mlp.down_proj) is Linear and mlp.down_proj._scheme != "w8a8_static"
 
 
 def _join_again(module: Any, _keys: object = None) -> None:
@@ -84,22 +103,22 @@ def _find_group(module: nn.Module) -> Group | None:
         return None
     for names in _GROUPS:
         if all(isinstance(module._modules.get(name), Projection) for name in names):
-            argument = _common_input(forward, names)
-            return None if argument is None else Group(argument, names)
+            return _read_group(forward, names)
     return None
 
 
 @functools.cache
-def _common_input(forward: Callable[..., Any], names: tuple[str, ...]) -> str | None:
-    """The name of `forward`'s first argument, if all that its source does with the layers is to call them on that.
+def _read_group(forward: Callable[..., Any], names: tuple[str, ...]) -> Group | None:
+    """The group, if all that the source of `forward` does with the layers is to call them on its first argument.
 
     Fused layers give the right result for any input. But one that is called alone pays for the whole group, so those
     of an attention that may read an encoder's states, or of one that first transforms its input, are better apart.
     """
     try:
-        nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(forward)))))
+        function: Any = ast.parse(textwrap.dedent(inspect.getsource(forward))).body[0]
     except OSError:  # transformers was installed without its source.
         return None
+    nodes = list(ast.walk(function))
     _self, argument, *_others = inspect.signature(forward).parameters
     uses = [node for node in nodes if isinstance(node, ast.Attribute) and node.attr in names]
     wanted = {f"self.{name}({argument})" for name in names}
@@ -107,4 +126,9 @@ def _common_input(forward: Callable[..., Any], names: tuple[str, ...]) -> str | 
     if not len(uses) == len(calls) == len(names):
         return None
     writes = (n for n in nodes if isinstance(n, ast.Name) and n.id == argument and isinstance(n.ctx, ast.Store))
-    return argument if all(write.lineno >= call.lineno for write in writes for call in calls) else None
+    if any(write.lineno < call.lineno for write in writes for call in calls):
+        return None
+    mlp = _GATED_MLP.format(argument)
+    return Group(
+        argument, names, ast.unparse(function.body) in (f"return {mlp}", f"down_proj = {mlp}\nreturn down_proj")
+    )

@@ -44,9 +44,9 @@ class Projection(nn.Module):
         if self._rows is None:
             return self._multiply(x, self.bias)
         start, stop = self._rows
-        matrix, product = getattr(x, _PRODUCT, (None, None))
-        if matrix is self._matrix:
-            return product[..., start:stop]
+        carried: tuple[Any, Tensor] | None = getattr(x, _PRODUCT, None)
+        if carried is not None and carried[0] is self._matrix:
+            return carried[1][..., start:stop]
         bias = None if self.bias is None else nn.functional.pad(self.bias, (start, self._matrix.shape[0] - stop))
         return self._multiply(x, bias)[..., start:stop].contiguous()
 
@@ -71,17 +71,22 @@ def are_fused(layers: Sequence[Any]) -> bool:
     return True
 
 
+def joint_product(x: Tensor, layers: Sequence[Any]) -> Tensor:
+    """The outputs of fused layers, side by side."""
+    first: Projection = layers[0]
+    return first._multiply(x, None if first.bias is None else torch.cat([layer.bias for layer in layers]))
+
+
 def with_product(x: Tensor, layers: Sequence[Any]) -> Tensor:
     """A new view of `x` that carries the output of fused layers, for each to take its part when it is called on it.
 
     The layers keep no state, so threads cannot mix their products up, and any other tensor gets its own.
     """
-    first, view = layers[0], x.view_as(x)
-    bias = None if first.bias is None else torch.cat([layer.bias for layer in layers])
-    setattr(view, _PRODUCT, (first._matrix, first._multiply(x, bias)))
+    view = x.view_as(x)
+    setattr(view, _PRODUCT, (layers[0]._matrix, joint_product(x, layers)))
     return view
 
 
 def drop_product(view: Tensor) -> None:
     """A hook may have kept the view, and may yet write to it."""
-    setattr(view, _PRODUCT, (None, None))
+    setattr(view, _PRODUCT, None)

@@ -14,9 +14,9 @@ class Mixin:
         return _new, type(self).__bases__, self.__getstate__()
 
 
-def mix_in(module: Any, mixin: type[Mixin]) -> None:
+def mix_in(module: Any, mixin: type) -> None:
     if not isinstance(module, mixin):
-        module.__class__ = _subclass(mixin, type(module))
+        module.__class__ = _subclass(mixin, module.__class__)
 
 
 def original_class(module: Any) -> Any:

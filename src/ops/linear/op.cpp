@@ -4,6 +4,7 @@
 #include "core/views.h"
 #include "gemm/kernels.h"
 #include "gemm/operands.h"
+#include "narrows/detail/swiglu.h"
 #include "narrows/linear.h"
 
 namespace narrows {
@@ -81,13 +82,15 @@ GemmParams describe(const ScaledMmArguments& arguments) {
   return params;
 }
 
-GemmParams describe(const LinearArguments& arguments) {
+/// A row of x has `parts` times K elements.
+GemmParams describe(const LinearArguments& arguments, int64_t parts = 1) {
   const Tensor& x = arguments.x;
   const Tensor& storage = arguments.weight.storage();
   const Shape shape = arguments.weight.shape();
   kLinear.that(shape.rank() == 2, "weight must be one matrix [N, K], got ", shape);
   kLinear.floating("x", x);
-  kLinear.that(x.rank() >= 1 && x.shape[-1] == shape[1], "x must be [..., ", shape[1], "], got ", x.shape);
+  kLinear.that(x.rank() >= 1 && x.shape[-1] == parts * shape[1], "x must be [..., ", parts * shape[1], "], got ",
+               x.shape);
   kLinear.that(x.device == storage.device, "x must be on the weight's device, ", storage.device, ", got ", x.device);
   GemmParams params = describe_product(arguments.weight, count_rows(x.shape));
   kLinear.shape("out", arguments.out, replace_last(x.shape, 1, {params.n}));
@@ -152,6 +155,16 @@ void linear(const Context& context, const LinearArguments& arguments) {
   if (params.m == 0) return;
   const GemmKernel& kernel = select_gemm(kLinear, call, params);
   const CodeBuffer activations = quantize_activations(call, arguments.x, arguments.weight.scheme(), params);
+  run(call, kernel, arguments.bias, params);
+}
+
+void detail::swiglu_linear(const Context& context, const LinearArguments& arguments) {
+  GemmParams params = describe(arguments, 2);
+  kLinear.that(params.a_zero_point == nullptr, "a fused SwiGLU needs a dynamic scheme");
+  const DeviceCall call(context, arguments.x.device);
+  if (params.m == 0) return;
+  const GemmKernel& kernel = select_gemm(kLinear, call, params);
+  const CodeBuffer activations = quantize_gated_activations(call, arguments.x, arguments.weight.scheme(), params);
   run(call, kernel, arguments.bias, params);
 }
 

@@ -3,6 +3,7 @@
 #include "core/check.h"
 #include "core/views.h"
 #include "formats/scale_dtype.h"
+#include "narrows/detail/swiglu.h"
 #include "narrows/quantize.h"
 #include "ops/quantize/kernels.h"
 
@@ -124,8 +125,13 @@ bool needs_reference(const QuantizeParams& params) {
   return params.grid.rows == 0 || params.grid.columns == 0 || params.units_share_bytes();
 }
 
+bool has_swiglu_kernel(const DeviceCall& call, const QuantizeParams& params) {
+  const CodeType type = params.rule.type;
+  return call.on_gpu() && params.float_dtype != DType::kFloat32 && (type == CodeType::kInt8 || type == CodeType::kFp8);
+}
+
 void run_quantize(const DeviceCall& call, const QuantizeParams& params) {
-  if (needs_reference(params)) {
+  if (needs_reference(params) || (params.up_offset != 0 && !has_swiglu_kernel(call, params))) {
     quantize_reference(call, params);
   } else if (!call.on_gpu()) {
     cpu::with_current_isa([&](auto isa) { quantize_cpu<decltype(isa)::value>(call.context(), params); });
@@ -144,6 +150,30 @@ void run_dequantize(const DeviceCall& call, const QuantizeParams& params) {
   }
 }
 
+void quantize_dynamic(const Context& context, Operands operands, const CodeFormat& format, bool round_scale_up,
+                      int64_t up_offset) {
+  constexpr Check kCheck("quantize");
+  const Tensor& scale = operands.scale;
+  kCheck.floating("x", operands.floats);
+  const Granularity granularity = check_operands(kCheck, format, operands);
+  if (is_mx(format.type)) {
+    kCheck.dtype("scale", scale, {DType::kUInt8, DType::kFloat8E8M0});
+  } else {
+    kCheck.dtype("scale_dtype", scale, {DType::kFloat32, DType::kFloat16});
+    kCheck.that(!round_scale_up || scale.dtype == DType::kFloat32, "round_scale_up needs float32 scales, got float16");
+  }
+  check_writable_rows(kCheck, "values", operands.codes);
+  kCheck.that(row_stride(as_bands(granularity, scale)).has_value(), "scale must have evenly spaced rows, got strides ",
+              scale.strides);
+
+  const DeviceCall call(context, operands.floats.device);
+  QuantizeParams params = make_params(call, granularity, format.type, operands);
+  params.up_offset = up_offset;
+  params.dynamic = true;
+  params.rule.round_up = round_scale_up;
+  run_quantize(call, params);
+}
+
 }  // namespace
 
 Shape values_shape(const CodeFormat& format, const Shape& x) {
@@ -157,25 +187,14 @@ Shape scale_shape(const CodeFormat& format, const Shape& x) {
 
 void quantize(const Context& context, const Tensor& x, const CodeFormat& format, const Tensor& values,
               const Tensor& scale, bool round_scale_up) {
-  constexpr Check kCheck("quantize");
-  Operands operands{x, values, scale, std::nullopt};
-  kCheck.floating("x", x);
-  const Granularity granularity = check_operands(kCheck, format, operands);
-  if (is_mx(format.type)) {
-    kCheck.dtype("scale", scale, {DType::kUInt8, DType::kFloat8E8M0});
-  } else {
-    kCheck.dtype("scale_dtype", scale, {DType::kFloat32, DType::kFloat16});
-    kCheck.that(!round_scale_up || scale.dtype == DType::kFloat32, "round_scale_up needs float32 scales, got float16");
-  }
-  check_writable_rows(kCheck, "values", values);
-  kCheck.that(row_stride(as_bands(granularity, scale)).has_value(), "scale must have evenly spaced rows, got strides ",
-              scale.strides);
+  quantize_dynamic(context, {x, values, scale, std::nullopt}, format, round_scale_up, 0);
+}
 
-  const DeviceCall call(context, x.device);
-  QuantizeParams params = make_params(call, granularity, format.type, operands);
-  params.dynamic = true;
-  params.rule.round_up = round_scale_up;
-  run_quantize(call, params);
+void detail::quantize_swiglu(const Context& context, const Tensor& gate_up, const CodeFormat& format,
+                             const Tensor& values, const Tensor& scale) {
+  const int64_t columns = gate_up.shape[-1] / 2;
+  const Tensor gates = narrow(gate_up, gate_up.rank() - 1, 0, columns);
+  quantize_dynamic(context, {gates, values, scale, std::nullopt}, format, false, columns);
 }
 
 void quantize_with_scale(const Context& context, const Tensor& x, const CodeFormat& format, const Tensor& scale,

@@ -57,6 +57,8 @@ struct QuantizeParams {
   void* floats = nullptr;
   DType float_dtype = DType::kFloat32;
   int64_t float_stride = 0;
+  /// Unless this is 0, quantize takes each of `floats` for a gate, whose up projection is so many elements further on.
+  int64_t up_offset = 0;
   uint8_t* codes = nullptr;
   int64_t code_stride = 0;  // In bytes.
 

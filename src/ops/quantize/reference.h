@@ -1,9 +1,22 @@
 // The definition of quantize and dequantize, an element at a time.
 #pragma once
 
+#include <cmath>
+
 #include "ops/quantize/params.h"
 
 namespace narrows {
+
+NARROWS_INLINE float load_input(const QuantizeParams& params, int64_t row, int64_t column) {
+  const int64_t index = row * params.float_stride + column;
+  const float value = load_float(params.floats, params.float_dtype, index);
+  if (params.up_offset == 0) return value;
+  const float gated =
+      value / (1 + expf(-value)) * load_float(params.floats, params.float_dtype, index + params.up_offset);
+  if (params.float_dtype == DType::kFloat32) return gated;
+  return params.float_dtype == DType::kBFloat16 ? decode_bfloat16(encode_bfloat16(gated))
+                                                : decode_float16(encode_float16(gated));
+}
 
 struct DeriveUnitScale {
   QuantizeParams params;
@@ -13,8 +26,7 @@ struct DeriveUnitScale {
     uint32_t largest = 0;
     for (int64_t row = unit.row; row < unit.row + unit.rows; ++row) {
       for (int64_t column = unit.column; column < unit.column + unit.columns; ++column) {
-        const float value = load_float(params.floats, params.float_dtype, row * params.float_stride + column);
-        largest = larger(largest, magnitude_bits(value));
+        largest = larger(largest, magnitude_bits(load_input(params, row, column)));
       }
     }
     store_scale(params.scale, params.rule.dtype, unit.scale_index, dynamic_scale(params.rule, largest));
@@ -28,7 +40,7 @@ struct EncodeByte {
     const int64_t scale_index = params.grid.scale_index(row, column);
     const float scale = load_scale(params.scale, params.rule.dtype, scale_index);
     if (params.dynamic && !is_finite(scale)) return 0;
-    float value = load_float(params.floats, params.float_dtype, row * params.float_stride + column) / scale;
+    float value = load_input(params, row, column) / scale;
     if (params.zero_point != nullptr) value += params.zero_point_at(scale_index);
     return encode(params.rule.type, value, params.lowest_code());
   }

@@ -1,4 +1,5 @@
 #include "cuda/encode.cuh"
+#include "cuda/swiglu.cuh"
 #include "ops/quantize/kernels.h"
 #include "ops/quantize/sm90/vectors.cuh"
 
@@ -13,7 +14,7 @@ struct Measurements {
 };
 
 /// A thread's share of the input, in registers if it is whole.
-template <DType kFloat>
+template <DType kFloat, bool kGated>
 struct Input {
   const QuantizeParams& params;
   const Team& team;
@@ -25,14 +26,47 @@ struct Input {
     for (int i = 0; i < Walk::kMaxPerLane; ++i) {
       if (team.is_whole(share) && i < share.vectors) vectors[i] = floats_at<kFloat>(params, walk, share, i);
     }
+    if constexpr (kGated) activate(walk);
+  }
+
+  __device__ __forceinline__ void activate(const Walk& walk) {
+    // Two at a time: with all eight vectors in registers, an SM would hold only one block of a long row.
+#pragma unroll
+    for (int first = 0; first < Walk::kMaxPerLane; first += 2) {
+      if (!team.is_whole(share) || first >= share.vectors) break;
+      FloatVector<kFloat> ups[2] = {};
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (first + i < share.vectors)
+          ups[i] = (&floats_at<kFloat>(params, walk, share, first + i))[params.up_offset / Walk::kVector];
+      }
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+#pragma unroll
+        for (int j = 0; j < Walk::kVector / 2; ++j) {
+          const float2 gate = vectors[first + i].pair(j);
+          const float2 up = ups[i].pair(j);
+          vectors[first + i].set_pair(j, cuda::swiglu(gate.x, up.x, INFINITY), cuda::swiglu(gate.y, up.y, INFINITY));
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ float element(int64_t index) const {
+    const float value = load_float(params.floats, kFloat, index);
+    if constexpr (kGated) {
+      const float gated = cuda::swiglu(value, load_float(params.floats, kFloat, index + params.up_offset), INFINITY);
+      return cuda::unpack_pair<kFloat>(cuda::pack_pair<kFloat>(gated, 0)).x;
+    } else {
+      return value;
+    }
   }
 
   __device__ __forceinline__ uint32_t largest() const {
     uint32_t top = 0;
     if (!team.is_whole(share)) {
-      team.for_each_element(share, [&](int64_t index, uint8_t*, int) {
-        top = max(top, magnitude_bits(load_float(params.floats, kFloat, index)));
-      });
+      team.for_each_element(share,
+                            [&](int64_t index, uint8_t*, int) { top = max(top, magnitude_bits(element(index))); });
     }
 #pragma unroll
     for (const FloatVector<kFloat>& vector : vectors) top = max(top, vector.largest());
@@ -40,7 +74,7 @@ struct Input {
   }
 };
 
-template <DType kFloat>
+template <DType kFloat, bool kGated>
 __global__ void __launch_bounds__(Walk::kMaxLanes)
     measure_kernel(const __grid_constant__ QuantizeParams params, const __grid_constant__ Walk walk,
                    const Measurements measurements) {
@@ -49,7 +83,7 @@ __global__ void __launch_bounds__(Walk::kMaxLanes)
   uint32_t largest = 0;
   for (; team.piece < walk.pieces; team.piece += measurements.count) {
     const Share share = team.share();
-    Input<kFloat> input{params, team, share};
+    Input<kFloat, kGated> input{params, team, share};
     input.load(walk);
     largest = max(largest, input.largest());
   }
@@ -71,11 +105,11 @@ __device__ __forceinline__ CodeVector<kCode> encode_quickly(const FloatVector<kF
 }
 
 /// For a share that is not whole, or a scale that is extremely large or small, or not finite.
-template <DType kFloat, CodeType kCode>
-__device__ __forceinline__ void encode_slowly(const Input<kFloat>& input, float scale, float zero_point) {
+template <DType kFloat, CodeType kCode, bool kGated>
+__device__ __forceinline__ void encode_slowly(const Input<kFloat, kGated>& input, float scale, float zero_point) {
   const QuantizeParams& params = input.params;
   input.team.for_each_element(input.share, [&](int64_t index, uint8_t* codes, int place) {
-    float value = params.dynamic && !is_finite(scale) ? 0 : load_float(params.floats, kFloat, index) / scale;
+    float value = params.dynamic && !is_finite(scale) ? 0 : input.element(index) / scale;
     if constexpr (kCode == CodeType::kInt8) value += zero_point;
     const uint8_t code = encode(kCode, value, params.lowest_code());
     uint8_t& byte = codes[place / codes_per_byte(kCode)];
@@ -87,8 +121,8 @@ __device__ __forceinline__ void encode_slowly(const Input<kFloat>& input, float 
 template <DType kFloat, CodeType kCode, bool kDynamic>
 constexpr int kRegisters = kFloat == DType::kFloat32 ? 64 : (kDynamic ? 40 : 32) + 8 * codes_per_byte(kCode);
 
-template <DType kFloat, CodeType kCode, bool kDynamic>
-__global__ void __maxnreg__((kRegisters<kFloat, kCode, kDynamic>))
+template <DType kFloat, CodeType kCode, bool kDynamic, bool kGated = false>
+__global__ void __maxnreg__((kRegisters<kFloat, kCode, kDynamic> + (kGated ? 8 : 0)))
     quantize_kernel(const __grid_constant__ QuantizeParams params, const __grid_constant__ Walk walk,
                     const Measurements measurements) {
   cuda::release_next_kernel();
@@ -97,7 +131,7 @@ __global__ void __maxnreg__((kRegisters<kFloat, kCode, kDynamic>))
   const bool stores_scale = team.lane == 0 && team.piece == 0 && share.vectors > 0;
   cuda::wait_for_previous_kernel();
 
-  Input<kFloat> input{params, team, share};
+  Input<kFloat, kGated> input{params, team, share};
   input.load(walk);
   float scale;
   float zero_point = 0;
@@ -147,13 +181,19 @@ void quantize_sm90(const DeviceCall& call, const QuantizeParams& original) {
   sm90::with_types(params, [&](auto floats, auto code) {
     constexpr DType kFloat = decltype(floats)::value;
     constexpr CodeType kCode = decltype(code)::value;
-    if (measurements.count > 0) {
-      cuda::launch(sm90::measure_kernel<kFloat>, {units * measurements.count, walk.threads()}, call.stream(), params,
-                   walk, measurements);
-    }
+    auto measure = sm90::measure_kernel<kFloat, false>;
     // An MX type is always dynamic.
-    const auto kernel = params.dynamic ? sm90::quantize_kernel<kFloat, kCode, true>
-                                       : sm90::quantize_kernel<kFloat, kCode, is_mx(kCode)>;
+    auto kernel = params.dynamic ? sm90::quantize_kernel<kFloat, kCode, true>
+                                 : sm90::quantize_kernel<kFloat, kCode, is_mx(kCode)>;
+    if constexpr (kFloat != DType::kFloat32 && (kCode == CodeType::kInt8 || kCode == CodeType::kFp8)) {
+      if (params.up_offset != 0) {
+        measure = sm90::measure_kernel<kFloat, true>;
+        kernel = sm90::quantize_kernel<kFloat, kCode, true, true>;
+      }
+    }
+    if (measurements.count > 0) {
+      cuda::launch(measure, {units * measurements.count, walk.threads()}, call.stream(), params, walk, measurements);
+    }
     cuda::launch(kernel, shape, call.stream(), params, walk, measurements);
   });
 }
