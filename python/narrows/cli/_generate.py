@@ -21,6 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--scheme", metavar="S", help=f"{', '.join(DYNAMIC_SCHEMES)} (default: leave the model as it is)"
     )
     parser.add_argument("--max-new-tokens", type=positive, default=256, metavar="N", help="(default: 256)")
+    parser.add_argument(
+        "--no-compile",
+        action="store_true",
+        help="on a GPU, start sooner and decode more slowly",
+    )
     add_model_options(parser)
 
 
@@ -36,12 +41,14 @@ def run(arguments: argparse.Namespace) -> None:
     kind = f"{' and '.join(schemes)} with {dtype}" if schemes else dtype
     print(f"{kind} on {source.device}: {format_bytes(weight_bytes(model))} of weights", file=sys.stderr)
 
+    from narrows.cli._decoding import static_decoding
     from narrows.cli._streamer import TimedStreamer
 
     streamer = TimedStreamer(source.tokenizer)
     ids = torch.tensor([prompt], device=source.device)
-    start = time.perf_counter()
-    with torch.inference_mode():
+    decoding = static_decoding(model, len(prompt), limit, compile=not arguments.no_compile)
+    with torch.inference_mode(), decoding as options:
+        start = time.perf_counter()
         model.generate(  # type: ignore[operator]
             ids,
             attention_mask=torch.ones_like(ids),
@@ -51,6 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
             num_return_sequences=1,
             streamer=streamer,
             tokenizer=source.tokenizer,
+            **options,
         )
     print(_speed(len(prompt), start, streamer.times), file=sys.stderr)
     if len(streamer.times) == limit < arguments.max_new_tokens:

@@ -37,7 +37,7 @@ class Source:
         self._dtype: str | None = arguments.dtype or ("float32" if self.device.type == "cpu" else None)
 
         # Imported here, since these take seconds and `--help` and `info` do not need them.
-        from narrows.nn._architecture import read_config
+        from narrows.nn._architecture import context_length, read_config
 
         checkpoint = open_checkpoint(self._name)
         if schemes:
@@ -45,8 +45,7 @@ class Source:
         self.is_quantized = checkpoint.is_quantized
         config = read_config(checkpoint)
         self._vocabulary: int | None = getattr(config.get_text_config(), "vocab_size", None)
-        positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-        self.context_length: int = positions if positions > 0 else sys.maxsize
+        self.context_length = context_length(config)
         self.tokenizer = _load_tokenizer(checkpoint.files, config)
 
     def check_tokens(self, tokens: list[int]) -> None:

@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import re
+import sys
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -52,6 +53,11 @@ def read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
     if _CAUSAL_MODELS[type(config)].config_class is config.sub_configs.get("text_config"):
         return config.get_text_config()
     return config
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    return positions if positions > 0 else sys.maxsize
 
 
 class Architecture:

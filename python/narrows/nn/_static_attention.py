@@ -1,0 +1,89 @@
+"""A cache of fixed size for transformers' models, and an attention over it that does not repeat KV heads."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.cache_utils import CacheLayerMixin
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+IMPLEMENTATION = "narrows_static"
+_CUDNN_WIDTH = 128
+
+
+class StaticLayer(CacheLayerMixin):
+    """Keeps every token, also under a sliding window, so that no step depends on a count that the host keeps."""
+
+    is_compileable = True
+    is_sliding = False
+    keys: Tensor
+    values: Tensor
+
+    def __init__(self, batch: int, length: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._batch, self._length = batch, length
+        # Where a step's token goes, as `[1]`. None while the model reads a prompt, which starts at 0.
+        self.position: Tensor | None = None
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        self.keys, self.values = (
+            x.new_zeros(self._batch, x.shape[1], self._length, x.shape[3]) for x in (key_states, value_states)
+        )
+        self.is_initialized = True
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
+        if self.position is not None:
+            self.keys.index_copy_(2, self.position, key_states)
+            self.values.index_copy_(2, self.position, value_states)
+            return self.keys, self.values
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        self.keys[:, :, : key_states.shape[2]] = key_states
+        self.values[:, :, : key_states.shape[2]] = value_states
+        return key_states, value_states
+
+    def grow(self, length: int) -> None:
+        padding = (0, 0, 0, length - self._length)
+        self.keys, self.values = nn.functional.pad(self.keys, padding), nn.functional.pad(self.values, padding)
+        self._length = length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return query_length if self.position is None else self._length, 0
+
+    def get_seq_length(self) -> Any:
+        return 0 if self.position is None else self.position[0]
+
+    def get_max_length(self) -> int:
+        return self._length
+
+
+def _mask(**options: Any) -> Tensor | None:
+    """None for a plain causal prompt. Otherwise floats, to which every layer's attention would convert booleans."""
+    is_prompt = 1 < options["q_length"] == options["kv_length"]
+    if is_prompt and options["mask_function"] is causal_mask_function and options["allow_is_causal_skip"]:
+        return None
+    seen: Any = sdpa_mask(**{**options, "allow_is_causal_skip": False})
+    return torch.full_like(seen, torch.finfo(options["dtype"]).min, dtype=options["dtype"]).masked_fill_(seen, 0)
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """Given a mask, transformers would copy the whole cache for each of the heads that share it."""
+    batch, heads, queries, width = query.shape
+    if queries > 1 or attention_mask is None or attention_mask.shape[1] > 1 or options.get("position_bias") is not None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    # Only cuDNN takes both a mask and shared heads on a GPU. Elsewhere such heads become the queries of one.
+    has_cudnn = query.is_cuda and query.dtype != torch.float32 and width == value.shape[-1] <= _CUDNN_WIDTH
+    if not has_cudnn:
+        query = query.reshape(batch, key.shape[1], -1, width)
+    out = nn.functional.scaled_dot_product_attention(
+        query, key, value, attention_mask, scale=options.get("scaling"), enable_gqa=has_cudnn
+    )
+    return out.reshape(batch, 1, heads, -1), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)
