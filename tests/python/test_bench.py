@@ -29,6 +29,8 @@ def _tiny(monkeypatch):
     monkeypatch.setattr(_shapes, "MLA_SIZES", (128, 64, 64, 32, 32))
     monkeypatch.setattr(_shapes, "PINNED_ROWS", 4096)
     monkeypatch.setattr(_shapes, "MOE_LAYERS", {"": _shapes.MoeLayer(8, 128, 128, 2, 1)})
+    monkeypatch.setitem(_shapes.MODELS, "smollm2-135m", _shapes._model("llama", 1, 64, 128, 2, 1, 32))
+    monkeypatch.setitem(_shapes.MODEL_WORK, "cpu", ((1,), 4, 4))
     monkeypatch.setattr(_timer, "COLD_BYTES", 100_000)
     monkeypatch.setattr(_timer, "_ROUNDS", 3)
 
@@ -73,7 +75,8 @@ def test_a_full_run_checks_and_stores_every_row(path, capsys):
         "hc_pre",
         "hc_post",
     }
-    assert all(row["us"] > 0 and row["peers"] and row_id in report for row_id, row in rows.items())
+    assert all(row["us"] > 0 and row_id in report for row_id, row in rows.items())
+    assert all(row["peers"] or row_id.startswith("model/float32/") for row_id, row in rows.items())
     assert rows[ROW]["peers"].keys() == {"float32", "dynamic_int8"}
     assert rows[ROW]["backends"] == {"native": {key: rows[ROW][key] for key in ("us", "error", "kernel")}}
     assert json.loads(path.read_text())["versions"]["narrows"] == narrows.__version__

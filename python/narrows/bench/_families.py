@@ -33,6 +33,8 @@ _FAMILIES = {
     "Routing and indices": "(moe_route|prepare_indices)/",
     "Engram": "engram_",
     "Hyper-connections": "hc_",
+    "Whole model, decode": "model/.*/decode",
+    "Whole model, prefill": "model/.*/prefill",
 }
 
 

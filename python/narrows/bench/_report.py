@@ -31,12 +31,19 @@ def print_report(device: str, rows: Sequence[Row]) -> None:
     console.print(table)
     console.print("Of floor: the floor's time over ours. Speedup: the peer's time over ours.")
     for row in rows:
-        if row.fetched_rows and row.ours.us:
-            times = {"narrows": row.ours.us, **{peer.name: us for peer, us in row.peers.items()}}
-            rates = ", ".join(f"{name} {row.fetched_rows / us:.1f}" for name, us in times.items())
-            console.print(f"{row.id}, in million rows per second: {rates}.")
+        if row.fetched_rows:
+            _print_rates(console, row, "million rows per second", row.fetched_rows)
+        if row.tokens:
+            _print_rates(console, row, f"tokens per second of {row.model}", row.tokens * 1e6)
     for peer in dict.fromkeys(peer for row in rows for peer in row.peers):
         console.print(f"{peer.name}: {peer.includes}.")
+
+
+def _print_rates(console: Console, row: Row, unit: str, amount: float) -> None:
+    if row.ours.us:
+        times = {"narrows": row.ours.us, **{peer.name: us for peer, us in row.peers.items()}}
+        rates = ", ".join(f"{name} {amount / us:.1f}" for name, us in times.items())
+        console.print(f"{row.id}, in {unit}: {rates}.", soft_wrap=True)
 
 
 def _numbers(*headings: str) -> list[Column]:

@@ -78,6 +78,8 @@ def _row_fields(row: Row) -> dict[str, Any]:
         fields["floor_us"] = _rounded(row.floor_us)
     if row.fetched_rows and row.ours.us:
         fields["rows_per_second"] = _rounded(row.fetched_rows / row.ours.us * 1e6)
+    if row.tokens and row.ours.us:
+        fields |= {"model": row.model, "tokens_per_second": _rounded(row.tokens / row.ours.us * 1e6)}
     if row.backends:
         fields["backends"] = {name: _outcome_fields(outcome) for name, outcome in row.backends.items()}
     return {**fields, "peers": {peer.name: _rounded(us) for peer, us in row.peers.items()}}

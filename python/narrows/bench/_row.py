@@ -39,6 +39,9 @@ class Row:
     backends: dict[str, Outcome] = field(default_factory=dict)
     # The table rows that one call fetches, where users think in rows per second.
     fetched_rows: int | None = None
+    # Of a whole model: its name, and the tokens that one step takes.
+    model: str | None = None
+    tokens: int | None = None
 
     @property
     def is_wrong(self) -> bool:

@@ -25,6 +25,7 @@ from narrows.bench import (
     _v41_attention,
 )
 from narrows.bench._machine import device_name
+from narrows.bench._model import ModelRows
 from narrows.bench._report import print_report
 from narrows.bench._results import ResultsFile
 from narrows.bench._row import Row
@@ -57,13 +58,14 @@ _OPERATORS: tuple[_Operator, ...] = (
 )
 
 
-def run(op: str | None, json_path: Path | None, device: torch.device) -> None:
+def run(op: str | None, json_path: Path | None, device: torch.device, model: str | None = None) -> None:
     """Times rows on `device`, and prints them as a table.
 
     Args:
         op: An operator, or any other prefix of a row's id. None means every row.
         json_path: A results file to create, or in which to replace the measured rows.
         device: A CPU or a CUDA device.
+        model: For the rows of a whole model: a shape's name, a folder, or a model on the Hub.
 
     Raises:
         ValueError: Before any timing, if `op` matches no row or the file holds anything but this device's results.
@@ -72,12 +74,15 @@ def run(op: str | None, json_path: Path | None, device: torch.device) -> None:
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"bench: device must be cpu or cuda, got {device}")
     name = device_name(device)
-    wanted = _choose(op or "", device)
+    operators = (*_OPERATORS, ModelRows(model))
+    wanted = _choose(op or "", [row_id for operator in operators for row_id in operator.row_ids(device)])
+    if model is not None and not any(row_id.startswith("model/") for row_id in wanted):
+        raise ValueError(f"bench: --model is for the rows that start with 'model', and {op!r} has none")
     results = None if json_path is None else ResultsFile(json_path, name)
     rows: list[Row] = []
     try:
         with tqdm(total=len(wanted), desc="Timing", unit="row", leave=False) as progress:
-            for operator in _OPERATORS:
+            for operator in operators:
                 for row in operator.measure(wanted, device):
                     rows.append(row)
                     if results is not None:
@@ -89,8 +94,7 @@ def run(op: str | None, json_path: Path | None, device: torch.device) -> None:
         raise RuntimeError(f"bench: wrong results in {len(wrong)} of {len(rows)} rows, first in {wrong[0]}")
 
 
-def _choose(prefix: str, device: torch.device) -> set[str]:
-    ids = [row_id for operator in _OPERATORS for row_id in operator.row_ids(device)]
+def _choose(prefix: str, ids: list[str]) -> set[str]:
     if wanted := {row_id for row_id in ids if row_id.startswith(prefix)}:
         return wanted
     # The choices are those of the first part of the id that is not understood.

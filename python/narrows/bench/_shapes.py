@@ -1,6 +1,6 @@
 """The sizes that rows are measured at, by device type."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # (N, K)
 LINEAR_WEIGHTS = {
@@ -82,3 +82,19 @@ PINNED_ROWS = 2**25
 
 # Tokens of the one sequence that a DeepSeek V4.1 layer decodes on a GPU
 V41_CONTEXTS = (8192, 131072, 1048576)
+
+
+def _model(model_type: str, *sizes: int, **options: object) -> dict[str, Any]:
+    names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+    return {"model_type": model_type, **dict(zip((*names, "vocab_size"), sizes, strict=True)), **options}
+
+
+# The configs of whole models, which get random weights
+MODELS = {
+    "qwen3-14b": _model("qwen3", 40, 5120, 17408, 40, 8, 151936, head_dim=128),
+    "llama-3-8b": _model("llama", 32, 4096, 14336, 32, 8, 128256),
+    "smollm2-135m": _model("llama", 30, 576, 1536, 9, 3, 49152, tie_word_embeddings=True),
+}
+DEFAULT_MODEL = {"cuda": "qwen3-14b", "cpu": "smollm2-135m"}
+# (batches to decode, the tokens of their context, the tokens of a prompt)
+MODEL_WORK = {"cuda": ((1, 32), 1024, 4096), "cpu": ((1,), 128, 512)}

@@ -1,4 +1,4 @@
-"""Time the operators beside their peers."""
+"""Time the operators, or a whole model, beside their peers."""
 
 import argparse
 from pathlib import Path
@@ -13,6 +13,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     results.add_argument("--show", type=Path, metavar="FILE", help="time nothing, and print FILE as Markdown tables")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="with --show, also draw the results in SVG")
     parser.add_argument("--no-peers", action="store_true", help="time only narrows, which is much quicker")
+    parser.add_argument(
+        "--model",
+        metavar="MODEL",
+        help="for the rows of `model`: a float model, or random weights in the shape qwen3-14b (the default on a GPU), "
+        "llama-3-8b or smollm2-135m (the default on the CPU)",
+    )
     add_device(parser)
 
 
@@ -25,4 +31,4 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.chart is not None:
         raise ValueError("bench: --chart draws recorded results, so it needs --show FILE")
     with narrows.bench.with_peers(not arguments.no_peers):
-        narrows.bench.run(arguments.op, arguments.json, choose_device(arguments.device))
+        narrows.bench.run(arguments.op, arguments.json, choose_device(arguments.device), arguments.model)

@@ -1,0 +1,168 @@
+"""Rows of a whole language model: one step of decoding, or the pass over a prompt, in each scheme and in floats.
+
+Every side runs through the `Decoder` of `narrows generate`, with its projections fused, and on a GPU compiled.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrows._ops.weight import DYNAMIC_SCHEMES
+from narrows.bench import _peers, _shapes, _timer
+from narrows.bench._formulas import relative_error
+from narrows.bench._model_peers import fuse_floats, quantize_dynamic
+from narrows.bench._row import Outcome, Peer, Row
+from narrows.nn._load import load_model
+from narrows.nn._quantize import quantize_model
+
+_FLOATS = {"cuda": ("bf16", torch.bfloat16), "cpu": ("float32", torch.float32)}
+_SAME = "fused and run as ours is"
+_PEERS = {
+    "cuda": {"bf16": Peer("bfloat16_model", f"the float model, {_SAME}")},
+    "cpu": {
+        "float32": Peer("float32_model", f"the float model, {_SAME}"),
+        "dynamic_int8": Peer("dynamic_int8_model", f"torch.ao's dynamic linear in the same layers, {_SAME}"),
+    },
+}
+# Against transformers' own pass through the same layers. Each rounding that differs can flip codes in all later layers.
+_LIMIT = 0.25
+
+
+class _Work(NamedTuple):
+    """A step of `batch` sequences whose last token completes `context`, or with no batch, a prompt of that length."""
+
+    batch: int | None
+    context: int
+
+    def row_id(self, variant: str) -> str:
+        return f"model/{variant}/" + (f"decode_B{self.batch}" if self.batch else f"prefill_T{self.context}")
+
+
+class ModelRows:
+    def __init__(self, name: str | None) -> None:
+        """`name` is a shape, a folder or a model on the Hub. None means the device's usual shape."""
+        self._name = name
+
+    def row_ids(self, device: torch.device) -> list[str]:
+        return [work.row_id(variant) for variant in _variants(device) for work in _works(device)]
+
+    def measure(self, wanted: Collection[str], device: torch.device) -> Iterator[Row]:
+        variants = [v for v in _variants(device) if any(work.row_id(v) in wanted for work in _works(device))]
+        works = [work for work in _works(device) if any(work.row_id(v) in wanted for v in variants)]
+        if not variants:
+            return
+        name = self._name or _shapes.DEFAULT_MODEL[device.type]
+        works = _fitting(works, name)
+        peers = list(_PEERS[device.type]) if _peers.are_wanted() else []
+        sides = list(dict.fromkeys(peers + variants))
+        outcomes: dict[str, Outcome] = {}
+        # A GPU holds one model at a time. On the CPU all take turns, so that a noisy spell falls on each.
+        for group in [[side] for side in sides] if device.type == "cuda" else [sides]:
+            outcomes |= _time_sides(name, group, works, device)
+            for side, work in ((s, w) for s in group for w in works if w.row_id(s) in wanted):
+                times = {
+                    _PEERS[device.type][peer]: outcomes[work.row_id(peer)].us for peer in peers if side not in peers
+                }
+                rivals = {peer: us for peer, us in times.items() if us is not None}
+                row_id = work.row_id(side)
+                yield Row(row_id, outcomes[row_id], rivals, model=name, tokens=work.batch or work.context)
+
+
+def _variants(device: torch.device) -> list[str]:
+    return [_FLOATS[device.type][0], *DYNAMIC_SCHEMES]
+
+
+def _works(device: torch.device) -> list[_Work]:
+    batches, context, prompt = _shapes.MODEL_WORK[device.type]
+    return [*(_Work(batch, context) for batch in batches), _Work(None, prompt)]
+
+
+def _fitting(works: list[_Work], name: str) -> list[_Work]:
+    if name in _shapes.MODELS:
+        return works
+    from narrows.checkpoint._files import Files
+    from narrows.checkpoint._read import Checkpoint
+    from narrows.nn._architecture import context_length, read_config
+
+    checkpoint = Checkpoint(Files(name))
+    checkpoint.require_float()
+    limit = context_length(read_config(checkpoint))
+    fitting = [work for work in works if work.context <= limit]
+    if not fitting:
+        raise ValueError(f"bench: {name} has a context of {limit} tokens, which is too short for these rows")
+    if fitting != works:
+        warnings.warn(f"leaving out the rows that need more than the model's {limit} tokens", stacklevel=1)
+    return fitting
+
+
+def _build(name: str, side: str, device: torch.device) -> Any:
+    from narrows.nn._decoder import has_static_steps
+
+    dtype, scheme = _FLOATS[device.type][1], side if side in DYNAMIC_SCHEMES else None
+    if name not in _shapes.MODELS:
+        model = load_model(name, scheme=scheme, dtype=dtype, device=device)
+    elif scheme is None:
+        model = _random_model(name, dtype, device)
+    else:
+        model = quantize_model(_random_model(name, dtype, device), scheme)
+    if not has_static_steps(model):
+        raise ValueError(f"bench: {name} cannot decode from a static cache")
+    if scheme is None:
+        (quantize_dynamic if side == "dynamic_int8" else fuse_floats)(model)
+    return model
+
+
+def _random_model(shape: str, dtype: torch.dtype, device: torch.device) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(**_shapes.MODELS[shape])
+    config.initializer_range = config.hidden_size**-0.5
+    with device:
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    # As large as what the blocks add. Under smaller embeddings they would amplify each other's rounding.
+    torch.nn.init.normal_(model.get_input_embeddings().weight, std=config.num_hidden_layers**0.5)
+    return model.eval()
+
+
+@torch.inference_mode()
+def _time_sides(name: str, sides: Sequence[str], works: Sequence[_Work], device: torch.device) -> dict[str, Outcome]:
+    gc.collect()  # torch.compile's frames may still hold the last model.
+    models = {side: _build(name, side, device) for side in sides}
+    return {row: outcome for work in works for row, outcome in _time_work(models, work, device).items()}
+
+
+def _time_work(models: dict[str, Any], work: _Work, device: torch.device) -> dict[str, Outcome]:
+    """The sequences of a batch share all but their last token, and each has its own copy in the cache."""
+    from narrows.nn._decoder import Decoder
+
+    vocabulary = next(iter(models.values())).config.get_text_config().vocab_size
+    ids = torch.randint(vocabulary, (work.batch or 1, work.context), generator=torch.Generator().manual_seed(0))
+    ids = ids.to(device)
+    calls = {}
+    with contextlib.ExitStack() as stack:
+        for side, model in models.items():
+            decoder = Decoder(model, len(ids), work.context)
+            if work.batch:
+                decoder.prefill(ids[:1, :-1])
+                decoder.tokens.copy_(ids[:, -1:])
+                decoder.position.fill_(work.context - 1)
+            calls[side] = [decoder.step if work.batch else lambda decoder=decoder: decoder.prefill(ids)]
+            if device.type == "cuda":
+                stack.enter_context(decoder.compiled())
+                stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))  # Every row has its own code.
+        timings = _timer.time_each(calls, device, slow=not work.batch)
+    return {
+        work.row_id(side): Outcome.checked(us, _error(models[side], ids[:1], logits[0]), _LIMIT)
+        for side, (us, logits) in timings.items()
+    }
+
+
+def _error(model: Any, ids: Tensor, logits: Tensor) -> float:
+    return relative_error(logits, model(ids, use_cache=False, logits_to_keep=1).logits[0, -1])
