@@ -3,9 +3,11 @@
 #include <map>
 #include <mutex>
 #include <stdexcept>
+#include <tuple>
 #include <vector>
 
 #include "core/check.h"
+#include "cuda/clusters.cuh"
 #include "cuda/launch.cuh"
 
 namespace narrows::cuda {
@@ -33,16 +35,20 @@ DeviceFacts query_facts(int index) {
   return {attribute(cudaDevAttrMultiProcessorCount, index), attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)};
 }
 
+int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "reading the current device");
+  return device;
+}
+
 /// A block gets more than 48 KiB of shared memory, its static arrays included, only if its kernel has asked for it.
 void allow_shared_bytes(const void* kernel, int bytes) {
   constexpr int kAlwaysAllowed = 16 * 1024;
   if (bytes <= kAlwaysAllowed) return;
-  int device = 0;
-  check(cudaGetDevice(&device), "reading the current device");
   static std::map<std::pair<const void*, int>, int> allowances;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  int& allowed = allowances[{kernel, device}];
+  int& allowed = allowances[{kernel, current_device()}];
   if (bytes <= allowed) return;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
         "raising a kernel's shared memory");
@@ -78,8 +84,7 @@ const DeviceFacts& device_facts(int index) {
 }
 
 int exchange_device(int index) {
-  int previous = 0;
-  check(cudaGetDevice(&previous), "reading the current device");
+  const int previous = current_device();
   // Also when it is current already: this binds its context to a thread that has made no CUDA call yet.
   check(cudaSetDevice(index), "selecting the device");
   return previous;
@@ -108,6 +113,27 @@ void copy_bytes(void* to, const void* from, int64_t bytes, void* stream) {
 }
 
 void synchronize(void* stream) { check(cudaStreamSynchronize(as_stream(stream)), "waiting for the stream"); }
+
+int count_resident_clusters(const void* kernel, const LaunchShape& shape) {
+  static std::map<std::tuple<const void*, int, int, int, int>, int> counts;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  const std::tuple key{kernel, current_device(), shape.threads, shape.shared_bytes, shape.cluster_size};
+  if (const auto known = counts.find(key); known != counts.end()) return known->second;
+  allow_shared_bytes(kernel, shape.shared_bytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allowing large clusters");
+  cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension, .pad = {}, .val = {}};
+  cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster_size), 1, 1};
+  const cudaLaunchConfig_t config = {.gridDim = shape.cluster_size,
+                                     .blockDim = shape.threads,
+                                     .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
+                                     .stream = nullptr,
+                                     .attrs = &cluster,
+                                     .numAttrs = 1};
+  int count = 0;
+  check(cudaOccupancyMaxActiveClusters(&count, kernel, &config), "counting the clusters that fit the GPU");
+  return counts[key] = count;
+}
 
 void launch_kernel(const void* kernel, const LaunchShape& shape, void* stream, void** arguments) {
   if (shape.blocks > INT32_MAX) throw std::runtime_error("the input is too large for one CUDA launch");

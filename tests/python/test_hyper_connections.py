@@ -72,12 +72,40 @@ def test_any_shape_and_layout(device, shape, dtype, shifted, layouts, iterations
 
 @pytest.mark.parametrize(("width", "shifted"), [(5120, True), (4096, False), (7168, False)])
 def test_model_sizes(device, width, shifted):
-    """On a GPU, the token counts cover narrow and wide slices, and warps with several tiles."""
+    """On a GPU, the token counts cover narrow and wide slices, and one kernel and two."""
     for tokens in (1, 14) if device == "cpu" else (1, 100, 267, 4099):
         inputs = draw((tokens, 4, width), device, shifted=shifted)
         mix = check_pre(*inputs)
         check_post(mix.hidden, inputs[0], mix.post, mix.comb)
         assert_all_same(narrows.hc_pre(*inputs), mix)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "dtype"),
+    [
+        (257, 2056, torch.float16),
+        (300, 7160, torch.bfloat16),
+        (1100, 7176, torch.bfloat16),
+        (4099, 4096, torch.float32),
+    ],
+)
+@pytest.mark.parametrize("shifted", [False, True])
+def test_long_prompts_of_other_widths_and_layouts(gpu, tokens, width, dtype, shifted):
+    residual, *parameters = draw((tokens, 4, width), gpu, dtype, shifted)
+    want = check_pre(residual, *parameters)
+    padded = torch.full((4, tokens + 1, width + 8), torch.nan, dtype=dtype, device=gpu)
+    assert_all_same(narrows.hc_pre(padded[:, :-1, :-8].transpose(0, 1).copy_(residual), *parameters), want)
+    check_pre(residual[:, :1].expand_as(residual), *parameters)
+
+
+def test_a_long_prompt_past_2_to_the_31_keeps_its_tokens_apart(gpu):
+    """A block also has more of these tokens than threads."""
+    part, *parameters = draw((1000, 4, 4096), gpu, shifted=False)
+    part[9] = torch.nan
+    want = narrows.hc_pre(part, *parameters)
+    assert all(tensor.flatten(1).isnan().any(1).nonzero().tolist() == [[9]] for tensor in want)
+    for got, tensor in zip(narrows.hc_pre(part.repeat(132, 1, 1), *parameters), want, strict=True):
+        assert_all_same(got.split(1000)[::131], [tensor, tensor])
 
 
 def test_the_first_sublayer_gets_the_embedding_itself(device):
@@ -110,9 +138,9 @@ def test_tokens_past_2_to_the_31(device, shifted):
     assert_all_same(sublayer(far_apart(residual), *parameters), sublayer(residual, *parameters))
 
 
-@pytest.mark.parametrize("streams", [3, 4])
-def test_graph_replay(gpu, streams):
-    check_side_stream_and_graph(sublayer, *(draw((33, streams, 512), gpu) for _ in range(2)))
+@pytest.mark.parametrize("shape", [(33, 3, 512), (33, 4, 512), (333, 4, 4096)])
+def test_graph_replay(gpu, shape):
+    check_side_stream_and_graph(sublayer, *(draw(shape, gpu) for _ in range(2)))
 
 
 def test_compiled(device):

@@ -1,30 +1,23 @@
-// The first kernel of hc_pre: the weight's products with four streams, on the TF32 tensor cores.
+// The first of two kernels of hc_pre: the weight's products with four streams.
 //
 // A block keeps a slice of the weight's columns in shared memory, and each of its warps walks through that slice for
-// one tile of tokens after another. The order of a product's terms is free, so the residual goes from memory straight
-// into the operand registers: lane 4r + q holds vector q of a step, for the tokens r and r + 8 and all four streams.
-// That is also what the collapse with `pre_mix` needs.
+// one tile of tokens after another. The residual goes from memory straight into the tensor cores' operand registers:
+// lane 4r + q holds vector q of a step, for the tokens r and r + 8 and all four streams. That is also what the collapse
+// with `pre_mix` needs.
 #pragma once
 
 #include "core/divisor.h"
 #include "cuda/launch.cuh"
-#include "device/streams/sm90.cuh"
-#include "ops/hyper_connections/params.h"
+#include "ops/hyper_connections/sums.cuh"
 
 namespace narrows::sm90 {
 
-inline constexpr int kStreams = 4;
-inline constexpr int kMixes = count_mixes(kStreams);
-
 struct ProductsWork {
   static constexpr int kThreads = 256;
-  static constexpr int kTileTokens = 16;
   static constexpr int kBlockTokens = kThreads / cuda::kWarpSize * kTileTokens;
   static constexpr int kStepVectors = 4;
   /// A step's weights are [eight mixes][stream][half of a vector][lane], four floats each.
   static constexpr int kStepPieces = kStreams * (kMixes / 8) * 2 * cuda::kWarpSize;
-  /// What a slice gives a token: its products, and then eight parts of its sum of squares.
-  static constexpr int kSums = kMixes + 8;
 
   HcPreParams params;
   int slice_steps;
@@ -34,30 +27,6 @@ struct ProductsWork {
   /// [T, slices, kSums].
   float* sums;
 };
-
-__device__ __forceinline__ uint32_t round_to_tf32(float value) {
-  uint32_t bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-  return bits;
-}
-
-/// 16-bit floats are TF32 values already.
-template <DType kType>
-__device__ __forceinline__ uint32_t as_tf32(float value) {
-  return kType == DType::kFloat32 ? round_to_tf32(value) : float_bits(value);
-}
-
-/// Lane 4r + q gives two columns of the tokens r and r + 8 and of mix r, and holds their sums for the mixes 2q and 2q
-/// + 1.
-template <DType kType>
-__device__ __forceinline__ void mma_tf32(float4& sums, float2 upper, float2 lower, uint32_t weight_x,
-                                         uint32_t weight_y) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
-      "%3};"
-      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
-      : "r"(as_tf32<kType>(upper.x)), "r"(as_tf32<kType>(lower.x)), "r"(as_tf32<kType>(upper.y)),
-        "r"(as_tf32<kType>(lower.y)), "r"(weight_x), "r"(weight_y));
-}
 
 /// A block's columns. Of each step's weights, a thread fetches a piece for each eight mixes.
 struct WeightSlice {
@@ -95,10 +64,7 @@ struct WeightSlice {
       for (int i = 0; i < kMixes / 8; ++i) pieces[i] = __ldcg(piece(step, i));
       uint4* to = weights + step * ProductsWork::kStepPieces + threadIdx.x;
 #pragma unroll
-      for (int i = 0; i < kMixes / 8; ++i) {
-        const auto [x, y, z, w] = pieces[i];
-        to[i * ProductsWork::kThreads] = {round_to_tf32(x), round_to_tf32(y), round_to_tf32(z), round_to_tf32(w)};
-      }
+      for (int i = 0; i < kMixes / 8; ++i) to[i * ProductsWork::kThreads] = round_to_tf32(pieces[i]);
     }
   }
 };
@@ -135,7 +101,11 @@ class TokenTile {
   __device__ __forceinline__ void add_step(const Step& x, int vector, const uint4* weights) {
     const bool inside = vector * cuda::kVector < params_.shape.width;
 #pragma unroll
-    for (int i = 0; i < kStreams; ++i) multiply(x[0][i], x[1][i], weights + i * (ProductsWork::kThreads / kStreams));
+    for (int stream = 0; stream < kStreams; ++stream) {
+      sums_.add(x[0][stream], x[1][stream], [&](int i, int half) {
+        return weights[i * ProductsWork::kThreads + (2 * stream + half) * cuda::kWarpSize];
+      });
+    }
     if (params_.pre_mix == nullptr) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -147,14 +117,7 @@ class TokenTile {
   __device__ __forceinline__ void write_sums(const ProductsWork& work, int slice) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (!exists(half)) continue;
-      float* sums = work.sums + (token(half) * work.slices.value() + slice) * ProductsWork::kSums;
-      float2* out = reinterpret_cast<float2*>(sums) + threadIdx.x % 4;
-#pragma unroll
-      for (int i = 0; i < kMixes / 8; ++i) {
-        out[4 * i] = half == 0 ? float2{products_[i].x, products_[i].y} : float2{products_[i].z, products_[i].w};
-      }
-      out[kMixes / 2] = squares_[half];
+      if (exists(half)) sums_.store(half, work.sums + (token(half) * work.slices.value() + slice) * kSums);
     }
   }
 
@@ -162,28 +125,10 @@ class TokenTile {
   __device__ __forceinline__ int64_t token(int half) const { return token_ + 8 * half; }
   __device__ __forceinline__ bool exists(int half) const { return token(half) < params_.shape.tokens; }
 
-  __device__ __forceinline__ void multiply(const cuda::FloatVector<kType>& upper, const cuda::FloatVector<kType>& lower,
-                                           const uint4* weights) {
-#pragma unroll
-    for (int pair = 0; pair < kVectorPairs; ++pair) {
-      const float2 x[2] = {upper.pair(pair), lower.pair(pair)};
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        squares_[half] = {fmaf(x[half].x, x[half].x, squares_[half].x), fmaf(x[half].y, x[half].y, squares_[half].y)};
-      }
-#pragma unroll
-      for (int i = 0; i < kMixes / 8; ++i) {
-        const uint4 four = weights[i * ProductsWork::kThreads + pair / 2 * cuda::kWarpSize];
-        mma_tf32<kType>(products_[i], x[0], x[1], pair % 2 == 0 ? four.x : four.z, pair % 2 == 0 ? four.y : four.w);
-      }
-    }
-  }
-
   const HcPreParams& params_;
   int64_t token_;
   float factors_[2][kStreams];
-  float4 products_[kMixes / 8] = {};
-  float2 squares_[2] = {};
+  TileSums<kType> sums_;
 };
 
 template <DType kType>
@@ -201,7 +146,7 @@ __global__ void __launch_bounds__(ProductsWork::kThreads, 2)
 
   const int lane = threadIdx.x % cuda::kWarpSize;
   const int stride = work.groups * ProductsWork::kBlockTokens;
-  int64_t first = (threadIdx.x / cuda::kWarpSize * work.groups + group) * ProductsWork::kTileTokens;
+  int64_t first = (threadIdx.x / cuda::kWarpSize * work.groups + group) * kTileTokens;
   for (; first < params.shape.tokens; first += stride) {
     TokenTile<kType> tile(params, first);
 #pragma unroll 1

@@ -22,7 +22,7 @@ struct FinishWork {
   int block_tokens;
 };
 
-using WarpRows = float[kFinishWarps][ProductsWork::kSums + 1];
+using WarpRows = float[kFinishWarps][kSums + 1];
 
 /// Each warp adds up the slices of a token, or its share of them. Lane i has sum i.
 __device__ __forceinline__ float add_slices(const FinishWork& work, int64_t first_token) {
@@ -30,7 +30,7 @@ __device__ __forceinline__ float add_slices(const FinishWork& work, int64_t firs
   const int warp = threadIdx.x / kWarpSize;
   const bool shares = work.block_tokens == 1;
   const int64_t token = shares ? first_token : smaller(first_token + warp, products.params.shape.tokens - 1);
-  const float* sums = products.sums + token * products.slices.value() * ProductsWork::kSums + threadIdx.x % kWarpSize;
+  const float* sums = products.sums + token * products.slices.value() * kSums + threadIdx.x % kWarpSize;
   constexpr int kInFlight = 20;
   const int step = shares ? kFinishWarps : 1;
   float total = 0;
@@ -39,7 +39,7 @@ __device__ __forceinline__ float add_slices(const FinishWork& work, int64_t firs
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int slice = first + i * step;
-      parts[i] = slice < products.slices.value() ? sums[slice * ProductsWork::kSums] : 0;
+      parts[i] = slice < products.slices.value() ? sums[slice * kSums] : 0;
     }
 #pragma unroll
     for (const float part : parts) total += part;
@@ -69,15 +69,6 @@ __device__ __forceinline__ void collapse(const HcPreParams& params, int64_t toke
   }
 }
 
-__device__ __forceinline__ void write_comb(const HcPreParams& params, int64_t token, const float* logits) {
-  float entries[kStreams * kStreams];
-#pragma unroll
-  for (int i = 0; i < kStreams * kStreams; ++i) entries[i] = logits[i];
-  params.sinkhorn({entries, kStreams});
-#pragma unroll
-  for (int i = 0; i < kStreams * kStreams; ++i) params.comb[token * kStreams * kStreams + i] = entries[i];
-}
-
 template <DType kType>
 __global__ void __launch_bounds__(kFinishWarps* kWarpSize) finish_kernel(const __grid_constant__ FinishWork work) {
   __shared__ WarpRows logits;
@@ -89,11 +80,8 @@ __global__ void __launch_bounds__(kFinishWarps* kWarpSize) finish_kernel(const _
   const auto tokens = static_cast<int>(smaller<int64_t>(work.block_tokens, params.shape.tokens - first));
   cuda::enter_kernel();
 
-  const float scale = params.scale[min(lane / kStreams, 2)];
-  const float bias = params.bias[min(lane, kMixes - 1)];
-  const float sum = add_slices(work, first);
-  const float squares = __shfl_sync(cuda::kAllLanes, sum_of_lanes<8>(sum), kMixes);
-  const float logit = scale * (sum * params.norm_factor(squares)) + bias;
+  const LaneLogit logit_of(params);
+  const float logit = logit_of(params, add_slices(work, first));
   logits[warp][lane] = logit;
   __syncthreads();
   // The last warps store, so that the first goes straight to Sinkhorn's long chain.
@@ -159,7 +147,7 @@ void run_pre(const DeviceCall& call, const HcPreParams& params) {
   // More warps in a long run would only push each other's half-read lines out of the caches.
   const int blocks_per_sm = tokens <= ProductsWork::kBlockTokens ? 2 : 1;
   ProductsWork work = plan_products(params, blocks_per_sm * sm_count);
-  const Tensor sums = call.scratch(DType::kFloat32, {tokens, work.slices.value(), ProductsWork::kSums});
+  const Tensor sums = call.scratch(DType::kFloat32, {tokens, work.slices.value(), kSums});
   work.sums = static_cast<float*>(sums.data);
   cuda::launch(products_kernel<kType>,
                {.blocks = work.groups * work.slices.value(),
@@ -179,6 +167,7 @@ void run_pre(const DeviceCall& call, const HcPreParams& params) {
 void hc_pre_sm90(const DeviceCall& call, const HcPreParams& params) {
   const auto [tokens, streams, width, dtype] = params.shape;
   if (streams == sm90::kStreams && is_aligned(params.hidden.data, 16)) {
+    if (try_hc_pre_in_one_pass(call, params)) return;
     return cuda::with_float_type(dtype, [&](auto type) { sm90::run_pre<decltype(type)::value>(call, params); });
   }
   const Tensor scratch = call.scratch(DType::kFloat32, {tokens, count_mixes(streams) + 1});
