@@ -36,14 +36,12 @@ RowFormat cache_rows(const Tensor& cache, const CacheFormat& format) {
   const auto plane = [&](int64_t offset, int64_t stride) {
     return RowPlane{static_cast<uint8_t*>(cache.data) + offset, cache.strides[0], stride};
   };
-  return {.coded = record.coded_dims,
-          .group_size = record.group_size,
-          .rule = {record.codes, record.scale_dtype, record.scale_dtype != DType::kFloat8E4M3},
-          .cache = format.encoding,
-          .codes = plane(0, page.data_stride),
-          .scales = plane(page.scale_start, page.scale_stride),
-          .floats = plane(record.tail_offset, page.data_stride),
-          .scale_stride = size_of(record.scale_dtype)};
+  RowFormat rows;
+  state_encoding(rows, format.encoding, AssumeFact());
+  rows.codes = plane(0, page.data_stride);
+  rows.scales = plane(page.scale_start, page.scale_stride);
+  rows.floats = plane(record.tail_offset, page.data_stride);
+  return rows;
 }
 
 }  // namespace narrows

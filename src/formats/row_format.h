@@ -119,6 +119,27 @@ struct RowFormat {
 /// The rows of a float tensor, from column `first` on.
 RowFormat float_rows(const Tensor& tensor, int64_t first = 0);
 
+/// Calls fact(field, value) for each field of `format` that an attention cache's encoding decides.
+template <class Fact>
+NARROWS_INLINE void state_encoding(RowFormat& format, CacheEncoding encoding, Fact fact) {
+  const CacheRecord record = cache_record(encoding);
+  fact(format.cache, encoding);
+  fact(format.coded, record.coded_dims);
+  fact(format.group_size, record.group_size);
+  fact(format.rule.type, record.codes);
+  fact(format.rule.dtype, record.scale_dtype);
+  fact(format.rule.round_up, record.scale_dtype != DType::kFloat8E4M3);
+  fact(format.scale_stride, record.scale_dtype == DType::kFloat32 ? 4 : 1);
+}
+
+/// Sets a field. A kernel does so with the value that the field has already, which the compiler can then fold.
+struct AssumeFact {
+  template <class Field, class Value>
+  NARROWS_INLINE void operator()(Field& field, Value value) const {
+    field = value;
+  }
+};
+
 /// The tokens of a cache that has passed check_cache_pages.
 RowFormat cache_rows(const Tensor& cache, const CacheFormat& format);
 

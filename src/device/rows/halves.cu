@@ -42,6 +42,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) halves_kernel(const __
   const int64_t entry = token * rotation.stride + (turns ? pair : 0);
   const float* cos = static_cast<const float*>(rotation.cos.data) + entry;
   const float* sin = static_cast<const float*>(rotation.sin.data) + entry;
+  if (head == 0) {
+    // The angles were made before the first layer.
+    cuda::prefetch_to_l2(cos);
+    cuda::prefetch_to_l2(sin);
+  }
   cuda::wait_for_previous_kernel();
 
   auto low = sm90::Eight::load<kType>(from + first);

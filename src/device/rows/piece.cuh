@@ -14,11 +14,11 @@ struct Unaligned {
   uint8_t bytes[sizeof(Words)];
 };
 
-/// These two take any alignment, though only an unusual stride between pages needs that.
+/// These two take any alignment, though only an unusual stride between pages needs that. Their single bytes are
+/// volatile, or the compiler may merge them with the aligned access.
 template <class Words>
 __device__ __forceinline__ Words load_words(const uint8_t* from) {
   if (is_aligned(from, alignof(Words))) return *reinterpret_cast<const Words*>(from);
-  // Volatile, or the compiler may merge this with the aligned load.
   Unaligned<Words> copy;
 #pragma unroll
   for (size_t i = 0; i < sizeof(Words); ++i) copy.bytes[i] = static_cast<const volatile uint8_t*>(from)[i];
@@ -30,7 +30,9 @@ __device__ __forceinline__ void store_words(uint8_t* to, const Words& words) {
   if (is_aligned(to, alignof(Words))) [[likely]] {
     *reinterpret_cast<Words*>(to) = words;
   } else {
-    *reinterpret_cast<Unaligned<Words>*>(to) = bits_as<Unaligned<Words>>(words);
+    const auto copy = bits_as<Unaligned<Words>>(words);
+#pragma unroll
+    for (size_t i = 0; i < sizeof(Words); ++i) static_cast<volatile uint8_t*>(to)[i] = copy.bytes[i];
   }
 }
 
@@ -73,6 +75,13 @@ struct Values {
     dtype == DType::kBFloat16 ? store<DType::kBFloat16>(to) : store<DType::kFloat16>(to);
   }
 
+  template <int kFirst, int kPart>
+  __device__ __forceinline__ Values<kPart> part() const {
+    Values<kPart> values;
+    values.update([&](float, int i) { return at[kFirst + i]; });
+    return values;
+  }
+
   __device__ __forceinline__ void set_pair(int pair, float2 values) {
     at[2 * pair] = values.x;
     at[2 * pair + 1] = values.y;
@@ -113,13 +122,15 @@ class PendingPiece {
  public:
   PendingPiece() = default;
 
-  __device__ __forceinline__ explicit PendingPiece(Floats from) {
+  /// The second eight columns start `gap` bytes after the end of the first.
+  __device__ __forceinline__ explicit PendingPiece(Floats from, int gap = 0) {
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {
       if (i >= kQuads / 2 && from.dtype != DType::kFloat32) break;
+      const bool is_second = i >= (from.dtype == DType::kFloat32 ? kQuads / 2 : kQuads / 4);
       asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(words_[4 * i]), "=r"(words_[4 * i + 1]), "=r"(words_[4 * i + 2]), "=r"(words_[4 * i + 3])
-                   : "l"(static_cast<const uint4*>(from.data) + i));
+                   : "l"(static_cast<const uint8_t*>(from.data) + 16 * i + (is_second ? gap : 0)));
     }
   }
 

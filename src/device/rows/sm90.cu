@@ -69,12 +69,7 @@ struct AttentionCacheJob {
   static NARROWS_INLINE void state(RowJob& job, Fact fact) {
     constexpr CacheRecord kRecord = cache_record(kEncoding);
     CacheJob<kRecord.dims, kRecord.coded_dims>::state(job, fact);
-    fact(job.format.group_size, kRecord.group_size);
-    fact(job.format.rule.type, kRecord.codes);
-    fact(job.format.rule.dtype, kRecord.scale_dtype);
-    fact(job.format.rule.round_up, kRecord.scale_dtype != DType::kFloat8E4M3);
-    fact(job.format.cache, kEncoding);
-    fact(job.format.scale_stride, kRecord.scale_dtype == DType::kFloat32 ? 4 : 1);
+    state_encoding(job.format, kEncoding, fact);
   }
 };
 

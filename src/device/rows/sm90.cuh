@@ -268,14 +268,6 @@ struct CheckFact {
   }
 };
 
-/// Overwrites a field with the value that it has, which the compiler can then fold.
-struct AssumeFact {
-  template <class Field, class Value>
-  NARROWS_INLINE void operator()(Field& field, Value value) const {
-    field = value;
-  }
-};
-
 template <class Known>
 bool holds(RowJob& job) {
   bool all_hold = true;

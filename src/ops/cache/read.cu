@@ -14,6 +14,8 @@ constexpr int kThreads = 256;
 constexpr int kRowThreads = 16;
 constexpr int kVectorStride = kRowThreads * cuda::kVector;
 constexpr int kInFlight = 4;
+/// About as many as start before the previous kernel ends.
+constexpr int kEarlyBlocks = 128;
 
 struct ReadWork {
   ReadParams params;
@@ -46,6 +48,17 @@ __device__ __forceinline__ Eight decode_vector(CodeType type, uint64_t codes) {
   return type == CodeType::kMxFp4 ? decode_vector<CodeType::kMxFp4>(codes) : decode_vector<CodeType::kFp8>(codes);
 }
 
+/// Slots are mostly made before the first layer. If the previous kernel is still writing them, this is a wrong guess.
+__device__ __forceinline__ void prefetch_row(const Slots& slots, const RowFormat& format, int columns, int row) {
+  const int slot = __ldcv(PendingSlot::address(slots, row));
+  const int column = threadIdx.x % kRowThreads * (columns / kRowThreads);
+  if (!slots.holds(slot)) return;
+  const RowSite place = slots.locate(slot);
+  cuda::prefetch_to_l2(column < format.coded ? format.codes.at(place) + format.code_offset(column)
+                                             : format.floats.at(place) + format.float_offset(column));
+  if (column == 0 && format.coded > 0) cuda::prefetch_to_l2(format.scales.at(place));
+}
+
 /// kBytes is the size of the result's elements. Asking about a format takes more instructions than decoding it, so the
 /// attention caches have theirs compiled in.
 template <int kBytes, CacheEncoding kEncoding>
@@ -57,17 +70,13 @@ __global__ void __launch_bounds__(kThreads) read_kernel(const __grid_constant__ 
   const ReadParams& params = work.params;
   RowFormat format = params.format;
   format.tile_stride = RowFormat::kTileBytes;
-  int columns = static_cast<int>(params.columns);
-  int coded = kBytes == 4 ? 0 : static_cast<int>(format.coded);
-  constexpr CacheRecord kRecord = cache_record(kEncoding == CacheEncoding::kPlain ? CacheEncoding::kV41Fp8 : kEncoding);
-  if constexpr (kEncoding != CacheEncoding::kPlain) {
-    columns = kRecord.dims, coded = kRecord.coded_dims;
-    format.rule.type = kRecord.codes, format.rule.dtype = kRecord.scale_dtype;
-    format.scale_stride = kRecord.scale_dtype == DType::kFloat32 ? 4 : 1;
-  }
+  constexpr bool kIsKnown = kEncoding != CacheEncoding::kPlain;
+  if constexpr (kIsKnown) state_encoding(format, kEncoding, AssumeFact());
+  const int columns = kIsKnown ? cache_record(kEncoding).dims : static_cast<int>(params.columns);
+  const int coded = kBytes == 4 ? 0 : static_cast<int>(format.coded);
   const int row = blockIdx.x * (kThreads / kRowThreads) + threadIdx.x / kRowThreads;
   const int own = threadIdx.x % kRowThreads * cuda::kVector;
-  if (row < params.rows && own == 0) cuda::prefetch_to_l2(PendingSlot::address(params.slots, row));
+  if (row < params.rows && blockIdx.x < kEarlyBlocks) prefetch_row(params.slots, format, columns, row);
   cuda::wait_for_previous_kernel();
   if (row >= params.rows) return;
 
@@ -85,8 +94,7 @@ __global__ void __launch_bounds__(kThreads) read_kernel(const __grid_constant__ 
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int group = kEncoding == CacheEncoding::kPlain ? work.group_size.divide(column(i))
-                                                           : column(i) / static_cast<int>(kRecord.group_size);
+      const int group = kIsKnown ? column(i) / static_cast<int>(format.group_size) : work.group_size.divide(column(i));
       scales[i] = format.read_scale(place, group);
     }
 #pragma unroll

@@ -80,7 +80,7 @@ class PoolThread {
   __device__ __forceinline__ PoolThread(const CompressorParams& params, const PoolShape& shape, PoolShared& shared)
       : params_(params), shape_(shape), shared_(shared) {
     first_row_ = (blockIdx.x >> shape.cluster_bits) * shape.rows_per_block();
-    column_ = ((rank() << shape.lane_bits) + lane()) * kColumns;
+    column_ = ((rank() << shape.lane_bits) + lane()) * kRun;
   }
 
   /// Every thread of the block calls this, before it has waited for the previous kernel.
@@ -101,6 +101,15 @@ class PoolThread {
 
  private:
   using Columns = Values<kColumns>;
+  /// A thread's neighbouring columns. Without a gate it takes them in each half of a row, so that a warp's stores have
+  /// no gaps.
+  static constexpr int kRun = kBatch == 1 ? kColumns / 2 : kColumns;
+
+  __device__ __forceinline__ int half_row() const { return static_cast<int>(params_.columns) / 2; }
+
+  __device__ __forceinline__ PendingPiece load_runs(Floats row, int column) const {
+    return PendingPiece(row.from(column), (half_row() - kRun) * static_cast<int>(float_bytes(row.dtype)));
+  }
 
   __device__ __forceinline__ int rank() const { return blockIdx.x & ((1 << shape_.cluster_bits) - 1); }
   __device__ __forceinline__ int lane() const { return threadIdx.x & ((1 << shape_.lane_bits) - 1); }
@@ -111,7 +120,8 @@ class PoolThread {
   __device__ __forceinline__ cuda::Barrier barrier() const { return {cuda::shared_address(&shared_.cluster_barrier)}; }
 
   __device__ __forceinline__ bool has_columns(int row) const {
-    return row < static_cast<int>(params_.result_rows) && column_ < static_cast<int>(params_.columns);
+    return row < static_cast<int>(params_.result_rows) &&
+           column_ * (kColumns / kRun) < static_cast<int>(params_.columns);
   }
 
   /// A decode step is a chain of dependent loads, whose first links need not come from DRAM. Without a gate, a row of
@@ -120,10 +130,10 @@ class PoolThread {
 #pragma unroll 1
     for (int place = first_place(); kBatch == 1 && place < shape_.rows_per_block(); place += shape_.rows_at_once()) {
       const int row = first_row_ + place;
-      if (has_columns(row)) cuda::prefetch_to_l2(params_.kv.from(row * params_.kv_stride + column_).data);
+      if (has_columns(row)) cuda::prefetch_to_l2(params_.kv.from(row * params_.kv_stride + 2 * column_).data);
     }
     if (first_row_ != 0) return;
-    if (has_columns(0)) cuda::prefetch_to_l2(params_.norm.weight.from(column_).data);
+    if (has_columns(0)) cuda::prefetch_to_l2(params_.norm.weight.from(column_ * (kColumns / kRun)).data);
     if (threadIdx.x >= params_.tokens.sequences) return;
     cuda::prefetch_to_l2(params_.tokens.starts + threadIdx.x + 1);
     cuda::prefetch_to_l2(params_.start_positions + threadIdx.x);
@@ -182,8 +192,8 @@ class PoolThread {
     const DType dtype = params_.norm.weight.dtype;
     Columns values, weight;
     if constexpr (kBatch == 1) {
-      const PendingPiece pending(params_.norm.weight.from(active ? column_ : 0));
-      if (active && is_group) values = Piece::load(Floats{members->values, members->dtype}.from(column_));
+      const PendingPiece pending = load_runs(params_.norm.weight, active ? column_ : 0);
+      if (active && is_group) values = load_runs({members->values, members->dtype}, column_).widen(members->dtype);
       weight = pending.widen(dtype);
     } else {
       PartialAverage average = pool(members, active && is_group ? params_.members() : 0);
@@ -203,7 +213,10 @@ class PoolThread {
           dtype);
   }
 
-  static __device__ __forceinline__ void store(const Piece& piece, uint8_t* to, DType dtype) { piece.store(to, dtype); }
+  __device__ __forceinline__ void store(const Piece& piece, uint8_t* to, DType dtype) const {
+    piece.template part<0, kRun>().store(to, dtype);
+    piece.template part<kRun, kRun>().store(to + half_row() * float_bytes(dtype), dtype);
+  }
 
   static __device__ __forceinline__ void store(const Quad& quad, uint8_t* to, DType dtype) {
     const auto pair = [&](int first) {
