@@ -1,6 +1,7 @@
 """load_model on DeepSeek V3.2, against transformers' own dense attention."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -111,15 +112,30 @@ def test_generate_with_beams_and_static_caches(folder, device):
     torch.testing.assert_close(beams.sequences_scores, scores.sum((1, 2)), rtol=2e-2, atol=0)
 
 
-def test_a_decode_step_traces(folder, device):
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_decode_step_compiles(folder, device, backend):
+    if backend == "inductor" and device == "cpu":
+        pytest.skip("the C++ compiler takes a minute")
     model, ids = narrows.load_model(folder, scheme="w8a8_dynamic", device=device), tokens(device)
     cache = transformers.StaticCache(model.config, 200)
     with torch.no_grad():
         model(ids[:, :-1], past_key_values=cache)
         want = model(ids[:, -1:], past_key_values=copy.deepcopy(cache)).logits
         torch.compiler.reset()
-        got = torch.compile(model, fullgraph=True, backend="aot_eager")(ids[:, -1:], past_key_values=cache).logits
-    assert torch.equal(got, want)
+        got = torch.compile(model, fullgraph=True, backend=backend)(ids[:, -1:], past_key_values=cache).logits
+    # Inductor rounds less often.
+    assert relative_error(got, want) <= (5e-2 if backend == "inductor" else 0)
+
+
+def test_quantizing_frees_the_float_projections(folder, device):
+    model, ids = narrows.load_model(folder, device=device), tokens(device, length=8)
+    model(ids)
+    weight = weakref.ref(model.model.layers[0].self_attn.q_b_proj.weight)
+    narrows.quantize_model(model, "w8a8_dynamic")
+    assert weight() is None
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert torch.equal(torch.compile(model, backend="eager")(ids).logits, model(ids).logits)
 
 
 def test_the_model_still_quantizes_saves_and_loads_a_state(folder, device, tmp_path):

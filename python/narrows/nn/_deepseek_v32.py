@@ -17,7 +17,7 @@ from narrows._ops.mla_preprocess import MlaWeights, mla_preprocess
 from narrows._ops.moe import moe_route
 from narrows._ops.quantize import quantize
 from narrows._ops.sparse_mla import sparse_mla
-from narrows.nn._key_places import KeyPlaces, find_key_places
+from narrows.nn._key_places import NO_WINDOW, KeyPlaces, find_key_places
 
 _IMPLEMENTATION = "narrows"
 _LATENT, _ROTARY, _INDEX_WIDTH = 512, 64, 128
@@ -50,6 +50,7 @@ def make_sparse(model: Any) -> None:
     for layer, weights in zip(layers, packed, strict=True):
         layer.__class__ = SparseAttention
         vars(layer)["_packed"] = weights
+    model.base_model.rotary_emb.__class__ = RotaryEmbedding
     model.config._attn_implementation = _IMPLEMENTATION
     # A chunked prefill would allocate a static cache ahead, for the keys and values of every head.
     model._get_static_cache_init_shape = _no_shape
@@ -73,6 +74,15 @@ class Router(original.DeepseekV32TopkRouter):
             top_groups=self.topk_group,
         )
         return logits, weights, ids.long()
+
+
+class RotaryEmbedding(original.DeepseekV32RotaryEmbedding):
+    def forward(self, x: Tensor, position_ids: Tensor) -> Any:
+        """For sparse attention, the cosines and sines as the operators take them: float32 `[B * S, 32]`."""
+        if self.config._attn_implementation != _IMPLEMENTATION:
+            return super().forward(x, position_ids)
+        tables = super().forward(x.new_empty(0, dtype=torch.float32), position_ids)
+        return tuple(table[..., : _ROTARY // 2].expand(*x.shape[:2], -1).flatten(0, 1) for table in tables)
 
 
 class _Packed:
@@ -126,6 +136,18 @@ class SparseAttention(original.DeepseekV32Attention):
 
     _packed: _Packed | None = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module):
+            self._packed = None  # It would keep a replaced projection alive, and a compiled model would go on using it.
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """What `to` and its kin call. One that moves nothing keeps the packed weights."""
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if self._packed is not None and not self._packed.is_of(self):
+            self._packed = None
+        return self
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_packed"}  # type: ignore[no-untyped-call]
 
@@ -148,10 +170,9 @@ class SparseAttention(original.DeepseekV32Attention):
 
     def _attend(self, hidden: Tensor, angles: tuple[Tensor, Tensor], places: KeyPlaces, cache: Cache | None) -> Tensor:
         rows, x = hidden.shape[:2], hidden.flatten(0, 1)
-        cos, sin = (table[..., : _ROTARY // 2].expand(*rows, -1).flatten(0, 1).float() for table in angles)
+        cos, sin = angles
         keys = x.new_empty(len(x), 1, _LATENT + _ROTARY)
-        slots = torch.arange(len(x), device=x.device)
-        q, _, q_down = mla_preprocess(x, self._weights(), cos, sin, slots, keys, return_q_down=True)
+        q, _, q_down = mla_preprocess(x, self._weights(), cos, sin, places.rows, keys, return_q_down=True)
         codes, scale = _index_codes(self.indexer.k_norm(self.indexer.wk(x)), cos, sin)
         if cache is not None:
             stored = (part.view(rows[0], 1, rows[1], -1) for part in (keys, scale.view(x.dtype)))
@@ -173,23 +194,32 @@ class SparseAttention(original.DeepseekV32Attention):
             index_scale,
             key_scale,
             topk=self.indexer.index_topk,
+            plan=places.indexer_plan,
             **lengths,
         ).indices.flatten(0, 1)
         indices = torch.empty_like(chosen).index_copy_(0, places.row_order, chosen).unflatten(0, rows)
 
-        # The indices are causal already, and the rows are in their own order again.
-        pages = keys.view(-1, 1, _LATENT + _ROTARY)
         latent = sparse_mla(
-            q.unflatten(0, rows), pages, softmax_scale=self.scaling, indices=indices, window=(-1, -1), **lengths
+            q.unflatten(0, rows),
+            keys.view(-1, 1, _LATENT + _ROTARY),
+            softmax_scale=self.scaling,
+            indices=indices,
+            window=NO_WINDOW,
+            plan=places.attention_plan,
+            **lengths,
         ).out
         value_up = self.kv_b_proj.weight.view(self.num_heads, -1, _LATENT)[:, self.qk_nope_head_dim :]
         return torch.einsum("bshl,hvl->bshv", latent, value_up).flatten(2)
 
     def _weights(self) -> MlaWeights:
-        """Packed anew after the layer has been moved, loaded or quantized."""
         if self._packed is None or not (torch.compiler.is_compiling() or self._packed.is_of(self)):
-            self._packed = _Packed(self)
+            self._packed = _pack(self)
         return self._packed.weights
+
+
+@torch.compiler.disable(reason="a moved, copied or quantized V3.2 model packs its weights in its first call")  # type: ignore[untyped-decorator]
+def _pack(layer: SparseAttention) -> _Packed:
+    return _Packed(layer)
 
 
 def _index_codes(x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
