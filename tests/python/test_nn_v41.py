@@ -12,6 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from support.tensors import assert_same
 from support.v41 import Reference, random_layers, run_steps
+from tiny_models import relative_error
 
 import narrows
 from narrows.nn import DeepseekV41Attention, DeepseekV41Cache, DeepseekV41Config
@@ -41,10 +42,6 @@ def random_inputs(*lengths):
     return [torch.randn(6, length, CONFIG.dim).bfloat16() for length in lengths]
 
 
-def relative_error(got, want, dim=None):
-    return (got.double() - want.double()).norm(dim=dim) / want.double().norm(dim=dim)
-
-
 def assert_as_reference(config, layers, x, y, selections):
     """A last bit can move a 4-bit code and so decide a near tie. Such a row's outputs are not compared."""
     reference, agrees = Reference(config), torch.ones(x.shape[1], dtype=torch.bool)
@@ -57,7 +54,7 @@ def assert_as_reference(config, layers, x, y, selections):
             agrees = (chosen == torch.tensor(rows)).all(1)
             assert agrees.float().mean() >= 0.95, number
         assert relative_error(y[number, agrees], want[agrees]) < 0.02, number
-        assert relative_error(y[number, agrees], want[agrees], 1).max() < 0.08, number
+        assert max(map(relative_error, y[number, agrees], want[agrees])) < 0.08, number
 
 
 def test_unequal_sequences_in_chunks_match_the_reference(device):
