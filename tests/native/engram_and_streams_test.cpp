@@ -1,6 +1,7 @@
 // The kernels of Engram and of the hyper-connections, against their scalar references on the host.
 #include "device/streams/front.h"
 #include "harness.h"
+#include "ops/engram/kernels.h"
 #include "ops/engram/reference.h"
 #include "ops/hyper_connections/reference.h"
 
@@ -87,6 +88,32 @@ TEST_P(Engram, LooksUpRowsInsideAndOutsideTheTable) {
   }
 }
 
+TEST_P(Engram, OrdersManyIdsForATableOnTheHost) {
+  if (!GetParam().device.is_cuda()) GTEST_SKIP();
+  constexpr int kCount = 8195;
+  const Tensor ids = upload(random_integers({kCount}, -2, 12));
+  const Tensor scales = upload(random_codes(DType::kUInt8, {10, 1}));
+  for (const DType dtype : {DType::kInt8, DType::kFloat8E4M3, DType::kBFloat16}) {
+    const Tensor table = upload(random_codes(dtype, {10, 32}));
+    const Tensor want = poisoned(DType::kBFloat16, {kCount, 32});
+    const Tensor got = poisoned(want.dtype, want.shape);
+    engram_lookup(context(), ids, {table, dtype == DType::kBFloat16 ? std::nullopt : std::optional(scales)}, want);
+    if constexpr (kBuiltWithCuda) {
+      engram_lookup_sm90(DeviceCall(context(), ids.device), {.ids = {ids.data, false},
+                                                             .count = kCount,
+                                                             .run = kCount,
+                                                             .run_stride = 0,
+                                                             .table = {table.data, dtype, 32, 1},
+                                                             .scales = {scales.data, scales.dtype, 1, 1},
+                                                             .rows = 10,
+                                                             .width = 32,
+                                                             .out = data<uint16_t>(got),
+                                                             .on_host = true});
+    }
+    EXPECT_TRUE(same_bits(got, download(want)));
+  }
+}
+
 TEST_P(Engram, Gates) {
   for (const StreamShape& shape : kShapes) {
     const auto [tokens, streams, width, dtype] = shape;
@@ -158,6 +185,12 @@ TEST_P(HyperConnections, Pre) {
       check_pre(shape, true, placement);
     }
   }
+}
+
+TEST_P(HyperConnections, PreInOnePass) {
+  if (!GetParam().device.is_cuda()) GTEST_SKIP();
+  check_pre({261, 4, 2056, DType::kBFloat16}, false, {});
+  check_pre({256, 4, 2056, DType::kFloat16}, true, {});
 }
 
 TEST_P(HyperConnections, Post) {
