@@ -98,12 +98,11 @@ def _layers(module: nn.Module, group: Group) -> list[Any]:
 
 
 def _find_group(module: nn.Module) -> Group | None:
-    forward = original_class(module).forward
-    if "forward" in vars(module) or not forward.__module__.startswith("transformers.models."):
-        return None
     for names in _GROUPS:
         if all(isinstance(module._modules.get(name), Projection) for name in names):
-            return _read_group(forward, names)
+            forward = original_class(module).forward
+            is_stock = "forward" not in vars(module) and forward.__module__.startswith("transformers.models.")
+            return _read_group(forward, names) if is_stock else None
     return None
 
 
@@ -129,6 +128,5 @@ def _read_group(forward: Callable[..., Any], names: tuple[str, ...]) -> Group | 
     if any(write.lineno < call.lineno for write in writes for call in calls):
         return None
     mlp = _GATED_MLP.format(argument)
-    return Group(
-        argument, names, ast.unparse(function.body) in (f"return {mlp}", f"down_proj = {mlp}\nreturn down_proj")
-    )
+    is_gated_mlp = ast.unparse(function.body) in (f"return {mlp}", f"down_proj = {mlp}\nreturn down_proj")
+    return Group(argument, names, is_gated_mlp)
