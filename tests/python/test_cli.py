@@ -226,8 +226,8 @@ def test_info_names_the_version_devices_and_kernels(run, device):
 def test_bench_passes_its_arguments_on(run, monkeypatch, tmp_path):
     calls = []
     monkeypatch.setattr("narrows.bench.run", lambda *arguments: calls.append(arguments))
-    assert run("bench", "linear", "--json", tmp_path / "out.json", "--device", "cpu")[0] == 0
-    assert calls == [("linear", tmp_path / "out.json", torch.device("cpu"))]
+    assert run("bench", "model", "--json", tmp_path / "out.json", "--model", "llama-3-8b", "--device", "cpu")[0] == 0
+    assert calls == [("model", tmp_path / "out.json", torch.device("cpu"), "llama-3-8b")]
 
 
 def test_bench_refuses_an_unknown_operator(run):
