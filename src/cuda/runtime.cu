@@ -8,6 +8,7 @@
 
 #include "core/check.h"
 #include "cuda/clusters.cuh"
+#include "cuda/driver.cuh"
 #include "cuda/launch.cuh"
 
 namespace narrows::cuda {
@@ -62,6 +63,31 @@ int shared_percent(const LaunchShape& shape) {
   return 100 * shape.blocks_per_sm * (shape.shared_bytes + kBlockOverhead) / kSmBytes + 1;
 }
 
+/// Whether this process uses the GPU already. Selecting one that it does not would make a context of hundreds of MB.
+bool is_in_use(int index) {
+  static const auto get_state = find_in_driver<decltype(cuDevicePrimaryCtxGetState)>("cuDevicePrimaryCtxGetState");
+  unsigned flags = 0;
+  int active = 0;
+  return get_state(index, &flags, &active) == CUDA_SUCCESS && active != 0;
+}
+
+bool thread_has_context() {
+  static const auto get_current = find_in_driver<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  CUcontext current = nullptr;
+  return get_current(&current) == CUDA_SUCCESS && current != nullptr;
+}
+
+/// Any thread may drop the last reference to a weight, and cudaFree would make a context on its current device.
+void free_on(int device, void* memory) noexcept {
+  try {
+    const int previous = exchange_device(device);
+    cudaFree(memory);
+    if (previous != device) restore_device(previous);
+  } catch (const std::runtime_error&) {
+    // The runtime is unloading or the context is lost, and the memory goes with it.
+  }
+}
+
 cudaStream_t as_stream(void* stream) { return static_cast<cudaStream_t>(stream); }
 
 }  // namespace
@@ -85,9 +111,11 @@ const DeviceFacts& device_facts(int index) {
 
 int exchange_device(int index) {
   const int previous = current_device();
-  // Also when it is current already: this binds its context to a thread that has made no CUDA call yet.
+  // A thread that has made no CUDA call yet reports a device, but has no context.
+  if (previous == index && thread_has_context()) return index;
   check(cudaSetDevice(index), "selecting the device");
-  return previous;
+  // A thread that never chose a device reports the first, and then stays on ours.
+  return previous == index || is_in_use(previous) ? previous : index;
 }
 
 void restore_device(int index) noexcept { cudaSetDevice(index); }
@@ -95,7 +123,7 @@ void restore_device(int index) noexcept { cudaSetDevice(index); }
 std::shared_ptr<void> allocate(int64_t bytes) {
   void* data = nullptr;
   check(cudaMalloc(&data, bytes), "allocating memory");
-  return {data, [](void* memory) { cudaFree(memory); }};
+  return {data, [device = current_device()](void* memory) { free_on(device, memory); }};
 }
 
 std::shared_ptr<void> allocate_on_stream(int64_t bytes, void* stream) {

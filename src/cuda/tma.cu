@@ -3,25 +3,13 @@
 #include <stdexcept>
 
 #include "core/check.h"
-#include "cuda/launch.cuh"
+#include "cuda/driver.cuh"
 
 namespace narrows::cuda {
-namespace {
-
-/// Found through the runtime, so that the library does not link to the driver.
-decltype(&cuTensorMapEncodeTiled) find_encoder() {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-        "looking up cuTensorMapEncodeTiled");
-  if (function == nullptr) throw std::runtime_error("the CUDA driver lacks cuTensorMapEncodeTiled");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
-}  // namespace
 
 CUtensorMap make_tensor_map(const MatrixInMemory& matrix, int box_rows, int box_bytes,
                             std::initializer_list<OuterAxis> outer) {
-  static const auto encode = find_encoder();
+  static const auto encode = find_in_driver<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   constexpr int kMostAxes = 5;
   cuuint64_t sizes[kMostAxes] = {static_cast<cuuint64_t>(matrix.columns), static_cast<cuuint64_t>(matrix.rows)};
   cuuint64_t strides[kMostAxes - 1] = {static_cast<cuuint64_t>(matrix.stride_bytes)};
