@@ -57,6 +57,9 @@ Tensor view_as(std::string_view name, const ffi::TensorView& tensor, DType dtype
   if (tensor.data_ptr() == nullptr && tensor.numel() > 0) {
     throw std::invalid_argument(std::string(name) + " must hold data, got a tensor with no memory behind it");
   }
+  if (reinterpret_cast<uintptr_t>(tensor.data_ptr()) % size_of(dtype) != 0) {
+    throw std::invalid_argument(std::string(name) + " must start at a multiple of its element size: clone it");
+  }
   return {tensor.data_ptr(),
           dtype,
           to_device(name, tensor.device()),

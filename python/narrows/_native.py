@@ -86,16 +86,28 @@ def integer(name: str, argument: Any) -> int:
 
 
 def integers(name: str, argument: Any) -> tuple[int, ...]:
-    if not isinstance(argument, Iterable):
+    if not isinstance(argument, Iterable) or getattr(argument, "ndim", 1) == 0:
         raise ValueError(f"{name} must be a sequence of integers, got {argument!r}")
     return tuple(integer(f"each of {name}", element) for element in argument)
 
 
 def real(name: str, argument: Any) -> float:
     """A plain float, from any real number."""
-    if not isinstance(argument, Real):
+    if not isinstance(argument, (float, Real)):  # The abstract class alone is slow to ask.
         raise ValueError(f"{name} must be a number, got {argument!r}")
-    return float(argument)
+    try:
+        return float(argument)
+    except OverflowError:
+        raise ValueError(f"{name} must fit in a float") from None
+
+
+def flag(name: str, argument: Any) -> bool:
+    """A plain bool, from anything that equals one. A string such as "false" would otherwise count as true."""
+    if argument is True or argument is False:
+        return argument
+    if getattr(argument, "ndim", 0) or argument not in (0, 1):
+        raise ValueError(f"{name} must be True or False, got {argument!r}")
+    return bool(argument)
 
 
 def optional_name(name: str, argument: Any) -> str | None:
@@ -111,6 +123,6 @@ def float_type(argument: str, dtype: torch.dtype | str) -> torch.dtype:
     """A torch dtype, given as itself or by its name."""
     if isinstance(dtype, torch.dtype):
         return dtype
-    if dtype not in _FLOAT_TYPES:
+    if not isinstance(dtype, str) or dtype not in _FLOAT_TYPES:
         raise ValueError(f"{argument} must be float32, bfloat16 or float16, got {dtype!r}")
     return _FLOAT_TYPES[dtype]

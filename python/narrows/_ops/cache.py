@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from narrows._native import check_traceable_targets, library, optional_name, real, traceable
+from narrows._native import check_traceable_targets, flag, library, optional_name, real, traceable
 
 
 def _empty_rotated(x: Tensor, *_: object) -> Tensor:
@@ -27,7 +27,7 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = True, inver
         interleaved: Pair i is the channels (2i, 2i + 1) of those R, or else (i, R/2 + i). It stays in its place.
         inverse: Turns the other way.
     """
-    return _rope(x, cos, sin, bool(interleaved), bool(inverse))
+    return _rope(x, cos, sin, flag("interleaved", interleaved), flag("inverse", inverse))
 
 
 def _as_bytes(cache: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ def write_cache(
         eps,
         cos,
         sin,
-        bool(interleaved),
+        flag("interleaved", interleaved),
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrows._native import integer, library, real, traceable
+from narrows._native import flag, integer, library, real, traceable
 
 
 class CompressedKV(NamedTuple):
@@ -22,7 +22,8 @@ def _empty_results(
     # The library refuses other arguments, whose results must not be allocated first.
     columns = norm_weight.numel()
     tokens = kv.shape[0] if kv.ndim == 2 and kv.shape[1] >= columns else 0
-    rows = torch.sym_min(tokens, tokens // max(ratio, 1) + start_positions.numel())
+    groups = tokens // max(ratio, 1) + start_positions.numel()
+    rows = min(tokens, groups) if isinstance(groups, int) else torch.sym_min(tokens, groups)  # That one is slow.
     positions = kv.new_empty(rows, dtype=torch.int32)
     return kv.new_empty((rows, columns), dtype=norm_weight.dtype), positions, torch.empty_like(positions)
 
@@ -75,6 +76,6 @@ def compress_kv(
     return CompressedKV(
         *_compress_kv(
             *(kv, norm_weight, start_positions, integer("ratio", ratio), cu_seqlens_q, gate, state, block_table),
-            *(position_bias, bool(overlap), real("eps", eps)),
+            *(position_bias, flag("overlap", overlap), real("eps", eps)),
         )
     )

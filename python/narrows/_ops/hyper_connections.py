@@ -53,7 +53,7 @@ def hc_pre(
         scale: float32 `[3]`, one for each of those.
         bias: float32 `[M·(M+2)]`.
         pre_mix: float32 `[T, M]`, to collapse with in place of this call's `pre`. V4.1 passes the previous sublayer's.
-        sinkhorn_iters: How often the columns of `comb` are normalized, with its rows in between.
+        sinkhorn_iters: How often the columns of `comb` are normalized, with its rows in between. 1 to 10000.
         norm_eps: Added to the mean square of a token's streams.
         eps: Added to `pre`, to the softmax that `comb` starts from, and to each sum that it is divided by.
     """

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrows._native import integer, library, traceable
+from narrows._native import flag, integer, library, traceable
+from narrows._ops.plan import Plan, plan_arguments
 
 _FP4_HEAD_BYTES = 64
 _MOST_RESULTS = 8192
@@ -22,12 +23,8 @@ class IndexerResult(NamedTuple):
     candidates: Tensor | None
 
 
-class IndexerPlan:
+class IndexerPlan(Plan):
     """The opaque result of `indexer_plan`."""
-
-    def __init__(self, _storage: Tensor, _made_for: tuple[int, ...]) -> None:
-        self._storage = _storage
-        self._made_for = _made_for
 
 
 def _as_bytes(name: str, codes: Tensor) -> Tensor:
@@ -40,21 +37,23 @@ def _as_bytes(name: str, codes: Tensor) -> Tensor:
 
 def _empty_results(return_scores: bool, q: Tensor, _k: Tensor, topk: int, num_candidates: int, *_: Any) -> list[Tensor]:
     """The indices, and then the scores and the candidates if they are wanted."""
-
-    def empty(width: int, dtype: torch.dtype) -> Tensor:
-        # The library refuses a width that is out of range, which must not be allocated first.
-        return q.new_empty((*q.shape[:-2], width if 0 <= width <= _MOST_RESULTS else 0), dtype=dtype)
-
-    results = [empty(topk, torch.int32)]
+    rows = tuple(q.shape)[:-2]
+    # The library refuses a width that is out of range, which must not be allocated first.
+    best = (*rows, topk if 0 <= topk <= _MOST_RESULTS else 0)
+    results = [q.new_empty(best, dtype=torch.int32)]
     if return_scores:
-        results.append(empty(topk, torch.float32))
+        results.append(q.new_empty(best, dtype=torch.float32))
     if num_candidates:
-        results.append(empty(num_candidates, torch.int32))
+        runs = num_candidates if 0 <= num_candidates <= _MOST_RESULTS else 0
+        results.append(q.new_empty((*rows, runs), dtype=torch.int32))
     return results
 
 
-def _named(results: list[Tensor], return_scores: bool, num_candidates: int) -> IndexerResult:
-    return IndexerResult(results[0], results[1] if return_scores else None, results[-1] if num_candidates else None)
+def _with_gaps(
+    results: list[Tensor], return_scores: bool, num_candidates: int
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """With None for those that are not wanted."""
+    return results[0], results[1] if return_scores else None, results[-1] if num_candidates else None
 
 
 @traceable(
@@ -67,7 +66,7 @@ def _indexer_topk(
     return_scores: bool, q: Tensor, k: Tensor, topk: int, num_candidates: int, *rest: Any
 ) -> list[Tensor]:
     results = _empty_results(return_scores, q, k, topk, num_candidates)
-    out = _named(results, return_scores, num_candidates)
+    out = _with_gaps(results, return_scores, num_candidates)
     library.indexer_topk(_as_bytes("q", q), _as_bytes("k", k), topk, num_candidates, *rest, *out)
     return results
 
@@ -121,15 +120,13 @@ def indexer_topk(
         plan: From `indexer_plan` with the same lengths. It does not change the result.
     """
     topk, num_candidates = integer("topk", topk), integer("num_candidates", num_candidates)
-    if plan is not None and not isinstance(plan, IndexerPlan):
-        raise ValueError(f"indexer_topk: plan must be an IndexerPlan, got {type(plan).__name__}")
     results = _indexer_topk(
-        *(bool(return_scores), q, k, topk, num_candidates, weights, q_scale, k_scale),
-        *(seq_lens, cu_seqlens_q, q_lens, bool(causal), integer("compress_ratio", compress_ratio)),
+        *(flag("return_scores", return_scores), q, k, topk, num_candidates, weights, q_scale, k_scale),
+        *(seq_lens, cu_seqlens_q, q_lens, flag("causal", causal), integer("compress_ratio", compress_ratio)),
         *(block_table, cu_seqlens_k, candidates, integer("candidate_size", candidate_size), index_offset),
-        *((None, None) if plan is None else (plan._storage, plan._made_for)),
+        *plan_arguments("indexer_topk", plan, IndexerPlan),
     )
-    return _named(results, return_scores, num_candidates)
+    return IndexerResult(*_with_gaps(results, return_scores, num_candidates))
 
 
 def _empty_plan(q: Tensor, *_: Any) -> Tensor:
@@ -157,7 +154,7 @@ def indexer_plan(
     The arguments are those of `indexer_topk`. Of `q`, only the row axes, the head count and the device are read.
     """
     compress_ratio = integer("compress_ratio", compress_ratio)
-    storage = _indexer_plan(q, seq_lens, cu_seqlens_q, q_lens, bool(causal), compress_ratio)
+    storage = _indexer_plan(q, seq_lens, cu_seqlens_q, q_lens, flag("causal", causal), compress_ratio)
     return IndexerPlan(storage, (seq_lens.numel(), 1 if causal else 0, compress_ratio, *q.shape[:-1]))
 
 

@@ -13,6 +13,7 @@ from narrows._native import (
     check_optional_tensors,
     check_tensors,
     check_traceable_targets,
+    flag,
     integer,
     library,
     real,
@@ -84,7 +85,8 @@ class MlaWeights:
         storage, descriptor = library.pack_mla_weights(
             *_projection_arguments("qkv_down", down),
             *_projection_arguments("q_up", q_up),
-            *(q_norm, kv_norm, kv_up, heads, *optional.values(), real("eps", eps), bool(rope_interleaved)),
+            *(q_norm, kv_norm, kv_up, heads, *optional.values()),
+            *(real("eps", eps), flag("rope_interleaved", rope_interleaved)),
         )
         self._sizes = (heads, len(q_norm), len(kv_norm), down.shape[0] - len(q_norm) - len(kv_norm))
         # As in QuantizedWeight, torch.compile gets plain tuples, and eager calls what the library reads directly.
@@ -195,6 +197,6 @@ def mla_preprocess(
         name, value = ("kv_cache", kv_cache) if isinstance(hidden, Tensor) else ("hidden", hidden)
         raise ValueError(f"mla_preprocess: {name} must be a tensor, got {type(value).__name__}")
     packed = weights._traced if torch.compiler.is_compiling() else weights._native
-    results = _empty_results(weights, hidden, kv_cache, rope_cache is not None, return_q_down)
+    results = _empty_results(weights, hidden, kv_cache, rope_cache is not None, flag("return_q_down", return_q_down))
     _mla_preprocess(hidden, kv_cache, rope_cache, cos, sin, slot_mapping, str(cache_layout), *packed, *results)
     return results

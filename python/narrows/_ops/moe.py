@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrows._native import integer, library, real, traceable
+from narrows._native import flag, integer, library, real, traceable
 from narrows._ops.weight import QuantizedWeight, weight_arguments
 
 _MAX_TOP_K = 32
@@ -73,7 +73,7 @@ def moe_route(
         group_score: What a group is worth: "top2_sum" for its two best experts together, or "max" for its best.
     """
     tensors = (bias, image_bias, image_mask, token_ids, hash_table)
-    weighing = (str(scoring), bool(normalize), real("scale", scale))
+    weighing = (str(scoring), flag("normalize", normalize), real("scale", scale))
     groups = (integer("num_groups", num_groups), integer("top_groups", top_groups), str(group_score))
     return Routing(*_moe_route(logits, integer("top_k", top_k), *tensors, *weighing, *groups))
 

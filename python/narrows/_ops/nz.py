@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from narrows._native import check_tensors, library, traceable
+from narrows._native import check_tensors, integers, library, traceable
 
 _TILE_ROWS = 16
 _TILE_BYTES = 32
@@ -46,7 +47,10 @@ def to_nz(x: Tensor) -> Tensor:
 
 def from_nz(x: Tensor, *, shape: Sequence[int]) -> Tensor:
     """The inverse of `to_nz`. `shape` is the `(R, C)` of the matrices."""
-    check_tensors(x=x)
+    if not isinstance(x, Tensor):
+        check_tensors(x=x)
+    if not torch.compiler.is_compiling():  # Symbolic sizes must stay so.
+        shape = integers("shape", shape)
     if len(shape) != 2 or shape[0] < 0 or shape[1] < 0 or shape[0] * shape[1] > x.numel() > 0:
         raise ValueError(f"from_nz: shape must be the (R, C) of the matrices in x, {tuple(x.shape)}, got {shape}")
     return _from_nz(x, shape[0], shape[1])

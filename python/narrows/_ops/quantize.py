@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from narrows._native import float_type, library, traceable
+from narrows._native import flag, float_type, library, traceable
 
 Granularity = str | int | tuple[int, int] | None
 
@@ -123,7 +123,7 @@ def quantize(
 
     A unit that holds a NaN or an infinity gets a NaN derived scale and zero codes.
     """
-    unit = _unit(granularity)
+    unit, round_scale_up = _unit(granularity), flag("round_scale_up", round_scale_up)
     if scale is not None:
         if scale_dtype is not None or round_scale_up:
             raise ValueError("quantize: scale_dtype and round_scale_up must keep their defaults when scale is given")

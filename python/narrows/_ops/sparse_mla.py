@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrows._native import integer, library, optional_name, real, traceable
+from narrows._native import flag, integer, library, optional_name, real, traceable
+from narrows._ops.plan import Plan, plan_arguments
 
 _VALUE_DIMS = 512
 # Tracing cannot call the library with a symbolic number of rows.
@@ -25,12 +26,8 @@ class SparseMlaResult(NamedTuple):
     lse: Tensor
 
 
-class SparseMlaPlan:
+class SparseMlaPlan(Plan):
     """The opaque result of `sparse_mla_plan`."""
-
-    def __init__(self, _storage: Tensor, _made_for: tuple[int, ...]) -> None:
-        self._storage = _storage
-        self._made_for = _made_for
 
 
 def _window(window: Sequence[int]) -> tuple[int, int]:
@@ -41,7 +38,8 @@ def _window(window: Sequence[int]) -> tuple[int, int]:
 
 def _empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     # The library refuses queries of another size, whose results must not be allocated first.
-    heads = q.shape[:-1] if q.ndim > 0 and q.shape[-1] >= _VALUE_DIMS else (0,)
+    shape = tuple(q.shape)
+    heads = shape[:-1] if shape and shape[-1] >= _VALUE_DIMS else (0,)
     return q.new_empty((*heads, _VALUE_DIMS)), q.new_empty(heads, dtype=torch.float32)
 
 
@@ -113,15 +111,14 @@ def sparse_mla(
         batch_invariant: Gives a row the same bits alone and in any batch.
         plan: From `sparse_mla_plan` with the same lengths and options. It does not change the result.
     """
-    if plan is not None and not isinstance(plan, SparseMlaPlan):
-        raise ValueError(f"sparse_mla: plan must be a SparseMlaPlan, got {type(plan).__name__}")
     out, lse = _sparse_mla(
         *(q, kv, real("softmax_scale", softmax_scale), sinks, seq_lens, cu_seqlens_q, q_lens, compressed_seq_lens),
-        *(*_window(window), integer("compress_ratio", compress_ratio), bool(compressed_causal), bool(batch_invariant)),
+        *(*_window(window), integer("compress_ratio", compress_ratio)),
+        *(flag("compressed_causal", compressed_causal), flag("batch_invariant", batch_invariant)),
         *(indices, block_table, cu_seqlens_kv, optional_name("kv_format", kv_format)),
         *(compressed_kv, compressed_indices, compressed_block_table, cu_seqlens_compressed),
         optional_name("compressed_format", compressed_format),
-        *((None, None) if plan is None else (plan._storage, plan._made_for)),
+        *plan_arguments("sparse_mla", plan, SparseMlaPlan),
     )
     return SparseMlaResult(out, lse)
 
@@ -171,9 +168,9 @@ def sparse_mla_plan(
     """
     options = (
         *(*_window(window), _optional_integer("compress_ratio", compress_ratio)),
-        *(bool(compressed_causal), bool(batch_invariant)),
+        *(flag("compressed_causal", compressed_causal), flag("batch_invariant", batch_invariant)),
         *(_optional_integer("topk", topk), _optional_integer("compressed_topk", compressed_topk)),
     )
     storage = _sparse_mla_plan(q, seq_lens, cu_seqlens_q, q_lens, compressed_seq_lens, *options)
-    fields = (*(-1 if option is None else int(option) for option in options), -1 if seq_lens is None else len(seq_lens))
-    return SparseMlaPlan(storage, (*fields, *q.shape))
+    fields = [-1 if option is None else int(option) for option in options]
+    return SparseMlaPlan(storage, (*fields, -1 if seq_lens is None else seq_lens.numel(), *q.shape))

@@ -22,8 +22,8 @@ SCALE_BLOCK = 128
 class QuantizedWeight:
     """An immutable weight `[N, K]`, or `[E, N, K]` for experts. `quantize_weight` and `pack_weight` make one."""
 
-    def __init__(self, packed: Sequence[Any]) -> None:
-        storage, descriptor, scheme, shape = packed
+    def __init__(self, _packed: Sequence[Any]) -> None:
+        storage, descriptor, scheme, shape = _packed
         self._storage: Tensor = torch.from_dlpack(storage)
         # torch.compile can follow only the plain tuple, and the library reads the other without converting it.
         self._descriptor = tuple(descriptor)
@@ -78,6 +78,8 @@ class QuantizedWeight:
 
         Per-tensor scales that differ become per-channel scales.
         """
+        if not isinstance(parts, Iterable):
+            raise ValueError(f"cat: parts must be a sequence of QuantizedWeight, got {type(parts).__name__}")
         return join(list(parts), stack=False)
 
     def shard(self, mode: str, rank: int, world_size: int, *, splits: Sequence[int] | None = None) -> QuantizedWeight:

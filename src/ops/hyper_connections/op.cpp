@@ -11,7 +11,8 @@ void hc_pre(const Context& context, const HcPreArguments& arguments, const Hyper
   check.input("scale", arguments.scale, DType::kFloat32, {3});
   check.input("bias", arguments.bias, DType::kFloat32, {count_mixes(streams)});
   if (arguments.pre_mix) check.input("pre_mix", *arguments.pre_mix, DType::kFloat32, {tokens, streams});
-  check.that(arguments.sinkhorn_iters >= 1, "sinkhorn_iters must be at least 1, got ", arguments.sinkhorn_iters);
+  constexpr int64_t kMostIterations = 10000;  // A wild count would hold the device for hours.
+  check.range("sinkhorn_iters", arguments.sinkhorn_iters, 1, kMostIterations);
   const float norm_eps = check.epsilon("norm_eps", arguments.norm_eps);
   const float eps = check.epsilon("eps", arguments.eps);
   check.output("hidden", out.hidden, dtype, {tokens, width});

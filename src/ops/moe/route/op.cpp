@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "device/inputs.h"
 #include "ops/moe/route/kernels.h"
@@ -44,6 +45,7 @@ void check_arguments(const MoeRouteArguments& arguments) {
   check.floating("logits", logits);
   check.that(logits.rank() == 2 && logits.shape[1] >= 1 && logits.shape[1] <= kMaxRoutedExperts,
              "logits must be [T, E] with E from 1 to ", kMaxRoutedExperts, ", got ", logits.shape);
+  check.that(std::isfinite(arguments.scale), "scale must be finite, got ", arguments.scale);
   check_options(check, arguments, logits.shape[1]);
   check_inputs(check, arguments, logits.shape[0], logits.shape[1]);
   check.output("topk_weights", arguments.topk_weights, DType::kFloat32, {logits.shape[0], arguments.top_k});
