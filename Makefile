@@ -16,7 +16,7 @@ CXX_FILES = $(shell find benchmarks bindings examples include src tests -regex '
 # has its own folder, so going from one to the other recompiles nothing.
 install = NARROWS_CUDA=$(or $(NARROWS_CUDA),$(2)) $(PIP) --quiet --no-build-isolation --editable . -C build-dir=build/$(1)
 
-.PHONY: demo test test-vllm vllm-tests build lint format sanitize example googletest clean
+.PHONY: demo test test-vllm vllm-tests build lint format sanitize sanitize-cuda example googletest clean
 # The targets share the virtual environment, and ninja uses every core by itself.
 .NOTPARALLEL:
 
@@ -61,6 +61,9 @@ sanitize: $(VENV)/build.installed googletest
 	    "-DGTest_ROOT=$(GOOGLETEST)" -DCMAKE_CXX_FLAGS_RELEASE=-O1
 	"$(BIN)/cmake" --build build/sanitize
 	"$(BIN)/ctest" --test-dir build/sanitize --output-on-failure --no-tests=error
+
+sanitize-cuda: build
+	"$(BIN)/python" scripts/sanitize_cuda.py build/test/tests/native/narrows_tests build/test/src/libnarrows.a
 
 example: build
 	rm -rf build/prefix

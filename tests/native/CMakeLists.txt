@@ -5,6 +5,11 @@ add_executable(narrows_tests ${sources})
 target_link_libraries(narrows_tests PRIVATE narrows narrows_private GTest::gtest_main)
 # The tests spend their time in the library, so optimizing them further would only slow the build.
 target_compile_options(narrows_tests PRIVATE -O1)
+if(NARROWS_WITH_CUDA)
+  target_sources(narrows_tests PRIVATE gpu/launch_log.cpp gpu/memory.cpp)
+  target_link_libraries(narrows_tests PRIVATE CUDA::cudart_static)
+  target_link_options(narrows_tests PRIVATE LINKER:--wrap=cudaLaunchKernelExC)
+endif()
 add_test(NAME narrows_tests COMMAND narrows_tests --gtest_brief=1)
 
 if(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF")

@@ -121,6 +121,30 @@ TEST_P(Cache, IndexKeysAreThoseOfQuantize) {
   }
 }
 
+TEST_P(Cache, RotatingInHalvesWhileWritingEqualsRopeFirst) {
+  const auto check = [](int64_t dims, DType dtype, int64_t width, const std::optional<std::string>& name) {
+    const Tensor x = upload(random_floats(name ? DType::kBFloat16 : dtype, {kTokens, dims}));
+    const RopeAngles tables = angles(32, false);
+    const auto written = [&](const Tensor& rows, const std::optional<RopeAngles>& rotation) {
+      PagedCache cache = {poisoned(dtype, {2, 3, width}), {}, name};
+      if (name == "int8") cache.scale_cache = poisoned(DType::kFloat32, {2, 3});
+      write_cache(context(), {rows, slots(), {}, 0, rotation}, cache);
+      Tensor values = poisoned(x.dtype, x.shape);
+      read_cache(context(), cache, slots(), values);
+      return values;
+    };
+    const Tensor rotated = poisoned(x.dtype, x.shape);
+    rope(context(), x, tables, rotated);
+    EXPECT_TRUE(same_bits(written(x, tables), written(rotated, {}))) << name.value_or("floats");
+  };
+  for (const CacheFormat& format : kCacheFormats) {
+    check(format.record().dims, DType::kUInt8, format.record().token_bytes, std::string(format.name));
+  }
+  check(128, DType::kInt8, 128, "int8");
+  for (const int64_t dims : {512, 576}) check(dims, DType::kBFloat16, dims, {});
+  check(64, DType::kFloat32, 64, {});
+}
+
 TEST_P(Cache, TheNormIsCloseToTheReference) {
   for (const int64_t width : {16, 144, 1168, 8192}) {
     const Tensor x = upload(random_floats(DType::kFloat32, {kTokens, width}));

@@ -1,5 +1,7 @@
 // The kernels of Engram and of the hyper-connections, against their scalar references on the host.
+#include <cstring>
 #include "device/streams/front.h"
+#include "gpu/memory.h"
 #include "harness.h"
 #include "ops/engram/kernels.h"
 #include "ops/engram/reference.h"
@@ -63,27 +65,43 @@ TEST_P(Engram, HashesWhateverTheTensorsHold) {
   }
 }
 
+/// A copy of a contiguous tensor on the host, which a GPU reads in place.
+Tensor pinned(const Tensor& host) {
+  Tensor copy = host;
+  if constexpr (kBuiltWithCuda) {
+    const int64_t bytes = host.numel() * size_of(host.dtype);
+    copy.owner = allocate_pinned(bytes);
+    copy.data = std::memcpy(copy.owner.get(), host.data, bytes);
+  }
+  return copy;
+}
+
 TEST_P(Engram, LooksUpRowsInsideAndOutsideTheTable) {
+  const bool on_gpu = GetParam().device.is_cuda();
   for (const DType dtype : {DType::kInt8, DType::kFloat8E4M3, DType::kBFloat16}) {
-    const Tensor ids = random_integers({201}, -2, 12);
     const Tensor table = random_codes(dtype, {10, 96});
     const Tensor scales = random_codes(dtype == DType::kInt8 ? DType::kFloat32 : DType::kUInt8, {10, 3});
-    const Tensor want = host_tensor(DType::kBFloat16, {201, 96});
-    run(want.numel(), ReferenceLookup{{{ids.data, false},
-                                       201,
-                                       201,
-                                       0,
-                                       {table.data, dtype, 96, 1},
-                                       {scales.data, scales.dtype, 3, 1},
-                                       10,
-                                       96,
-                                       data<uint16_t>(want)}});
-    for (const Placement placement : kPlacements) {
-      EngramTable parts{upload(table, placement), std::nullopt};
-      if (dtype != DType::kBFloat16) parts.scales = upload(scales, placement);
-      const Tensor got = poisoned(want.dtype, want.shape);
-      engram_lookup(context(), upload(ids), parts, got);
-      EXPECT_TRUE(same_bits(got, want));
+    // So many ids that a GPU's threads take several each.
+    for (const int64_t count : {201, on_gpu ? 12001 : 1}) {
+      const Tensor ids = random_integers({count}, -2, 12);
+      const Tensor want = host_tensor(DType::kBFloat16, {count, 96});
+      run(want.numel(), ReferenceLookup{{{ids.data, false},
+                                         count,
+                                         count,
+                                         0,
+                                         {table.data, dtype, 96, 1},
+                                         {scales.data, scales.dtype, 3, 1},
+                                         10,
+                                         96,
+                                         data<uint16_t>(want)}});
+      const auto check = [&](EngramTable parts) {
+        if (dtype == DType::kBFloat16) parts.scales.reset();
+        const Tensor got = poisoned(want.dtype, want.shape);
+        engram_lookup(context(), upload(ids), parts, got);
+        EXPECT_TRUE(same_bits(got, want));
+      };
+      for (const Placement placement : kPlacements) check({upload(table, placement), upload(scales, placement)});
+      if (on_gpu) check({pinned(table), pinned(scales)});
     }
   }
 }

@@ -9,6 +9,7 @@
 #include "core/views.h"
 #include "device/call.h"
 #include "formats/codes.h"
+#include "gpu/memory.h"
 
 namespace narrows::test {
 namespace {
@@ -23,8 +24,8 @@ void write_bytes(const DeviceCall& call, const Tensor& tensor, const void* bytes
   if (!call.on_gpu()) {
     std::memcpy(tensor.data, bytes, size_in_bytes(tensor));
   } else if constexpr (kBuiltWithCuda) {
+    // A copy from pageable memory has read its source when it returns.
     cuda::copy_bytes(tensor.data, bytes, size_in_bytes(tensor), call.stream());
-    call.synchronize();
   }
 }
 
@@ -40,6 +41,7 @@ std::vector<Target> gpu_targets() {
   try {
     const Context context;
     const DeviceCall call(context, {DeviceType::kCuda, 0});
+    if constexpr (kBuiltWithCuda) keep_freed_gpu_memory();
     return {{call.device(), cpu::available_isas().back()}};
   } catch (const std::runtime_error&) {
     return {};
@@ -68,7 +70,7 @@ const Context& TargetTest::context() {
 Tensor TargetTest::poisoned(DType dtype, const Shape& shape, Placement placement) {
   const DeviceCall call(context(), GetParam().device);
   const int64_t gaps = shape.rank() == 2 && shape[0] > 0 ? (shape[0] - 1) * placement.row_gap : 0;
-  const Tensor memory = call.allocate(dtype, {placement.offset + shape.product() + gaps});
+  const Tensor memory = call.scratch(dtype, {placement.offset + shape.product() + gaps});
   write_bytes(call, memory, std::vector<uint8_t>(size_in_bytes(memory), 0xFF).data());
   Tensor tensor = reshape(narrow(memory, 0, placement.offset, shape.product()), shape);
   if (gaps > 0) tensor.strides[0] += placement.row_gap;
@@ -77,12 +79,11 @@ Tensor TargetTest::poisoned(DType dtype, const Shape& shape, Placement placement
 
 Tensor TargetTest::upload(const Tensor& host, Placement placement) {
   const DeviceCall call(context(), GetParam().device);
-  Tensor dense = call.allocate(host.dtype, host.shape);
+  Tensor dense = call.scratch(host.dtype, host.shape);
   write_bytes(call, dense, download(host).data);
   if (placement.offset == 0 && placement.row_gap == 0) return dense;
   Tensor placed = poisoned(host.dtype, host.shape, placement);
   call.copy(dense, placed);
-  call.synchronize();
   return placed;
 }
 

@@ -105,5 +105,31 @@ TEST_P(HopperKernels, CublasLtAgreesWhereItIsInstalled) {
 NARROWS_TEST_ON(HopperKernels, gpu_targets());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HopperKernels);
 
+/// The same kernels on a few tiles, for racecheck, whose time grows with the traffic in shared memory.
+class FewTiles : public HopperKernels {
+ protected:
+  /// With one kind of weight for each kind of kernel.
+  static void check_kernels(const Shape& mnk, const Choice& choice, DType out_dtype) {
+    for (const int kind : {1, 3, 5, 8, 9}) {
+      if (choice.tokens_left && kWeightKinds[kind].scheme == Scheme::kW4A8Dynamic) continue;
+      SCOPED_TRACE(kWeightKinds[kind].name);
+      check_tiles(random_layer(kWeightKinds[kind], mnk, DType::kBFloat16), choice, out_dtype);
+    }
+  }
+};
+
+TEST_P(FewTiles, WeightsOnTheLeft) { check_kernels({12, 72, 200}, {}, DType::kBFloat16); }
+
+TEST_P(FewTiles, TokensOnTheLeft) { check_kernels({12, 56, 200}, {.tokens_left = true}, DType::kBFloat16); }
+
+TEST_P(FewTiles, Pairs) { check_kernels({12, 136, 200}, {.pair = 2}, DType::kBFloat16); }
+
+TEST_P(FewTiles, LapsOfTheRing) { check_kernels({12, 72, 1300}, {}, DType::kBFloat16); }
+
+TEST_P(FewTiles, SplitsOfK) { check_kernels({12, 67, 200}, {.split = 2}, DType::kFloat32); }
+
+NARROWS_TEST_ON(FewTiles, gpu_targets());
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(FewTiles);
+
 }  // namespace
 }  // namespace narrows::test

@@ -39,6 +39,9 @@ IndexerArguments paged_call(CodeType type, int64_t heads, int32_t pages) {
   return call;
 }
 
+constexpr CodeType kKeyTypes[] = {CodeType::kInt8, CodeType::kFp8, CodeType::kHiFloat8, CodeType::kMxFp8,
+                                  CodeType::kMxFp4};
+
 class Indexer : public TargetTest {
  protected:
   static IndexerResult results_for(const IndexerArguments& call, Tensor (*make)(DType, const Shape&)) {
@@ -50,8 +53,9 @@ class Indexer : public TargetTest {
   }
 
   /// Takes and returns tensors on the host.
-  static IndexerResult run(IndexerArguments call, const Context& threads = context()) {
-    for (Tensor* tensor : {&call.q, &call.k, &call.weights, &call.q_scale, &call.k_scale}) *tensor = upload(*tensor);
+  static IndexerResult run(IndexerArguments call, const Context& threads = context(), Placement keys = {}) {
+    for (Tensor* tensor : {&call.q, &call.weights, &call.q_scale, &call.k_scale}) *tensor = upload(*tensor);
+    call.k = upload(call.k, keys);
     for (auto* tensor : {&call.lengths.seq_lens, &call.lengths.cu_seqlens_q, &call.lengths.q_lens, &call.block_table,
                          &call.cu_seqlens_k, &call.candidates, &call.index_offset}) {
       if (*tensor) *tensor = upload(**tensor);
@@ -94,8 +98,7 @@ class Indexer : public TargetTest {
 };
 
 TEST_P(Indexer, SourceAndConsumerMatchTheReference) {
-  for (const CodeType type :
-       {CodeType::kInt8, CodeType::kFp8, CodeType::kHiFloat8, CodeType::kMxFp8, CodeType::kMxFp4}) {
+  for (const CodeType type : kKeyTypes) {
     for (const int64_t heads : {1, 35, 64}) {
       IndexerArguments call = paged_call(type, heads, 3);
       call.num_candidates = 5;
@@ -103,6 +106,14 @@ TEST_P(Indexer, SourceAndConsumerMatchTheReference) {
       call.num_candidates = 0;
       expect_as_reference(call);
     }
+  }
+}
+
+TEST_P(Indexer, KeysMayStartAnywhere) {
+  for (const CodeType type : kKeyTypes) {
+    const IndexerArguments call = paged_call(type, 35, 3);
+    EXPECT_TRUE(close_to(without_infinities(*run(call, context(), {1, 0}).scores),
+                         without_infinities(*run(call).scores), 1e-5F));
   }
 }
 

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "formats/floats.h"
+#include "gemm/sm90/plan.h"
 #include "harness.h"
 
 namespace narrows::test {
@@ -86,17 +87,8 @@ class MlaPreprocess : public TargetTest {
     return {out.q, out.q_rope.value_or(out.q), *out.q_down, arguments.kv_cache,
             arguments.rope_cache.value_or(arguments.kv_cache)};
   }
-};
 
-TEST_P(MlaPreprocess, IsCloseToTheReference) {
-  constexpr DType kBFloat16 = DType::kBFloat16;
-  constexpr DType kFloat16 = DType::kFloat16;
-  for (const Layer& layer : {Layer{Scheme::kW8A8Dynamic, kBFloat16, 512, 64, 128, 2, kBFloat16, false},
-                             {Scheme::kW8A8Dynamic, kFloat16, 64, 32, 32, 67, DType::kInt8, true},
-                             {Scheme::kFp8Block, kBFloat16, 192, 96, 96, 11, kBFloat16, true},
-                             {Scheme::kW4A8Dynamic, kFloat16, 64, 32, 64, 5, kFloat16, false},
-                             {std::nullopt, kBFloat16, 128, 32, 160, 23, DType::kInt8, true},
-                             {std::nullopt, kFloat16, 64, 64, 32, 131, kFloat16, false}}) {
+  static void expect_as_reference(const Layer& layer) {
     const MlaWeights weights = random_weights(layer);
     std::vector<int64_t> slots(layer.tokens);
     std::iota(slots.rbegin(), slots.rend(), -1);
@@ -112,6 +104,27 @@ TEST_P(MlaPreprocess, IsCloseToTheReference) {
       EXPECT_LE(relative_error(got[part], want[part]), layer.scheme == Scheme::kFp8Block ? 2e-2 : 5e-3)
           << layer.tokens << " tokens, part " << part;
     }
+  }
+};
+
+TEST_P(MlaPreprocess, IsCloseToTheReference) {
+  constexpr DType kBFloat16 = DType::kBFloat16;
+  constexpr DType kFloat16 = DType::kFloat16;
+  for (const Layer& layer : {Layer{Scheme::kW8A8Dynamic, kBFloat16, 512, 64, 128, 2, kBFloat16, false},
+                             {Scheme::kW8A8Dynamic, kFloat16, 64, 32, 32, 67, DType::kInt8, true},
+                             {Scheme::kFp8Block, kBFloat16, 192, 96, 96, 11, kBFloat16, true},
+                             {Scheme::kW4A8Dynamic, kFloat16, 64, 32, 64, 5, kFloat16, false},
+                             {std::nullopt, kBFloat16, 128, 32, 160, 23, DType::kInt8, true},
+                             {std::nullopt, kFloat16, 64, 64, 32, 131, kFloat16, false}}) {
+    expect_as_reference(layer);
+  }
+}
+
+TEST_P(MlaPreprocess, FloatProjectionsTakeWideTiles) {
+  if constexpr (kBuiltWithCuda) {
+    sm90::force_choice(sm90::Choice{.width = 128});
+    expect_as_reference({std::nullopt, DType::kBFloat16, 64, 32, 32, 9, DType::kBFloat16, false});
+    sm90::force_choice(std::nullopt);
   }
 }
 

@@ -38,7 +38,8 @@ class Moe : public TargetTest {
   }
 
   /// `sizes` are the tokens, the experts, and the hidden and intermediate sizes.
-  static void check_experts(const WeightKind& kind, const Shape& sizes, DType dtype, Placement placement) {
+  static void check_experts(const WeightKind& kind, const Shape& sizes, DType dtype, Placement placement,
+                            const Context& with = context()) {
     const auto group = larger<int64_t>(kind.group_size, 1);
     const int64_t hidden = round_up(sizes[2], group);
     const int64_t intermediate = round_up(sizes[3], group);
@@ -49,10 +50,11 @@ class Moe : public TargetTest {
     const Tensor ids = random_ids(weights.shape, -1, static_cast<float>(sizes[1] + 1));
     const Tensor want = host_tensor(dtype, x.shape);
     Context reference = context();
-    reference.gemm_backend = GemmBackend::kReference;
+    // The scalar kernel would take seconds on the GPU's large cases. The CPU's fast ones are checked against it.
+    reference.gemm_backend = sizes[0] < 50 ? GemmBackend::kReference : GemmBackend::kNative;
     fused_moe(reference, {x, gate_up, down, weights, ids, 10.0F, want});
     const Tensor got = poisoned(dtype, x.shape);
-    fused_moe(context(), {upload(x, placement), placed_gate_up, placed_down, upload(weights), upload(ids), 10.0F, got});
+    fused_moe(with, {upload(x, placement), placed_gate_up, placed_down, upload(weights), upload(ids), 10.0F, got});
     EXPECT_TRUE(close_to(got, DeviceCall(context(), {}).contiguous(want, DType::kFloat32), 5e-2F)) << kind.name;
   }
 
@@ -93,13 +95,41 @@ TEST_P(Moe, ExpertsAgreeWithTheReference) {
     if (kind.scheme == Scheme::kW8A8Static) continue;
     check_experts(kind, {9, 4, 136, 72}, DType::kBFloat16, kPlacements[0]);
     check_experts(kind, {5, 3, 37, 19}, DType::kFloat32, kPlacements[2]);
-    if (!GetParam().device.is_cuda()) continue;
+  }
+}
+
+TEST_P(Moe, ExpertsTakeEveryTypeAlignedOrNot) {
+  Context reference = context();
+  reference.gemm_backend = GemmBackend::kReference;
+  check_experts(kWeightKinds[0], {2, 1, 8, 8}, DType::kFloat32, {}, reference);
+  for (const DType dtype : kFloatTypes) {
+    for (const WeightKind& kind : {kWeightKinds[0], std::end(kWeightKinds)[-1]}) {
+      check_experts(kind, {2, 1, 64, 64}, dtype, {});
+      check_experts(kind, {2, 1, 37, 19}, dtype, {});
+    }
+  }
+}
+
+NARROWS_TEST_ON(Moe, all_targets());
+
+using HopperMoe = Moe;
+
+TEST_P(HopperMoe, WideGroupsOfTokens) {
+  for (const WeightKind& kind : kWeightKinds) {
+    if (kind.scheme != Scheme::kW8A8Static) check_experts(kind, {60, 1, 72, 64}, DType::kBFloat16, {});
+  }
+}
+
+TEST_P(HopperMoe, ManyGroupsOfTokens) {
+  for (const WeightKind& kind : kWeightKinds) {
+    if (kind.scheme == Scheme::kW8A8Static) continue;
     check_experts(kind, {400, 3, 264, 136}, DType::kBFloat16, kPlacements[1]);
     check_experts(kind, {100, 3, 200, 192}, DType::kBFloat16, kPlacements[0]);
   }
 }
 
-NARROWS_TEST_ON(Moe, all_targets());
+NARROWS_TEST_ON(HopperMoe, gpu_targets());
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HopperMoe);
 
 }  // namespace
 }  // namespace narrows::test

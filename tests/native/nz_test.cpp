@@ -39,6 +39,13 @@ TEST_P(Nz, CopiesBitsBothWays) {
   }
 }
 
+TEST_P(Nz, SoManyTilesThatAGpuThreadTakesSeveralPieces) {
+  const Tensor x = random_codes(DType::kInt16, {GetParam().device.is_cuda() ? 1100 : 50, 2100});
+  const Tensor tiled = poisoned(x.dtype, nz_shape(x.shape, x.dtype));
+  to_nz(context(), upload(x), tiled);
+  EXPECT_TRUE(same_bits(tiled, tile_by_formula(x)));
+}
+
 NARROWS_TEST_ON(Nz, all_targets());
 
 }  // namespace

@@ -202,6 +202,14 @@ TEST_P(HopperSparseMla, EveryDivisionMatchesTheReference) {
   }
 }
 
+TEST_P(HopperSparseMla, EveryKernelOnFewEntries) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    const SparseMlaArguments call = paged_call(nullptr, 7, dtype);
+    const SparseMlaResult want = run_kernel(reference_sparse_mla, call);
+    for (const int group_size : mla_sm90::kGroupSizes) expect_close(run_divided(call, group_size, 2), want);
+  }
+}
+
 NARROWS_TEST_ON(HopperSparseMla, gpu_targets());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HopperSparseMla);
 
