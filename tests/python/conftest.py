@@ -17,6 +17,17 @@ settings.register_profile(
 )
 settings.load_profile("narrows")
 
+
+def _seed_range(text):
+    return range(*map(int, text.split(":")))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--seeds", type=_seed_range, default="0:6", help="FIRST:END, the seeds of the random calls")
+    parser.addoption("--calls", type=int, default=400, help="how often each operator is called in search of a leak")
+    parser.addoption("--only-safety", action="store_true", help="do not check the results of the random calls")
+
+
 _GPUS = ["cuda"] if torch.cuda.is_available() else []
 
 

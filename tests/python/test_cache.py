@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import cache as model
 from support import formats
-from support.cache import ATTENTION_FORMATS, KEY_FORMATS, angles, poisoned_pages, put_rows, random_slots
+from support.cache import ATTENTION_FORMATS, KEY_FORMATS, angles, key_pages, poisoned_pages, put_rows, random_slots
 from support.graphs import check_side_stream_and_graph
 from support.tensors import (
     FLOAT_TYPES,
@@ -25,7 +25,6 @@ import narrows
 
 # Widths that the fast kernels take, and others.
 WIDTHS = st.sampled_from([32, 64, 96, 128, 192, 512, 576, 1168]) | st.integers(2, 70)
-_CODE_TYPES = {"int8": torch.int8, "fp8": FP8, "mxfp8": FP8}
 
 
 def rotary_pairs(width):
@@ -108,15 +107,6 @@ def test_attention_formats(device, name, page_size, gap, layout, dtype):
     assert_same(cache, want)
     assert (memory[:, page_size * width :] == model.POISON).all()
     assert_reads(cache, slots, inside, values, name=name)
-
-
-def key_pages(name, pages, page_size, width, scale_dtype, device):
-    """As engines keep them: a page's codes and then its scales, in one buffer."""
-    code_bytes = page_size * width // (2 if name == "mxfp4" else 1)
-    scale_shape = (page_size, width // 32) if name in formats.MX_TYPES else (page_size,)
-    memory, _ = poisoned_pages((pages, code_bytes + math.prod(scale_shape) * scale_dtype.itemsize), torch.uint8, device)
-    codes = memory[:, :code_bytes].view(_CODE_TYPES.get(name, torch.uint8)).unflatten(1, (page_size, -1))
-    return codes, memory[:, code_bytes:].view(scale_dtype).unflatten(1, scale_shape), memory
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES)

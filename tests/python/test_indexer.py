@@ -7,13 +7,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import tensors
-from support.indexer import FORMATS, LAYOUTS, Case, integers, with_scores
+from support.indexer import FORMATS, LAYOUTS, Case, integers, plan_for, with_scores
 from support.tensors import assert_same, bits, laid_out, poisoned_allocations
 
 import narrows
 
 SEQUENCES = [(3, 3, 300), (0, 0, 40), (4, 2, 77), (2, 2, 0), (5, 5, 3)]
-LENGTHS = ("seq_lens", "cu_seqlens_q", "q_lens", "causal", "compress_ratio")
 
 
 @pytest.fixture(autouse=True)
@@ -30,10 +29,6 @@ def assert_same_result(got, want):
         assert (ours is None) == (theirs is None)
         if ours is not None:
             assert_same(ours, theirs)
-
-
-def plan_for(arguments):
-    return narrows.indexer_plan(arguments["q"], **{name: arguments[name] for name in LENGTHS if name in arguments})
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

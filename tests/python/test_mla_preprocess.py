@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.cache import POISON, poisoned_pages, random_slots
 from support.graphs import check_side_stream_and_graph
-from support.mla_preprocess import DEEPSEEK_V3, GLM_5, Sizes, int8, pack, preprocess, random_layer
+from support.mla_preprocess import DEEPSEEK_V3, GLM_5, Sizes, int8, pack, preprocess, random_layer, untiled
 from support.tensors import LAYOUTS, activations, assert_same, bits, far_apart, laid_out, poisoned_allocations
 from support.weights import MAIN_KINDS
 
@@ -19,12 +19,6 @@ import narrows
 KINDS = ["float", *MAIN_KINDS]
 CACHES = ["combined", "split", "int8", "split_nz", "int8_nz"]
 FP8_SIZES = Sizes(latent=512, rotary=64)
-
-
-def untiled(cache):
-    """A cache in the "nz" layout, with its elements where their indices say."""
-    blocks, size, width = cache.shape
-    return cache.reshape(blocks, -1, size, 32 // cache.element_size()).transpose(1, 2).reshape(blocks, size, width)
 
 
 def assert_close(got, want, limit, noise=0):

@@ -4,8 +4,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.moe import expect_routing
-from support.tensors import FLOAT_TYPES, LAYOUTS, assert_same, far_apart, laid_out, poisoned_allocations
+from support.moe import check_routing, expect_routing, random_router_tensors
+from support.tensors import FLOAT_TYPES, LAYOUTS, assert_same, far_apart, laid_out
 
 import narrows
 
@@ -21,33 +21,10 @@ MODELS = {
 }
 
 
-def random_tensors(tokens, experts, top_k, wanted, device):
-    """Some token ids and table entries are out of range."""
-    tensors = {"logits": torch.randn(tokens, experts) * 2}
-    if "bias" in wanted:
-        tensors["bias"] = torch.randn(experts) * 0.3 - 0.5
-    if "image" in wanted:
-        tensors |= {"image_bias": torch.randn(experts) * 0.3, "image_mask": torch.rand(tokens) < 0.5}
-    if "hash" in wanted:
-        tensors["token_ids"] = torch.randint(-2, 22, (tokens,))
-        tensors["hash_table"] = torch.randint(-1, experts + 1, (20, top_k), dtype=torch.int32)
-    return {name: tensor.to(device) for name, tensor in tensors.items()}
-
-
-def check(**arguments):
-    """Returns the share of the rows that could be compared."""
-    with poisoned_allocations():
-        got = narrows.moe_route(**arguments)
-    weights, ids, clear = expect_routing(**arguments)
-    assert_same(got.topk_ids[clear], ids[clear])
-    torch.testing.assert_close(got.topk_weights[clear], weights[clear].float(), rtol=1e-5, atol=1e-30)
-    return clear.float().mean()
-
-
 @pytest.mark.parametrize("model", MODELS)
 def test_models(device, model):
     experts, wanted, options = MODELS[model]
-    assert check(**random_tensors(601, experts, options["top_k"], wanted, device), **options) > 0.8
+    assert check_routing(**random_router_tensors(601, experts, options["top_k"], wanted, device), **options) > 0.8
 
 
 @given(data=st.data(), dtype=st.sampled_from(FLOAT_TYPES), layout=st.sampled_from(LAYOUTS))
@@ -56,11 +33,11 @@ def test_any_shape_type_and_layout(device, data, dtype, layout):
     top_groups = data.draw(st.integers(1, groups))
     top_k = data.draw(st.integers(1, min(32, top_groups * size)))
     wanted = data.draw(st.sets(st.sampled_from(["bias", "image", "hash"])))
-    tensors = random_tensors(data.draw(st.integers(0, 20)), groups * size, top_k, wanted, device)
+    tensors = random_router_tensors(data.draw(st.integers(0, 20)), groups * size, top_k, wanted, device)
     tensors["logits"] = tensors["logits"].to(dtype)
     if "hash" in wanted and data.draw(st.booleans()):
         tensors["token_ids"] = tensors["token_ids"].int()
-    check(
+    check_routing(
         **{name: laid_out(tensor, layout) for name, tensor in tensors.items()},
         top_k=top_k,
         scoring=data.draw(st.sampled_from(SCORINGS)),
@@ -85,7 +62,7 @@ def test_scores_over_the_whole_range(device, scoring):
 def test_ties_go_to_the_lower_group_and_expert(device, scoring):
     logits = torch.randint(3, (50, 140), device=device).float()
     logits[0], logits[1, 70:] = 0, -torch.inf
-    assert check(logits=logits, top_k=20, scoring=scoring, num_groups=35, top_groups=6) == 1
+    assert check_routing(logits=logits, top_k=20, scoring=scoring, num_groups=35, top_groups=6) == 1
 
 
 @pytest.mark.parametrize("groups", [{}, {"num_groups": 4, "top_groups": 2}])
@@ -101,7 +78,7 @@ def test_a_row_of_nan_gets_different_experts_and_changes_no_other(device, scorin
 
 
 def test_token_ids_are_compared_in_64_bits(device):
-    tensors = random_tensors(3, 8, 2, "hash", device)
+    tensors = random_router_tensors(3, 8, 2, "hash", device)
     tensors["token_ids"] = torch.tensor([2**32, -(2**63), 2**63 - 1], device=device)
     got = narrows.moe_route(**tensors, top_k=2)
     assert (got.topk_ids == -1).all()
@@ -109,7 +86,7 @@ def test_token_ids_are_compared_in_64_bits(device):
 
 
 def test_rows_past_2_31_elements(device):
-    assert check(logits=far_apart(torch.randn(3, 64, device=device).half()), top_k=2) == 1
+    assert check_routing(logits=far_apart(torch.randn(3, 64, device=device).half()), top_k=2) == 1
 
 
 @pytest.mark.parametrize(

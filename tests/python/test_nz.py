@@ -4,8 +4,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.formats import nz_tiles
 from support.tensors import FP8, LAYOUTS, assert_same, bits, far_apart, laid_out, poisoned_allocations
-from torch.nn.functional import pad
 
 import narrows
 
@@ -21,9 +21,7 @@ def random_bits(shape, dtype, device):
 
 def check(x, layout="contiguous"):
     rows, columns = x.shape[-2:]
-    width = 32 // x.element_size()
-    padded = pad(bits(x), (0, -columns % width, 0, -rows % 16))
-    want = padded.unflatten(-1, (-1, width)).unflatten(-3, (-1, 16)).movedim(-2, -4)
+    want = nz_tiles(x)
     with poisoned_allocations():
         tiled = narrows.to_nz(laid_out(x, layout))
         plain = narrows.from_nz(laid_out(want.contiguous().view(x.dtype), layout), shape=(rows, columns))

@@ -7,35 +7,19 @@ import pytest
 import torch
 from support import formats
 from support.tensors import FLOAT_TYPES, LAYOUTS, activations, assert_same, laid_out, poisoned_allocations
-from support.weights import DYNAMIC_SCHEMES, KINDS, MAIN_KINDS, assert_same_parts, random_parts, real_weight
+from support.weights import (
+    DYNAMIC_SCHEMES,
+    EIGHT_BIT_RULES,
+    KINDS,
+    MAIN_KINDS,
+    assert_same_parts,
+    change_tensors,
+    expected_parts,
+    random_parts,
+    real_weight,
+)
 
 import narrows
-
-EIGHT_BIT_RULES = {
-    "w8a8_dynamic": ("int8", "row"),
-    "fp8_per_tensor": ("fp8", "tensor"),
-    "fp8_per_channel": ("fp8", "row"),
-    "fp8_block": ("fp8", (128, 128)),
-}
-
-
-def expected_parts(w, scheme, group_size):
-    if scheme in EIGHT_BIT_RULES:
-        dtype, granularity = EIGHT_BIT_RULES[scheme]
-        values, scale = formats.quantize(w, dtype, granularity=granularity)
-        return {"scheme": scheme, "values": values, "scale": scale}
-    if group_size is None:
-        values, scale = formats.quantize(w, "int4")
-        return {"scheme": scheme, "values": formats.decode(values, "int4").to(torch.int8), "scale": scale}
-    scale = formats.divide(w.abs().amax(1), 119).clamp(min=2**-126)
-    first_level = formats.divide(w, scale[:, None]).round()
-    group_scale = formats.divide(formats.unit_maximum(first_level, group_size), 7).round().clamp(min=1)
-    values = formats.divide(first_level, group_scale.repeat_interleave(group_size, 1)).round().clamp(-8, 7)
-    return {"scheme": scheme, "values": values.to(torch.int8), "scale": scale, "group_scale": group_scale}
-
-
-def change_tensors(parts, change):
-    return {name: part if name == "scheme" else change(part) for name, part in parts.items()}
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ class Record(NamedTuple):
 
 
 FORMATS = list(ATTENTION_FORMATS)
+_DATA_BYTES = {"v4_fp8_split": 576, "v41_fp8_split": 512, "v41_fp4_split": 256}
 
 
 def record_of(name):
@@ -58,7 +59,7 @@ def arrange(name, pages):
     """Pages `[blocks, P, W]` of whole tokens in the order of bytes that the format gives them."""
     if name is None or not name.endswith("_split"):
         return pages
-    data_bytes = {"v4_fp8_split": 576, "v41_fp8_split": 512, "v41_fp4_split": 256}[name]
+    data_bytes = _DATA_BYTES[name]
     return torch.cat([pages[..., :data_bytes].flatten(1), pages[..., data_bytes:].flatten(1)], 1).view(pages.shape)
 
 
@@ -68,3 +69,21 @@ def spaced(cache, gap):
     buffer = cache.new_full((len(cache), gap + size), torch.nan if cache.is_floating_point() else 255)
     buffer[:, gap:] = cache.flatten(1)
     return buffer[:, gap:].view(cache.shape)
+
+
+def decode_pages(name, pages):
+    """The bfloat16 values `[blocks * P, D]` of a cache `[blocks, P, W]`."""
+    record, (blocks, size, width) = record_of(name), pages.shape
+    if name.endswith("_split"):
+        data, scales = pages.flatten(1).tensor_split([size * _DATA_BYTES[name]], 1)
+        scale_bytes = width - _DATA_BYTES[name]
+        pages = torch.cat([data.view(blocks, size, _DATA_BYTES[name]), scales.view(blocks, size, scale_bytes)], 2)
+    code_bytes, groups = record.coded_dims // (2 if "fp4" in name else 1), record.coded_dims // record.group
+    codes, rest = pages.flatten(0, 1).tensor_split([code_bytes], 1)
+    if record.scales == "float32":
+        factors, tail = rest[:, :16].contiguous().view(torch.float32).double(), rest[:, 16:]
+    else:
+        tail, scales = rest.tensor_split([2 * (record.dims - record.coded_dims)], 1)
+        factors = formats.decode(scales[:, :groups], record.scales)
+    values = (formats.decode(codes, record.codes) * factors.repeat_interleave(record.group, -1)).float().bfloat16()
+    return torch.cat([_bytes(values), tail], 1).view(torch.bfloat16)

@@ -103,3 +103,15 @@ def random_slots(tokens, capacity, device, dtype=torch.int64):
 def put_rows(cache, slots, rows):
     """cache[slot] = row, for a cache of any type."""
     bits(cache)[slots.long() // cache.shape[1], slots.long() % cache.shape[1]] = bits(rows)
+
+
+_CODE_TYPES = {"int8": torch.int8, "fp8": FP8, "mxfp8": FP8}
+
+
+def key_pages(name, pages, page_size, width, scale_dtype, device):
+    """As engines keep them: a page's codes and then its scales, in one buffer."""
+    code_bytes = page_size * width // (2 if name == "mxfp4" else 1)
+    scale_shape = (page_size, width // 32) if name in formats.MX_TYPES else (page_size,)
+    memory, _ = poisoned_pages((pages, code_bytes + math.prod(scale_shape) * scale_dtype.itemsize), torch.uint8, device)
+    codes = memory[:, :code_bytes].view(_CODE_TYPES.get(name, torch.uint8)).unflatten(1, (page_size, -1))
+    return codes, memory[:, code_bytes:].view(scale_dtype).unflatten(1, scale_shape), memory

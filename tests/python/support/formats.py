@@ -162,3 +162,11 @@ def real_values(values, scale, dtype, zero_point=None, *, granularity=None):
     if zero_point is not None:
         codes = codes - spread(zero_point.double(), granularity, codes.shape)
     return codes * _element_scales(scale, dtype, granularity, codes.shape)
+
+
+def nz_tiles(x):
+    """The bits of the matrices `x`, in FRACTAL_NZ order."""
+    width = 32 // x.element_size()
+    padded = pad(bits(x), (0, -x.shape[-1] % width, 0, -x.shape[-2] % 16))
+    tiles = (padded.shape[-2] // 16, 16, padded.shape[-1] // width, width)
+    return padded.reshape(*x.shape[:-2], *tiles).movedim(-2, -4)

@@ -18,6 +18,11 @@ def integers(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
+def score_error(dtype, device):
+    """As a share of the sum of the terms' sizes. FP8 tensor cores keep about 14 bits of a sum."""
+    return 2**-10 if device.type == "cuda" and dtype in ("fp8", "mxfp4") else 2**-18
+
+
 def _codes(shape, dtype):
     x = torch.randn(*shape, 128) * (torch.rand(*shape, 4) + 0.2).repeat_interleave(32, -1)
     values, scale = narrows.quantize(x, dtype, scale_dtype="float16" if dtype == "int8" else None)
@@ -48,8 +53,7 @@ class Case:
         q, q_scale, self._q = _codes((*self.rows, heads), dtype)
         self.arguments.update(q=q, q_scale=q_scale, weights=torch.randn(*self.rows, heads))
 
-        # FP8 tensor cores keep about 14 bits of a sum.
-        self._error = 2**-10 if q.is_cuda and dtype in ("fp8", "mxfp4") else 2**-18
+        self._error = score_error(dtype, q.device)
         counts = [length // ratio for length in tokens]
         k, k_scale, real = _codes((sum(counts),), dtype)
         places, shape = self._place(layout, counts, page)
@@ -132,3 +136,8 @@ def with_scores(scores, rows=1):
     weights = torch.tensor([1.0, -1.0]).expand(1, rows, 2)
     scales = {"q_scale": weights.new_ones(1), "k_scale": scores.abs()[None]}
     return {"q": q, "k": k, "weights": weights, "causal": False, **scales}
+
+
+def plan_for(arguments):
+    lengths = ("seq_lens", "cu_seqlens_q", "q_lens", "causal", "compress_ratio")
+    return narrows.indexer_plan(arguments["q"], **{name: arguments[name] for name in lengths if name in arguments})

@@ -118,3 +118,9 @@ def preprocess(hidden, layer, cos, sin):
         model.rms_norm(y[:, rank:-rotary], layer["kv_norm"], layer["eps"]),
         rotate(y[:, None, -rotary:], cos, sin, layer["rope_interleaved"])[:, 0],
     )
+
+
+def untiled(cache):
+    """A cache in the "nz" layout, with its elements where their indices say."""
+    blocks, size, width = cache.shape
+    return cache.reshape(blocks, -1, size, 32 // cache.element_size()).transpose(1, 2).reshape(blocks, size, width)

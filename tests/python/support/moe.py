@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 import narrows
+from support.tensors import assert_same, poisoned_allocations
 from support.weights import random_parts, real_activations, real_weight
 
 
@@ -107,3 +108,26 @@ def _best(values, count):
     top = ordered[:, : count + 1]
     gaps = -top.diff()
     return indices[:, :count], ~((gaps > 0) & (gaps < 1e-5 * top[:, :-1].abs() + 2e-7)).any(1)
+
+
+def random_router_tensors(tokens, experts, top_k, wanted, device):
+    """Some token ids and table entries are out of range."""
+    tensors = {"logits": torch.randn(tokens, experts) * 2}
+    if "bias" in wanted:
+        tensors["bias"] = torch.randn(experts) * 0.3 - 0.5
+    if "image" in wanted:
+        tensors |= {"image_bias": torch.randn(experts) * 0.3, "image_mask": torch.rand(tokens) < 0.5}
+    if "hash" in wanted:
+        tensors["token_ids"] = torch.randint(-2, 22, (tokens,))
+        tensors["hash_table"] = torch.randint(-1, experts + 1, (20, top_k), dtype=torch.int32)
+    return {name: tensor.to(device) for name, tensor in tensors.items()}
+
+
+def check_routing(**arguments):
+    """Returns the share of the rows that could be compared."""
+    with poisoned_allocations():
+        got = narrows.moe_route(**arguments)
+    weights, ids, clear = expect_routing(**arguments)
+    assert_same(got.topk_ids[clear], ids[clear])
+    torch.testing.assert_close(got.topk_weights[clear], weights[clear].float(), rtol=1e-5, atol=1e-30)
+    return clear.float().mean()

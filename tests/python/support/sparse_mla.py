@@ -11,7 +11,7 @@ from support import attention_caches
 from support.tensors import poisoned_allocations
 
 ERROR_LIMITS = {torch.bfloat16: 5e-3, torch.float16: 1e-3}
-_NAMES = {
+NAMES = {
     "kv": ("kv", "indices", "block_table", "cu_seqlens_kv", "kv_format"),
     "compressed": (
         "compressed_kv",
@@ -40,14 +40,18 @@ def integers(values, device):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-def plan_for(arguments):
-    """The plan of a call."""
+def plan_arguments(arguments):
+    """Those of the plan of a call."""
     options = {name: arguments[name] for name in _SHARED_WITH_PLANS if name in arguments}
     for width, name in [("topk", "indices"), ("compressed_topk", "compressed_indices")]:
         options[width] = None if arguments.get(name) is None else arguments[name].shape[-1]
     if arguments.get("compressed_kv") is not None:
         options["compress_ratio"] = arguments.get("compress_ratio", 1)
-    return narrows.sparse_mla_plan(arguments["q"], **options)
+    return options | {"q": arguments["q"]}
+
+
+def plan_for(arguments):
+    return narrows.sparse_mla_plan(**plan_arguments(arguments))
 
 
 def attend(q, values, terms, softmax_scale, sinks):
@@ -140,7 +144,7 @@ class Case:
 
     def _add_cache(self, role, cache, counts, visible):
         """`counts` are each sequence's entries, and `visible` gives a row's range of them."""
-        keys, indices, table, starts, format_name = _NAMES[role]
+        keys, indices, table, starts, format_name = NAMES[role]
         if self._slot_mode:
             counts = [math.ceil(counts[0] / (cache.page or 1)) * (cache.page or 1)]
         ranges = [(0, 0) if row is None else (0, counts[0]) if self._slot_mode else visible(*row) for row in self._rows]
