@@ -1,2 +1,9 @@
 add_executable(tune_sm90 tune_sm90.cu)
 target_link_libraries(tune_sm90 PRIVATE narrows narrows_private)
+
+if(NARROWS_PYTHON)
+  add_library(narrows_dry MODULE dry_calls.cpp)
+  target_link_libraries(narrows_dry PRIVATE narrows_bindings CUDA::cudart_static)
+  target_link_options(narrows_dry PRIVATE LINKER:--wrap=cudaLaunchKernelExC,--wrap=cudaMemsetAsync
+                                          LINKER:--wrap=TVMFFIEnvTensorAlloc)
+endif()
