@@ -82,13 +82,12 @@ class Tuner {
   std::vector<sm90::Choice> choices() const {
     std::vector<sm90::Choice> choices;
     for (const int width : sm90::kWidths) {
-      for (int bits = 0; bits < 256; ++bits) {
+      for (int bits = 0; bits < 128; ++bits) {
         const sm90::Choice choice = {.width = width,
-                                     .tokens_left = (bits & 128) != 0,
-                                     .pair = (bits & 64) != 0 ? 2 : 1,
+                                     .tokens_left = (bits & 64) != 0,
+                                     .pair = (bits & 32) != 0 ? 2 : 1,
                                      .split = (bits & 7) + 1,
-                                     .blocks_per_sm = (bits & 32) != 0 ? 2 : 1,
-                                     .passes = (bits & 16) != 0 ? 2 : 1,
+                                     .blocks_per_sm = (bits & 16) != 0 ? 2 : 1,
                                      .release_late = (bits & 8) != 0};
         if (is_plausible(choice)) choices.push_back(choice);
       }
@@ -140,11 +139,8 @@ class Tuner {
     const int64_t tokens = plan->tiles.tile_tokens;
     if (4 * tokens < std::min<int64_t>(params_.m, 384) || (tokens > 16 && tokens >= 2 * params_.m)) return false;
     if (params_.m > 1024 && (choice.width < 128 || choice.release_late)) return false;
-    if (choice.split > 1) {
-      return choice.passes == 1 &&
-             plan->tiles.clusters * plan->tiles.cluster_size() <= gpu.sm_count * choice.blocks_per_sm;
-    }
-    return choice.passes == 1 || choice.width >= 96;
+    return choice.split == 1 ||
+           plan->tiles.clusters * plan->tiles.cluster_size() <= gpu.sm_count * choice.blocks_per_sm;
   }
 
   Tensor x_;
@@ -163,15 +159,15 @@ class Tuner {
 
 int main() {
   using narrows::sm90::Choice;
-  std::puts("scheme,m,n,k,width,tokens_left,pair,split,blocks_per_sm,passes,release_late,us,difference");
+  std::puts("scheme,m,n,k,width,tokens_left,pair,split,blocks_per_sm,release_late,us,difference");
   std::string scheme;
   for (long m, n, k; std::cin >> scheme >> m >> n >> k;) {
     narrows::Tuner tuner(narrows::parse_scheme(scheme), m, n, k);
     const auto report = [&](const Choice& choice) {
       const double microseconds = tuner.microseconds();
-      std::printf("%s,%ld,%ld,%ld,%d,%d,%d,%d,%d,%d,%d,%.2f,%.2g\n", scheme.c_str(), m, n, k, choice.width,
-                  choice.tokens_left, choice.pair, choice.split, choice.blocks_per_sm, choice.passes,
-                  choice.release_late, microseconds, tuner.difference());
+      std::printf("%s,%ld,%ld,%ld,%d,%d,%d,%d,%d,%d,%.2f,%.2g\n", scheme.c_str(), m, n, k, choice.width,
+                  choice.tokens_left, choice.pair, choice.split, choice.blocks_per_sm, choice.release_late,
+                  microseconds, tuner.difference());
       std::fflush(stdout);
     };
     for (const Choice& choice : tuner.choices()) {

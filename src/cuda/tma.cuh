@@ -106,9 +106,10 @@ __device__ __forceinline__ void store_box(const Box& box, int layer, uint32_t fr
 
 __device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-/// Waits until this thread's committed stores have read their shared memory.
+/// Waits until this thread's committed stores, but for the latest kPending commits, have read their shared memory.
+template <int kPending = 0>
 __device__ __forceinline__ void wait_for_store_sources() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
 }  // namespace narrows::cuda

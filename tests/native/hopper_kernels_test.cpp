@@ -46,15 +46,13 @@ class HopperKernels : public LayerTest {
 
   static std::string describe(const Choice& choice) {
     return concat("width ", choice.width, ", tokens left ", choice.tokens_left, ", pair ", choice.pair, ", split ",
-                  choice.split, ", blocks per SM ", choice.blocks_per_sm, ", passes ", choice.passes);
+                  choice.split, ", blocks per SM ", choice.blocks_per_sm);
   }
 };
 
 // Each size ends inside a tile, and the odd count of row tiles leaves the last pair half empty.
 
-TEST_P(HopperKernels, StagedStores) {
-  check_kinds({270, 264, 300}, {{}, {.passes = 2}, {.pair = 2}}, DType::kBFloat16);
-}
+TEST_P(HopperKernels, StagedStores) { check_kinds({270, 264, 300}, {{}, {.pair = 2}}, DType::kBFloat16); }
 
 TEST_P(HopperKernels, TokensOnTheLeft) {
   for (const WeightKind& kind : kWeightKinds) {
@@ -64,8 +62,7 @@ TEST_P(HopperKernels, TokensOnTheLeft) {
     check_tiles(random_layer(kind, {140, 648, 300}, DType::kBFloat16), {.tokens_left = true}, DType::kBFloat16);
     check_tiles(random_layer(kind, {300, 200, 1100}, DType::kBFloat16), {.tokens_left = true, .pair = 2},
                 DType::kBFloat16);
-    check_tiles(random_layer(kind, {20, 264, 4300}, DType::kBFloat16), {.tokens_left = true, .passes = 2},
-                DType::kFloat16);
+    check_tiles(random_layer(kind, {20, 264, 4300}, DType::kBFloat16), {.tokens_left = true}, DType::kFloat16);
   }
 }
 

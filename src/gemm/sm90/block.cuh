@@ -8,11 +8,12 @@
 
 namespace narrows::sm90 {
 
-/// After the consumers come the three warps of loaders.cuh.
+/// After the consumers come the three warps of loaders.cuh, and that of sender.cuh.
 inline constexpr int kConsumerThreads = kConsumerWarps * cuda::kWarpSize;
 inline constexpr int kWeightWarp = kConsumerWarps;
 inline constexpr int kTokenWarp = kConsumerWarps + 1;
 inline constexpr int kFactorWarp = kConsumerWarps + 2;
+inline constexpr int kSenderWarp = kConsumerWarps + 3;
 inline constexpr int kWarpgroupLines = kLeftLines / 2;
 
 struct ExpertArguments {
@@ -90,6 +91,11 @@ struct Block {
   __device__ bool is_gated() const { return kVariant.can_gate() && arguments.experts.work.is_gated(); }
   __device__ bool gathers() const { return kVariant.grouped && arguments.experts.work.sources != nullptr; }
 
+  /// Whether the loaders leave a stage empty after each tile, for its results.
+  __device__ bool lends_stages() const {
+    return kVariant.has_sender() && (kVariant.tokens_left || layout().staging_chunks > 0);
+  }
+
   /// The row of the matrix at a place of the tile. Gates and their up projections alternate in eights.
   __device__ int weight_row(const Tile& tile, int place) const {
     if (!is_gated()) return tile.row + place;
@@ -124,6 +130,7 @@ struct Block {
   __device__ cuda::Barrier factors_full() const { return {cuda::shared_address(memory) + layout().barriers}; }
   __device__ cuda::Barrier factors_free() const { return factors_full()[1]; }
   __device__ cuda::Barrier patches_full() const { return factors_full()[2]; }
+  __device__ cuda::Barrier staging_free() const { return factors_full()[3]; }
   __device__ cuda::Barrier stage_full(int stage) const { return factors_full()[4 + 2 * stage]; }
   __device__ cuda::Barrier stage_free(int stage) const { return stage_full(stage)[1]; }
 };

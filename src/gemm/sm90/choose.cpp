@@ -90,10 +90,8 @@ Choice choose(const GemmParams& params, const cuda::DeviceFacts& gpu) {
     for (const int width : kWidths) {
       const int64_t tokens = Variant{params.kind(), width, tokens_left}.tokens();
       if (tokens > kWidths.front() && tokens >= 2 * params.m) continue;
-      // For wide tiles, a whole staging buffer costs a stage, or the room for the next kernel's blocks.
-      const int passes = width >= 128 ? 2 : 1;
       for (const int blocks_per_sm : {1, 2}) {
-        consider({.width = width, .tokens_left = tokens_left, .blocks_per_sm = blocks_per_sm, .passes = passes});
+        consider({.width = width, .tokens_left = tokens_left, .blocks_per_sm = blocks_per_sm});
       }
     }
   }

@@ -5,7 +5,8 @@
 
 #include "cuda/pack.cuh"
 #include "cuda/swiglu.cuh"
-#include "gemm/sm90/block.cuh"
+#include "gemm/sm90/sender.cuh"
+#include "gemm/sm90/stages.cuh"
 
 namespace narrows::sm90 {
 
@@ -17,11 +18,12 @@ class Epilogue {
   __device__ explicit Epilogue(const Block<kVariant>& block) : block_(block) {}
 
   /// `parity` is that of the number of this block's tiles so far.
-  __device__ __forceinline__ void store(const Tile& tile, const Sums& sums, uint32_t& parity) const {
+  __device__ __forceinline__ void store(StageReader<kVariant>& reader, const Tile& tile, const Sums& sums,
+                                        uint32_t& parity) const {
     block_.factors_full().wait(parity);
     parity ^= 1;
     if constexpr (kVariant.tokens_left) {
-      store_staged(tile, sums);
+      store_halves(reader, tile, sums, parity);
     } else if (!kVariant.grouped && block_.tiles().split > 1) {
       store_across_cluster(tile, sums);
     } else if (block_.layout().staging_chunks == 0) {
@@ -29,7 +31,7 @@ class Epilogue {
     } else if constexpr (kVariant.grouped) {
       block_.is_gated() ? store_group<kVariant.can_gate()>(tile, sums) : store_group<false>(tile, sums);
     } else {
-      store_staged(tile, sums);
+      store_halves(reader, tile, sums, parity);
     }
     __syncwarp();
     if (block_.lane == 0) block_.factors_free().arrive();
@@ -42,7 +44,6 @@ class Epilogue {
 
  private:
   static constexpr int kPatches = kVariant.width / kPatchTokens;
-  static constexpr int kChunkBytes = kChunkLines * kWarpgroupLines * 2;
 
   /// The factors of a weight row. A token has only the scale.
   struct Line {
@@ -87,7 +88,7 @@ class Epilogue {
            warpgroup() * block_.layout().staging_chunks * kChunkBytes;
   }
 
-  /// As store_staged, for a group, in one box for each pass. If kGated, a thread's two rows are a gate and its up
+  /// As store_halves, for a group, in one box for each pass. If kGated, a thread's two rows are a gate and its up
   /// projection, and a warpgroup has 32 results for each token.
   template <bool kGated>
   __device__ __forceinline__ void store_group(const Tile& tile, const Sums& sums) const {
@@ -147,38 +148,96 @@ class Epilogue {
     __syncwarp();
   }
 
-  /// Each warpgroup writes its results to shared memory, from where they leave while it multiplies the next tile.
-  __device__ __forceinline__ void store_staged(const Tile& tile, const Sums& sums) const {
-    constexpr int kChunks = staged_chunks(kVariant);
-    const int capacity = block_.layout().staging_chunks;
-    const uint32_t buffer = staging_buffer();
+  /// Results in 16 bits go to shared memory, from where they leave while the next tile is multiplied.
+  __device__ __forceinline__ void store_halves(StageReader<kVariant>& reader, const Tile& tile, const Sums& sums,
+                                               uint32_t parity) const {
+    const bool is_bfloat16 = block_.params().out_dtype == DType::kBFloat16;
+    if constexpr (kVariant.has_sender()) {
+      block_.staging_free().wait(parity);
+      const Pieces pieces(block_, reader.acquire());
+      is_bfloat16 ? hand_over<DType::kBFloat16>(sums, pieces) : hand_over<DType::kFloat16>(sums, pieces);
+    } else {
+      is_bfloat16 ? send<DType::kBFloat16>(tile, sums) : send<DType::kFloat16>(tile, sums);
+    }
+  }
+
+  /// Matrix i has the left lines from 8 (i % 2) on and the right lines from 8 (i / 2) on.
+  using Chunk = uint32_t[4];
+
+  /// The results of the right lines from `first` on.
+  template <DType kType, int kChunks>
+  __device__ __forceinline__ void pack(const Sums& sums, int first, Chunk (&chunks)[kChunks]) const {
     const Line left[2] = {line<true>(block_.own_left()), line<true>(block_.own_left() + 8)};
-    int filled = 0;
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      // Matrix i has the left lines from 8 (i % 2) on and the right lines from 8 (i / 2) on.
-      const int source = kChunks * kChunkLines > kVariant.width && chunk >= kChunks - 2 ? chunk - 1 : chunk;
-      uint32_t matrices[4];
+    for (int eighth = 0; eighth < 2 * kChunks; ++eighth) {
+      Line right[2];
+      read_right_lines(first + 8 * eighth, right);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int half = 0; half < 2; ++half) {
         const auto value = [&](int second) {
-          const Line right = line<false>(source * kChunkLines + i / 2 * 8 + block_.own_right() + second);
-          const Line& row = kVariant.tokens_left ? right : left[i % 2];
-          return result<int32_t>(sums[8 * source + 2 * i + second], row,
-                                 (kVariant.tokens_left ? left[i % 2] : right).scale);
+          const Sum sum = sums[first / 2 + 4 * eighth + 2 * half + second];
+          return kVariant.tokens_left ? result<int32_t>(sum, right[second], left[half].scale)
+                                      : result<int32_t>(sum, left[half], right[second].scale);
         };
-        matrices[i] = cuda::pack_pair(block_.params().out_dtype, value(0), value(1));
-      }
-      if (filled == 0) {
-        drain();
-        sync_warpgroup();
-      }
-      cuda::store_matrices<!kVariant.tokens_left>(buffer + filled * kChunkBytes + staging_offset(chunk), matrices);
-      if (++filled == capacity || chunk == kChunks - 1) {
-        send(buffer, tile, (chunk + 1 - filled) * kChunkLines, filled);
-        filled = 0;
+        chunks[eighth / 2][eighth % 2 * 2 + half] = cuda::pack_pair(kType, value(0), value(1));
       }
     }
+  }
+
+  /// This thread's two among the eight from `first` on.
+  __device__ __forceinline__ void read_right_lines(int first, Line (&lines)[2]) const {
+    const Factors<kVariant>& factors = block_.factors();
+    const auto pair = [&](const auto* values) {
+      return reinterpret_cast<const float2*>(values + first)[block_.lane & 3];
+    };
+    const float2 scales = pair(kVariant.tokens_left ? factors.row_scale : factors.token_scale);
+    const float2 biases = kVariant.tokens_left ? pair(factors.bias) : float2{};
+    const float2 terms = kVariant.tokens_left ? pair(factors.zero_point_term) : float2{};
+    lines[0] = {scales.x, biases.x, bits_as<int32_t>(terms.x)};
+    lines[1] = {scales.y, biases.y, bits_as<int32_t>(terms.y)};
+  }
+
+  template <DType kType>
+  __device__ __forceinline__ void hand_over(const Sums& sums, const Pieces<kVariant>& pieces) const {
+    constexpr int kCount = Pieces<kVariant>::kCount;
+    const int offsets[2] = {2 * warpgroup() * kChunkBytes + staging_offset(0),
+                            (2 * warpgroup() + 1) * kChunkBytes + staging_offset(1)};
+    // No load may pass a store, so each piece's factors are read before the previous piece is written.
+    Chunk chunks[kCount][2];
+    pack<kType>(sums, 0, chunks[0]);
+#pragma unroll
+    for (int piece = 0; piece < kCount; ++piece) {
+      if (piece + 1 < kCount) pack<kType>(sums, pieces.first_line(piece + 1), chunks[piece + 1]);
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        cuda::store_matrices<!kVariant.tokens_left>(pieces.address(piece) + offsets[i], chunks[piece][i]);
+      pieces.announce(piece);
+    }
+  }
+
+  /// Without a sender, each warpgroup has a staging buffer for all its results, and sends them itself.
+  template <DType kType>
+  __device__ __forceinline__ void send(const Tile& tile, const Sums& sums) const {
+    constexpr int kChunks = kVariant.width / kChunkLines;
+    const uint32_t buffer = staging_buffer();
+    Chunk chunks[kChunks];
+    pack<kType>(sums, 0, chunks);
+    drain();
+    sync_warpgroup();
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      cuda::store_matrices<!kVariant.tokens_left>(buffer + chunk * kChunkBytes + staging_offset(chunk), chunks[chunk]);
+    }
+    cuda::publish_to_copy_engine();
+    sync_warpgroup();
+    if (leads_warpgroup()) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; chunk += box_chunks(kVariant)) {
+        cuda::store_box(result_box(block_, tile, warpgroup(), chunk * kChunkLines), buffer + chunk * kChunkBytes);
+      }
+      cuda::commit_stores();
+    }
+    __syncwarp();
   }
 
   /// The address that this lane gives to store_matrices, from the start of a chunk, in the swizzle of the boxes.
@@ -192,24 +251,6 @@ class Epilogue {
     } else {
       return (matrix / 2 * 8 + line) * cuda::kSwizzleBytes + ((block_.warp % 4 * 2 + matrix % 2) ^ line) * 16;
     }
-  }
-
-  __device__ __forceinline__ void send(uint32_t buffer, const Tile& tile, int first_line, int chunks) const {
-    cuda::publish_to_copy_engine();
-    sync_warpgroup();
-    if (leads_warpgroup()) {
-      const int left = warpgroup() * kWarpgroupLines;
-#pragma unroll 1
-      for (int chunk = 0; chunk < chunks; chunk += block_.layout().box_chunks) {
-        const int right =
-            smaller(first_line + chunk * kChunkLines, kVariant.width - (kVariant.tokens_left ? 2 : 1) * kChunkLines);
-        const int token = tile.token + (kVariant.tokens_left ? left : right);
-        const int row = tile.row + (kVariant.tokens_left ? right : left);
-        cuda::store_box({&block_.arguments.results, token, row}, buffer + chunk * kChunkBytes);
-      }
-      cuda::commit_stores();
-    }
-    __syncwarp();
   }
 
   /// A lane's four sums of a patch, and their byte offset in it.

@@ -150,6 +150,7 @@ __device__ void load_weights(const Block<kVariant>& block) {
         loader.load(writer.claim(Block<kVariant>::kWeightBytes), tile.row, slice);
       }
     }
+    if (block.lends_stages()) writer.claim(0);
   });
 }
 
@@ -172,6 +173,7 @@ __device__ void load_tokens(const Block<kVariant>& block) {
       loader.load(to, tile.token, slice);
       if constexpr (kHasScales) cuda::load_bytes(to.scales, scales, scale_bytes, to.full, cuda::Reuse::kLikely);
     }
+    if (block.lends_stages()) writer.claim(0);
   });
   cuda::release_next_kernel();
 }
@@ -204,6 +206,11 @@ __device__ __forceinline__ void load_block_scales(const Block<kVariant>& block, 
         to.full.arrive();
       }
     }
+  }
+  if (block.lends_stages()) {
+    const StageTarget to = writer.wait_for_next();
+    __syncwarp();
+    if (block.lane == 0) to.full.arrive();
   }
 }
 

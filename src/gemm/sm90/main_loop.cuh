@@ -21,7 +21,8 @@ template <Variant kVariant>
 inline constexpr bool kMovesRegisters = kVariant.sum_registers() >= 128;
 
 template <Variant kVariant>
-inline constexpr int kThreads = kConsumerThreads + (kMovesRegisters<kVariant> ? 4 : 3) * cuda::kWarpSize;
+inline constexpr int kThreads = kConsumerThreads +
+                                (kMovesRegisters<kVariant> || kVariant.has_sender() ? 4 : 3) * cuda::kWarpSize;
 
 /// The token warp, and the one that otherwise only fills the loaders' warpgroup.
 template <Variant kVariant>
@@ -38,6 +39,7 @@ __device__ __forceinline__ void prepare(const Block<kVariant>& block) {
     block.factors_full().init(cuda::kWarpSize);
     block.factors_free().init(kConsumerWarps);
     block.patches_full().init(kConsumerWarps);
+    if constexpr (kVariant.has_sender()) block.staging_free().init(1);
     cuda::publish_barriers();
   } else if (threadIdx.x == 0) {
     if constexpr (!kVariant.has_four_bit_weights()) cuda::prefetch_map(&block.arguments.weights);
@@ -62,6 +64,8 @@ __device__ __forceinline__ void produce(const Block<kVariant>& block) {
     if (cuda::elect_one()) load_weights(block);
   } else if (block.warp == kTokenWarp) {
     if (cuda::elect_one()) load_tokens(block);
+  } else if (block.lends_stages()) {
+    send_results(block);
   }
 }
 
@@ -71,7 +75,7 @@ __device__ __forceinline__ void multiply_tile(const Block<kVariant>& block, Stag
   using Sum = typename Multiplier<kVariant>::Sum;
   Sum sums[kVariant.width / 2] = {};
   Multiplier<kVariant>::add_slices(block, reader, tile, sums);
-  Epilogue<kVariant, Sum>(block).store(tile, sums, parity);
+  Epilogue<kVariant, Sum>(block).store(reader, tile, sums, parity);
 }
 
 /// A grouped variant's stages do not depend on its width, so a narrower variant can multiply a small group from them.
@@ -145,7 +149,7 @@ inline Arguments make_arguments(const GemmParams& params, const Plan& plan) {
                                            plan.variant.tokens_left ? kLeftLines : right_box);
   if (plan.shared.staging_chunks > 0) {
     const cuda::MatrixInMemory results = {params.out, 2, params.m, params.n, 2 * params.n};
-    const int lines = plan.shared.box_chunks * kChunkLines;
+    const int lines = box_chunks(plan.variant) * kChunkLines;
     arguments.results = plan.variant.tokens_left ? cuda::make_tensor_map(results, kWarpgroupLines, 2 * lines)
                                                  : cuda::make_tensor_map(results, lines);
   }

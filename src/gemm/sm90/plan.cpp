@@ -1,7 +1,6 @@
 #include "gemm/sm90/plan.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace narrows::sm90 {
 namespace {
@@ -65,18 +64,18 @@ bool can_stage(const GemmParams& params) {
 }
 
 SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice,
-                            const DenseTiles& tiles) {
+                            const DenseTiles& tiles, bool has_sender) {
   SharedLayout shared;
   shared.stage_bytes = (tiles.tile_rows / codes_per_byte(params.b.type) + tiles.tile_tokens) * kSliceColumns;
   shared.scale_bytes = scale_bytes(params, tiles.tile_tokens);
   const bool staged = choice.split == 1 && can_stage(params);
-  const int chunks = staged_chunks({params.kind(), choice.width, choice.tokens_left});
-  // A box of results is 32 rows wide with the tokens on the left, and otherwise as tall as divides every pass.
-  const int box_step = choice.tokens_left ? 2 : 1;
-  shared.staging_chunks = staged ? count(chunks / box_step, choice.passes) * box_step : 0;
-  shared.box_chunks = choice.tokens_left ? box_step : std::gcd(shared.staging_chunks, chunks);
-  const int patch_bytes = choice.split == 1 ? kConsumerWarps * kPatchBytes : 0;
-  const int staging_bytes = staged ? shared.staging_chunks * kChunkLines * kLeftLines * 2 : patch_bytes;
+  shared.staging_chunks = staged ? choice.width / kChunkLines : 0;
+  int staging_bytes = 2 * shared.staging_chunks * kChunkBytes;
+  if (!staged) {
+    staging_bytes = choice.split == 1 ? kConsumerWarps * kPatchBytes : 0;
+  } else if (has_sender) {
+    staging_bytes = std::max(count_pieces(choice.width) - shared.stage_bytes / kPieceBytes, 0) * kPieceBytes;
+  }
   const int factor_bytes = (3 * tiles.tile_rows + tiles.tile_tokens) * 4;
   constexpr int kBarrierPairBytes = 16;
   const int room = shared_budget(gpu, choice) - staging_bytes - factor_bytes - 2 * kBarrierPairBytes;
@@ -103,7 +102,7 @@ std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceFacts&
   Plan plan;
   plan.variant = variant;
   plan.tiles = cut(params, gpu, variant, choice);
-  plan.shared = arrange_shared(params, gpu, choice, plan.tiles);
+  plan.shared = arrange_shared(params, gpu, choice, plan.tiles, variant.has_sender());
   plan.release_late = choice.release_late;
   if (params.is_chained) {
     const int64_t blocks = int64_t{plan.tiles.clusters} * plan.tiles.cluster_size();

@@ -13,9 +13,14 @@ namespace narrows::sm90 {
 
 /// Results leave through shared memory in chunks of this many lines of the right operand.
 inline constexpr int kChunkLines = 16;
-/// With the tokens on the left a store takes two chunks, so an odd width repeats its last chunk but one.
-NARROWS_INLINE constexpr int staged_chunks(const Variant& variant) {
-  return static_cast<int>(round_up(variant.width / kChunkLines, variant.tokens_left ? 2 : 1));
+inline constexpr int kChunkBytes = kChunkLines * kLeftLines / 2 * 2;  // For one warpgroup.
+/// A sender takes pieces of two chunks from each warpgroup. An odd width repeats its last chunk but one.
+inline constexpr int kPieceLines = 2 * kChunkLines;
+inline constexpr int kPieceBytes = 4 * kChunkBytes;
+NARROWS_INLINE constexpr int count_pieces(int width) { return static_cast<int>(ceil_div(width, kPieceLines)); }
+/// The chunks in one store of a product that is not by experts.
+NARROWS_INLINE constexpr int box_chunks(const Variant& variant) {
+  return variant.has_sender() || variant.tokens_left ? 2 : variant.width / kChunkLines;
 }
 /// Otherwise they pass through it as patches: one warp's sums of 16 rows by 8 tokens, with padding against bank
 /// conflicts.
@@ -39,8 +44,6 @@ struct Choice {
   int split = 1;
   /// 2 keeps a block within half of an SM's shared memory. Needs is_light.
   int blocks_per_sm = 1;
-  /// Passes in which a tile's results go through the staging buffer.
-  int passes = 1;
   /// Lets the next kernels start only as this one runs out of loads, so that theirs fill the gap between the two.
   bool release_late = false;
 };
@@ -51,7 +54,6 @@ struct SharedLayout {
   int stage_bytes = 0;
   int staging = 0;
   int staging_chunks = 0;  // For each warpgroup; 0 without staging.
-  int box_chunks = 0;      // Chunks in one store.
   int scales = 0;          // For each stage, its block scales or group scales.
   int scale_bytes = 0;
   int factors = 0;
@@ -73,7 +75,7 @@ struct Plan {
 bool can_stage(const GemmParams& params);
 
 SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice,
-                            const DenseTiles& tiles);
+                            const DenseTiles& tiles, bool has_sender);
 
 /// Nothing if the choice does not fit the product or the GPU.
 std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice);

@@ -51,7 +51,7 @@ struct Variant {
     if (kind == GemmKind::kInt4FloatGroups || kind == GemmKind::kHalves)
       return !tokens_left && (width == 16 || width == 64 || width == 128);
     if (kind == GemmKind::kInt4) return !tokens_left && width != 160;
-    if (width == 256) return kind == GemmKind::kFp8 || tokens_left == (kind == GemmKind::kFp8Block);
+    if (width == 256) return tokens_left == (kind != GemmKind::kInt8);
     if (width == 176) return tokens_left && kind != GemmKind::kFp8Block;
     return tokens_left ? width == 64 || width >= 128 : width <= 128;
   }
@@ -63,6 +63,9 @@ struct Variant {
 
   /// What a consumer thread spends on sums. The other kinds hold a partial sum beside each total.
   [[nodiscard]] NARROWS_INLINE constexpr int sum_registers() const { return has_one_sum() ? width / 2 : width; }
+
+  /// Whether staged results leave through a stage of the ring, and a warp of their own. See sender.cuh.
+  [[nodiscard]] NARROWS_INLINE constexpr bool has_sender() const { return !grouped && width >= 128; }
 
   /// Whether two blocks fit in an SM's registers.
   [[nodiscard]] NARROWS_INLINE constexpr bool is_light() const {

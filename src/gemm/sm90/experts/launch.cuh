@@ -25,7 +25,7 @@ inline CUtensorMap make_result_map(const GemmParams& params, const Plan& plan, b
   const int64_t columns = gated ? params.n / 2 : params.n;
   const auto* first = bits_as<const void*>(reinterpret_cast<uintptr_t>(params.out) - window * 2 * columns);
   return cuda::make_tensor_map({first, 2, window, columns, 2 * columns},
-                               gated ? window : plan.shared.box_chunks * kChunkLines,
+                               gated ? window : plan.shared.staging_chunks * kChunkLines,
                                gated ? cuda::kSwizzleBytes / 2 : cuda::kSwizzleBytes, {{params.m + 1, 2 * columns}});
 }
 

@@ -30,7 +30,7 @@ Plan plan_experts(const GemmParams& params, const cuda::DeviceFacts& gpu, const 
            .slices = static_cast<int>(ceil_div(params.k, kSliceColumns))};
   tiles.band_jobs = Divisor(tiles.row_groups);
   tiles.clusters = std::min(tiles.jobs(), gpu.sm_count * choice.blocks_per_sm);
-  plan.shared = arrange_shared(params, gpu, choice, tiles);
+  plan.shared = arrange_shared(params, gpu, choice, tiles, plan.variant.has_sender());
   return plan;
 }
 
