@@ -11,17 +11,20 @@ namespace narrows::sm90 {
 template <bool kEnforced>
 class Turns {
  public:
-  /// The second warpgroup opens by passing a turn, and keeps its last one.
+  /// The second warpgroup opens by passing a turn, and the first closes by taking one.
   __device__ __forceinline__ explicit Turns(int warp) : second_(warp >= kConsumerWarps / 2) {
-    if (second_) pass(false);
+    if (second_) pass();
+  }
+  __device__ __forceinline__ ~Turns() {
+    if (!second_) take();
   }
 
   __device__ __forceinline__ void take() const {
     if (!kEnforced) return;
     second_ ? cuda::sync_named<kSecondsTurn>(kConsumerThreads) : cuda::sync_named<kFirstsTurn>(kConsumerThreads);
   }
-  __device__ __forceinline__ void pass(bool last) const {
-    if (!kEnforced || (last && second_)) return;
+  __device__ __forceinline__ void pass() const {
+    if (!kEnforced) return;
     second_ ? cuda::arrive_named<kFirstsTurn>(kConsumerThreads) : cuda::arrive_named<kSecondsTurn>(kConsumerThreads);
   }
 
@@ -31,6 +34,10 @@ class Turns {
 
   bool second_;
 };
+
+/// Narrow tiles wait for memory, not for the tensor cores.
+template <Variant kVariant>
+using Fp8Turns = Turns<(kVariant.width > 64)>;
 
 /// The widest tile has registers for only half of its partial sums at a time.
 template <Variant kVariant>
@@ -50,8 +57,7 @@ struct Fp8Multiplier {
                                                     const Tile& tile, float (&sums)[kVariant.width / 2]) {
     constexpr int kParts = kFp8Parts<kVariant>;
     constexpr int kSums = kFp8PartSums<kVariant>;
-    // Narrow tiles wait for memory, not for the tensor cores.
-    const Turns<(kVariant.width > 64)> turns(block.warp);
+    const Fp8Turns<kVariant> turns(block.warp);
     Fold fold(block, tile);
     float partial[kSums] = {};
     for (int slice = tile.first_slice; slice < tile.last_slice; ++slice) {
@@ -67,7 +73,7 @@ struct Fp8Multiplier {
           cuda::mma(partial, reader.left(stage), reader.right(stage, part * 2 * kSums), step, step > 0);
         }
         cuda::end_mma_batch();
-        turns.pass(slice == tile.last_slice - 1 && part == kParts - 1);
+        turns.pass();
         fold.overlap();
         cuda::wait_for_mma<0>();
         cuda::pin(partial);
@@ -91,8 +97,103 @@ struct PlainFold {
   }
 };
 
+/// Folds once in two slices, which leaves a warpgroup time enough to fold without the tensor cores ever waiting. With
+/// two parts, their pairs of slices are staggered, so that a stage is held for two turns only.
 template <Variant kVariant>
-requires(kVariant.kind == GemmKind::kFp8) struct Multiplier<kVariant> : Fp8Multiplier<kVariant, PlainFold<kVariant>> {
+class PairsOfSlices {
+ public:
+  __device__ __forceinline__ PairsOfSlices(const Block<kVariant>& block, StageReader<kVariant>& reader,
+                                           const Tile& tile, float (&partial)[kFp8PartSums<kVariant>])
+      : reader_(reader), turns_(block.warp), left_(tile.last_slice - tile.first_slice), partial_(partial) {}
+
+  __device__ __forceinline__ void add_to(float* sums) {
+    if constexpr (kFp8Parts<kVariant> == 1) {
+#pragma unroll 1
+      while (left_ > 0) {
+        acquire();
+        left_ > 0 ? add_part<2>(0, sums) : add_part<1>(0, sums);
+      }
+    } else {
+      acquire();
+#pragma unroll 1
+      for (bool opens = true;; opens = false) {
+        opens ? add_part<1>(1, sums) : add_part<2>(1, sums);
+        if (left_ == 0) {
+          add_part<1>(0, sums);
+          break;
+        }
+        add_part<2>(0, sums);
+        if (left_ == 0) {
+          add_part<1>(1, sums);
+          break;
+        }
+      }
+      reader_.release(stage_);
+    }
+  }
+
+ private:
+  static constexpr int kSums = kFp8PartSums<kVariant>;
+
+  __device__ __forceinline__ void acquire() {
+    --left_;
+    stage_ = reader_.acquire();
+  }
+
+  /// One turn: a part of kSlices slices, from the present one on. The last of them is then the present one.
+  template <int kSlices>
+  __device__ __forceinline__ void add_part(int part, float* sums) {
+    const int first_stage = stage_;
+    turns_.take();
+    cuda::pin(partial_);
+    multiply(part, false);
+    if constexpr (kSlices == 2) {
+      acquire();
+      multiply(part, true);
+    }
+    turns_.pass();
+    if constexpr (kSlices == 2) {
+      cuda::wait_for_mma<1>();
+      reader_.release(first_stage);
+    }
+    cuda::wait_for_mma<0>();
+    cuda::pin(partial_);
+    if constexpr (kFp8Parts<kVariant> == 1) reader_.release(stage_);
+    auto& own = reinterpret_cast<float(&)[kSums]>(sums[part * kSums]);
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) own[i] += partial_[i];
+    cuda::pin(own);
+  }
+
+  __device__ __forceinline__ void multiply(int part, bool add) {
+    cuda::begin_mma_batch();
+#pragma unroll
+    for (int step = 0; step < kStepsPerSlice; ++step) {
+      cuda::mma(partial_, reader_.left(stage_), reader_.right(stage_, part * 2 * kSums), step, add || step > 0);
+    }
+    cuda::end_mma_batch();
+  }
+
+  StageReader<kVariant>& reader_;
+  Fp8Turns<kVariant> turns_;
+  int left_;  // Slices yet to be acquired.
+  int stage_ = 0;
+  float (&partial_)[kSums];
+};
+
+template <Variant kVariant>
+requires(kVariant.kind == GemmKind::kFp8) struct Multiplier<kVariant> {
+  using Sum = float;
+
+  static __device__ __forceinline__ void add_slices(const Block<kVariant>& block, StageReader<kVariant>& reader,
+                                                    const Tile& tile, float (&sums)[kVariant.width / 2]) {
+    // Two slices of positive products lose 2e-3 of their sum, which only bfloat16's own rounding equals.
+    if constexpr (kVariant.tokens_left) {
+      float partial[kFp8PartSums<kVariant>] = {};
+      if (block.params().out_dtype == DType::kBFloat16) return PairsOfSlices(block, reader, tile, partial).add_to(sums);
+    }
+    Fp8Multiplier<kVariant, PlainFold<kVariant>>::add_slices(block, reader, tile, sums);
+  }
 };
 
 }  // namespace narrows::sm90
