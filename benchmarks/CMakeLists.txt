@@ -1,5 +1,7 @@
-add_executable(tune_sm90 tune_sm90.cu)
-target_link_libraries(tune_sm90 PRIVATE narrows narrows_private)
+foreach(tool sweep_sm90 tune_sm90)
+  add_executable(${tool} ${tool}.cu)
+  target_link_libraries(${tool} PRIVATE narrows narrows_private)
+endforeach()
 
 if(NARROWS_PYTHON)
   add_library(narrows_dry MODULE dry_calls.cpp)

@@ -8,4 +8,9 @@ __device__ __forceinline__ void prefetch_to_l2(const void* data) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
 }
 
+/// Only for memory that no running kernel writes.
+__device__ __forceinline__ void prefetch_to_l1(const void* data) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(data));
+}
+
 }  // namespace narrows::cuda

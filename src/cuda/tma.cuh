@@ -84,6 +84,13 @@ __device__ __forceinline__ void load_bytes(uint32_t to, const void* from, int by
       : "memory");
 }
 
+/// The same from this block's shared memory to another's in the cluster. `to` and `done` are of address_in_block.
+__device__ __forceinline__ void copy_to_block(uint32_t to, uint32_t from, int bytes, Barrier done) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "r"(from), "r"(bytes), "r"(done.address)
+               : "memory");
+}
+
 /// Each thread that wrote shared memory calls this before the sync after which a store_box reads it.
 __device__ __forceinline__ void publish_to_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -34,6 +34,16 @@ struct alignas(16) FloatVector {
     }
   }
 
+  /// A copy of this vector in global memory, whose line L2 may then drop first.
+  __device__ __forceinline__ FloatVector last_read() const {
+    FloatVector copy;
+#pragma unroll
+    for (int i = 0; i < sizeof(words) / sizeof(uint4); ++i) {
+      reinterpret_cast<uint4*>(copy.words)[i] = __ldcs(reinterpret_cast<const uint4*>(words) + i);
+    }
+    return copy;
+  }
+
   /// The largest magnitude_bits. 16-bit magnitudes sort as integers too, and are compared two at a time.
   __device__ __forceinline__ uint32_t largest() const {
     uint32_t top = 0;

@@ -32,19 +32,25 @@ struct RegisterOperand {
   uint32_t words[4];
 };
 
-template <int kColumns>
+template <class Sum, int kColumns>
 struct Instructions;
 
-#define NARROWS_WGMMA_WIDTH(width)                                                 \
-  template <>                                                                      \
-  struct Instructions<width> {                                                     \
-    using Int8 = cute::SM90::GMMA::MMA_64x##width##x32_S32S8S8_SS_TN;              \
-    using Int8FromRegisters = cute::SM90::GMMA::MMA_64x##width##x32_S32S8S8_RS_TN; \
-    using Fp8 = cute::SM90::GMMA::MMA_64x##width##x32_F32E4M3E4M3_SS_TN<>;         \
+#define NARROWS_FP8_WIDTH(width)                                                  \
+  template <>                                                                     \
+  struct Instructions<float, width> {                                             \
+    using FromShared = cute::SM90::GMMA::MMA_64x##width##x32_F32E4M3E4M3_SS_TN<>; \
   }
+#define NARROWS_WGMMA_WIDTH(width)                                             \
+  template <>                                                                  \
+  struct Instructions<uint32_t, width> {                                       \
+    using FromShared = cute::SM90::GMMA::MMA_64x##width##x32_S32S8S8_SS_TN;    \
+    using FromRegisters = cute::SM90::GMMA::MMA_64x##width##x32_S32S8S8_RS_TN; \
+  };                                                                           \
+  NARROWS_FP8_WIDTH(width)
 NARROWS_WGMMA_WIDTH(16);
 NARROWS_WGMMA_WIDTH(32);
 NARROWS_WGMMA_WIDTH(64);
+NARROWS_WGMMA_WIDTH(80);
 NARROWS_WGMMA_WIDTH(96);
 NARROWS_WGMMA_WIDTH(128);
 NARROWS_WGMMA_WIDTH(144);
@@ -52,7 +58,10 @@ NARROWS_WGMMA_WIDTH(160);
 NARROWS_WGMMA_WIDTH(176);
 NARROWS_WGMMA_WIDTH(192);
 NARROWS_WGMMA_WIDTH(256);
+NARROWS_FP8_WIDTH(72);
+NARROWS_FP8_WIDTH(88);
 #undef NARROWS_WGMMA_WIDTH
+#undef NARROWS_FP8_WIDTH
 
 template <class Instruction, class Sum, size_t... kIndex, class... Operands>
 __device__ __forceinline__ void issue(Sum* sums, std::index_sequence<kIndex...>, bool add,
@@ -64,16 +73,15 @@ __device__ __forceinline__ void issue(Sum* sums, std::index_sequence<kIndex...>,
 /// Sums of uint32_t take int8 operands and hold int32. Sums of float take E4M3. Without `add`, they start from zero.
 template <class Sum, int kSums>
 __device__ __forceinline__ void mma(Sum (&sums)[kSums], SharedOperand a, SharedOperand b, int step, bool add) {
-  using Width = Instructions<2 * kSums>;
-  using Instruction = std::conditional_t<std::is_same_v<Sum, float>, typename Width::Fp8, typename Width::Int8>;
+  using Instruction = typename Instructions<Sum, 2 * kSums>::FromShared;
   issue<Instruction>(sums, std::make_index_sequence<kSums>(), add, a.descriptor(step), b.descriptor(step));
 }
 
 template <int kSums>
 __device__ __forceinline__ void mma(uint32_t (&sums)[kSums], const RegisterOperand& a, SharedOperand b, int step,
                                     bool add) {
-  issue<typename Instructions<2 * kSums>::Int8FromRegisters>(sums, std::make_index_sequence<kSums>(), add, a.words[0],
-                                                             a.words[1], a.words[2], a.words[3], b.descriptor(step));
+  issue<typename Instructions<uint32_t, 2 * kSums>::FromRegisters>(
+      sums, std::make_index_sequence<kSums>(), add, a.words[0], a.words[1], a.words[2], a.words[3], b.descriptor(step));
 }
 
 /// The instructions are asynchronous, so the compiler must not move other uses of their registers past this point.

@@ -63,6 +63,8 @@ TEST_P(HopperKernels, TokensOnTheLeft) {
     check_tiles(random_layer(kind, {300, 200, 1100}, DType::kBFloat16), {.tokens_left = true, .pair = 2},
                 DType::kBFloat16);
     check_tiles(random_layer(kind, {20, 264, 4300}, DType::kBFloat16), {.tokens_left = true}, DType::kFloat16);
+    check_tiles(random_layer(kind, {140, 264, 1100}, DType::kBFloat16), {.tokens_left = true, .split = 3},
+                DType::kBFloat16);
   }
 }
 
@@ -77,7 +79,8 @@ TEST_P(HopperKernels, SplitsOfK) {
 }
 
 TEST_P(HopperKernels, MoreSlicesThanStages) {
-  check_kinds({20, 136, 3500}, {{.release_late = true}, {.blocks_per_sm = 2}, {.pair = 2}}, DType::kFloat16);
+  check_kinds({20, 136, 3500}, {{.release_lead = 0, .paced_bytes = 40000}, {.blocks_per_sm = 2}, {.pair = 2}},
+              DType::kFloat16);
 }
 
 TEST_P(HopperKernels, SeveralJobsForEachBlock) { check_kinds({260, 8584, 130}, {{.pair = 2}}, DType::kBFloat16); }

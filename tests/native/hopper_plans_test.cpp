@@ -173,7 +173,7 @@ TEST(HopperWalks, VisitEachElementOnceWithItsScale) {
     const int64_t columns = draw_size(random, long_rows ? 17 : 11);
     QuantizeParams original = tiled_matrix(rows, columns, draw_size(random, 9), draw_size(random, 18));
     original.dynamic = draw % 3 != 0;
-    const QuantizeParams params = simplify(original);
+    const QuantizeParams params = as_unit_rows(original);
     const Walk walk = plan_walk(params, draw % 2 == 0 ? 1 : kH100.sm_count);
     ASSERT_LE(walk.threads(), Walk::kMaxLanes);
     ASSERT_TRUE(!params.dynamic || walk.pieces == 1 || walk.lanes > 32) << "measuring takes a block a team";

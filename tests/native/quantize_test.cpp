@@ -155,6 +155,38 @@ TEST_P(Quantize, LongRowsAndLargeUnits) {
   check({CodeType::kInt4, Granularity::tile(290, 300)}, {300, 400});
 }
 
+/// The formats of `linear`, which have a GPU kernel of their own for few rows.
+const CodeFormat kLinearFormats[] = {
+    {CodeType::kInt8, std::nullopt}, {CodeType::kFp8, std::nullopt}, {CodeType::kFp8, Granularity::group(128)}};
+
+TEST_P(Quantize, FewRowsOfALayersInput) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    for (const CodeFormat& format : kLinearFormats) {
+      for (const int64_t columns : {8, 264, 4232, 8200, 32768}) {
+        SCOPED_TRACE(concat(dtype, ' ', code_type_name(format.type), ' ', columns));
+        check_derived(Case(format, make_input(dtype, {7, columns}, false), DType::kFloat32), false, kPlacements[0]);
+      }
+    }
+  }
+}
+
+TEST_P(Quantize, EveryLargestMagnitude) {
+  constexpr int64_t kRows = 256;
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    for (int64_t first = 0; first < 0x8000; first += kRows) {
+      // Each row has the next magnitude, and then ever smaller ones of either sign.
+      const Tensor x = host_tensor(dtype, {kRows, 8});
+      for (int64_t i = 0; i < x.numel(); ++i) {
+        const int64_t magnitude = std::max<int64_t>(first + i / 8 - i % 8 * 131, 0);
+        static_cast<uint16_t*>(x.data)[i] = static_cast<uint16_t>(magnitude | (i % 3 == 0 ? 0x8000 : 0));
+      }
+      for (const CodeType type : {CodeType::kInt8, CodeType::kFp8}) {
+        check_derived(Case({type, std::nullopt}, x, DType::kFloat32), false, kPlacements[0]);
+      }
+    }
+  }
+}
+
 TEST_P(Quantize, NarrowUnitsInLongRows) {
   for (const CodeType type : kPlainTypes) {
     for (const int64_t width : {1, 2, 6, 24, 100, 128, 130}) {

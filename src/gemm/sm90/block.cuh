@@ -31,6 +31,13 @@ struct Arguments {
   ExpertArguments experts = {};  // For a grouped variant only.
 };
 
+/// Four consecutive sums of a thread, as they move through shared memory.
+template <class Sum>
+__device__ __forceinline__ uint4 four_sums(const Sum* sums) {
+  return {bits_as<uint32_t>(sums[0]), bits_as<uint32_t>(sums[1]), bits_as<uint32_t>(sums[2]),
+          bits_as<uint32_t>(sums[3])};
+}
+
 /// What turns a tile's sums into results. Entries past the edge of the product repeat the last row or token.
 template <Variant kVariant>
 struct alignas(16) Factors {
@@ -93,6 +100,7 @@ struct Block {
 
   /// Whether the loaders leave a stage empty after each tile, for its results.
   __device__ bool lends_stages() const {
+    if (kVariant.can_split() && tiles().split > 1) return false;
     return kVariant.has_sender() && (kVariant.tokens_left || layout().staging_chunks > 0);
   }
 
@@ -129,7 +137,7 @@ struct Block {
 
   __device__ cuda::Barrier factors_full() const { return {cuda::shared_address(memory) + layout().barriers}; }
   __device__ cuda::Barrier factors_free() const { return factors_full()[1]; }
-  __device__ cuda::Barrier patches_full() const { return factors_full()[2]; }
+  __device__ cuda::Barrier shares_full() const { return factors_full()[2]; }
   __device__ cuda::Barrier staging_free() const { return factors_full()[3]; }
   __device__ cuda::Barrier stage_full(int stage) const { return factors_full()[4 + 2 * stage]; }
   __device__ cuda::Barrier stage_free(int stage) const { return stage_full(stage)[1]; }

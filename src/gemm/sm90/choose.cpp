@@ -9,10 +9,56 @@
 namespace narrows::sm90 {
 namespace {
 
+/// Up to this many tokens, a product is bound by memory and by latency, and has a model of its own.
+constexpr int64_t kFewTokens = 256;
+
+double weight_bytes(const GemmParams& params) {
+  return static_cast<double>(params.n * params.k) / codes_per_byte(params.b.type);
+}
+
+int count_blocks(const Plan& plan) { return plan.tiles.clusters * plan.tiles.cluster_size(); }
+
+/// Clusters of more than two blocks cannot use every SM, as each must lie within one group of SMs, and the groups
+/// differ in size.
+int usable_sms(const cuda::DeviceFacts& gpu, int split) { return split > 2 ? gpu.sm_count * 9 / 11 : gpu.sm_count; }
+
+/// A block's path from the previous kernel's end to its own, if it never waited for weights.
+double critical_path(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice, const Plan& plan) {
+  const Variant& variant = plan.variant;
+  const double share_of_square = static_cast<double>(variant.width) / kLeftLines;
+  double multiplying = 0.272 * share_of_square + (variant.has_one_sum() ? 0 : 0.045);
+  if (variant.kind == GemmKind::kFp8Block && !variant.tokens_left) multiplying += 0.03 * share_of_square;
+  // Half a ring leaves few stages in flight.
+  const double receiving = plan.shared.stage_bytes / (choice.blocks_per_sm > 1 ? 77e3 : 140e3);
+  const double widening = variant.has_four_bit_weights() ? 0.221 : 0;
+  const double sharing_an_sm = count_blocks(plan) > usable_sms(gpu, choice.split) ? 1.67 : 1;
+  const double slice = sharing_an_sm * std::max({multiplying, receiving, widening});
+  const double tile = static_cast<double>(ceil_div(plan.tiles.slices, choice.split)) * slice + 0.0092 * variant.width;
+  const double quantizing = 2.18 + 1.95e-6 * static_cast<double>(params.m * params.k);
+  return quantizing + static_cast<double>(plan.tiles.rounds()) * tile;
+}
+
+double time_for_few_tokens(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice,
+                           const Plan& plan) {
+  const int64_t sent_lines = choice.tokens_left ? choice.width : std::min<int64_t>(choice.width, round_up(params.m, 8));
+  const double joining = choice.split == 1 ? 0 : 0.26 + 0.0041 * static_cast<double>((choice.split - 1) * sent_lines);
+  const double blocks = static_cast<double>(count_blocks(plan)) / gpu.sm_count;
+  // More blocks share the memory more evenly. Several groups of tokens read the weights again from L2.
+  const double per_megabyte =
+      0.291 * (0.857 + 0.143 * plan.tiles.token_groups) + 0.033 * std::max(1 - blocks / 1.5, 0.0);
+  // Blocks that find no room beside the previous product's start late.
+  const double crowding = std::clamp(2 * blocks / choice.blocks_per_sm - 1, 0.0, 1.0);
+  const double streaming = weight_bytes(params) / 1e6 * per_megabyte +
+                           crowding * (choice.blocks_per_sm > 1 ? 0.34 : 1.48) +
+                           0.15 * (joining + 0.0092 * choice.width);
+  // The two overlap, but far from perfectly.
+  return std::hypot(critical_path(params, gpu, choice, plan) + joining, streaming);
+}
+
 /// What one block needs for one slice: the slowest of its tensor cores, its loads and the whole GPU's power.
 double slice_time(const Plan& plan, const cuda::DeviceFacts& gpu) {
   const Variant& variant = plan.variant;
-  const int blocks = plan.tiles.clusters * plan.tiles.cluster_size();
+  const int blocks = count_blocks(plan);
   const int sharing_an_sm = blocks > gpu.sm_count ? 2 : 1;
   const double share_of_square = static_cast<double>(variant.width) / kLeftLines;
 
@@ -27,23 +73,21 @@ double slice_time(const Plan& plan, const cuda::DeviceFacts& gpu) {
   return std::max({sharing_an_sm * multiplying, sharing_an_sm * receiving, widening, waiting, powering});
 }
 
-double expected_time(const GemmParams& params, const cuda::DeviceFacts& gpu, const Plan& plan) {
+double time_for_many_tokens(const GemmParams& params, const cuda::DeviceFacts& gpu, const Plan& plan) {
   const DenseTiles& tiles = plan.tiles;
   const auto rounds = static_cast<double>(tiles.rounds());
   const auto slices = static_cast<double>(ceil_div(tiles.slices, tiles.split));
   const double computing = rounds * (slices * slice_time(plan, gpu) + 0.0091 * plan.variant.width);
-  const double streaming = static_cast<double>(params.n * params.k) / codes_per_byte(params.b.type) / 3e6;
-  const auto tokens = static_cast<double>(std::min<int64_t>(params.m, tiles.tile_tokens));
-  const double joining = tiles.split == 1 ? 0 : 0.67 + 0.022 * tiles.split + 0.012 * tokens;
+  const double streaming = weight_bytes(params) / 3e6;
+  const double joining = tiles.split == 1 ? 0 : 0.7 + 0.007 * (tiles.split - 1) * plan.variant.width;
   // The 4-norm: the two overlap, but not perfectly.
   return std::sqrt(std::hypot(computing * computing, streaming * streaming)) + joining;
 }
 
-/// A split pays only if all its clusters run at once. Those of more than two blocks cannot use every SM, as each must
-/// lie within one group of SMs, and the groups differ in size.
+/// A split pays only if all its clusters run at once.
 bool runs_at_once(const Plan& plan, const cuda::DeviceFacts& gpu, const Choice& choice) {
-  const int usable = choice.split > 2 ? gpu.sm_count * 9 / 11 : gpu.sm_count;
-  return choice.split == 1 || int64_t{plan.tiles.clusters} * choice.split <= int64_t{usable} * choice.blocks_per_sm;
+  return choice.split == 1 ||
+         int64_t{plan.tiles.clusters} * choice.split <= int64_t{usable_sms(gpu, choice.split)} * choice.blocks_per_sm;
 }
 
 /// In a chain the first stages fill while earlier kernels run. So a short K or a few tokens gain nothing from more
@@ -55,15 +99,26 @@ bool suits_its_place(const GemmParams& params, const Plan& plan, const Choice& c
   return choice.blocks_per_sm == 1 && !parts_few_tokens && !parts_short_sums;
 }
 
-/// Settles what the model does not weigh.
-Choice complete(Choice choice, const GemmParams& params, const cuda::DeviceFacts& gpu, const Plan& plan) {
+/// How a product overlaps the kernels around it, which the models do not weigh.
+Choice with_overlap(Choice choice, const GemmParams& params, const Plan& plan) {
+  constexpr int kMebibyte = 1 << 20;
+  if (params.m <= kFewTokens) {
+    choice.paced_bytes = 3 * kMebibyte;
+    // In a chain, blocks that start early would pile up on the few SMs that this product leaves free.
+    choice.release_lead = params.is_chained ? 0 : 8 * kMebibyte;
+  } else if (params.m <= 512 && plan.tiles.rounds() == 1 && choice.width <= 128) {
+    choice.release_lead = 0;
+  }
+  return choice;
+}
+
+Choice with_pairs(const Choice& choice, const GemmParams& params, const cuda::DeviceFacts& gpu, const Plan& plan) {
   const bool one_round = plan.tiles.rounds() == 1;
-  // In a chain, blocks that start early would pile up on the few SMs that this product leaves free.
-  choice.release_late = one_round && choice.width <= 128 && params.m <= 512 && (params.m > 16 || params.is_chained);
   // Pairs spare L2 and power where the shared operand is wide. They must not cost a round, or idle for a missing half.
   const bool worth_pairing = choice.tokens_left ? plan.tiles.token_groups % 2 == 0 || plan.tiles.token_groups >= 16
                                                 : !one_round && params.m >= 1024;
-  if (choice.width <= 128 || !worth_pairing) return choice;
+  const bool loads_l2 = choice.width > 128 || (choice.tokens_left && one_round && params.m > kFewTokens);
+  if (!loads_l2 || !worth_pairing || choice.split > 1) return choice;
   Choice paired = choice;
   paired.pair = 2;
   const std::optional<Plan> paired_plan = make_plan(params, gpu, paired);
@@ -79,10 +134,11 @@ Choice choose(const GemmParams& params, const cuda::DeviceFacts& gpu) {
     for (;; ++choice.split) {
       const std::optional<Plan> plan = make_plan(params, gpu, choice);
       if (!plan || !runs_at_once(*plan, gpu, choice) || !suits_its_place(params, *plan, choice)) return;
-      const double time = expected_time(params, gpu, *plan);
+      const double time = params.m <= kFewTokens ? time_for_few_tokens(params, gpu, choice, *plan)
+                                                 : time_for_many_tokens(params, gpu, *plan);
       if (time < best_time) {
         best_time = time;
-        best = complete(choice, params, gpu, *plan);
+        best = with_overlap(with_pairs(choice, params, gpu, *plan), params, *plan);
       }
     }
   };

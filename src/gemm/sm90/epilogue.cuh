@@ -24,8 +24,6 @@ class Epilogue {
     parity ^= 1;
     if constexpr (kVariant.tokens_left) {
       store_halves(reader, tile, sums, parity);
-    } else if (!kVariant.grouped && block_.tiles().split > 1) {
-      store_across_cluster(tile, sums);
     } else if (block_.layout().staging_chunks == 0) {
       store_by_patches(tile, sums);
     } else if constexpr (kVariant.grouped) {
@@ -153,10 +151,13 @@ class Epilogue {
                                                uint32_t parity) const {
     const bool is_bfloat16 = block_.params().out_dtype == DType::kBFloat16;
     if constexpr (kVariant.has_sender()) {
-      block_.staging_free().wait(parity);
-      const Pieces pieces(block_, reader.acquire());
-      is_bfloat16 ? hand_over<DType::kBFloat16>(sums, pieces) : hand_over<DType::kFloat16>(sums, pieces);
-    } else {
+      if (!kVariant.can_split() || block_.tiles().split == 1) {
+        block_.staging_free().wait(parity);
+        const Pieces pieces(block_, reader.acquire());
+        return is_bfloat16 ? hand_over<DType::kBFloat16>(sums, pieces) : hand_over<DType::kFloat16>(sums, pieces);
+      }
+    }
+    if constexpr (!kVariant.has_sender() || kVariant.can_split()) {
       is_bfloat16 ? send<DType::kBFloat16>(tile, sums) : send<DType::kFloat16>(tile, sums);
     }
   }
@@ -218,22 +219,29 @@ class Epilogue {
   /// Without a sender, each warpgroup has a staging buffer for all its results, and sends them itself.
   template <DType kType>
   __device__ __forceinline__ void send(const Tile& tile, const Sums& sums) const {
-    constexpr int kChunks = kVariant.width / kChunkLines;
+    constexpr int kBoxChunks = box_chunks(kVariant);
+    constexpr int kBoxLines = kBoxChunks * kChunkLines;
+    constexpr int kBoxes = ceil_div(kVariant.width, kBoxLines);
+    // The last box of an odd width overlaps the one before it.
+    const auto first_line = [](int box) { return smaller(box * kBoxLines, kVariant.width - kBoxLines); };
     const uint32_t buffer = staging_buffer();
-    Chunk chunks[kChunks];
-    pack<kType>(sums, 0, chunks);
+    Chunk chunks[kBoxes][kBoxChunks];
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) pack<kType>(sums, first_line(box), chunks[box]);
     drain();
     sync_warpgroup();
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      cuda::store_matrices<!kVariant.tokens_left>(buffer + chunk * kChunkBytes + staging_offset(chunk), chunks[chunk]);
+    for (int chunk = 0; chunk < kBoxes * kBoxChunks; ++chunk) {
+      cuda::store_matrices<!kVariant.tokens_left>(buffer + chunk * kChunkBytes + staging_offset(chunk),
+                                                  chunks[chunk / kBoxChunks][chunk % kBoxChunks]);
     }
     cuda::publish_to_copy_engine();
     sync_warpgroup();
     if (leads_warpgroup()) {
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; chunk += box_chunks(kVariant)) {
-        cuda::store_box(result_box(block_, tile, warpgroup(), chunk * kChunkLines), buffer + chunk * kChunkBytes);
+      for (int box = 0; box < kBoxes; ++box) {
+        cuda::store_box(result_box(block_, tile, warpgroup(), first_line(box)),
+                        buffer + box * kBoxChunks * kChunkBytes);
       }
       cuda::commit_stores();
     }
@@ -253,11 +261,7 @@ class Epilogue {
     }
   }
 
-  /// A lane's four sums of a patch, and their byte offset in it.
-  static __device__ __forceinline__ uint4 patch_words(const Sums& sums, int patch) {
-    return {bits_as<uint32_t>(sums[4 * patch]), bits_as<uint32_t>(sums[4 * patch + 1]),
-            bits_as<uint32_t>(sums[4 * patch + 2]), bits_as<uint32_t>(sums[4 * patch + 3])};
-  }
+  /// The byte offset of a lane's four sums in a patch.
   static __device__ int patch_offset(int lane) { return lane * 16 + lane / 16 * 64; }
 
   __device__ int live_patches(const Tile& tile) const {
@@ -267,86 +271,34 @@ class Epilogue {
   /// For any type and alignment.
   __device__ __forceinline__ void store_by_patches(const Tile& tile, const Sums& sums) const {
     uint8_t* buffer = block_.memory + block_.layout().staging + block_.warp * kPatchBytes;
+    int lane = block_.lane;
+    // Or the compiler keeps this path's addresses in registers during the products, and two blocks have none to spare.
+    if constexpr (kVariant.is_light()) asm volatile("" : "+r"(lane));
 #pragma unroll 1
     for (int patch = 0; patch < live_patches(tile); ++patch) {
       // Registers have no run-time index.
 #pragma unroll
       for (int each = 0; each < kPatches; ++each) {
-        cuda::store_shared_if(each == patch, cuda::shared_address(buffer) + patch_offset(block_.lane),
-                              patch_words(sums, each));
+        cuda::store_shared_if(each == patch, cuda::shared_address(buffer) + patch_offset(lane),
+                              four_sums(sums + 4 * each));
       }
       __syncwarp();
-      finish_patch(tile, patch_rows(), patch, buffer, 1);
+      finish_patch(tile, patch, lane, buffer);
       __syncwarp();
     }
   }
 
-  /// The blocks of a split take turns at owning patches, and each sends its sums to their owner's idle stages.
-  __device__ __forceinline__ void store_across_cluster(const Tile& tile, const Sums& sums) const {
-    const DenseTiles& tiles = block_.tiles();
-    const int share = tiles.share(block_.rank);
-    const int live = live_patches(tile);
-    const int first_owner = block_.warp - tiles.shares.divide(block_.warp) * tiles.split;
-    const int first_owned = share - first_owner + (share < first_owner ? tiles.split : 0);
-    const int owned = tiles.shares.divide(live - first_owned + tiles.split - 1);
-    constexpr int kSumBytes = cuda::kWarpSize * sizeof(uint4);
-    if (block_.lane == 0) block_.patches_full().arrive_expecting(owned * (tiles.split - 1) * kSumBytes);
-    // A warp has a place for each round of owners and each sender.
-    const auto place = [&](int round, int sender) {
-      return block_.memory + ((round * kConsumerWarps + block_.warp) * tiles.split + sender) * kPatchBytes;
-    };
-    __syncwarp();
-    cuda::meet_cluster();
-
-    int owner = first_owner;
-    int round = 0;
-#pragma unroll
-    for (int patch = 0; patch < kPatches; ++patch) {
-      if (patch >= live) break;
-      const int rank = owner * tiles.pair + (block_.rank & (tiles.pair - 1));
-      const uint32_t to = cuda::shared_address(place(round, share)) + patch_offset(block_.lane);
-      cuda::store_shared_if(owner == share, to, patch_words(sums, patch));
-      if (owner != share) {
-        cuda::send_to_block(cuda::address_in_block(to, rank), patch_words(sums, patch),
-                            {cuda::address_in_block(block_.patches_full().address, rank)});
-      }
-      if (++owner == tiles.split) owner = 0;
-      if (owner == first_owner) ++round;
-    }
-    const PatchRows rows = patch_rows();
-    __syncwarp();
-    block_.patches_full().wait(0);
-#pragma unroll(kVariant.width > 32 ? 2 : 1)
-    for (int i = 0; i < owned; ++i) finish_patch(tile, rows, first_owned + i * tiles.split, place(i, 0), tiles.split);
-  }
-
-  /// In finishing a patch, each lane takes four neighbouring rows of one token.
-  struct PatchRows {
-    Line factors[4];
-  };
-
-  __device__ __forceinline__ PatchRows patch_rows() const {
-    const int row = block_.warp * 16 + block_.lane % 4 * 4;
-    return {{row_factors(row), row_factors(row + 1), row_factors(row + 2), row_factors(row + 3)}};
-  }
-
-  /// Adds `count` consecutive copies of a patch, in the order of K so that runs repeat, and stores the results.
-  __device__ __forceinline__ void finish_patch(const Tile& tile, const PatchRows& rows, int patch,
-                                               const uint8_t* copies, int count) const {
-    const int token = block_.lane / 4;
-    const int row = block_.lane % 4 * 4;
+  /// Each lane takes four neighbouring rows of one token.
+  __device__ __forceinline__ void finish_patch(const Tile& tile, int patch, int lane, const uint8_t* buffer) const {
+    const int token = lane / 4;
+    const int row = lane % 4 * 4;
     const Sum* first =
-        reinterpret_cast<const Sum*>(copies + patch_offset(row % 8 * 4 + token / 2)) + row / 8 * 2 + token % 2;
-    Sum totals[4] = {};
-#pragma unroll 2
-    for (int copy = 0; copy < count; ++copy) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) totals[i] += first[copy * (kPatchBytes / 4) + i * 16];
-    }
+        reinterpret_cast<const Sum*>(buffer + patch_offset(row % 8 * 4 + token / 2)) + row / 8 * 2 + token % 2;
     const float token_scale = block_.factors().token_scale[patch * kPatchTokens + token];
     float values[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = result<Wide>(totals[i], rows.factors[i], token_scale);
+    for (int i = 0; i < 4; ++i)
+      values[i] = result<Wide>(first[i * 16], row_factors(block_.warp * 16 + row + i), token_scale);
     if (kVariant.grouped && patch * kPatchTokens + token >= tile.tokens) return;
     store_four(tile.token + patch * kPatchTokens + token, tile.row + block_.warp * 16 + row, values);
   }

@@ -1,5 +1,5 @@
 // E4M3 × E4M3. The tensor cores keep too few bits for a long sum, so each slice's partial sums are folded into float32
-// totals, which is also where block scales apply. While one warpgroup folds, the other has the tensor cores.
+// totals, which is also where block scales apply. The loops differ in how they keep the tensor cores busy meanwhile.
 #pragma once
 
 #include "gemm/sm90/main_loop.cuh"
@@ -45,41 +45,83 @@ inline constexpr int kFp8Parts = kVariant.width > 192 ? 2 : 1;
 template <Variant kVariant>
 inline constexpr int kFp8PartSums = kVariant.width / 2 / kFp8Parts<kVariant>;
 
-/// The loop of both FP8 kinds. `Fold` is made for each tile, and has:
-/// - `prepare(stage)`, which reads whatever it needs of shared memory before the tensor cores crowd it out;
-/// - `overlap()`, for arithmetic while they run;
-/// - `fold(slice, first, partial, sums)`, which adds a part's partial sums to the totals from `first` on.
+/// One batch: a stage's products with the right lines of one part. Without `add`, they start from zero.
+template <Variant kVariant, int kSums>
+__device__ __forceinline__ void multiply_part(float (&partial)[kSums], const StageReader<kVariant>& reader, int stage,
+                                              int part, bool add = false) {
+  cuda::begin_mma_batch();
+#pragma unroll
+  for (int step = 0; step < kStepsPerSlice; ++step) {
+    cuda::mma(partial, reader.left(stage), reader.right(stage, part * 2 * kSums), step, add || step > 0);
+  }
+  cuda::end_mma_batch();
+}
+
+/// The loops of both FP8 kinds that fold every slice. `Fold` is made for each tile, and has:
+/// - `prepare(slice, stage)`, which reads whatever it needs of shared memory;
+/// - `overlap()`, for arithmetic on that while the tensor cores run;
+/// - `fold(first, partial, sums)`, which adds a part's partial sums to the totals from `first` on.
 template <Variant kVariant, class Fold>
 struct Fp8Multiplier {
   using Sum = float;
 
   static __device__ __forceinline__ void add_slices(const Block<kVariant>& block, StageReader<kVariant>& reader,
                                                     const Tile& tile, float (&sums)[kVariant.width / 2]) {
-    constexpr int kParts = kFp8Parts<kVariant>;
-    constexpr int kSums = kFp8PartSums<kVariant>;
-    const Fp8Turns<kVariant> turns(block.warp);
     Fold fold(block, tile);
-    float partial[kSums] = {};
+    if constexpr (kVariant.width >= 128 && kFp8Parts<kVariant> == 1) {
+      add_by_halves(reader, tile, fold, sums);
+    } else {
+      add_in_turns(Fp8Turns<kVariant>(block.warp), reader, tile, fold, sums);
+    }
+  }
+
+ private:
+  static __device__ __forceinline__ void add_in_turns(const Fp8Turns<kVariant>& turns, StageReader<kVariant>& reader,
+                                                      const Tile& tile, Fold& fold, float* sums) {
+    constexpr int kParts = kFp8Parts<kVariant>;
+    float partial[kFp8PartSums<kVariant>] = {};
     for (int slice = tile.first_slice; slice < tile.last_slice; ++slice) {
       const int stage = reader.acquire();
-      fold.prepare(stage);
+      fold.prepare(slice, stage);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         turns.take();
         cuda::pin(partial);
-        cuda::begin_mma_batch();
-#pragma unroll
-        for (int step = 0; step < kStepsPerSlice; ++step) {
-          cuda::mma(partial, reader.left(stage), reader.right(stage, part * 2 * kSums), step, step > 0);
-        }
-        cuda::end_mma_batch();
+        multiply_part(partial, reader, stage, part);
         turns.pass();
         fold.overlap();
         cuda::wait_for_mma<0>();
         cuda::pin(partial);
         if (part == kParts - 1) reader.release(stage);
-        fold.fold(slice, part * kSums, partial, sums);
+        fold.fold(part * kFp8PartSums<kVariant>, partial, sums);
       }
+    }
+  }
+
+  /// A warpgroup folds the first half of its sums while it multiplies the second, and needs no turns.
+  static __device__ __forceinline__ void add_by_halves(StageReader<kVariant>& reader, const Tile& tile, Fold& fold,
+                                                       float* sums) {
+    constexpr int kSums = kVariant.width / 4;
+    float halves[2][kSums] = {};
+    const auto fold_half = [&](int half) {
+      cuda::pin(halves[half]);
+      fold.fold(half * kSums, halves[half], sums);
+      cuda::pin(reinterpret_cast<float(&)[kSums]>(sums[half * kSums]));
+    };
+#pragma unroll 1
+    for (int slice = tile.first_slice; slice < tile.last_slice; ++slice) {
+      const int stage = reader.acquire();
+      cuda::pin(halves[0]);
+      multiply_part(halves[0], reader, stage, 0);
+      fold.prepare(slice, stage);
+      cuda::pin(halves[1]);
+      multiply_part(halves[1], reader, stage, 1);
+      fold.overlap();
+      cuda::wait_for_mma<1>();
+      fold_half(0);
+      cuda::wait_for_mma<0>();
+      reader.release(stage);
+      fold_half(1);
     }
   }
 };
@@ -88,12 +130,13 @@ struct Fp8Multiplier {
 template <Variant kVariant>
 struct PlainFold {
   __device__ PlainFold(const Block<kVariant>&, const Tile&) {}
-  __device__ void prepare(int) {}
+  __device__ void prepare(int, int) {}
   __device__ void overlap() {}
 
-  __device__ __forceinline__ void fold(int, int first, const float* partial, float* sums) {
+  template <int kSums>
+  __device__ __forceinline__ void fold(int first, const float (&partial)[kSums], float* sums) {
 #pragma unroll
-    for (int i = 0; i < kFp8PartSums<kVariant>; ++i) sums[first + i] += partial[i];
+    for (int i = 0; i < kSums; ++i) sums[first + i] += partial[i];
   }
 };
 
@@ -146,10 +189,10 @@ class PairsOfSlices {
     const int first_stage = stage_;
     turns_.take();
     cuda::pin(partial_);
-    multiply(part, false);
+    multiply_part(partial_, reader_, stage_, part);
     if constexpr (kSlices == 2) {
       acquire();
-      multiply(part, true);
+      multiply_part(partial_, reader_, stage_, part, true);
     }
     turns_.pass();
     if constexpr (kSlices == 2) {
@@ -163,15 +206,6 @@ class PairsOfSlices {
 #pragma unroll
     for (int i = 0; i < kSums; ++i) own[i] += partial_[i];
     cuda::pin(own);
-  }
-
-  __device__ __forceinline__ void multiply(int part, bool add) {
-    cuda::begin_mma_batch();
-#pragma unroll
-    for (int step = 0; step < kStepsPerSlice; ++step) {
-      cuda::mma(partial_, reader_.left(stage_), reader_.right(stage_, part * 2 * kSums), step, add || step > 0);
-    }
-    cuda::end_mma_batch();
   }
 
   StageReader<kVariant>& reader_;

@@ -12,7 +12,8 @@ class WeightsLeftFold {
   __device__ __forceinline__ WeightsLeftFold(const Block<kVariant>& block, const Tile& tile)
       : block_(block), tile_(tile) {}
 
-  __device__ __forceinline__ void prepare(int stage) {
+  __device__ __forceinline__ void prepare(int slice, int stage) {
+    slice_ = slice;
     const auto* pairs = reinterpret_cast<const float2*>(block_.scales(stage)) + block_.own_right() / 2;
 #pragma unroll
     for (int i = 0; i < kSums / 4; ++i) scales_[2 * i] = pairs[4 * i].x, scales_[2 * i + 1] = pairs[4 * i].y;
@@ -25,18 +26,20 @@ class WeightsLeftFold {
     cuda::pin(scales_);
   }
 
-  __device__ __forceinline__ void fold(int slice, int, float* partial, float* sums) {
+  template <int kCount>
+  __device__ __forceinline__ void fold(int first, float (&partial)[kCount], float* sums) {
     if (block_.params().b.has_block_scales_by_row()) {
       const auto scale = [&](int half) {
         const int row = smaller(tile_.row + block_.own_left() + 8 * half, static_cast<int>(block_.params().n) - 1);
-        return block_.matrix(tile_).scale_at(row, slice);
+        return block_.matrix(tile_).scale_at(row, slice_);
       };
       const float own_scales[2] = {scale(0), scale(1)};
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) partial[i] *= own_scales[i / 2 % 2];
+      for (int i = 0; i < kCount; ++i) partial[i] *= own_scales[i / 2 % 2];
     }
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) sums[i] = fmaf(partial[i], scales_[i / 4 * 2 + i % 2], sums[i]);
+    for (int i = first; i < first + kCount; ++i)
+      sums[i] = fmaf(partial[i - first], scales_[i / 4 * 2 + i % 2], sums[i]);
   }
 
  private:
@@ -44,6 +47,7 @@ class WeightsLeftFold {
 
   const Block<kVariant>& block_;
   const Tile& tile_;
+  int slice_;
   float block_scale_;
   float scales_[kSums / 2];
 };
@@ -54,7 +58,7 @@ class TokensLeftFold {
  public:
   __device__ __forceinline__ TokensLeftFold(const Block<kVariant>& block, const Tile&) : block_(block) {}
 
-  __device__ __forceinline__ void prepare(int stage) {
+  __device__ __forceinline__ void prepare(int, int stage) {
     const auto* scales = reinterpret_cast<const float*>(block_.scales(stage));
     token_scales_[0] = scales[block_.own_left()];
     token_scales_[1] = scales[block_.own_left() + 8];
@@ -68,9 +72,10 @@ class TokensLeftFold {
     cuda::pin(scales_);
   }
 
-  __device__ __forceinline__ void fold(int, int first, const float* partial, float* sums) {
+  template <int kCount>
+  __device__ __forceinline__ void fold(int first, const float (&partial)[kCount], float* sums) {
 #pragma unroll
-    for (int i = first; i < first + kFp8PartSums<kVariant>; ++i) {
+    for (int i = first; i < first + kCount; ++i) {
       sums[i] = fmaf(partial[i - first], scales_[i / (kVariant.run_rows() / 2) * 2 + i / 2 % 2], sums[i]);
     }
   }

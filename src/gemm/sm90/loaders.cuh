@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/launch.cuh"
-#include "gemm/sm90/block.cuh"
+#include "gemm/sm90/pacer.cuh"
 
 namespace narrows::sm90 {
 
@@ -85,7 +85,8 @@ class BoxLoader {
 
 template <Variant kVariant>
 __device__ __forceinline__ void load_four_bit_tile(const Block<kVariant>& block, StageWriter<kVariant>& writer,
-                                                   const Tile& tile, cuda::Reuse reuse) {
+                                                   const Tile& tile, cuda::Reuse reuse,
+                                                   Pacer<kVariant>* pacer = nullptr) {
   constexpr int kBytes = Block<kVariant>::kWeightBytes;
   constexpr int kGroupBytes = kLeftLines * (kVariant.kind == GemmKind::kInt4FloatGroups ? 4 : 1);
   const PackedMatrix& b = block.matrix(tile);
@@ -97,6 +98,7 @@ __device__ __forceinline__ void load_four_bit_tile(const Block<kVariant>& block,
   const int shared_by_two = b.group_size > kSliceColumns ? 1 : 0;
 #pragma unroll 1
   for (int slice = tile.first_slice; slice < tile.last_slice; ++slice, codes += kBytes) {
+    if (pacer != nullptr) pacer->wait(codes);
     const StageTarget to = writer.claim(kBytes + scale_bytes);
     cuda::load_bytes(to.operand, codes, kBytes, to.full, reuse);
     if (scale_bytes == 0) continue;
@@ -105,31 +107,6 @@ __device__ __forceinline__ void load_four_bit_tile(const Block<kVariant>& block,
   }
 }
 
-/// Filling every ring at once would queue microseconds of reads in front of those of the short kernel that the product
-/// waits for. So after each few stages a block reads a word, which takes as long as the queue is.
-class Pacer {
- public:
-  __device__ explicit Pacer(const Plan& plan)
-      : step_(plan.paced_stages), next_(step_), end_(step_ == 0 ? 0 : plan.shared.stages) {}
-
-  /// Before each stage, whose first byte is at `codes`.
-  __device__ __forceinline__ void wait(const uint8_t* codes) {
-    if (count_ >= end_ || count_++ < next_) return;
-    uint32_t word;
-    asm volatile("ld.global.L1::no_allocate.u8 %0, [%1];" : "=r"(word) : "l"(codes));
-    next_ += step_;
-    // Never true, but the next copy must wait to find that out.
-    asm volatile("{\n.reg .pred p;\nsetp.eq.u32 p, %0, %1;\n@p nanosleep.u32 0;\n}" ::"r"(word), "r"(next_ + 256)
-                 : "memory");
-  }
-
- private:
-  int step_;
-  int next_;
-  int end_;
-  int count_ = 0;
-};
-
 template <Variant kVariant>
 __device__ void load_weights(const Block<kVariant>& block) {
   // Packed weights never change, so the first ones stream in while the previous kernels are still running.
@@ -137,16 +114,16 @@ __device__ void load_weights(const Block<kVariant>& block) {
   const cuda::Reuse reuse = block.tiles().token_groups == 1 ? cuda::Reuse::kNone : cuda::Reuse::kLikely;
   const BoxLoader<kVariant, kVariant.tokens_left> loader(block, block.arguments.weights, reuse);
   StageWriter writer(block, block.weights(0));
-  Pacer pacer(block.arguments.plan);
+  Pacer pacer(block);
   block.for_each_tile([&](const Tile& tile) {
     if constexpr (kVariant.has_four_bit_weights()) {
-      load_four_bit_tile(block, writer, tile, reuse);
+      load_four_bit_tile(block, writer, tile, reuse, &pacer);
     } else {
+      const PackedMatrix& b = block.params().b;
+      const uint8_t* codes = b.codes + smaller<int64_t>(tile.row, block.params().n - 1) * b.row_bytes;
 #pragma unroll 1
       for (int slice = tile.first_slice; slice < tile.last_slice; ++slice) {
-        pacer.wait(block.params().b.codes +
-                   smaller<int64_t>(tile.row, block.params().n - 1) * block.params().b.row_bytes +
-                   slice * kSliceColumns);
+        pacer.wait(codes + slice * kSliceColumns);
         loader.load(writer.claim(Block<kVariant>::kWeightBytes), tile.row, slice);
       }
     }
@@ -160,6 +137,7 @@ __device__ void load_tokens(const Block<kVariant>& block) {
   const GemmParams& params = block.params();
   const BoxLoader<kVariant, !kVariant.tokens_left> loader(block, block.arguments.tokens, cuda::Reuse::kLikely);
   StageWriter writer(block, block.tokens(0));
+  uint32_t until_release = block.arguments.plan.release_after;
   block.for_each_tile([&](const Tile& tile) {
     const int64_t scale_stride = params.a_scale_block_stride;
     // A tile past the last token reads the first one's scales, and nobody stores its results.
@@ -172,6 +150,7 @@ __device__ void load_tokens(const Block<kVariant>& block) {
       const StageTarget to = writer.claim(Block<kVariant>::kTokenBytes + scale_bytes);
       loader.load(to, tile.token, slice);
       if constexpr (kHasScales) cuda::load_bytes(to.scales, scales, scale_bytes, to.full, cuda::Reuse::kLikely);
+      if (--until_release == 0) cuda::release_next_kernel();
     }
     if (block.lends_stages()) writer.claim(0);
   });

@@ -8,6 +8,7 @@
 #include "gemm/sm90/epilogue.cuh"
 #include "gemm/sm90/launch.h"
 #include "gemm/sm90/loaders.cuh"
+#include "gemm/sm90/split.cuh"
 #include "gemm/sm90/stages.cuh"
 
 namespace narrows::sm90 {
@@ -30,24 +31,32 @@ inline constexpr int kGatherWarps = kMovesRegisters<kVariant> ? 2 : 1;
 
 template <Variant kVariant>
 __device__ __forceinline__ void prepare(const Block<kVariant>& block) {
-  if (block.warp == kWeightWarp && block.lane < block.layout().stages) {
-    const int token_arrivals = block.gathers() ? kGatherWarps<kVariant> * cuda::kWarpSize : 1;
-    block.stage_full(block.lane).init(token_arrivals + (kVariant.kind == GemmKind::kFp8Block ? 2 : 1));
-    block.stage_free(block.lane).init(kConsumerWarps * block.tiles().pair);
-    cuda::publish_barriers();
-  } else if (block.warp == kFactorWarp && block.lane == 0) {
-    block.factors_full().init(cuda::kWarpSize);
-    block.factors_free().init(kConsumerWarps);
-    block.patches_full().init(kConsumerWarps);
-    if constexpr (kVariant.has_sender()) block.staging_free().init(1);
-    cuda::publish_barriers();
-  } else if (threadIdx.x == 0) {
-    if constexpr (!kVariant.has_four_bit_weights()) cuda::prefetch_map(&block.arguments.weights);
-    if (!block.gathers()) cuda::prefetch_map(&block.arguments.tokens);
-    if (block.layout().staging_chunks > 0) cuda::prefetch_map(&block.arguments.results);
+  if (cuda::elect_one()) {
+    if (block.warp == kWeightWarp) {
+      if constexpr (!kVariant.has_four_bit_weights()) cuda::prefetch_map(&block.arguments.weights);
+    } else if (block.warp == kTokenWarp) {
+      if (!block.gathers()) cuda::prefetch_map(&block.arguments.tokens);
+      if (block.layout().staging_chunks > 0) cuda::prefetch_map(&block.arguments.results);
+    } else if (block.warp == kFactorWarp) {
+      block.factors_full().init(cuda::kWarpSize);
+      block.factors_free().init(kConsumerWarps);
+      block.shares_full().init(kConsumerWarps);
+      if constexpr (kVariant.has_sender()) block.staging_free().init(1);
+      cuda::publish_barriers();
+    } else if (block.warp < kConsumerWarps) {
+      // The lanes of a warp would initialize their barriers one after another, so the warps share them out.
+      const int token_arrivals = block.gathers() ? kGatherWarps<kVariant> * cuda::kWarpSize : 1;
+#pragma unroll 1
+      for (int stage = block.warp; stage < block.layout().stages; stage += kConsumerWarps) {
+        block.stage_full(stage).init(token_arrivals + (kVariant.kind == GemmKind::kFp8Block ? 2 : 1));
+        block.stage_free(stage).init(kConsumerWarps * block.tiles().pair);
+      }
+      cuda::publish_barriers();
+    }
   }
   __syncthreads();
-  if (block.tiles().cluster_size() > 1) cuda::meet_cluster();
+  // The blocks of a split meet only before they join their sums.
+  if (block.tiles().pair > 1) cuda::meet_cluster();
 }
 
 /// experts/loaders.cuh defines it.
@@ -75,6 +84,9 @@ __device__ __forceinline__ void multiply_tile(const Block<kVariant>& block, Stag
   using Sum = typename Multiplier<kVariant>::Sum;
   Sum sums[kVariant.width / 2] = {};
   Multiplier<kVariant>::add_slices(block, reader, tile, sums);
+  if constexpr (kVariant.can_split()) {
+    if (block.tiles().split > 1 && !join_shares(block, tile, sums)) return;
+  }
   Epilogue<kVariant, Sum>(block).store(reader, tile, sums, parity);
 }
 
@@ -114,7 +126,7 @@ __global__ void __maxnreg__((Variant{kKind, kWidth, kTokensLeft}.launch_register
     gemm_kernel(const __grid_constant__ Arguments arguments) {
   constexpr Variant kVariant = {kKind, kWidth, kTokensLeft, kGrouped};
   extern __shared__ __align__(1024) uint8_t memory[];
-  if (!kGrouped && !arguments.plan.release_late) cuda::release_next_kernel();
+  if (!kGrouped && arguments.plan.release_after == 0) cuda::release_next_kernel();
   // The shuffle tells the compiler that a warp agrees on its number.
   const Block<kVariant> block{arguments,
                               memory,

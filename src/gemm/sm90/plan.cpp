@@ -11,10 +11,8 @@ constexpr int kBandTokens = 2048;
 constexpr int kMaxClusterSize = 8;
 /// What the driver keeps of an SM's shared memory for each block.
 constexpr int kReservedBytes = 1024;
-/// Left over beside two blocks, for a block of the kernel that quantizes their input.
+/// Left over beside two blocks or those of a split, for a block of the kernel that quantizes their input.
 constexpr int kNeighbourBytes = 2048;
-/// As many bytes in flight as keep the memory busy.
-constexpr int64_t kPacedBytes = 4 << 20;
 
 int count(int64_t size, int64_t step) { return static_cast<int>(ceil_div(size, step)); }
 
@@ -26,9 +24,7 @@ int scale_bytes(const GemmParams& params, int tokens) {
 }
 
 /// The kernels with the tokens on the left have only the staged epilogue, and read square block scales only.
-bool allows_tokens_left(const GemmParams& params, const Choice& choice) {
-  return choice.split == 1 && can_stage(params) && !params.b.has_block_scales_by_row();
-}
+bool allows_tokens_left(const GemmParams& params) { return can_stage(params) && !params.b.has_block_scales_by_row(); }
 
 DenseTiles cut(const GemmParams& params, const cuda::DeviceFacts& gpu, const Variant& variant, const Choice& choice) {
   const int token_pair = variant.tokens_left ? choice.pair : 1;
@@ -53,7 +49,21 @@ DenseTiles cut(const GemmParams& params, const cuda::DeviceFacts& gpu, const Var
 }
 
 int shared_budget(const cuda::DeviceFacts& gpu, const Choice& choice) {
-  return choice.blocks_per_sm == 1 ? gpu.shared_bytes : (gpu.shared_bytes - kReservedBytes - kNeighbourBytes) / 2;
+  if (choice.blocks_per_sm == 1) return gpu.shared_bytes - (choice.split > 1 ? kNeighbourBytes : 0);
+  return (gpu.shared_bytes - kReservedBytes - kNeighbourBytes) / 2;
+}
+
+/// Turns the choice's bytes of the whole GPU into those of a block.
+void plan_overlap(const GemmParams& params, const Choice& choice, Plan& plan) {
+  const DenseTiles& tiles = plan.tiles;
+  // Blocks with other tokens read the same weights.
+  const int64_t readers =
+      ceil_div(int64_t{tiles.clusters} * tiles.cluster_size(), ceil_div(params.m, tiles.tile_tokens));
+  plan.paced_bytes = count(choice.paced_bytes, readers);
+  if (!choice.release_lead) return;
+  const int64_t slice_bytes = readers * tiles.tile_rows * kSliceColumns / codes_per_byte(params.b.type);
+  const int64_t slices = tiles.rounds() * (tiles.slices / tiles.split) - *choice.release_lead / slice_bytes;
+  plan.release_after = static_cast<int>(std::clamp<int64_t>(slices, 1, INT32_MAX));
 }
 
 }  // namespace
@@ -68,12 +78,14 @@ SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceFacts& g
   SharedLayout shared;
   shared.stage_bytes = (tiles.tile_rows / codes_per_byte(params.b.type) + tiles.tile_tokens) * kSliceColumns;
   shared.scale_bytes = scale_bytes(params, tiles.tile_tokens);
-  const bool staged = choice.split == 1 && can_stage(params);
-  shared.staging_chunks = staged ? choice.width / kChunkLines : 0;
-  int staging_bytes = 2 * shared.staging_chunks * kChunkBytes;
-  if (!staged) {
-    staging_bytes = choice.split == 1 ? kConsumerWarps * kPatchBytes : 0;
-  } else if (has_sender) {
+  const bool staged = can_stage(params);
+  const int box_step = choice.tokens_left ? kPieceLines / kChunkLines : 1;
+  shared.staging_chunks = staged ? count(choice.width / kChunkLines, box_step) * box_step : 0;
+  const int result_bytes = staged ? 2 * shared.staging_chunks * kChunkBytes : kConsumerWarps * kPatchBytes;
+  int staging_bytes = result_bytes;
+  if (choice.split > 1) {
+    staging_bytes = 0;  // After its one tile, the stages take the other blocks' sums and then the results.
+  } else if (staged && has_sender) {
     staging_bytes = std::max(count_pieces(choice.width) - shared.stage_bytes / kPieceBytes, 0) * kPieceBytes;
   }
   const int factor_bytes = (3 * tiles.tile_rows + tiles.tile_tokens) * 4;
@@ -82,10 +94,9 @@ SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceFacts& g
   const int64_t useful = tiles.rounds() * ceil_div(tiles.slices, tiles.split);
   shared.stages = std::min(room / (shared.stage_bytes + shared.scale_bytes + kBarrierPairBytes),
                            static_cast<int>(std::clamp<int64_t>(useful, 2, kMaxStages)));
-  const int patches = kConsumerWarps * static_cast<int>(round_up(choice.width / kPatchTokens, choice.split));
-  const int partial_bytes = choice.split > 1 ? patches * kPatchBytes : 0;
-  shared.staging = std::max(shared.stages * shared.stage_bytes, partial_bytes);
-  shared.scales = shared.staging + staging_bytes;
+  const int ring_bytes = shared.stages * shared.stage_bytes;
+  shared.staging = choice.split > 1 ? (choice.split - 1) * shared_sum_bytes(choice.width) : ring_bytes;
+  shared.scales = std::max(ring_bytes, shared.staging + (choice.split > 1 ? result_bytes : staging_bytes));
   shared.factors = shared.scales + shared.stages * shared.scale_bytes;
   shared.barriers = shared.factors + factor_bytes;
   shared.end = shared.barriers + (shared.stages + 2) * kBarrierPairBytes;
@@ -95,19 +106,15 @@ SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceFacts& g
 std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice) {
   const Variant variant = {params.kind(), choice.width, choice.tokens_left};
   if (!variant.is_compiled() || (choice.blocks_per_sm > 1 && !variant.is_light()) ||
-      (choice.tokens_left && !allows_tokens_left(params, choice)) || choice.pair * choice.split > kMaxClusterSize ||
-      choice.split > count(params.k, kSliceColumns)) {
+      (choice.tokens_left && !allows_tokens_left(params)) || (choice.split > 1 && !variant.can_split()) ||
+      choice.pair * choice.split > kMaxClusterSize || choice.split > count(params.k, kSliceColumns)) {
     return std::nullopt;
   }
   Plan plan;
   plan.variant = variant;
   plan.tiles = cut(params, gpu, variant, choice);
   plan.shared = arrange_shared(params, gpu, choice, plan.tiles, variant.has_sender());
-  plan.release_late = choice.release_late;
-  if (params.is_chained) {
-    const int64_t blocks = int64_t{plan.tiles.clusters} * plan.tiles.cluster_size();
-    plan.paced_stages = count(kPacedBytes, blocks * variant.rows() * kSliceColumns);
-  }
+  plan_overlap(params, choice, plan);
   // A consumer holds one stage while it waits for the next.
   if (plan.shared.stages < 2 || plan.shared.end > shared_budget(gpu, choice)) return std::nullopt;
   return plan;

@@ -27,6 +27,9 @@ NARROWS_INLINE constexpr int box_chunks(const Variant& variant) {
 inline constexpr int kPatchTokens = 8;
 inline constexpr int kPatchBytes = 576;
 
+/// What one block of a split sends to another: the sums of a warpgroup.
+NARROWS_INLINE constexpr int shared_sum_bytes(int width) { return width * kLeftLines / 2 * 4; }
+
 /// A group's results leave in passes of this many tokens, or twice as many if gated.
 inline constexpr int kGroupPassTokens = 128;
 
@@ -35,17 +38,20 @@ inline constexpr int kMaxRuns = 8;
 
 /// The free decisions.
 struct Choice {
-  /// As in Variant. With the tokens on the left, a plan has no split, and needs results it can stage.
+  /// As in Variant. With the tokens on the left, a plan needs results it can stage.
   int width = 16;
   bool tokens_left = false;
   /// 2 makes two blocks each load half of their common right operand for both.
   int pair = 1;
-  /// Blocks that share K and add their sums through each other's shared memory.
+  /// Blocks that share K and add their sums through each other's shared memory. Needs can_split.
   int split = 1;
   /// 2 keeps a block within half of an SM's shared memory. Needs is_light.
   int blocks_per_sm = 1;
-  /// Lets the next kernels start only as this one runs out of loads, so that theirs fill the gap between the two.
-  bool release_late = false;
+  /// Unset lets the next kernels start with this one. Otherwise they start when so many bytes of weights are left to
+  /// load, so that their own loads fill the gap between the two.
+  std::optional<int> release_lead = std::nullopt;
+  /// If not zero, all blocks together keep about so many bytes of weights in flight while they wait for the tokens.
+  int paced_bytes = 0;
 };
 
 /// Byte offsets into dynamic shared memory. The stages start at 0, each with its weights and then its tokens.
@@ -65,9 +71,10 @@ struct Plan {
   Variant variant;
   DenseTiles tiles;
   SharedLayout shared;
-  bool release_late = false;
-  /// If not zero, a block fills its ring with only this many stages of weights in flight at a time.
-  int paced_stages = 0;
+  /// The next kernels may start when a block has asked for this many slices of tokens, or for all. 0 is at its start.
+  int release_after = 0;
+  /// One block's part of Choice::paced_bytes.
+  int paced_bytes = 0;
 };
 
 /// Whether results can leave through the copy engine. That path rounds to 16 bits, needs rows that start at multiples

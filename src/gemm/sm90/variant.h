@@ -11,7 +11,7 @@ namespace narrows::sm90 {
 /// of the other, the right, is free.
 inline constexpr int kLeftLines = 128;
 inline constexpr int kConsumerWarps = 8;
-inline constexpr std::array<int, 9> kWidths = {16, 32, 64, 96, 128, 160, 176, 192, 256};
+inline constexpr std::array<int, 10> kWidths = {16, 32, 64, 80, 96, 128, 160, 176, 192, 256};
 /// A kernel for experts takes groups of up to kLightGroup tokens, or else as wide as its kind allows. It multiplies
 /// each with the first of these widths that holds it.
 inline constexpr int kLightGroup = 32;
@@ -50,10 +50,16 @@ struct Variant {
   [[nodiscard]] NARROWS_INLINE constexpr bool is_compiled() const {
     if (kind == GemmKind::kInt4FloatGroups || kind == GemmKind::kHalves)
       return !tokens_left && (width == 16 || width == 64 || width == 128);
+    if (width == 80) return tokens_left && kind != GemmKind::kInt4;
     if (kind == GemmKind::kInt4) return !tokens_left && width != 160;
     if (width == 256) return tokens_left == (kind != GemmKind::kInt8);
     if (width == 176) return tokens_left && kind != GemmKind::kFp8Block;
     return tokens_left ? width == 64 || width >= 128 : width <= 128;
+  }
+
+  /// Wider tiles would take longer to join their sums than a split saves.
+  [[nodiscard]] NARROWS_INLINE constexpr bool can_split() const {
+    return !grouped && width <= (tokens_left ? 80 : 128);
   }
 
   /// Whether the tensor cores keep one sum over all of K.
@@ -75,9 +81,10 @@ struct Variant {
   /// For each thread at launch. What a block leaves free lets the next kernel's blocks wait beside it.
   [[nodiscard]] NARROWS_INLINE constexpr int launch_registers() const {
     if (is_light()) return 80;
-    if ((kind == GemmKind::kInt8 || kind == GemmKind::kHalves) && width == 128) return 96;
+    if (kind == GemmKind::kInt8 && (width == 128 || width == 80)) return 96;
     const bool folds_simply = kind == GemmKind::kFp8 || (kind == GemmKind::kFp8Block && tokens_left);
-    if (folds_simply && (width == 128 || width == 160)) return width == 128 ? 128 : 144;
+    if (width == 80 || (folds_simply && width == 128)) return 128;
+    if (folds_simply && width == 160) return 144;
     return 168;
   }
 

@@ -14,24 +14,17 @@ constexpr int64_t kElementsWorthAThread = 32768;
 constexpr int64_t kWidestNarrowUnit = 128;
 constexpr int64_t kPatchColumns = 1024;
 
-/// The same work as one long row, if each unit directly follows the one before it in memory. Then short rows fill
-/// vectors too.
-QuantizeParams joined_rows(const QuantizeParams& params) {
+/// The same work as one long row, where it can be. Then short rows fill vectors too.
+QuantizeParams as_one_row(const QuantizeParams& params) {
+  if (!params.units_follow_on()) return params;
   const UnitGrid& grid = params.grid;
-  if (params.float_stride != grid.columns || params.code_stride * codes_per_byte(params.rule.type) != grid.columns) {
-    return params;
-  }
-  const bool whole_rows = grid.units_per_band == 1 && grid.matrix_rows % grid.unit_rows == 0;
-  const bool whole_groups = grid.unit_rows == 1 && grid.columns % grid.unit_columns == 0 &&
-                            grid.scale_band_stride == grid.units_per_band * grid.scale_unit_stride;
-  if (!whole_rows && !whole_groups) return params;
   QuantizeParams joined = params;
   joined.grid = {.rows = 1,
                  .columns = grid.rows * grid.columns,
                  .unit_columns = grid.unit_rows * grid.unit_columns,
                  .bands = 1,
                  .units_per_band = grid.units(),
-                 .scale_unit_stride = whole_rows ? grid.scale_band_stride : grid.scale_unit_stride};
+                 .scale_unit_stride = grid.scale_step()};
   return joined;
 }
 
@@ -62,7 +55,7 @@ void raise_atomically(uint32_t& largest, uint32_t value) {
 class Conversion {
  public:
   Conversion(const QuantizeParams& params, bool encodes)
-      : params_(joined_rows(params)), loops_(simd::loops_for(params, encodes)) {}
+      : params_(as_one_row(params)), loops_(simd::loops_for(params, encodes)) {}
 
   void run(const Context& context) const {
     if (params_.grid.unit_columns <= kWidestNarrowUnit && params_.grid.units_per_band > 1) {

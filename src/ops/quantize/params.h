@@ -32,6 +32,11 @@ struct UnitGrid {
 
   [[nodiscard]] NARROWS_INLINE int64_t units() const { return bands * units_per_band; }
 
+  /// From the scale of the first unit to that of the second.
+  [[nodiscard]] NARROWS_INLINE int64_t scale_step() const {
+    return units_per_band == 1 ? scale_band_stride : scale_unit_stride;
+  }
+
   [[nodiscard]] NARROWS_INLINE Unit unit(int64_t band, int64_t place) const {
     const int64_t matrix = bands_per_matrix == 1 ? band : band / bands_per_matrix;
     const int64_t row = (band - matrix * bands_per_matrix) * unit_rows;
@@ -76,6 +81,16 @@ struct QuantizeParams {
 
   [[nodiscard]] NARROWS_INLINE float zero_point_at(int64_t scale_index) const {
     return zero_point == nullptr ? 0 : load_number(zero_point, zero_point_dtype, scale_index);
+  }
+
+  /// Whether each unit, and its scale, directly follows the one before it in memory. Kernels may then view the units as
+  /// the rows of a matrix, or as the groups of one row.
+  [[nodiscard]] NARROWS_INLINE bool units_follow_on() const {
+    const bool whole_rows = grid.units_per_band == 1 && grid.matrix_rows % grid.unit_rows == 0;
+    const bool whole_groups = grid.unit_rows == 1 && grid.columns % grid.unit_columns == 0 &&
+                              grid.scale_band_stride == grid.units_per_band * grid.scale_unit_stride;
+    return float_stride == grid.columns && code_stride * codes_per_byte(rule.type) == grid.columns &&
+           (whole_rows || whole_groups);
   }
 
   /// Whether some byte holds four-bit codes of two units, which only the reference kernels handle.

@@ -42,7 +42,7 @@ __global__ void __maxnreg__(48)
 }  // namespace sm90
 
 void dequantize_sm90(const DeviceCall& call, const QuantizeParams& original) {
-  const QuantizeParams params = sm90::simplify(original);
+  const QuantizeParams params = sm90::as_unit_rows(original);
   const sm90::Walk walk = sm90::plan_walk(params, call.gpu().sm_count);
   const cuda::LaunchShape shape{walk.blocks(params.grid.units() * walk.pieces), walk.threads()};
   sm90::with_types(params, [&](auto floats, auto code) {

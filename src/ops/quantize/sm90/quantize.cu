@@ -1,6 +1,7 @@
 #include "cuda/encode.cuh"
 #include "cuda/swiglu.cuh"
 #include "ops/quantize/kernels.h"
+#include "ops/quantize/sm90/few_rows.h"
 #include "ops/quantize/sm90/vectors.cuh"
 
 namespace narrows {
@@ -21,10 +22,14 @@ struct Input {
   const Share& share;
   FloatVector<kFloat> vectors[Walk::kMaxPerLane] = {};
 
+  /// kLast leaves L2 to the codes, which a product reads next.
+  template <bool kLast>
   __device__ __forceinline__ void load(const Walk& walk) {
 #pragma unroll
     for (int i = 0; i < Walk::kMaxPerLane; ++i) {
-      if (team.is_whole(share) && i < share.vectors) vectors[i] = floats_at<kFloat>(params, walk, share, i);
+      if (!team.is_whole(share) || i >= share.vectors) continue;
+      const FloatVector<kFloat>& vector = floats_at<kFloat>(params, walk, share, i);
+      vectors[i] = kLast && kFloat != DType::kFloat32 ? vector.last_read() : vector;
     }
     if constexpr (kGated) activate(walk);
   }
@@ -84,7 +89,7 @@ __global__ void __launch_bounds__(Walk::kMaxLanes)
   for (; team.piece < walk.pieces; team.piece += measurements.count) {
     const Share share = team.share();
     Input<kFloat, kGated> input{params, team, share};
-    input.load(walk);
+    input.template load<false>(walk);
     largest = max(largest, input.largest());
   }
   largest = team.largest(largest);
@@ -132,7 +137,7 @@ __global__ void __maxnreg__((kRegisters<kFloat, kCode, kDynamic> + (kGated ? 8 :
   cuda::wait_for_previous_kernel();
 
   Input<kFloat, kGated> input{params, team, share};
-  input.load(walk);
+  input.template load<true>(walk);
   float scale;
   float zero_point = 0;
   if constexpr (kDynamic) {
@@ -165,7 +170,8 @@ __global__ void __maxnreg__((kRegisters<kFloat, kCode, kDynamic> + (kGated ? 8 :
 }  // namespace sm90
 
 void quantize_sm90(const DeviceCall& call, const QuantizeParams& original) {
-  const QuantizeParams params = sm90::simplify(original);
+  if (sm90::has_few_rows(original)) return sm90::quantize_few_rows(call, original);
+  const QuantizeParams params = sm90::as_unit_rows(original);
   const sm90::Walk walk = sm90::plan_walk(params, call.gpu().sm_count);
   const int64_t units = params.grid.units();
   cuda::LaunchShape shape{walk.blocks(units * walk.pieces), walk.threads()};

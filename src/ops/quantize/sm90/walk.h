@@ -118,16 +118,10 @@ inline Walk plan_walk(const QuantizeParams& params, int sm_count) {
   return walk;
 }
 
-/// The same work with one unit a row, where the tensors have no gaps. That spares each thread its divisions.
-inline QuantizeParams simplify(QuantizeParams params) {
+/// The same work with one unit a row, where it can be. That spares each thread its divisions.
+inline QuantizeParams as_unit_rows(QuantizeParams params) {
+  if (!params.units_follow_on()) return params;
   UnitGrid& grid = params.grid;
-  const int per_byte = codes_per_byte(params.rule.type);
-  const bool whole_groups = grid.unit_rows == 1 && grid.columns % grid.unit_columns == 0 &&
-                            grid.scale_unit_stride == 1 && grid.scale_band_stride == grid.units_per_band;
-  if (params.float_stride != grid.columns || params.code_stride * per_byte != grid.columns ||
-      (grid.units() > 1 && !whole_groups)) {
-    return params;
-  }
   const int64_t units = grid.units();
   const int64_t size = grid.rows * grid.columns / units;
   grid = {.rows = units,
@@ -135,9 +129,9 @@ inline QuantizeParams simplify(QuantizeParams params) {
           .unit_columns = size,
           .bands = units,
           .units_per_band = 1,
-          .scale_band_stride = 1};
+          .scale_band_stride = grid.scale_step()};
   params.float_stride = size;
-  params.code_stride = size / per_byte;
+  params.code_stride = size / codes_per_byte(params.rule.type);
   return params;
 }
 

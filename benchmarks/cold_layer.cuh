@@ -1,0 +1,126 @@
+// Times `linear` on the GPU without torch, as `narrows bench` does: in a graph, with each call on another copy of the
+// weights.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "core/views.h"
+#include "cuda/launch.cuh"
+#include "cuda/runtime.h"
+#include "formats/floats.h"
+#include "narrows/narrows.h"
+
+namespace narrows {
+
+inline constexpr Device kGpu = {DeviceType::kCuda, 0};
+inline constexpr int64_t kColdBytes = 400'000'000;
+
+inline void ok(cudaError_t status) { cuda::check(status, "tuning"); }
+
+/// Roughly normal: the sum of four uniform bytes of a hash.
+static __global__ void fill_random(uint16_t* values, int64_t count) {
+  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  uint64_t hash = (index + count) * 0x9E3779B97F4A7C15;
+  hash = (hash ^ hash >> 31) * 0xBF58476D1CE4E5B9;
+  const int sum = __dp4a(static_cast<unsigned>(hash >> 29), 0x01010101U, 0U);
+  if (index < count) values[index] = encode_bfloat16(static_cast<float>(sum - 510) / 148);
+}
+
+inline Tensor random_matrix(int64_t rows, int64_t columns) {
+  Tensor matrix = Tensor::contiguous(nullptr, DType::kBFloat16, {rows, columns}, kGpu);
+  matrix.owner = cuda::allocate(2 * matrix.numel());
+  matrix.data = matrix.owner.get();
+  fill_random<<<ceil_div(matrix.numel(), 256), 256>>>(static_cast<uint16_t*>(matrix.data), matrix.numel());
+  ok(cudaDeviceSynchronize());
+  return matrix;
+}
+
+class ColdLayer {
+ public:
+  ColdLayer(Scheme scheme, int64_t most_tokens, int64_t n, int64_t k)
+      : x_(random_matrix(most_tokens, k)), out_(random_matrix(most_tokens, n)) {
+    ok(cudaStreamCreate(&stream_));
+    context_.stream = stream_;
+    context_.gemm_backend = GemmBackend::kNative;
+    const QuantizedWeight weight = random_weight(scheme, n, k);
+    const int64_t count = std::clamp<int64_t>(ceil_div(kColdBytes, weight.nbytes()), 2, 48);
+    copies_ = cuda::allocate(count * weight.nbytes());
+    for (int64_t copy = 0; copy < count; ++copy) {
+      Tensor storage = weight.storage();
+      storage.data = static_cast<char*>(copies_.get()) + copy * weight.nbytes();
+      cuda::copy_bytes(storage.data, weight.storage().data, weight.nbytes(), stream_);
+      weights_.emplace_back(storage, weight.descriptor());
+    }
+    cuda::synchronize(stream_);
+    context_.allocate = [scratch = cuda::allocate(2 * most_tokens * k + 4096)](Device, int64_t) { return scratch; };
+  }
+  ColdLayer(const ColdLayer&) = delete;
+  ColdLayer& operator=(const ColdLayer&) = delete;
+  ~ColdLayer() { cudaStreamDestroy(stream_); }
+
+  const QuantizedWeight& weight() const { return weights_.front(); }
+  const Tensor& out() const { return out_; }
+  std::string kernel(int64_t tokens) const { return which_kernel(context_, arguments(tokens, 0)); }
+
+  /// The median of three replays, for one call. It leaves the results in out().
+  double microseconds(int64_t tokens) {
+    // Long calls need no more copies to leave L2 cold.
+    const size_t calls = std::min<size_t>(weights_.size(), tokens > 1024 ? 4 : 48);
+    ok(cudaMemsetAsync(out_.data, 0xFF, 2 * tokens * out_.shape[1], stream_));
+    const cudaGraphExec_t replay = capture(tokens, calls);
+    std::vector<cudaEvent_t> events(4);
+    for (cudaEvent_t& event : events) {
+      ok(cudaEventCreate(&event));
+      ok(cudaGraphLaunch(replay, stream_));
+      ok(cudaEventRecord(event, stream_));
+    }
+    cuda::synchronize(stream_);
+    std::vector<float> times(events.size() - 1);
+    for (size_t i = 0; i < times.size(); ++i) ok(cudaEventElapsedTime(&times[i], events[i], events[i + 1]));
+    for (cudaEvent_t event : events) ok(cudaEventDestroy(event));
+    ok(cudaGraphExecDestroy(replay));
+    std::sort(times.begin(), times.end());
+    // A rest keeps the power limit from slowing the next measurement.
+    std::this_thread::sleep_for(std::chrono::duration<float, std::milli>((tokens > 256 ? 8 : 1) * times.back()));
+    return 1000.0 * times[times.size() / 2] / calls;
+  }
+
+ private:
+  QuantizedWeight random_weight(Scheme scheme, int64_t n, int64_t k) const {
+    const Tensor floats = random_matrix(n, k);
+    if (scheme != Scheme::kW8A8Static) return quantize_weight(context_, floats, scheme);
+    // Any positive scale serves for the input.
+    WeightParts parts = unpack_weight(context_, quantize_weight(context_, floats, Scheme::kW8A8Dynamic));
+    parts.scheme = scheme;
+    parts.input_scale = narrow(parts.scale, 0, 0, 1);
+    return pack_weight(context_, parts);
+  }
+
+  LinearArguments arguments(int64_t tokens, size_t copy) const {
+    return {narrow(x_, 0, 0, tokens), weights_[copy], std::nullopt, narrow(out_, 0, 0, tokens)};
+  }
+
+  cudaGraphExec_t capture(int64_t tokens, size_t calls) const {
+    ok(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed));
+    for (size_t copy = 0; copy < calls; ++copy) linear(context_, arguments(tokens, copy));
+    cudaGraph_t graph;
+    cudaGraphExec_t replay;
+    ok(cudaStreamEndCapture(stream_, &graph));
+    ok(cudaGraphInstantiate(&replay, graph));
+    ok(cudaGraphDestroy(graph));
+    return replay;
+  }
+
+  Tensor x_;
+  Tensor out_;
+  std::shared_ptr<void> copies_;
+  std::vector<QuantizedWeight> weights_;
+  cudaStream_t stream_ = nullptr;
+  Context context_;
+};
+
+}  // namespace narrows
