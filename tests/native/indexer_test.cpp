@@ -169,7 +169,7 @@ TEST(IndexerLayout, ALongPrefillFitsTheScratchMemory) {
     const sm90::IndexerLayout layout = sm90::lay_out_indexer(params);
     EXPECT_EQ(layout.mode, sm90::ScoreMode::kTeam);
     EXPECT_GE(layout.chunk_rows, 1);
-    EXPECT_GE(layout.scratch.coarse_ratings - layout.scratch.ratings, params.keys.block_keys / 2);
+    EXPECT_GE(layout.scratch.end - layout.scratch.ratings, params.keys.block_keys / 2);
     EXPECT_LE(layout.chunk_rows * layout.scratch.end * 4, sm90::kScratchBytes);
   }
 }

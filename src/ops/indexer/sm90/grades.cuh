@@ -1,4 +1,4 @@
-// Arrays of scores in scratch memory, read as integers that rank alike.
+// The lists of scores that selection reads, in scratch or shared memory. Their positions stand for rising places.
 #pragma once
 
 #include "ops/indexer/sm90/plan.h"
@@ -12,41 +12,86 @@ __device__ __forceinline__ Grade quick_grade(float score) {
   return (bits ^ (static_cast<int32_t>(bits) >> 31 | kSignBit)) + 1;
 }
 
-struct alignas(16) Octet {
-  Grade grades[kOctet];
+/// NaN for the grades below that of -inf.
+__device__ __forceinline__ float score_of_quick_grade(Grade grade) {
+  return bits_float((grade - 1) ^ (static_cast<int32_t>(-grade) >> 31 | kSignBit));
+}
+
+__device__ __forceinline__ void load_four(float* to, const float* from) {
+  const float4 four = *reinterpret_cast<const float4*>(from);
+  to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+}
+
+/// Consecutive positions of a list, in a thread's registers. Each kRun of them are consecutive places too.
+template <int kPositions, int kRun>
+struct Stretch {
+  static constexpr int kLength = kPositions;
+
+  float scores[kPositions];
+  int first_places[kPositions / kRun];
+
+  [[nodiscard]] __device__ __forceinline__ int place(int i) const { return first_places[i / kRun] + i % kRun; }
 };
 
-/// Scores or quick grades, with room to the end of their last octet.
-struct GradeArray {
-  const uint32_t* words;
-  int length;
-  bool holds_scores;
+/// Some octets of an array in scratch memory, which has room to the end of its last octet.
+struct ListedOctets {
+  using Share = Stretch<32, kOctet>;
 
-  [[nodiscard]] __device__ __forceinline__ int last_octet() const { return (length - 1) >> 3; }
+  const float* scores;
+  const int* octets;  // Null means all of them.
+  int positions;
 
-  [[nodiscard]] __device__ __forceinline__ Grade at(int place) const {
-    return holds_scores ? quick_grade(bits_float(words[place])) : words[place];
+  [[nodiscard]] __device__ __forceinline__ int place(int position) const {
+    return octets == nullptr ? position : octets[position >> 3] * kOctet + (position & 7);
   }
 
-  [[nodiscard]] __device__ __forceinline__ Octet load(int number) const {
-    __builtin_assume(__isGlobal(words));
-    const auto* from = reinterpret_cast<const uint4*>(words) + 2 * number;
-    const uint4 halves[] = {from[0], from[1]};
-    return bits_as<Octet>(halves);
+  [[nodiscard]] __device__ __forceinline__ const float* address(int position) const {
+    __builtin_assume(__isGlobal(scores));
+    return scores + place(position);
   }
 
-  /// What `load` gave, as grades. Places past the end get the lowest, and lose every tie by coming last.
-  [[nodiscard]] __device__ __forceinline__ Octet graded(Octet octet, bool is_last) const {
-    if (holds_scores) {
+  /// Octets past the end repeat the first.
+  [[nodiscard]] __device__ __forceinline__ Share share_from(int first) const {
+    __builtin_assume(__isGlobal(scores));
+    Share share;
 #pragma unroll
-      for (Grade& grade : octet.grades) grade = quick_grade(bits_float(grade));
+    for (int i = 0; i < Share::kLength; i += kOctet) {
+      share.first_places[i / kOctet] = place((first + i < positions ? first + i : first) & -kOctet);
+      load_four(share.scores + i, scores + share.place(i));
+      load_four(share.scores + i + 4, scores + share.place(i) + 4);
     }
-    if (is_last) {
-#pragma unroll
-      for (int i = 1; i < kOctet; ++i) octet.grades[i] = i < length - last_octet() * kOctet ? octet.grades[i] : 0;
-    }
-    return octet;
+    return share;
   }
 };
+
+/// Scores and their places in shared memory, with room to the next multiple of four.
+struct ListedScores {
+  using Share = Stretch<4, 1>;
+
+  const float* scores;
+  const int* places;
+  int positions;
+
+  [[nodiscard]] __device__ __forceinline__ const float* address(int position) const { return scores + position; }
+
+  [[nodiscard]] __device__ __forceinline__ Share share_from(int first) const {
+    const int4 four = *reinterpret_cast<const int4*>(places + first);
+    Share share{{}, {four.x, four.y, four.z, four.w}};
+    load_four(share.scores, scores + first);
+    return share;
+  }
+};
+
+/// Calls visit(grade, exists) for this thread's part of a list. Up to three past the end do not exist.
+template <int kThreads, class Listed, class Visit>
+__device__ __forceinline__ void for_each_grade(const Listed& listed, Visit visit) {
+#pragma unroll(std::is_same_v <Listed, ListedOctets> ? 2 : 1)
+  for (int first = 4 * threadIdx.x; first < listed.positions; first += 4 * kThreads) {
+    float scores[4];
+    load_four(scores, listed.address(first));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) visit(quick_grade(scores[i]), i == 0 || first + i < listed.positions);
+  }
+}
 
 }  // namespace narrows::sm90

@@ -24,7 +24,7 @@ void sm90_indexer(const DeviceCall& call, const IndexerParams& params) {
   const int64_t chunk_words = chunk.layout.chunk_rows * chunk.layout.scratch.end;
   const int64_t plan_words = params.given_count == 0 ? 0 : params.rows * int64_t{sizeof(RowView) / 4};
   const Tensor scratch = call.scratch(DType::kInt32, {chunk_words + plan_words + params.rows * params.given_count});
-  chunk.scratch = static_cast<uint32_t*>(scratch.data);
+  chunk.scratch = static_cast<float*>(scratch.data);
   if (params.given_count > 0) {
     auto* plan = reinterpret_cast<RowView*>(chunk.scratch + chunk_words);
     int32_t* runs = static_cast<int32_t*>(scratch.data) + chunk_words + plan_words;

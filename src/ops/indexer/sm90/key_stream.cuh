@@ -61,7 +61,7 @@ class KeyStream {
 
   /// Threads past the last visible key load that key again.
   [[nodiscard]] __device__ __forceinline__ int own_key(int turn) const {
-    return smaller(steps_.first_key(turn) + static_cast<int>(threadIdx.x), last_key_);
+    return smaller(steps_.first_key<kMode>(turn) + static_cast<int>(threadIdx.x), last_key_);
   }
 
   __device__ __forceinline__ void find_run(int turn) {

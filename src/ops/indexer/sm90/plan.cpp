@@ -14,16 +14,13 @@ int64_t most_keys(const IndexerParams& params) {
 }
 
 ScratchRow lay_out_scratch(const IndexerParams& params) {
-  const auto reduced = [](int64_t count, int64_t factor) { return round_up(ceil_div(count, factor), kOctet); };
   const int64_t keys = round_up(larger<int64_t>(most_keys(params), 1), kStepKeys);
   const int64_t size = params.candidate_size;
-  const int64_t candidates = params.num_candidates > 0 ? reduced(keys, size) : 0;
+  const int64_t candidates = params.num_candidates > 0 ? keys / size : 0;
   ScratchRow row;
   row.maxima = keys;
-  row.coarse_maxima = row.maxima + keys / kOctet;
-  row.ratings = row.coarse_maxima + reduced(keys / kOctet, kOctet);
-  row.coarse_ratings = row.ratings + (size == 1 || size == kOctet ? 0 : candidates);
-  row.end = round_up(row.coarse_ratings + reduced(candidates, kOctet), kStepKeys);
+  row.ratings = row.maxima + keys / kOctet;
+  row.end = round_up(row.ratings + (size == 1 || size == kOctet ? 0 : candidates), kStepKeys);
   return row;
 }
 

@@ -1,7 +1,7 @@
 // How a call is laid out on Hopper: the mode of the scoring kernel, the chunks of rows, and their scratch memory.
 //
-// A chunk takes two kernels. The first writes each row's scores, and the best grade of each octet of eight. The second
-// picks the best octets from those, and then the best keys from the picked octets alone.
+// A chunk takes two kernels. The first writes each row's scores, and the best of each octet of eight. The second picks
+// the best octets from those, and then the best keys from the picked octets alone.
 #pragma once
 
 #include <cstdint>
@@ -22,12 +22,10 @@ enum class ScoreMode : uint8_t { kTeam, kRow, kUnalignedRow };
 /// The rows of a team, times their heads.
 inline constexpr int kTeamColumns = 256;
 
-/// Where a row's arrays start in its scratch memory, in 32-bit words. The scores come first. All are whole octets.
+/// Where a row's arrays start in its scratch memory, in floats. The scores come first. All are whole octets.
 struct ScratchRow {
-  int64_t maxima = 0;          // The best grade of each octet of scores.
-  int64_t coarse_maxima = 0;   // The best of each octet of those.
-  int64_t ratings = 0;         // In a source: the best grade of each candidate,
-  int64_t coarse_ratings = 0;  // and of each octet of those.
+  int64_t maxima = 0;   // The best of each octet of scores.
+  int64_t ratings = 0;  // In a source: the best score of each candidate.
   int64_t end = 0;
 };
 
@@ -51,10 +49,10 @@ struct IndexerChunk {
 
   int64_t first_row = 0;
   int rows = 0;
-  uint32_t* scratch = nullptr;
+  float* scratch = nullptr;
 
   /// `row` counts from the chunk's first here.
-  [[nodiscard]] NARROWS_INLINE uint32_t* scratch_of(int row) const { return scratch + row * layout.scratch.end; }
+  [[nodiscard]] NARROWS_INLINE float* scratch_of(int row) const { return scratch + row * layout.scratch.end; }
   [[nodiscard]] NARROWS_INLINE const int32_t* runs_of(int row) const {
     return runs == nullptr ? nullptr : runs + (first_row + row) * params.given_count;
   }

@@ -7,23 +7,22 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/tma.cuh"
-#include "ops/indexer/sm90/grades.cuh"
 #include "ops/indexer/sm90/key_stream.cuh"
 #include "ops/indexer/sm90/launch.h"
 
 namespace narrows::sm90 {
 
 /// Stores under a predicate. The compiler would branch round them, and compute their addresses anew behind the branch.
-__device__ __forceinline__ void store_if(bool condition, uint32_t* to, uint32_t word) {
+__device__ __forceinline__ void store_if(bool condition, float* to, float score) {
   asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.b32 [%1], %2;\n}" ::"r"(int{condition}), "l"(to),
-               "r"(word)
+               "f"(score)
                : "memory");
 }
 
-__device__ __forceinline__ void store_if(bool condition, uint32_t* to, const uint4& words) {
+__device__ __forceinline__ void store_if(bool condition, float* to, const float4& scores) {
   asm volatile(
       "{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.v4.b32 [%1], {%2, %3, %4, %5};\n}" ::"r"(int{condition}),
-      "l"(to), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+      "l"(to), "f"(scores.x), "f"(scores.y), "f"(scores.z), "f"(scores.w)
       : "memory");
 }
 
@@ -65,9 +64,9 @@ class Scorer {
       float totals[kLaneRows][kQuad] = {};
       multiply(keys, team.rows, totals);
       if constexpr (kTeam) {
-        store_team(totals, factor, team.rows, steps.first_key(turn));
+        store_team(totals, factor, team.rows, steps.first_key<kMode>(turn));
       } else {
-        store_row(totals[0], factor, steps.first_key(turn));
+        store_row(totals[0], factor, steps.first_key<kMode>(turn));
       }
     }
   }
@@ -117,8 +116,6 @@ class Scorer {
   __device__ __forceinline__ void multiply_slab(Sums& sums, Operand (&pair)[2], int slab) const {
     using Instruction = typename Format::template Instruction<kSlabColumns>;
     const cuda::SharedOperand queries{cuda::shared_address(shared_)};
-    cuda::pin(pair[0].at);
-    cuda::pin(pair[1].at);
     cuda::begin_mma_batch();
 #pragma unroll
     for (int step = 0; step < 4 * kPanels; ++step) {
@@ -128,8 +125,6 @@ class Scorer {
                                queries.descriptor(offset / cuda::kMmaDepth + step % 4));
     }
     cuda::end_mma_batch();
-    cuda::wait_for_mma<0>();
-    cuda::pin(sums);
   }
 
   __device__ __forceinline__ void add_heads(const Sums& sums, int pair, int slab,
@@ -154,7 +149,11 @@ class Scorer {
       for (int slab = 0; slab < kSlabs; ++slab) {
         if (!is_used(slab, rows)) continue;
         Sums sums = {};  // Left undefined, the sums of two products are taken for the same by ptxas 13.0.
+        cuda::pin(operands[0].at);
+        cuda::pin(operands[1].at);
         multiply_slab(sums, operands, slab);
+        cuda::wait_for_mma<0>();
+        cuda::pin(sums);
         add_heads(sums, pair, slab, totals);
       }
     }
@@ -166,7 +165,7 @@ class Scorer {
   }
 
   /// A chunk's scratch memory has fewer than 2^32 words.
-  [[nodiscard]] __device__ __forceinline__ uint32_t* scratch_word(int own_row, uint32_t word) const {
+  [[nodiscard]] __device__ __forceinline__ float* scratch_word(int own_row, uint32_t word) const {
     return chunk_.scratch + (scratch_row_ + own_row * kQuad * static_cast<uint32_t>(chunk_.layout.scratch.end) + word);
   }
 
@@ -189,9 +188,9 @@ class Scorer {
     for (int own = 0; own < kLaneRows; ++own) {
       const float4 scores{totals[own][0] * Format::kUnit * factors[0], totals[own][1] * Format::kUnit * factors[1],
                           totals[own][2] * Format::kUnit * factors[2], totals[own][3] * Format::kUnit * factors[3]};
-      const Grade best = quick_grade(best_with(fmaxf(fmaxf(scores.x, scores.y), fmaxf(scores.z, scores.w)), kQuad));
+      const float best = best_with(fmaxf(fmaxf(scores.x, scores.y), fmaxf(scores.z, scores.w)), kQuad);
       const bool exists = own * kQuad + lane() < rows;
-      store_if(exists, scratch_word(own, key), bits_as<uint4>(scores));
+      store_if(exists, scratch_word(own, key), scores);
       store_if(exists && threadIdx.x % kOctet < kQuad, scratch_word(own, maximum_of(key)), best);
     }
   }
@@ -205,8 +204,8 @@ class Scorer {
     };
     const float score = fold(fold(parts[0], parts[1], 1), fold(parts[2], parts[3], 1), 2) * Format::kUnit * factor;
     const uint32_t key = first_key + threadIdx.x;
-    *scratch_word(0, key) = float_bits(score);
-    const Grade best = quick_grade(best_with(best_with(best_with(score, 1), 2), 4));
+    *scratch_word(0, key) = score;
+    const float best = best_with(best_with(best_with(score, 1), 2), 4);
     store_if(threadIdx.x % kOctet == 0, scratch_word(0, maximum_of(key)), best);
   }
 

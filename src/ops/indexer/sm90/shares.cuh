@@ -33,15 +33,16 @@ __device__ __forceinline__ Team team_ending_at(const IndexerChunk& chunk, int ro
   return {row + 1 - rows, rows, view.sequence, ends ? view.visible : 0};
 }
 
-/// Steps `first` to `first + count - 1`, starting from `start` and wrapping round.
+/// Steps `first` to `first + count - 1`, starting from `start` and wrapping round. Only teams start past the first.
 struct Steps {
   int first;
   int count;
   int start;
 
+  template <ScoreMode kMode>
   [[nodiscard]] __device__ __forceinline__ int first_key(int turn) const {
     const int step = start + smaller(turn, count - 1);
-    return (step < first + count ? step : step - count) * kStepKeys;
+    return (kMode != ScoreMode::kTeam || step < first + count ? step : step - count) * kStepKeys;
   }
 };
 

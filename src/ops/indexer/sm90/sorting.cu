@@ -33,7 +33,7 @@ __device__ __forceinline__ void prefetch_entries(const int32_t* entries, int64_t
 
 /// Sorts the entries that `keeps` accepts, which are not negative, and drops the others.
 template <class Keeps>
-__device__ __forceinline__ const uint32_t* sort_kept(const int32_t* entries, int64_t count, Keeps keeps) {
+__device__ __forceinline__ uint32_t* sort_kept(const int32_t* entries, int64_t count, Keeps keeps) {
   auto* sorted = sorting_room<uint32_t>();
   cuda::load_sorted(sorted, static_cast<int>(count), [&](int i) { return keeps(entries[i]) ? entries[i] : kDropped; });
   return sorted;
@@ -50,33 +50,63 @@ __global__ void __launch_bounds__(kMostThreads) prepare_kernel(const PreparePara
   for (int i = threadIdx.x; i < params.width; i += blockDim.x) params.out[row * params.width + i] = sorted[i];
 }
 
+/// Closes the gaps that sorted entries leave when their repeats are dropped.
+__device__ __forceinline__ void drop_repeats(uint32_t* sorted) {
+  __shared__ cuda::BlockScan::Storage storage;
+  const int first = threadIdx.x * cuda::kSortedPerThread;
+  uint32_t own[cuda::kSortedPerThread];
+  uint32_t count = 0;
+#pragma unroll
+  for (int i = 0; i < cuda::kSortedPerThread; ++i) {
+    own[i] = first + i > 0 && sorted[first + i] == sorted[first + i - 1] ? kDropped : sorted[first + i];
+    count += own[i] == kDropped ? 0 : 1;
+  }
+  auto [slot, total] = cuda::BlockScan(storage)(count);
+#pragma unroll
+  for (int i = 0; i < cuda::kSortedPerThread; ++i) {
+    if (own[i] != kDropped) sorted[slot++] = own[i];
+    if (first + i >= total) sorted[first + i] = kDropped;
+  }
+  __syncthreads();
+}
+
 __global__ void __launch_bounds__(kMostThreads)
     candidates_kernel(const __grid_constant__ IndexerParams params, int32_t* const runs, RowView* const plan) {
-  __shared__ cuda::BlockScan::Storage storage;
   const int64_t row = blockIdx.x;
-  prefetch_entries(params.given_candidates + row * params.given_count, params.given_count);
+  const int count = static_cast<int>(params.given_count);
+  const int32_t* given = params.given_candidates + row * count;
+  int32_t* const to = runs + row * count;
+  prefetch_entries(given, count);
+  if (threadIdx.x == 0) cuda::prefetch_to_l2(params.plan + row);
   cuda::enter_kernel();
   const RowView view = params.view(row);
   const int shift = __ffs(static_cast<int>(params.candidate_size)) - 1;
   const int newest = (view.visible - 1) >> shift;
-  const uint32_t* sorted = sort_kept(params.given_candidates + row * params.given_count, params.given_count,
-                                     [newest](int32_t run) { return run >= 0 && run <= newest; });
+  uint32_t* sorted = sort_kept(given, count, [newest](int32_t run) { return run >= 0 && run <= newest; });
 
-  const int first = threadIdx.x * cuda::kSortedPerThread;
-  uint32_t fresh = 0;  // A bit for each of this thread's entries that is valid and no repeat.
-  bool has_newest = false;
+  bool repeats = false;
 #pragma unroll
   for (int i = 0; i < cuda::kSortedPerThread; ++i) {
-    const uint32_t entry = sorted[first + i];
-    if (entry == kDropped || (first + i > 0 && entry == sorted[first + i - 1])) continue;
-    fresh |= 1U << i;
-    has_newest |= entry == static_cast<uint32_t>(newest);
+    const int place = i * blockDim.x + threadIdx.x;
+    repeats |= place > 0 && sorted[place] == sorted[place - 1] && sorted[place] != kDropped;
   }
-  const auto [before, total] = cuda::BlockScan(storage)(__popc(fresh) | uint32_t{has_newest} << 16);
-  int32_t* to = runs + row * params.given_count + (before & 0xFFFFU);
-  for (; fresh != 0; fresh &= fresh - 1) *to++ = sorted[first + __ffs(fresh) - 1];
-  const int unseen = total >> 16 == 0 ? 0 : -view.visible & ((1 << shift) - 1);
-  if (threadIdx.x == 0) plan[row] = {view.sequence, static_cast<int32_t>((total & 0xFFFFU) << shift) - unseen};
+  if (__syncthreads_or(repeats)) drop_repeats(sorted);
+
+  int kept = 0;  // Above 0 in the thread that has the last entry.
+#pragma unroll
+  for (int i = 0; i < cuda::kSortedPerThread; ++i) {
+    const int place = i * blockDim.x + threadIdx.x;
+    const uint32_t entry = sorted[place];
+    const uint32_t next = place + 1 < count ? sorted[place + 1] : kDropped;
+    if (place < count) to[place] = static_cast<int32_t>(entry);
+    if (entry != kDropped && next == kDropped) kept = place + 1;
+  }
+  if (kept > 0) {
+    const int unseen = sorted[kept - 1] == static_cast<uint32_t>(newest) ? -view.visible & ((1 << shift) - 1) : 0;
+    plan[row] = {view.sequence, (kept << shift) - unseen};
+  } else if (threadIdx.x == 0 && sorted[0] == kDropped) {
+    plan[row] = {view.sequence, 0};
+  }
 }
 
 /// All of a row has the same offset, so its indices still break ties.

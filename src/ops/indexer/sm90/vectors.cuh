@@ -60,11 +60,14 @@ struct GroupScales {
   }
 
   __device__ __forceinline__ static uint32_t largest(uint32_t bits) {
-    return max(max(bits & 0xFFU, bits >> 8 & 0xFFU), max(bits >> 16 & 0xFFU, bits >> 24));
+    // The upper byte of a number decides a comparison, whatever the lower ones hold.
+    return max(max(bits, bits << 8), max(bits << 16, bits << 24)) >> 24;
   }
 
   __device__ __forceinline__ static float factor(uint32_t bits, DType) {
-    return decode_e8m0(static_cast<uint8_t>(largest(bits)));
+    // As decode_e8m0, without a branch. Code 0 is a denormal, and 255 gives infinity, which times 0 is NaN.
+    const float scale = bits_float(max(largest(bits) << 23, 1U << 22));
+    return fmaf(scale, 0, scale);
   }
 
   __device__ __forceinline__ static uint32_t drops(uint32_t bits) { return largest(bits) * 0x01010101U - bits; }
@@ -139,23 +142,31 @@ struct Vectors<CodeType::kMxFp4> : FloatVectors<4, 8> {
   NARROWS_MMA_OF_WIDTH(32_F32E5M2E5M2_RS_TN < >);
   static constexpr float kUnit = 0x1p-26F;
 
-  /// A quarter is one group. Its eight magnitudes make a table for the byte permutation to look up.
+  /// A quarter is one group. Its eight magnitudes make a table for the byte permutation to look up, which gives zero
+  /// for a negative code. A second table serves those, and holds half of each byte, so that its top bits stay clear.
   __device__ __forceinline__ static Operand decode(const Codes& codes, uint32_t drops, int quarter) {
     constexpr uint32_t kLargestDrop = 26;
-    const uint32_t drop = drops >> (8 * quarter) & 0xFFU;
+    const uint32_t drop = __byte_perm(drops, 0, 0x4440 + quarter);
     const uint32_t low = drop > kLargestDrop ? 0 : 0x72706C00U - drop * 0x04040400U;
     const uint32_t high = drop > kLargestDrop ? 0 : 0x7A787674U - drop * 0x04040404U;
+    const uint32_t negative_low = low / 2 + 0x40404040U;
+    const uint32_t negative_high = high / 2 + 0x40404040U;
+    const uint32_t two = gridDim.y + 1;  // A known factor would become a shift.
+    const auto convert = [&](uint32_t nibbles, uint32_t negated) {
+      return look_up(low, high, nibbles) + two * look_up(negative_low, negative_high, negated);
+    };
     Operand operand;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t word = codes.at[i];
-      const uint32_t magnitudes = word & 0x77777777U;
-      operand.at[2 * i] = look_up(low, high, magnitudes) | (__byte_perm(word << 4, word, 0x5140) & 0x80808080U);
-      operand.at[2 * i + 1] =
-          look_up(low, high, magnitudes >> 16) | (__byte_perm(word << 4, word, 0x7362) & 0x80808080U);
+      const uint32_t negated = codes.at[i] ^ 0x88888888U;
+      operand.at[2 * i] = convert(codes.at[i], negated);
+      operand.at[2 * i + 1] = convert(upper_half(codes.at[i]), upper_half(negated));
     }
     return operand;
   }
+
+  /// A shift would queue behind the permutations, which this product does not.
+  __device__ __forceinline__ static uint32_t upper_half(uint32_t word) { return __dp2a_lo(word, 0x0100U, 0U); }
 
   /// __byte_perm would mask the selectors once more.
   __device__ __forceinline__ static uint32_t look_up(uint32_t low, uint32_t high, uint32_t selectors) {
