@@ -20,10 +20,12 @@ inline constexpr int kStartRegisters = 128;
 inline constexpr int kExtraRegisters = 32;
 inline constexpr int kStepsPerBox = kBoxDims / cuda::kMma16Depth;
 
-template <DType kType, int kHeads>
-using Scorer = std::conditional_t<kHeads == kWideHeads, WideScorer<kType>, NarrowScorer<kType, kHeads>>;
-template <DType kType, int kHeads>
-using Summer = std::conditional_t<kHeads == kWideHeads, WideSummer<kType>, NarrowSummer<kType, kHeads>>;
+template <class Variant>
+using Scorer = std::conditional_t<Variant::kHeads == kWideHeads, WideScorer<Variant::kType>,
+                                  NarrowScorer<Variant::kType, Variant::kHeads>>;
+template <class Variant>
+using Summer = std::conditional_t<Variant::kHeads == kWideHeads, WideSummer<Variant::kType>,
+                                  NarrowSummer<Variant::kType, Variant::kHeads>>;
 
 /// Heads past a row's last are those of the next row, or zeros. Nothing of theirs is stored.
 template <int kHeads>
@@ -43,19 +45,28 @@ __device__ __forceinline__ void request_queries(const Arguments& arguments, int 
 }
 
 /// Only starts the product.
-template <class Scorer, int kHeads>
-__device__ __forceinline__ void multiply_keys(typename Scorer::Scores& scores, uint32_t stage, bool has_tail) {
+template <class Variant>
+__device__ __forceinline__ void multiply_keys(typename Scorer<Variant>::Scores& scores, Tile tile, uint32_t stage,
+                                              bool has_tail) {
   const auto multiply_box = [&](int box) {
 #pragma unroll
     for (int step = 0; step < kStepsPerBox; ++step) {
-      Scorer::multiply(scores, {queries_address(), kHeads * kBoxRowBytes, box}, {stage, kBoxBytes, box}, step,
-                       box + step > 0);
+      Scorer<Variant>::multiply(scores, {queries_address(), Variant::kHeads * kBoxRowBytes, box},
+                                {stage, kBoxBytes, box}, step, box + step > 0);
     }
   };
-  cuda::begin_mma_batch();
+  const auto multiply_part = [&](Phase filled, auto takes) {
+    tile.wait(filled);
+    cuda::publish_to_copy_engine();  // On the loaders' behalf: there it would wait for their next loads.
+    cuda::begin_mma_batch();
 #pragma unroll
-  for (int box = 0; box < kValueBoxes; ++box) multiply_box(box);
-  cuda::end_mma_batch();
+    for (int box = 0; box < kValueBoxes; ++box) {
+      if (takes(box)) multiply_box(box);
+    }
+    cuda::end_mma_batch();
+  };
+  if constexpr (Variant::kInParts) multiply_part(Phase::kEarlyFilled, [](int box) { return is_early(box); });
+  multiply_part(Phase::kFilled, [](int box) { return !Variant::kInParts || !is_early(box); });
   if (has_tail) {
     cuda::begin_mma_batch();
     multiply_box(kValueBoxes);
@@ -63,18 +74,18 @@ __device__ __forceinline__ void multiply_keys(typename Scorer::Scores& scores, u
   }
 }
 
-template <DType kType, int kHeads>
-inline constexpr int kHandoverThreads = (1 + Summer<kType, kHeads>::kWarpgroups) * kWarpgroupSize;
+template <class Variant>
+inline constexpr int kHandoverThreads = (1 + Summer<Variant>::kWarpgroups) * kWarpgroupSize;
 
 /// Turns each tile into softmax weights. The next note is read while the tensor cores are busy.
-template <DType kType, int kHeads>
+template <class Variant>
 __device__ __forceinline__ void score_tiles(const Arguments& arguments) {
-  Scorer<kType, kHeads> scorer;
+  Scorer<Variant> scorer;
   float sink = 0;
   uint32_t query_parity = 0;
   Tile tile;
   TileHeader header = tile.read_header();
-  if (!header.kind.has(TileKind::kStop)) request_queries<kHeads>(arguments, tile.note().job.line);
+  if (!header.kind.has(TileKind::kStop)) request_queries<Variant::kHeads>(arguments, tile.note().job.line);
   while (!header.kind.has(TileKind::kStop)) {
     Note& note = tile.note();
     if (header.kind.has(TileKind::kFirst)) {
@@ -83,51 +94,61 @@ __device__ __forceinline__ void score_tiles(const Arguments& arguments) {
       queries_loaded().wait(query_parity);
       query_parity ^= 1;
     }
-    tile.wait(Phase::kFilled);
-    cuda::publish_to_copy_engine();  // On the loaders' behalf: there it would wait for their next loads.
     typename decltype(scorer)::Scores scores = {};
-    multiply_keys<decltype(scorer), kHeads>(scores, header.stage, arguments.params.work.dims > kMlaValueDims);
+    multiply_keys<Variant>(scores, tile, header.stage, arguments.params.work.dims > kMlaValueDims);
+    if constexpr (Variant::kInParts) tile.report(Phase::kScored);
     const Tile next{tile.number + 1};
     const TileHeader next_header = next.read_header();
     cuda::wait_for_mma<0>();
     cuda::pin(scores);
     if (next_header.kind.has(TileKind::kFirst)) {
       cuda::sync_named<3>(kWarpgroupSize);
-      request_queries<kHeads>(arguments, next.note().job.line);
+      request_queries<Variant::kHeads>(arguments, next.note().job.line);
     }
     const TileScale scale(arguments.params.softmax_scale, header.kind);
-    scorer.weigh(scores, header.valid, scale, note, weights_address<kHeads>(arguments, header.stage));
+    scorer.weigh(scores, header.valid, scale, note, weights_address<Variant::kHeads>(arguments, header.stage));
     cuda::publish_to_copy_engine();
     if (header.kind.has(TileKind::kLast)) scorer.conclude(arguments, note, sink);
     __syncwarp();
-    cuda::arrive_named(tile.handover(), kHandoverThreads<kType, kHeads>);
+    cuda::arrive_named(tile.handover(), kHandoverThreads<Variant>);
     tile = next, header = next_header;
   }
 }
 
 /// Adds up the weighted values, and stores each job's results.
-template <DType kType, int kHeads>
+template <class Variant>
 __device__ __forceinline__ void sum_tiles(const Arguments& arguments, int warpgroup) {
-  Summer<kType, kHeads> summer(warpgroup);
+  Summer<Variant> summer(warpgroup);
   for (Tile tile;; ++tile.number) {
     const Note& note = tile.note();
     const TileHeader header = tile.read_header();
     if (header.kind.has(TileKind::kStop)) return;
     const bool first = header.kind.has(TileKind::kFirst);
-    cuda::sync_named(tile.handover(), kHandoverThreads<kType, kHeads>);
+    cuda::sync_named(tile.handover(), kHandoverThreads<Variant>);
     if (!first) summer.rescale(summer.read(note.rescale));
     summer.pin();
-    cuda::begin_mma_batch();
-#pragma unroll
-    for (int step = 0; step < kTileTerms / cuda::kMma16Depth; ++step) {
-      summer.multiply({weights_address<kHeads>(arguments, header.stage)}, header.stage, step, step > 0 || !first);
+    const cuda::SharedOperand weights{weights_address<Variant::kHeads>(arguments, header.stage)};
+    if constexpr (Variant::kPaired) {
+      summer.multiply(weights, header.stage, !first, 0);
+      summer.multiply(weights, header.stage, !first, 1);
+    } else if constexpr (Variant::kInParts) {
+      summer.multiply(weights, header.stage, !first, 0);
+      cuda::wait_for_mma<0>();
+      tile.report(Phase::kEarlyDone);
+      // The next tile's softmax needs other work for the tensor cores to hide behind, so the rest waits for its scores.
+      // Tiles that are decoded come too late for that.
+      if (header.kind.encoding() == CacheEncoding::kPlain && !header.kind.has(TileKind::kLast)) {
+        Tile{tile.number + 1}.wait(Phase::kScored);
+      }
+      summer.multiply(weights, header.stage, !first, 1);
+    } else {
+      summer.multiply(weights, header.stage, !first);
     }
-    cuda::end_mma_batch();
     const Job job = note.job;
     const auto factors = summer.read(note.normalize);
     cuda::wait_for_mma<0>();
     summer.pin();
-    tile.report(Phase::kDone);
+    Variant::kPaired ? tile.report_to_pair(Phase::kDone) : tile.report(Phase::kDone);
     if (!header.kind.has(TileKind::kLast)) continue;
     if (job.has_whole_row()) {
       summer.store_results(arguments.params.out + int64_t{job.line} * kMlaValueDims, job.heads, factors);
@@ -138,63 +159,77 @@ __device__ __forceinline__ void sum_tiles(const Arguments& arguments, int warpgr
   }
 }
 
+template <class Variant>
 __device__ __forceinline__ void prepare(const Arguments& arguments, int warp, int summer_warps) {
   if (warp < kNotes && cuda::elect_one()) {
     const Tile tile{static_cast<uint32_t>(warp)};
     tile.barrier(Phase::kNoted).init(1);
-    tile.barrier(Phase::kFilled).init(kLoaderArrivals);
-    tile.barrier(Phase::kDone).init(summer_warps);
+    tile.barrier(Phase::kFilled).init(kLoaderArrivals<Variant>);
+    tile.barrier(Phase::kDone).init(Variant::kPaired ? 2 * summer_warps : summer_warps);
+    tile.barrier(Phase::kEarlyFilled).init(kLoaderArrivals<Variant>);
+    tile.barrier(Phase::kScored).init(4);
+    tile.barrier(Phase::kEarlyDone).init(summer_warps);
+    if (Variant::kPaired) cuda::publish_barriers();
   } else if (warp == kNotes && cuda::elect_one()) {
     cuda::prefetch_map(&arguments.queries);
     queries_loaded().init(1);
     cuda::publish_barriers();
   }
   __syncthreads();
+  if (Variant::kPaired) cuda::meet_cluster();
 }
 
-template <DType kType, int kHeads>
+template <class Variant>
 __global__ void __launch_bounds__(kWarpgroups* kWarpgroupSize, 1)
     attend_kernel(const __grid_constant__ Arguments arguments) {
-  constexpr int kSummers = Summer<kType, kHeads>::kWarpgroups;
+  constexpr int kSummers = Summer<Variant>::kWarpgroups;
   constexpr int kFirstLoader = 4 * (1 + kSummers);
   constexpr int kLoaders = 4 * kWarpgroups - kFirstLoader - 1;
   cuda::release_next_kernel();
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
-  prepare(arguments, warp, 4 * kSummers);
+  prepare<Variant>(arguments, warp, 4 * kSummers);
   if (warp < 4) {
     cuda::give_up_registers<kStartRegisters - kSummers * kExtraRegisters>();
-    score_tiles<kType, kHeads>(arguments);
+    score_tiles<Variant>(arguments);
   } else if (warp < kFirstLoader) {
     cuda::claim_registers<kStartRegisters + kExtraRegisters>();
-    sum_tiles<kType, kHeads>(arguments, warp / 4 - 1);
+    sum_tiles<Variant>(arguments, warp / 4 - 1);
   } else if (warp == kScoutWarp) {
     Scout(arguments).run();
   } else {
-    Loader<kType, kLoaders>(arguments).run(warp - kFirstLoader - (warp > kScoutWarp ? 1 : 0));
+    Loader<Variant, kLoaders>(arguments).run(warp - kFirstLoader - (warp > kScoutWarp ? 1 : 0));
   }
 }
 
 /// Quantized records land in L1. Unless it asks, a kernel inherits the small L1 of a matrix product before it.
-template <int kHeads>
-void ask_for_large_l1(int device) {
+template <class Variant>
+void launch_attention(const DeviceCall& call, const Arguments& arguments) {
   static std::atomic<int> prepared_device = -1;
-  if (prepared_device.load() == device) return;
-  cuda::check(cudaFuncSetAttribute(attend_kernel<DType::kBFloat16, kHeads>,
-                                   cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxL1),
-              "dividing an SM's memory");
-  prepared_device.store(device);
+  if (prepared_device.load() != call.device().index) {
+    cuda::check(cudaFuncSetAttribute(attend_kernel<Variant>, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                     cudaSharedmemCarveoutMaxL1),
+                "dividing an SM's memory");
+    prepared_device.store(call.device().index);
+  }
+  const Division& division = arguments.division;
+  cuda::launch(attend_kernel<Variant>,
+               {.blocks = division.blocks,
+                .threads = kWarpgroups * kWarpgroupSize,
+                .shared_bytes = division.shared.end(),
+                .cluster_size = Variant::kPaired ? 2 : 1},
+               call.stream(), arguments);
 }
 
 template <int kHeads>
 void attend(const DeviceCall& call, const SparseMlaParams& params, const Division& division, const Partials& partials) {
-  ask_for_large_l1<kHeads>(call.device().index);
   const int dims = params.work.dims;
   const Arguments arguments{cuda::make_tensor_map({params.q, 2, partials.lines, dims, 2 * dims}, kHeads), params,
                             division, partials};
-  const auto kernel = params.dtype == DType::kBFloat16 ? attend_kernel<DType::kBFloat16, kHeads>
-                                                       : attend_kernel<DType::kFloat16, kHeads>;
-  cuda::launch(kernel, {division.blocks, kWarpgroups * kWarpgroupSize, division.shared.end()}, call.stream(),
-               arguments);
+  if constexpr (kHeads == kWideHeads) {
+    if (division.paired) return launch_attention<Compiled<DType::kBFloat16, kHeads, true>>(call, arguments);
+  }
+  if (params.dtype == DType::kBFloat16) return launch_attention<Compiled<DType::kBFloat16, kHeads>>(call, arguments);
+  launch_attention<Compiled<DType::kFloat16, kHeads>>(call, arguments);
 }
 
 }  // namespace narrows::mla_sm90

@@ -13,6 +13,16 @@ using cuda::kAllLanes;
 using cuda::kWarpgroupSize;
 using cuda::kWarpSize;
 
+/// What a kernel is compiled for: the `Variant` of its templates.
+template <DType kElement, int kGroupSize, bool kInPairs = false>
+struct Compiled {
+  static constexpr DType kType = kElement;
+  static constexpr int kHeads = kGroupSize;
+  static constexpr bool kPaired = kInPairs;
+  /// Whether a stage is refilled and scored in two parts. Pairs decode whole records.
+  static constexpr bool kInParts = kHeads == kWideHeads && !kPaired;
+};
+
 struct Arguments {
   CUtensorMap queries;  // [lines, dims], in boxes of a group's heads.
   SparseMlaParams params;
@@ -71,8 +81,12 @@ struct Note {
 };
 
 /// A tile passes these barriers in order. Before the last, the scorers hand it to the summers by a named barrier.
-enum class Phase { kNoted, kFilled, kDone };
-inline constexpr int kPhases = 3;
+/// The wide kernel refills the early boxes of a stage, and scores them, before the others.
+enum class Phase { kNoted, kEarlyFilled, kFilled, kScored, kEarlyDone, kDone };
+inline constexpr int kPhases = 6;
+
+/// Each wide summer starts with two of these.
+__device__ __forceinline__ constexpr bool is_early(int box) { return box < kValueBoxes && box % 4 < 2; }
 
 struct Control {
   Note notes[kNotes];
@@ -88,6 +102,12 @@ __device__ __forceinline__ uint32_t queries_address() { return cuda::shared_addr
 __device__ __forceinline__ cuda::Barrier queries_loaded() { return {cuda::shared_address(&control().queries_loaded)}; }
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 __device__ __forceinline__ int warp_in_group() { return static_cast<int>(threadIdx.x % kWarpgroupSize / kWarpSize); }
+
+/// The two blocks of a pair have the same tiles, for different heads. Each decodes half of the terms for both.
+__device__ __forceinline__ int half_in_pair() { return static_cast<int>(blockIdx.x % 2); }
+__device__ __forceinline__ uint32_t in_partner(uint32_t address) {
+  return cuda::address_in_block(address, half_in_pair() ^ 1);
+}
 
 /// The number-th tile of a block, counted over all its jobs.
 struct Tile {
@@ -110,6 +130,12 @@ struct Tile {
   __device__ __forceinline__ void report(Phase phase) const {
     __syncwarp();
     if (lane_index() == 0) barrier(phase).arrive();
+  }
+
+  __device__ __forceinline__ void report_to_pair(Phase phase) const {
+    __syncwarp();
+    if (lane_index() < 2)
+      cuda::Barrier{cuda::address_in_block(barrier(phase).address, lane_index())}.arrive_in_cluster();
   }
 
   /// Waits for the note, and tells the compiler that the kind and the stage are the same in all lanes.

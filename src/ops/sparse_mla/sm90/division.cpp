@@ -46,6 +46,13 @@ int count_laps(const SparseMlaParams& params, int sm_count, int64_t lap_jobs, in
   return static_cast<int>(std::clamp<int64_t>(kMostRounds * sm_count / lap_jobs, 1, std::min(wanted, kMostLaps)));
 }
 
+bool works_in_pairs(const SparseMlaParams& params, int group_size) {
+  const bool all_quantized =
+      params.kv.encoding != CacheEncoding::kPlain &&
+      (params.compressed.encoding != CacheEncoding::kPlain || params.work.most_compressed_terms == 0);
+  return group_size == kWideHeads && params.work.heads > kWideHeads && all_quantized;
+}
+
 /// Less what every choice takes. The constants are fitted to an H100 and quantized caches.
 double microseconds(const MlaWork& work, int sm_count, int64_t tiles, size_t size_index, int64_t splits) {
   constexpr std::array kTile{1.4, 1.55, 1.95, 2.55};
@@ -71,17 +78,20 @@ Division divide(const SparseMlaParams& params, const cuda::DeviceFacts& gpu, int
   const auto groups = static_cast<int>(ceil_div(work.heads, group_size));
   const auto lap_jobs = static_cast<int>(work.rows * groups * lap_splits);
   const int laps = count_laps(params, gpu.sm_count, lap_jobs, lap_splits);
-  const int blocks = std::min(laps * lap_jobs, gpu.sm_count);
+  const bool paired = works_in_pairs(params, group_size);
+  const int cluster = paired ? 2 : 1;
+  const int blocks = std::min(laps * lap_jobs, gpu.sm_count / cluster * cluster);
   // The wide kernel's three loaders keep too little in flight for long jobs on the largest records.
-  const bool prefetch = group_size == kWideHeads && params.kv.encoding == CacheEncoding::kV32Fp8 &&
+  const bool prefetch = !paired && group_size == kWideHeads && params.kv.encoding == CacheEncoding::kV32Fp8 &&
                         expected_tiles(params) >= int64_t{Division::kLongJob} * lap_splits;
   return {.group_size = group_size,
+          .paired = paired,
           .groups = Divisor(groups),
           .lap_splits = Divisor(lap_splits),
           .lap_jobs = lap_jobs,
           .laps = laps,
           .blocks = blocks,
-          .lap_shift = blocks / laps,
+          .lap_shift = blocks / laps / cluster * cluster,
           .shared = lay_out(params, group_size, gpu.shared_bytes),
           .lookahead = prefetch ? kPrefetchingLookahead : kNotes,
           .prefetch_records = prefetch};

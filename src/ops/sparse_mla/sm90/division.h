@@ -58,6 +58,8 @@ struct Division {
   static constexpr int kLongJob = 16;
 
   int group_size = 0;
+  /// Blocks 2i and 2i + 1 are a cluster. They take the two groups of a row, and share the decoding of its records.
+  bool paired = false;
   Divisor groups;
   Divisor lap_splits;
   int lap_jobs = 0;

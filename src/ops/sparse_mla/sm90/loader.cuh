@@ -7,15 +7,20 @@ namespace narrows::mla_sm90 {
 
 /// Tiles are loaded in strips, for each of which every lane of one warp counts as an arrival.
 inline constexpr int kStripTerms = kWarpSize / kLanesPerRecord;
-inline constexpr int kStripsPerTile = kTileTerms / kStripTerms;
-inline constexpr int kLoaderArrivals = kStripsPerTile * kWarpSize;
+template <class Variant>
+inline constexpr int kOwnStrips = kTileTerms / kStripTerms / (Variant::kPaired ? 2 : 1);
+/// In a pair, one more announces the bytes of the partner's strip.
+template <class Variant>
+inline constexpr int kLoaderArrivals = kOwnStrips<Variant>*(kWarpSize + (Variant::kPaired ? 1 : 0));
 
 /// What a skipped term reads, in any encoding.
 static __device__ const uint4 kZeroRecord[cache_record(CacheEncoding::kV32Fp8).token_bytes / 16] = {};
 
 /// kWarps warps take the strips of all tiles in turn. Only bfloat16 goes with quantized caches.
-template <DType kType, int kWarps>
+template <class Variant, int kWarps>
 class Loader {
+  static constexpr int kStripsPerTile = kOwnStrips<Variant>;
+  static constexpr bool kInParts = Variant::kInParts;
   static_assert(kWarps <= kStripsPerTile, "every warp has to see every note");
 
  public:
@@ -24,7 +29,9 @@ class Loader {
   __device__ __forceinline__ void run(int warp) const {
     Strip strip = read_strip(warp);
     while (!strip.kind.has(TileKind::kStop)) {
-      if (kType == DType::kBFloat16 && strip.is_quantized()) {
+      if constexpr (Variant::kPaired) {
+        strip = decode_strips(strip);
+      } else if (Variant::kType == DType::kBFloat16 && strip.is_quantized()) {
         strip = decode_strips(strip);
       } else {
         strip = read_strip(strip.kind.has(TileKind::kUnaligned) ? copy_elements(strip) : copy_pieces(strip));
@@ -42,7 +49,9 @@ class Loader {
     EntryAddress own;  // Of own_term().
 
     __device__ __forceinline__ Tile tile() const { return {number / kStripsPerTile}; }
-    __device__ __forceinline__ int first_term() const { return number % kStripsPerTile * kStripTerms; }
+    __device__ __forceinline__ int first_term() const {
+      return (number % kStripsPerTile + (Variant::kPaired ? half_in_pair() * kStripsPerTile : 0)) * kStripTerms;
+    }
     __device__ __forceinline__ int own_term() const { return first_term() + lane_index() / kLanesPerRecord; }
     __device__ __forceinline__ bool is_quantized() const { return kind.encoding() != CacheEncoding::kPlain; }
   };
@@ -62,7 +71,10 @@ class Loader {
 
   __device__ __forceinline__ static void report(const Strip& strip) {
     __syncwarp();
-    if (lane_index() == 0) strip.tile().barrier(Phase::kFilled).arrive(kWarpSize);
+    if (lane_index() == 0) {
+      if (kInParts) strip.tile().barrier(Phase::kEarlyFilled).arrive(kWarpSize);
+      strip.tile().barrier(Phase::kFilled).arrive(kWarpSize);
+    }
   }
 
   __device__ __forceinline__ static bool opens_tile(uint32_t number) { return number % kStripsPerTile < kWarps; }
@@ -91,10 +103,35 @@ class Loader {
       load_aligned_part_if<kEncoding>(more, incoming, next.own);
       wait_for_stage(strip);
       store_part<kEncoding>(part, strip.stage, strip.own_term());
+      if constexpr (Variant::kPaired) send_to_partner<kEncoding>(part, strip);
       report(strip);
       strip = next;
     }
     return strip;
+  }
+
+  /// Copies a decoded strip from this block's stage, and announces the bytes of the one that comes in return.
+  template <CacheEncoding kEncoding>
+  __device__ __forceinline__ static void send_to_partner(const RecordPart& part, const Strip& strip) {
+    const cuda::Barrier filled = strip.tile().barrier(Phase::kFilled);
+    const cuda::Barrier partner_filled{in_partner(filled.address)};
+    const uint32_t to_partner = partner_filled.address - filled.address;
+    if constexpr (cache_record(kEncoding).dims > kMlaValueDims) {
+      // From registers: the weights replace this box, which the copy engine might then have yet to read.
+      const uint32_t low = swizzled(strip.stage + kValueBoxes * kBoxBytes, strip.own_term(), 2 * record_quarter());
+      cuda::send_to_block(low + to_partner, part.extra[0], partner_filled);
+      cuda::send_to_block((low ^ 16) + to_partner, part.extra[1], partner_filled);
+    }
+    cuda::publish_to_copy_engine();
+    __syncwarp();
+    const uint32_t first = __shfl_sync(kAllLanes, strip.stage + strip.first_term() * kBoxRowBytes, 0);
+    if (!cuda::elect_one()) return;
+#pragma unroll
+    for (int box = 0; box < kValueBoxes; ++box) {
+      const uint32_t from = first + box * kBoxBytes;
+      cuda::copy_to_block(from + to_partner, from, kStripTerms * kBoxRowBytes, partner_filled);
+    }
+    filled.arrive_expecting(kStripTerms * 2 * cache_record(kEncoding).dims);
   }
 
   /// Copies all of this warp's strips of a tile, and returns the number of its next one. Eight lanes share an entry, so
@@ -106,25 +143,28 @@ class Loader {
     const uint8_t* entries[2 * kMostStrips];
 #pragma unroll
     for (int i = 0; i < 2 * kMostStrips; ++i) entries[i] = strip.tile().note().records[term_of(i) % kTileTerms];
-    wait_for_stage(strip);
-
     const int piece = lane_index() % 8;
-    uint32_t number = strip.number;
+    const auto copy_part = [&](Phase done, Phase filled, auto takes) {
+      strip.tile().earlier(arguments_.division.shared.stages).wait(done);
+      uint32_t number = strip.number;
 #pragma unroll
-    for (int i = 0; i < 2 * kMostStrips; ++i) {
-      if (i % 2 == 0 && i > 0 && opens_tile(number)) break;
-      const uint32_t to = swizzled(strip.stage, term_of(i), piece);
+      for (int i = 0; i < 2 * kMostStrips; ++i) {
+        if (i % 2 == 0 && i > 0 && opens_tile(number)) break;
+        const uint32_t to = swizzled(strip.stage, term_of(i), piece);
 #pragma unroll
-      for (int box = 0; box < kMlaMostDims / kBoxDims; ++box) {
-        if (box == kValueBoxes && arguments_.params.work.dims == kMlaValueDims) break;
-        cuda::copy_piece(to + box * kBoxBytes, entries[i] + 16 * piece + box * kBoxRowBytes, entries[i] != nullptr);
+        for (int box = 0; box < kMlaMostDims / kBoxDims; ++box) {
+          if (!takes(box) || (box == kValueBoxes && arguments_.params.work.dims == kMlaValueDims)) continue;
+          cuda::copy_piece(to + box * kBoxBytes, entries[i] + 16 * piece + box * kBoxRowBytes, entries[i] != nullptr);
+        }
+        if (i % 2 == 1) {
+          cuda::arrive_after_pieces(strip.tile().barrier(filled));
+          number += kWarps;
+        }
       }
-      if (i % 2 == 1) {
-        cuda::arrive_after_pieces(strip.tile().barrier(Phase::kFilled));
-        number += kWarps;
-      }
-    }
-    return number;
+      return number;
+    };
+    if constexpr (kInParts) copy_part(Phase::kEarlyDone, Phase::kEarlyFilled, [](int box) { return is_early(box); });
+    return copy_part(Phase::kDone, Phase::kFilled, [](int box) { return !kInParts || !is_early(box); });
   }
 
   /// The same for one strip, whose entries may start at any element.

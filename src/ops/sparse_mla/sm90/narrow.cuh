@@ -145,11 +145,16 @@ class NarrowSummer {
     for (auto& box : sums_) cuda::pin(box);
   }
 
-  __device__ __forceinline__ void multiply(cuda::SharedOperand weights, uint32_t stage, int step, bool add) {
+  __device__ __forceinline__ void multiply(cuda::SharedOperand weights, uint32_t stage, bool add) {
+    cuda::begin_mma_batch();
 #pragma unroll
-    for (int box = 0; box < kValueBoxes; ++box) {
-      cuda::mma16<kType>(sums_[box], cuda::TransposedOperand{stage, kBoxBytes, box}, weights, step, add);
+    for (int step = 0; step < kTileTerms / cuda::kMma16Depth; ++step) {
+#pragma unroll
+      for (int box = 0; box < kValueBoxes; ++box) {
+        cuda::mma16<kType>(sums_[box], cuda::TransposedOperand{stage, kBoxBytes, box}, weights, step, add || step > 0);
+      }
     }
+    cuda::end_mma_batch();
   }
 
   /// After the transposition, lane 4r + q has two neighbouring dimensions of a head that quad lane r / 2 had.

@@ -65,6 +65,10 @@ class Scout {
     }
     claim_note().header.kind = {TileKind::kStop};
     tile_.report(Phase::kNoted);
+    // A block must stay until its partner's last reports are in.
+    for (int back = 1; division_.paired && back <= division_.shared.stages; ++back) {
+      tile_.earlier(back).wait(Phase::kDone);
+    }
   }
 
  private:
@@ -143,6 +147,10 @@ class Scout {
     // The loaders do not fetch ahead from one encoding into another.
     const bool needs_head_start = division_.prefetch_records || kind != previous_kind_;
     if (needs_head_start && tile_.number > 0 && source.encoding != CacheEncoding::kPlain) {
+#pragma unroll
+      for (int i = 0; i < kTermsPerLane; ++i) {
+        if (division_.paired && i != half_in_pair()) addresses[i] = {};
+      }
       prefetch_records(source, addresses);
     }
     previous_kind_ = kind;

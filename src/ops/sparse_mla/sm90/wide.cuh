@@ -96,15 +96,17 @@ class WideSummer {
 
   __device__ __forceinline__ void pin() { cuda::pin(sums_); }
 
-  __device__ __forceinline__ void multiply(cuda::SharedOperand weights, uint32_t stage, int step, bool add) {
-    // One instruction for all would need more registers than a block of four warpgroups starts with.
+  /// Starts a batch on the early boxes, which are part 0, or on the others.
+  __device__ __forceinline__ void multiply(cuda::SharedOperand weights, uint32_t stage, bool add, int part) {
     using Half = float[kDims / 4];
+    const cuda::TransposedOperand values{stage + first_dim_ / kBoxDims * kBoxBytes, kBoxBytes,
+                                         part * kDims / 2 / kBoxDims};
+    cuda::begin_mma_batch();
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const cuda::TransposedOperand values{stage + first_dim_ / kBoxDims * kBoxBytes, kBoxBytes,
-                                           i * kDims / 2 / kBoxDims};
-      cuda::mma16<kType>(reinterpret_cast<Half*>(sums_)[i], weights, values, step, add);
+    for (int step = 0; step < kTileTerms / cuda::kMma16Depth; ++step) {
+      cuda::mma16<kType>(reinterpret_cast<Half*>(sums_)[part], weights, values, step, add || step > 0);
     }
+    cuda::end_mma_batch();
   }
 
   __device__ __forceinline__ void store_results(uint16_t* out, int heads, const Factors& factors) const {
