@@ -9,6 +9,7 @@ import transformers
 from tiny_models import relative_error
 
 import narrows
+from narrows.cli import _decoding
 from narrows.nn import _deepseek_v32
 
 TOPK = 32
@@ -112,19 +113,34 @@ def test_generate_with_beams_and_static_caches(folder, device):
     torch.testing.assert_close(beams.sequences_scores, scores.sum((1, 2)), rtol=2e-2, atol=0)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_a_decode_step_compiles(folder, device, backend):
-    if backend == "inductor" and device == "cpu":
-        pytest.skip("the C++ compiler takes a minute")
+@pytest.mark.parametrize("compile", [False, True])
+def test_the_command_line_decodes_from_its_static_cache(folder, device, compile, monkeypatch, recwarn):
+    """The cache grows on the way. On a GPU the steps are CUDA graphs, and their blocks go through Inductor."""
+    if compile and device == "cpu":
+        pytest.skip("only a GPU's steps are compiled")
+    monkeypatch.setattr(_decoding, "_FIRST_ROOM", 4 if compile else 1)
+    model, ids = (
+        narrows.load_model(folder, scheme="w8a8_dynamic", device=device),
+        tokens(device, 1, 120 if compile else 126),
+    )
+    options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    with torch.inference_mode():
+        with _decoding.static_decoding(model, ids.shape[1], 4, compile=compile) as static:
+            got = model.generate(ids, **options, **static)
+        assert static
+        assert not any("without torch.compile" in str(warning.message) for warning in recwarn)
+        assert relative_error(torch.cat(got.logits), model(got.sequences).logits[0, -5:-1]) < 5e-2
+
+
+def test_a_decode_step_traces(folder, device):
     model, ids = narrows.load_model(folder, scheme="w8a8_dynamic", device=device), tokens(device)
     cache = transformers.StaticCache(model.config, 200)
     with torch.no_grad():
         model(ids[:, :-1], past_key_values=cache)
         want = model(ids[:, -1:], past_key_values=copy.deepcopy(cache)).logits
         torch.compiler.reset()
-        got = torch.compile(model, fullgraph=True, backend=backend)(ids[:, -1:], past_key_values=cache).logits
-    # Inductor rounds less often.
-    assert relative_error(got, want) <= (5e-2 if backend == "inductor" else 0)
+        got = torch.compile(model, fullgraph=True, backend="aot_eager")(ids[:, -1:], past_key_values=cache).logits
+    assert torch.equal(got, want)
 
 
 def test_quantizing_frees_the_float_projections(folder, device):

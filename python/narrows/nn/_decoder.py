@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, StaticCache, cache_utils
 
+from narrows.nn._key_places import SPARSE
 from narrows.nn._static_attention import IMPLEMENTATION, StaticLayer
 
 _PLAIN_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
@@ -37,13 +38,14 @@ def _waits_for_gpu(model: Any) -> bool:
 
 
 def _count_layers(model: Any) -> int:
-    """The layers of the model's cache, or 0 if it keeps anything but keys and values, or cannot keep those in place."""
+    """The layers of the model's cache, or 0 if a `StaticLayer` cannot stand for each."""
     if not model._can_compile_fullgraph or model._is_stateful or not model._supports_attention_backend:
         return 0
     if "longrope" in str(getattr(model.config.get_text_config(), "rope_parameters", None)):
         return 0  # Past some length, all the keys are made again with other angles.
     layers = StaticCache(model.config, max_cache_len=1).layers
-    return len(layers) if all(type(layer) in _PLAIN_LAYERS for layer in layers) else 0
+    kinds = (cache_utils.StaticIndexedLayer,) if model.config._attn_implementation == SPARSE else _PLAIN_LAYERS
+    return len(layers) if all(type(layer) in kinds for layer in layers) else 0
 
 
 class Decoder:
@@ -123,6 +125,9 @@ class _OneLayer:
 
     def update(self, keys: Tensor, values: Tensor, *_index: Any, **_options: Any) -> tuple[Tensor, Tensor]:
         return self._layer.update(keys, values)
+
+    def update_indexer(self, keys: Tensor, _index: int) -> Tensor:
+        return self._layer.update_indexer(keys)
 
 
 def _cache_indices(block: nn.Module) -> set[Any]:

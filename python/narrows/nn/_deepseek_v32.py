@@ -17,9 +17,8 @@ from narrows._ops.mla_preprocess import MlaWeights, mla_preprocess
 from narrows._ops.moe import moe_route
 from narrows._ops.quantize import quantize
 from narrows._ops.sparse_mla import sparse_mla
-from narrows.nn._key_places import NO_WINDOW, KeyPlaces, find_key_places
+from narrows.nn._key_places import NO_WINDOW, SPARSE, KeyPlaces, find_key_places
 
-_IMPLEMENTATION = "narrows"
 _LATENT, _ROTARY, _INDEX_WIDTH = 512, 64, 128
 _SIZES = {
     "kv_lora_rank": range(_LATENT, _LATENT + 1),
@@ -30,7 +29,7 @@ _SIZES = {
     "index_topk": range(1, 8193),
 }
 
-AttentionMaskInterface.register(_IMPLEMENTATION, find_key_places)
+AttentionMaskInterface.register(SPARSE, find_key_places)
 
 
 def make_sparse(model: Any) -> None:
@@ -51,7 +50,7 @@ def make_sparse(model: Any) -> None:
         layer.__class__ = SparseAttention
         vars(layer)["_packed"] = weights
     model.base_model.rotary_emb.__class__ = RotaryEmbedding
-    model.config._attn_implementation = _IMPLEMENTATION
+    model.config._attn_implementation = SPARSE
     # A chunked prefill would allocate a static cache ahead, for the keys and values of every head.
     model._get_static_cache_init_shape = _no_shape
 
@@ -79,7 +78,7 @@ class Router(original.DeepseekV32TopkRouter):
 class RotaryEmbedding(original.DeepseekV32RotaryEmbedding):
     def forward(self, x: Tensor, position_ids: Tensor) -> Any:
         """For sparse attention, the cosines and sines as the operators take them: float32 `[B * S, 32]`."""
-        if self.config._attn_implementation != _IMPLEMENTATION:
+        if self.config._attn_implementation != SPARSE:
             return super().forward(x, position_ids)
         tables = super().forward(x.new_empty(0, dtype=torch.float32), position_ids)
         return tuple(table[..., : _ROTARY // 2].expand(*x.shape[:2], -1).flatten(0, 1) for table in tables)
@@ -160,7 +159,7 @@ class SparseAttention(original.DeepseekV32Attention):
         **options: Any,
     ) -> tuple[Tensor, Tensor | None]:
         if isinstance(attention_mask, Tensor):
-            if self.config._attn_implementation == _IMPLEMENTATION:
+            if self.config._attn_implementation == SPARSE:
                 raise ValueError(
                     'a 4D attention mask needs dense attention: call model.set_attn_implementation("sdpa")'
                 )

@@ -9,6 +9,8 @@ from transformers.masking_utils import causal_mask_function, prepare_padding_mas
 from narrows._ops.indexer import IndexerPlan, indexer_plan
 from narrows._ops.sparse_mla import SparseMlaPlan, sparse_mla_plan
 
+# The attention implementation of a model that runs on the sparse operators.
+SPARSE = "narrows"
 # The indexer's choice is causal already.
 NO_WINDOW = (-1, -1)
 

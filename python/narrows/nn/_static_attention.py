@@ -26,6 +26,7 @@ class StaticLayer(CacheLayerMixin):
         self._batch, self._length = batch, length
         # Where a step's token goes, as `[1]`. None while the model reads a prompt, which starts at 0.
         self.position: Tensor | None = None
+        self._indexer_keys: Tensor | None = None
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.keys, self.values = (
@@ -44,9 +45,20 @@ class StaticLayer(CacheLayerMixin):
         self.values[:, :, : key_states.shape[2]] = value_states
         return key_states, value_states
 
+    def update_indexer(self, keys: Tensor) -> Tensor:
+        """The same for the `[B, T, D]` keys by which sparse attention chooses its tokens."""
+        if self._indexer_keys is None:
+            self._indexer_keys = keys.new_zeros(self._batch, self._length, keys.shape[2])
+        if self.position is not None:
+            return self._indexer_keys.index_copy_(1, self.position, keys)
+        self._indexer_keys[:, : keys.shape[1]] = keys
+        return keys
+
     def grow(self, length: int) -> None:
         padding = (0, 0, 0, length - self._length)
         self.keys, self.values = nn.functional.pad(self.keys, padding), nn.functional.pad(self.values, padding)
+        if self._indexer_keys is not None:
+            self._indexer_keys = nn.functional.pad(self._indexer_keys, padding)
         self._length = length
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
