@@ -1,8 +1,10 @@
 """What torch, and DeepGEMM with FlashInfer, offer in place of `indexer_topk`. Both write all scores, then select."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -19,8 +21,8 @@ _EAGER = Peer(
     "torch_widened", "matmul, ReLU, weighted sum and topk in eager torch, on keys that are already floats", is_slow=True
 )
 _PACKAGES = ("sgl-deep-gemm", "flashinfer-python")
-_PLAIN = Peer("deep_gemm_flashinfer", "DeepGEMM's FP8 scores of all keys, then FlashInfer's top-k", _PACKAGES)
-_DETERMINISTIC = Peer("deep_gemm_flashinfer_deterministic", "the same, with a top-k of repeatable order", _PACKAGES)
+_OWN_CHOICE = Peer("deep_gemm_flashinfer", "DeepGEMM's FP8 scores of all keys, then FlashInfer's top-k", _PACKAGES)
+_CUB = Peer("deep_gemm_flashinfer_cub", "the same, with FlashInfer made to use its CUB back end", _PACKAGES)
 # Of the largest score. Sums in bfloat16 move the cut by less.
 _ERROR_LIMIT = 0.02
 # No peer is run where the scores would take more than 4 GiB.
@@ -52,8 +54,9 @@ def calls(search: Search, error: Callable[[Tensor], float]) -> _peers.PeerCalls:
         return {}
     makers: dict[Peer, Callable[[Search], list[Call]]] = {_EAGER: _eager_calls}
     if search.weights.is_cuda:
-        makers[_PLAIN] = partial(_library_calls, deterministic=False)
-        makers[_DETERMINISTIC] = partial(_library_calls, deterministic=True)
+        makers[_OWN_CHOICE] = partial(_library_calls, environment={})
+        if search.block_table is not None:
+            makers[_CUB] = partial(_library_calls, environment={"FLASHINFER_TOPK_ALGO": "cub"})
 
     def contender(make: Callable[[Search], list[Call]]) -> _peers.Contender:
         return _peers.Contender(make(search), error, _ERROR_LIMIT)
@@ -87,7 +90,7 @@ def _eager_prefill(q: Tensor, k: Tensor, weights: Tensor, lengths: Tensor, topk:
     return torch.cat(chosen)
 
 
-def _library_calls(search: Search, *, deterministic: bool) -> list[Call]:
+def _library_calls(search: Search, *, environment: dict[str, str]) -> list[Call]:
     import deep_gemm
     import flashinfer
 
@@ -96,7 +99,8 @@ def _library_calls(search: Search, *, deterministic: bool) -> list[Call]:
     weights, zeros = search.weights * q_scale, torch.zeros_like(lengths)
 
     def select(score: Callable[[], Tensor]) -> Tensor:
-        chosen: Tensor = flashinfer.top_k_ragged_transform(score(), zeros, lengths, search.topk, deterministic)
+        with mock.patch.dict(os.environ, environment):
+            chosen: Tensor = flashinfer.top_k_ragged_transform(score(), zeros, lengths, search.topk)
         return chosen
 
     if search.block_table is None:

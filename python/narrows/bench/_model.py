@@ -32,7 +32,8 @@ _PEERS = {
     },
 }
 # Against transformers' own pass through the same layers. Each rounding that differs can flip codes in all later layers.
-_LIMIT = 0.25
+# Random weights attend to all tokens alike, so that even a stale cache moves their logits by only 0.09.
+_FLOAT_LIMIT, _QUANTIZED_LIMIT, _CHECKPOINT_LIMIT = 0.05, 0.12, 0.25
 
 
 class _Work(NamedTuple):
@@ -135,11 +136,21 @@ def _random_model(shape: str, dtype: torch.dtype, device: torch.device) -> Any:
 def _time_sides(name: str, sides: Sequence[str], works: Sequence[_Work], device: torch.device) -> dict[str, Outcome]:
     gc.collect()  # torch.compile's frames may still hold the last model.
     models = {side: _build(name, side, device) for side in sides}
-    return {row: outcome for work in works for row, outcome in _time_work(models, work, device).items()}
+    return {
+        work.row_id(side): Outcome.checked(us, error, _limit(name, side))
+        for work in works
+        for side, (us, error) in _time_work(models, work, device).items()
+    }
 
 
-def _time_work(models: dict[str, Any], work: _Work, device: torch.device) -> dict[str, Outcome]:
-    """The sequences of a batch share all but their last token, and each has its own copy in the cache."""
+def _limit(name: str, side: str) -> float:
+    if name not in _shapes.MODELS:
+        return _CHECKPOINT_LIMIT
+    return _FLOAT_LIMIT if side in ("bf16", "float32") else _QUANTIZED_LIMIT
+
+
+def _time_work(models: dict[str, Any], work: _Work, device: torch.device) -> dict[str, tuple[float, float]]:
+    """Each side's time and error. A batch's sequences share all but their last token, and each has its own cache."""
     from narrows.nn._decoder import Decoder
 
     vocabulary = next(iter(models.values())).config.get_text_config().vocab_size
@@ -158,10 +169,7 @@ def _time_work(models: dict[str, Any], work: _Work, device: torch.device) -> dic
                 stack.enter_context(decoder.compiled())
                 stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))  # Every row has its own code.
         timings = _timer.time_each(calls, device, slow=not work.batch)
-    return {
-        work.row_id(side): Outcome.checked(us, _error(models[side], ids[:1], logits[0]), _LIMIT)
-        for side, (us, logits) in timings.items()
-    }
+    return {side: (us, _error(models[side], ids[:1], logits[0])) for side, (us, logits) in timings.items()}
 
 
 def _error(model: Any, ids: Tensor, logits: Tensor) -> float:
