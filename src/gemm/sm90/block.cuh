@@ -22,9 +22,16 @@ struct ExpertArguments {
   int box_tokens = 0;  // A stage takes as many boxes as its group needs.
 };
 
+/// The copy engine is several times as slow over a line past the end of a matrix as over one that it has to read. So no
+/// box reaches there, and the rest of a stage keeps what it held. Only results that nobody stores depend on that.
+struct OperandMaps {
+  CUtensorMap boxes;
+  CUtensorMap last_box;  // Only if it is shorter than the first.
+};
+
 struct Arguments {
-  CUtensorMap weights;  // Unused for four-bit weights, whose tiles are contiguous.
-  CUtensorMap tokens;
+  OperandMaps weights;  // Unused for four-bit weights, whose tiles are contiguous.
+  OperandMaps tokens;
   CUtensorMap results;  // Unused without staging.
   GemmParams params;
   Plan plan;

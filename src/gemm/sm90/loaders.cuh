@@ -59,15 +59,30 @@ class StageWriter {
 template <Variant kVariant, bool kIsRight>
 class BoxLoader {
  public:
-  __device__ BoxLoader(const Block<kVariant>& block, const CUtensorMap& map, cuda::Reuse reuse)
-      : map_(map),
-        reuse_(reuse),
+  /// For the tile that starts at `line`, of an operand with so many `lines`.
+  __device__ __forceinline__ BoxLoader(const Block<kVariant>& block, const OperandMaps& maps, int line, int lines,
+                                       cuda::Reuse reuse)
+      : reuse_(reuse),
         paired_(kIsRight && block.tiles().pair > 1),
-        first_line_(paired_ ? block.rank % 2 * (kVariant.width / 2) : 0),
-        both_(static_cast<uint16_t>(0b11 << block.pair_rank())) {}
+        first_line_(paired_ ? block.rank % 2 * (kLines / 2) : 0),
+        line_(line + first_line_),
+        has_box_(line_ < lines),
+        bytes_(clamped(lines - line, 0, kLines) * kSliceColumns),
+        both_(static_cast<uint16_t>(0b11 << block.pair_rank())) {
+    if (has_box_ && line_ > 0 && lines - line_ < (paired_ ? kLines / 2 : kLines)) {
+      map_ = &maps.last_box;
+      cuda::prefetch_map(map_);
+    } else {
+      map_ = &maps.boxes;
+    }
+  }
 
-  __device__ __forceinline__ void load(const StageTarget& to, int line, int slice) const {
-    const cuda::Box box = {&map_, line + first_line_, slice * kSliceColumns};
+  /// What a stage receives, from both blocks of a pair.
+  __device__ int bytes() const { return bytes_; }
+
+  __device__ __forceinline__ void load(const StageTarget& to, int slice) const {
+    if (!has_box_) return;
+    const cuda::Box box = {map_, line_, slice * kSliceColumns};
     if (paired_) {
       cuda::multicast_box(to.operand + first_line_ * kSliceColumns, box, to.full, both_);
     } else {
@@ -76,10 +91,15 @@ class BoxLoader {
   }
 
  private:
-  const CUtensorMap& map_;
+  static constexpr int kLines = kIsRight ? kVariant.width : kLeftLines;
+
+  const CUtensorMap* map_;
   cuda::Reuse reuse_;
   bool paired_;
   int first_line_;
+  int line_;
+  bool has_box_;
+  int bytes_;
   uint16_t both_;
 };
 
@@ -112,7 +132,6 @@ __device__ void load_weights(const Block<kVariant>& block) {
   // Packed weights never change, so the first ones stream in while the previous kernels are still running.
   if (!block.params().b_is_packed) cuda::wait_for_previous_kernel();
   const cuda::Reuse reuse = block.tiles().token_groups == 1 ? cuda::Reuse::kNone : cuda::Reuse::kLikely;
-  const BoxLoader<kVariant, kVariant.tokens_left> loader(block, block.arguments.weights, reuse);
   StageWriter writer(block, block.weights(0));
   Pacer pacer(block);
   block.for_each_tile([&](const Tile& tile) {
@@ -120,11 +139,13 @@ __device__ void load_weights(const Block<kVariant>& block) {
       load_four_bit_tile(block, writer, tile, reuse, &pacer);
     } else {
       const PackedMatrix& b = block.params().b;
-      const uint8_t* codes = b.codes + smaller<int64_t>(tile.row, block.params().n - 1) * b.row_bytes;
+      const int rows = static_cast<int>(block.params().n);
+      const BoxLoader<kVariant, kVariant.tokens_left> loader(block, block.arguments.weights, tile.row, rows, reuse);
+      const uint8_t* codes = b.codes + smaller(tile.row, rows - 1) * b.row_bytes;
 #pragma unroll 1
       for (int slice = tile.first_slice; slice < tile.last_slice; ++slice) {
         pacer.wait(codes + slice * kSliceColumns);
-        loader.load(writer.claim(Block<kVariant>::kWeightBytes), tile.row, slice);
+        loader.load(writer.claim(loader.bytes()), slice);
       }
     }
     if (block.lends_stages()) writer.claim(0);
@@ -135,10 +156,11 @@ template <Variant kVariant>
 __device__ void load_tokens(const Block<kVariant>& block) {
   constexpr bool kHasScales = kVariant.kind == GemmKind::kFp8Block;
   const GemmParams& params = block.params();
-  const BoxLoader<kVariant, !kVariant.tokens_left> loader(block, block.arguments.tokens, cuda::Reuse::kLikely);
   StageWriter writer(block, block.tokens(0));
   uint32_t until_release = block.arguments.plan.release_after;
   block.for_each_tile([&](const Tile& tile) {
+    const BoxLoader<kVariant, !kVariant.tokens_left> loader(block, block.arguments.tokens, tile.token,
+                                                            static_cast<int>(params.m), cuda::Reuse::kLikely);
     const int64_t scale_stride = params.a_scale_block_stride;
     // A tile past the last token reads the first one's scales, and nobody stores its results.
     const int token = tile.token < params.m ? tile.token : 0;
@@ -147,8 +169,8 @@ __device__ void load_tokens(const Block<kVariant>& block) {
     cuda::wait_for_previous_kernel();
 #pragma unroll 1
     for (int slice = tile.first_slice; slice < tile.last_slice; ++slice, scales += scale_stride) {
-      const StageTarget to = writer.claim(Block<kVariant>::kTokenBytes + scale_bytes);
-      loader.load(to, tile.token, slice);
+      const StageTarget to = writer.claim(loader.bytes() + scale_bytes);
+      loader.load(to, slice);
       if constexpr (kHasScales) cuda::load_bytes(to.scales, scales, scale_bytes, to.full, cuda::Reuse::kLikely);
       if (--until_release == 0) cuda::release_next_kernel();
     }

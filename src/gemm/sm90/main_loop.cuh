@@ -33,9 +33,9 @@ template <Variant kVariant>
 __device__ __forceinline__ void prepare(const Block<kVariant>& block) {
   if (cuda::elect_one()) {
     if (block.warp == kWeightWarp) {
-      if constexpr (!kVariant.has_four_bit_weights()) cuda::prefetch_map(&block.arguments.weights);
+      if constexpr (!kVariant.has_four_bit_weights()) cuda::prefetch_map(&block.arguments.weights.boxes);
     } else if (block.warp == kTokenWarp) {
-      if (!block.gathers()) cuda::prefetch_map(&block.arguments.tokens);
+      if (!block.gathers()) cuda::prefetch_map(&block.arguments.tokens.boxes);
       if (block.layout().staging_chunks > 0) cuda::prefetch_map(&block.arguments.results);
     } else if (block.warp == kFactorWarp) {
       block.factors_full().init(cuda::kWarpSize);
@@ -150,15 +150,22 @@ __global__ void __maxnreg__((Variant{kKind, kWidth, kTokensLeft}.launch_register
   }
 }
 
+inline OperandMaps make_operand_maps(const cuda::MatrixInMemory& matrix, int box_lines) {
+  OperandMaps maps = {cuda::make_tensor_map(matrix, static_cast<int>(smaller<int64_t>(box_lines, matrix.rows))), {}};
+  const int rest = static_cast<int>(matrix.rows % box_lines);
+  if (matrix.rows > box_lines && rest > 0) maps.last_box = cuda::make_tensor_map(matrix, rest);
+  return maps;
+}
+
 inline Arguments make_arguments(const GemmParams& params, const Plan& plan) {
   Arguments arguments{.weights = {}, .tokens = {}, .results = {}, .params = params, .plan = plan};
   const int right_box = plan.variant.width / plan.tiles.pair;
   if (!plan.variant.has_four_bit_weights()) {
-    arguments.weights = cuda::make_tensor_map({params.b.codes, 1, params.n, params.k, params.b.row_bytes},
-                                              plan.variant.tokens_left ? right_box : kLeftLines);
+    arguments.weights = make_operand_maps({params.b.codes, 1, params.n, params.k, params.b.row_bytes},
+                                          plan.variant.tokens_left ? right_box : kLeftLines);
   }
-  arguments.tokens = cuda::make_tensor_map({params.a, 1, params.m, params.k, params.a_stride},
-                                           plan.variant.tokens_left ? kLeftLines : right_box);
+  arguments.tokens = make_operand_maps({params.a, 1, params.m, params.k, params.a_stride},
+                                       plan.variant.tokens_left ? kLeftLines : right_box);
   if (plan.shared.staging_chunks > 0) {
     const cuda::MatrixInMemory results = {params.out, 2, params.m, params.n, 2 * params.n};
     const int lines = box_chunks(plan.variant) * kChunkLines;

@@ -34,9 +34,9 @@ void launch_experts(const DeviceCall& call, const ExpertParams& experts, const P
   const GemmParams& params = experts.product;
   Arguments arguments{.weights = {}, .tokens = {}, .results = {}, .params = params, .plan = plan};
   arguments.experts = {work, experts.expert_bytes, box_tokens(plan.tiles)};
-  if (!plan.variant.has_four_bit_weights()) arguments.weights = make_weight_map(experts, work.is_gated());
+  if (!plan.variant.has_four_bit_weights()) arguments.weights.boxes = make_weight_map(experts, work.is_gated());
   if (work.sources == nullptr) {
-    arguments.tokens =
+    arguments.tokens.boxes =
         cuda::make_tensor_map({params.a, 1, params.m, params.k, params.a_stride}, arguments.experts.box_tokens);
   }
   if (plan.shared.staging_chunks > 0) arguments.results = make_result_map(params, plan, work.is_gated());

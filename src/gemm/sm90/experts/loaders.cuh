@@ -54,7 +54,7 @@ __device__ void load_expert_weights(const Block<kVariant>& block) {
 #pragma unroll 1
       for (int slice = 0; slice < tile.last_slice; ++slice, place[0] += kSliceColumns) {
         const StageTarget to = writer.claim(Block<kVariant>::kWeightBytes);
-        cuda::load_box(to.operand, &block.arguments.weights, place, to.full, reuse);
+        cuda::load_box(to.operand, &block.arguments.weights.boxes, place, to.full, reuse);
       }
     }
   });
@@ -79,7 +79,7 @@ __device__ void load_group_tokens(const Block<kVariant>& block) {
 #pragma unroll 1
       for (int line = 0; line < lines; line += box) {
         cuda::load_box(to.operand + line * kSliceColumns,
-                       {&block.arguments.tokens, tile.token + line, slice * kSliceColumns}, to.full,
+                       {&block.arguments.tokens.boxes, tile.token + line, slice * kSliceColumns}, to.full,
                        cuda::Reuse::kLikely);
       }
       if constexpr (kHasScales) cuda::load_bytes(to.scales, scales, scale_bytes, to.full, cuda::Reuse::kLikely);
