@@ -30,9 +30,6 @@ extern const GemmKernel kCublasLtGemm;
 /// kCpuGemm for one or more products of one kind and one depth, which share the threads.
 void run_cpu_products(const DeviceCall& call, std::span<const GemmParams> products);
 
-/// Whether `auto` should prefer kCublasLtGemm, provided that it serves the call.
-bool cublaslt_is_faster(const DeviceCall& call, const GemmParams& params);
-
 std::string_view gemm_kind_name(GemmKind kind);
 
 /// The context's choice, or else the environment's.

@@ -39,11 +39,10 @@ const GemmKernel& select_gemm(const Check& check, const DeviceCall& call, [[mayb
   constexpr std::string_view kRefused = "the cublaslt back end cannot serve this call: ";
   if constexpr (kBuiltWithCuda) {
     if (call.on_gpu()) {
-      const bool chosen = backend == GemmBackend::kAuto && cublaslt_is_faster(call, params);
-      if (!chosen && backend != GemmBackend::kCublasLt) return kSm90Gemm;
+      if (backend != GemmBackend::kCublasLt) return kSm90Gemm;
       const std::string_view refusal = kCublasLtGemm.refusal(call, params);
-      check.that(chosen || refusal.empty(), kRefused, refusal);
-      return refusal.empty() ? kCublasLtGemm : kSm90Gemm;
+      check.that(refusal.empty(), kRefused, refusal);
+      return kCublasLtGemm;
     }
   }
   check.that(backend != GemmBackend::kCublasLt, kRefused, "the tensors are on the CPU");

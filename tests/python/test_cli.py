@@ -220,7 +220,7 @@ def test_info_names_the_version_devices_and_kernels(run, device):
     assert out.startswith(f"narrows {narrows.__version__}, built with")
     (section,) = [section for section in out.split("\n\n") if re.match(rf"{device}(:0)?: ", section)]
     for scheme in SCHEMES:
-        assert re.search(rf"^{scheme} +(native|cublaslt)/.* (native|cublaslt)/", section, re.MULTILINE)
+        assert re.search(rf"^{scheme} +native/.* native/", section, re.MULTILINE)
 
 
 def test_bench_passes_its_arguments_on(run, monkeypatch, tmp_path):

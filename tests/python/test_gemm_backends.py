@@ -40,7 +40,7 @@ def test_environment_variable(device, monkeypatch):
         assert backend_in_use(device) == backend
     for unforced in ["auto", ""]:
         monkeypatch.setenv("NARROWS_GEMM", unforced)
-        assert backend_in_use(device) in (["native"] if device == "cpu" else ["native", "cublaslt"])
+        assert backend_in_use(device) == "native"
     monkeypatch.setenv("NARROWS_GEMM", "fast")
     with pytest.raises(ValueError, match="NARROWS_GEMM must be auto, native, cublaslt or reference, got 'fast'"):
         backend_in_use(device)
@@ -86,15 +86,6 @@ def test_cublaslt_serves_ordinary_layers(gpu, scheme, m):
     with narrows.gemm_backend("cublaslt"):
         kernel = narrows.which_kernel("linear", activations((m, 512), gpu, torch.bfloat16), weight)
     assert kernel.startswith("cublaslt/")
-
-
-def test_auto_takes_cublaslt_only_where_it_is_faster(gpu):
-    weight = narrows.pack_weight(**random_parts("fp8_block", (4096, 512), gpu))
-    rows = torch.cuda.get_device_properties(gpu).multi_processor_count * 128
-    x = activations((rows, 512), gpu, torch.bfloat16)
-    assert narrows.which_kernel("linear", x, weight) == "cublaslt/fp8_block"
-    assert narrows.which_kernel("linear", x[:64], weight).startswith("native/")
-    assert narrows.which_kernel("linear", x, weight, torch.zeros(4096, device=gpu)).startswith("native/")
 
 
 def test_cublaslt_can_start_inside_a_graph_capture(gpu):

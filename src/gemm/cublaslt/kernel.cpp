@@ -183,18 +183,6 @@ void run(const DeviceCall& call, const GemmParams& params) {
 }  // namespace
 }  // namespace cublaslt
 
-bool cublaslt_is_faster(const DeviceCall& call, const GemmParams& params) {
-  // Measured on an H100: its kernel for block scales is up to 5% faster than ours where its tiles of 128 × 128 fill the
-  // GPU evenly, and where it needs neither its scales copied nor its results finished.
-  if (!params.b.block_scaled || !params.b_is_packed || params.m < 512 || !cublaslt::writes_directly(params) ||
-      params.k != params.b.scale_row_stride * kScaleBlock || params.b.scale_row_stride % 4 != 0) {
-    return false;
-  }
-  const int64_t tiles = ceil_div(params.m, kScaleBlock) * ceil_div(params.n, kScaleBlock);
-  const int64_t covered = round_up(tiles, call.gpu().sm_count) * kScaleBlock * kScaleBlock;
-  return params.out_dtype != DType::kFloat32 && params.m * params.n >= covered / 25 * 24;
-}
-
 const GemmKernel kCublasLtGemm = {cublaslt::refusal, cublaslt::name, cublaslt::run};
 
 }  // namespace narrows
