@@ -26,14 +26,14 @@ int usable_sms(const cuda::DeviceFacts& gpu, int split) { return split > 2 ? gpu
 double critical_path(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice, const Plan& plan) {
   const Variant& variant = plan.variant;
   const double share_of_square = static_cast<double>(variant.width) / kLeftLines;
-  double multiplying = 0.272 * share_of_square + (variant.has_one_sum() ? 0 : 0.045);
-  if (variant.kind == GemmKind::kFp8Block && !variant.tokens_left) multiplying += 0.03 * share_of_square;
+  double multiplying = 0.28 * share_of_square + (variant.has_one_sum() ? 0 : 0.0379);
+  if (variant.kind == GemmKind::kFp8Block && !variant.tokens_left) multiplying += 0.0414 * share_of_square;
   // Half a ring leaves few stages in flight.
-  const double receiving = plan.shared.stage_bytes / (choice.blocks_per_sm > 1 ? 77e3 : 140e3);
-  const double widening = variant.has_four_bit_weights() ? 0.221 : 0;
-  const double sharing_an_sm = count_blocks(plan) > usable_sms(gpu, choice.split) ? 1.67 : 1;
+  const double receiving = plan.shared.stage_bytes / (choice.blocks_per_sm > 1 ? 75.8e3 : 139e3);
+  const double widening = variant.has_four_bit_weights() ? 0.227 : 0;
+  const double sharing_an_sm = count_blocks(plan) > usable_sms(gpu, choice.split) ? 1.7 : 1;
   const double slice = sharing_an_sm * std::max({multiplying, receiving, widening});
-  const double tile = static_cast<double>(ceil_div(plan.tiles.slices, choice.split)) * slice + 0.0092 * variant.width;
+  const double tile = static_cast<double>(ceil_div(plan.tiles.slices, choice.split)) * slice + 0.013 * variant.width;
   const double quantizing = 2.18 + 1.95e-6 * static_cast<double>(params.m * params.k);
   return quantizing + static_cast<double>(plan.tiles.rounds()) * tile;
 }
@@ -41,45 +41,47 @@ double critical_path(const GemmParams& params, const cuda::DeviceFacts& gpu, con
 double time_for_few_tokens(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice,
                            const Plan& plan) {
   const int64_t sent_lines = choice.tokens_left ? choice.width : std::min<int64_t>(choice.width, round_up(params.m, 8));
-  const double joining = choice.split == 1 ? 0 : 0.26 + 0.0041 * static_cast<double>((choice.split - 1) * sent_lines);
+  const double joining = choice.split == 1 ? 0 : 0.251 + 0.00396 * static_cast<double>((choice.split - 1) * sent_lines);
   const double blocks = static_cast<double>(count_blocks(plan)) / gpu.sm_count;
   // More blocks share the memory more evenly. Several groups of tokens read the weights again from L2.
   const double per_megabyte =
-      0.291 * (0.857 + 0.143 * plan.tiles.token_groups) + 0.033 * std::max(1 - blocks / 1.5, 0.0);
+      0.306 * (0.692 + 0.308 * plan.tiles.token_groups) + 0.0317 * std::max(1 - blocks / 1.5, 0.0);
   // Blocks that find no room beside the previous product's start late.
   const double crowding = std::clamp(2 * blocks / choice.blocks_per_sm - 1, 0.0, 1.0);
   const double streaming = weight_bytes(params) / 1e6 * per_megabyte +
-                           crowding * (choice.blocks_per_sm > 1 ? 0.34 : 1.48) +
-                           0.15 * (joining + 0.0092 * choice.width);
+                           crowding * (choice.blocks_per_sm > 1 ? 0.323 : 1.45) +
+                           0.207 * (joining + 0.013 * choice.width);
   // The two overlap, but far from perfectly.
   return std::hypot(critical_path(params, gpu, choice, plan) + joining, streaming);
 }
 
-/// What one block needs for one slice: the slowest of its tensor cores, its loads and the whole GPU's power.
-double slice_time(const Plan& plan, const cuda::DeviceFacts& gpu) {
+/// What one block needs for one slice: the slowest of its tensor cores, its loads, L2 and the whole GPU's power.
+double slice_time(const Plan& plan, const cuda::DeviceFacts& gpu, int pair) {
   const Variant& variant = plan.variant;
   const int blocks = count_blocks(plan);
   const int sharing_an_sm = blocks > gpu.sm_count ? 2 : 1;
   const double share_of_square = static_cast<double>(variant.width) / kLeftLines;
 
-  double multiplying = 0.292 * share_of_square;
-  if (!variant.has_one_sum()) multiplying += 0.122;
+  double multiplying = 0.302 * share_of_square;
+  if (!variant.has_one_sum()) multiplying += 0.16;
   if (variant.kind == GemmKind::kFp8Block && !variant.tokens_left) multiplying += 0.139 * share_of_square;
-  const double widening = variant.has_four_bit_weights() ? 0.18 + 0.48 * multiplying : 0;
-  const double receiving = plan.shared.stage_bytes / 86e3;
-  const double waiting = 1.68 / plan.shared.stages;
+  const double widening = variant.has_four_bit_weights() ? 0.227 + 0.456 * multiplying : 0;
+  const double receiving = plan.shared.stage_bytes / 85.5e3;
+  const double waiting = 2.31 / plan.shared.stages;
+  const int partners_bytes = (pair - 1) * variant.width / 2 * kSliceColumns;
+  const double serving = blocks * (plan.shared.stage_bytes - partners_bytes) / 9.49e6;
   // Narrow tiles move more bytes for each product, and reach the power limit sooner.
-  const double powering = blocks * (share_of_square + 0.325) * 2.4e-3;
-  return std::max({sharing_an_sm * multiplying, sharing_an_sm * receiving, widening, waiting, powering});
+  const double powering = blocks * (share_of_square + 0.352) * 2.43e-3;
+  return std::max({sharing_an_sm * multiplying, sharing_an_sm * receiving, widening, waiting, serving, powering});
 }
 
-double time_for_many_tokens(const GemmParams& params, const cuda::DeviceFacts& gpu, const Plan& plan) {
+double time_for_many_tokens(const GemmParams& params, const cuda::DeviceFacts& gpu, const Plan& plan, int pair) {
   const DenseTiles& tiles = plan.tiles;
   const auto rounds = static_cast<double>(tiles.rounds());
   const auto slices = static_cast<double>(ceil_div(tiles.slices, tiles.split));
-  const double computing = rounds * (slices * slice_time(plan, gpu) + 0.0091 * plan.variant.width);
+  const double computing = rounds * (slices * slice_time(plan, gpu, pair) + 0.00934 * plan.variant.width);
   const double streaming = weight_bytes(params) / 3e6;
-  const double joining = tiles.split == 1 ? 0 : 0.7 + 0.007 * (tiles.split - 1) * plan.variant.width;
+  const double joining = tiles.split == 1 ? 0 : 0.818 + 0.0145 * (tiles.split - 1) * plan.variant.width;
   // The 4-norm: the two overlap, but not perfectly.
   return std::sqrt(std::hypot(computing * computing, streaming * streaming)) + joining;
 }
@@ -112,17 +114,27 @@ Choice with_overlap(Choice choice, const GemmParams& params, const Plan& plan) {
   return choice;
 }
 
-Choice with_pairs(const Choice& choice, const GemmParams& params, const cuda::DeviceFacts& gpu, const Plan& plan) {
+/// Blocks that could each have an SM still land on the same one if they fit, and widening then takes twice as long.
+Choice with_own_sms(Choice choice, const GemmParams& params, const cuda::DeviceFacts& gpu) {
+  const std::optional<Plan> plan = make_plan(params, gpu, choice);
+  if (plan && plan->variant.has_four_bit_weights() && params.m > 4 &&
+      count_blocks(*plan) <= usable_sms(gpu, choice.split)) {
+    choice.blocks_per_sm = 1;
+  }
+  return choice;
+}
+
+/// Pairs spare L2 and power where the shared operand is wide. They must not cost a round, nor idle for a missing half
+/// unless there are SMs to spare.
+int count_in_pair(const Plan& plan, Choice choice, const GemmParams& params, const cuda::DeviceFacts& gpu) {
   const bool one_round = plan.tiles.rounds() == 1;
-  // Pairs spare L2 and power where the shared operand is wide. They must not cost a round, or idle for a missing half.
+  const bool is_burst = choice.tokens_left && one_round && params.m > kFewTokens;
   const bool worth_pairing = choice.tokens_left ? plan.tiles.token_groups % 2 == 0 || plan.tiles.token_groups >= 16
                                                 : !one_round && params.m >= 1024;
-  const bool loads_l2 = choice.width > 128 || (choice.tokens_left && one_round && params.m > kFewTokens);
-  if (!loads_l2 || !worth_pairing || choice.split > 1) return choice;
-  Choice paired = choice;
-  paired.pair = 2;
-  const std::optional<Plan> paired_plan = make_plan(params, gpu, paired);
-  return paired_plan && paired_plan->tiles.rounds() == plan.tiles.rounds() ? paired : choice;
+  if (choice.split > 1 || !(is_burst || (choice.width > 128 && worth_pairing))) return 1;
+  choice.pair = 2;
+  const std::optional<Plan> paired = make_plan(params, gpu, choice);
+  return paired && paired->tiles.rounds() == plan.tiles.rounds() ? 2 : 1;
 }
 
 }  // namespace
@@ -134,11 +146,13 @@ Choice choose(const GemmParams& params, const cuda::DeviceFacts& gpu) {
     for (;; ++choice.split) {
       const std::optional<Plan> plan = make_plan(params, gpu, choice);
       if (!plan || !runs_at_once(*plan, gpu, choice) || !suits_its_place(params, *plan, choice)) return;
+      const int pair = count_in_pair(*plan, choice, params, gpu);
       const double time = params.m <= kFewTokens ? time_for_few_tokens(params, gpu, choice, *plan)
-                                                 : time_for_many_tokens(params, gpu, *plan);
+                                                 : time_for_many_tokens(params, gpu, *plan, pair);
       if (time < best_time) {
         best_time = time;
-        best = with_overlap(with_pairs(choice, params, gpu, *plan), params, *plan);
+        best = with_overlap(choice, params, *plan);
+        best.pair = pair;
       }
     }
   };
@@ -151,7 +165,7 @@ Choice choose(const GemmParams& params, const cuda::DeviceFacts& gpu) {
       }
     }
   }
-  return best;
+  return with_own_sms(best, params, gpu);
 }
 
 }  // namespace narrows::sm90
