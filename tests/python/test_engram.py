@@ -112,8 +112,8 @@ def test_a_mapped_file_is_read_in_place(tmp_path):
 @pytest.mark.parametrize("types", TABLES, ids=str)
 def test_pinned_tables_are_read_in_place(gpu, types):
     table, *scales = (part.pin_memory() for part in draw_table(300, 256, types, "cpu"))
-    ids = torch.randint(-5, 305, (2, 50, 24), device=gpu)
-    assert check_lookup(ids[0], table, *scales).is_cuda
+    ids = torch.randint(-5, 305, (2, 400, 24), device=gpu)
+    assert check_lookup(ids[0, :50], table, *scales).is_cuda
     check_lookup(
         torch.randint(-5, 305, (7, 41_000), device=gpu)[:, 1:], table[:, :32], *(part[:, :1] for part in scales)
     )

@@ -10,6 +10,8 @@
 namespace narrows::sm90 {
 
 inline constexpr int kVectorPairs = cuda::kVector / 2;
+/// About as many as start before the previous kernel ends.
+inline constexpr int kEarlyTokens = 128;
 
 template <DType kType>
 __device__ __forceinline__ cuda::FloatVector<kType>& vector_at(uint8_t* row, int vector) {

@@ -13,8 +13,6 @@ using cuda::kWarpSize;
 
 constexpr int kFinishWarps = 8;
 constexpr int kPostThreads = 128;
-/// About as many as start before the previous kernel ends.
-constexpr int kEarlyTokens = 128;
 
 /// The second kernel of hc_pre. A block takes one token, or one for each of its warps if it need not collapse them.
 struct FinishWork {
