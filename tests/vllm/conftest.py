@@ -12,7 +12,6 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
-    HF_HUB_OFFLINE="1",
 )
 sys.path.append(str(Path(__file__).parents[1] / "python"))
 
