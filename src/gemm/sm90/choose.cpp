@@ -72,7 +72,7 @@ double slice_time(const Plan& plan, const cuda::DeviceFacts& gpu, int pair) {
   const double serving = blocks * (plan.shared.stage_bytes - partners_bytes) / 9.49e6;
   // Narrow tiles move more bytes for each product, and reach the power limit sooner.
   const double powering = blocks * (share_of_square + 0.352) * 2.43e-3;
-  return std::max({sharing_an_sm * multiplying, sharing_an_sm * receiving, widening, waiting, serving, powering});
+  return std::max({sharing_an_sm * std::max({multiplying, receiving, widening}), waiting, serving, powering});
 }
 
 double time_for_many_tokens(const GemmParams& params, const cuda::DeviceFacts& gpu, const Plan& plan, int pair) {
@@ -117,10 +117,9 @@ Choice with_overlap(Choice choice, const GemmParams& params, const Plan& plan) {
 /// Blocks that could each have an SM still land on the same one if they fit, and widening then takes twice as long.
 Choice with_own_sms(Choice choice, const GemmParams& params, const cuda::DeviceFacts& gpu) {
   const std::optional<Plan> plan = make_plan(params, gpu, choice);
-  if (plan && plan->variant.has_four_bit_weights() && params.m > 4 &&
-      count_blocks(*plan) <= usable_sms(gpu, choice.split)) {
-    choice.blocks_per_sm = 1;
-  }
+  if (!plan || !plan->variant.has_four_bit_weights()) return choice;
+  // With the fewest tokens, starting beside the previous product usually makes up for it.
+  if (params.m > 4 && count_blocks(*plan) <= usable_sms(gpu, choice.split)) choice.blocks_per_sm = 1;
   return choice;
 }
 
