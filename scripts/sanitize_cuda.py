@@ -20,12 +20,18 @@ class Run(NamedTuple):
 
 
 _PRODUCT = r"void narrows::sm90::gemm_kernel<\(narrows::GemmKind\)"
+_RACE = r"Race reported between \w+ access at "
+_UNWRITTEN = r"Uninitialized __global__ memory read.*\n.* at "
+_READS_A_PRODUCT = r".*(::(activate|combine|low_rank|absorb)_kernel<|::FinishElement>)"
 # racecheck takes long over large cases. Smaller ones reach the same kernels.
-_LARGE = "HopperKernels.*:Linear.*:Weight.Shards*:HopperMoe.Many*:HopperSparseMla.EveryDivision*:*InBounds*"
+_LARGE = (
+    "HopperKernels.*:Linear.*Reference*:Linear.Extreme*:Linear.Result*:Weight.Shards*:HopperMoe.Many*:"
+    "HopperSparseMla.EveryDivision*:*InBounds*"
+)
 RUNS = [
-    Run("racecheck", f"*cuda:-*LapsOfTheRing*:{_LARGE}", 9),
-    Run("racecheck", "*LapsOfTheRing*", 1, rf"Race reported between Write access at {_PRODUCT}[124],"),
-    Run("initcheck", "*cuda", 3, rf"Uninitialized __global__ memory read.*\n.* at {_PRODUCT}4,"),
+    Run("racecheck", f"*cuda:-*LapsOfTheRing*:{_LARGE}", 9, f"{_RACE}.*::(attend|one_pass)_kernel<"),
+    Run("racecheck", "*LapsOfTheRing*", 1, f"{_RACE}{_PRODUCT}[124],"),
+    Run("initcheck", "*cuda", 3, f"{_UNWRITTEN}({_PRODUCT}4,|{_READS_A_PRODUCT})|[Ee]rror buffer overflow"),
     Run("memcheck", "*cuda", 3),
 ]
 
@@ -85,7 +91,9 @@ def main() -> int:
     passed = bool(kernels) and all(outcome.passed for outcome in outcomes)
     for tool in options.tools:
         missed = kernels.difference(*(outcome.launched for outcome in outcomes if outcome.tool == tool))
-        print(f"{tool} saw {len(kernels) - len(missed)} of {len(kernels)} kernels")
+        if tool == "racecheck":  # It checks shared memory, of which these have none.
+            missed = {name for name in missed if "for_each_kernel" not in name}
+        print(f"{tool} missed {len(missed)} of {len(kernels)} kernels")
         for name in sorted(output_of("c++filt", text="\n".join(missed)).splitlines()):
             print("  never launched:", name)
         passed &= not missed

@@ -62,6 +62,7 @@ TEST_P(Compressor, EveryTypeAndPlacementMatchesTheReference) {
   for (const DType dtype : kFloatTypes) {
     for (const Placement placement : kPlacements) {
       expect_as_reference(random_call(1, false, 48, dtype), placement);
+      expect_as_reference(random_call(2, false, 48, dtype), placement);
       expect_as_reference(random_call(3, true, 48, dtype), placement);
     }
   }

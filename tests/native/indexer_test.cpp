@@ -24,14 +24,14 @@ std::pair<Tensor, Tensor> quantized(CodeType type, const Shape& shape) {
 }
 
 /// A sequence that fills all pages, the last one first, and a short one with a padding row.
-IndexerArguments paged_call(CodeType type, int64_t heads, int32_t pages) {
+IndexerArguments paged_call(CodeType type, int64_t heads, int32_t pages, int32_t rows = kRows) {
   IndexerArguments call;
-  std::tie(call.q, call.q_scale) = quantized(type, {kRows, heads, kHeadSize});
+  std::tie(call.q, call.q_scale) = quantized(type, {rows, heads, kHeadSize});
   std::tie(call.k, call.k_scale) = quantized(type, {pages, kPage, kHeadSize});
-  call.weights = random_floats(DType::kBFloat16, {kRows, heads});
+  call.weights = random_floats(DType::kBFloat16, {rows, heads});
   call.topk = 30;
-  call.lengths.cu_seqlens_q = integers({3}, {0, 1, kRows});
-  call.lengths.q_lens = integers({2}, {1, 2});
+  call.lengths.cu_seqlens_q = integers({3}, {0, rows - 3, rows});
+  call.lengths.q_lens = integers({2}, {rows - 3, 2});
   call.lengths.seq_lens = integers({2}, {pages * int32_t{kPage}, 19});
   std::vector<int32_t> table(2 * static_cast<size_t>(pages), -1);
   for (int32_t page = 0; page <= pages; ++page) table[page] = (2 * pages - 1 - page) % pages;
@@ -123,6 +123,13 @@ TEST_P(Indexer, ThreadsShareALongRow) {
   call.candidates = expect_as_reference(call);
   call.num_candidates = 0;
   expect_as_reference(call);
+}
+
+TEST_P(Indexer, RowsShareAnSm) {
+  const IndexerArguments call = paged_call(CodeType::kInt8, 2, 12, 280);
+  const IndexerResult want = results_for(call, host_tensor);
+  indexer_topk_with(reference_indexer, {}, call, want);
+  EXPECT_TRUE(close_to(without_infinities(*run(call).scores), without_infinities(*want.scores), 1e-5F));
 }
 
 TEST_P(Indexer, BadValuesStayInBounds) {

@@ -72,7 +72,10 @@ TEST_P(Linear, TakesGatesAndUpProjections) {
         LinearArguments& call = layer.arguments;
         call.x = upload(gates_and_ups(download(call.x)));
         call.out = poisoned(DType::kFloat32, layer.want.shape);
-        detail::swiglu_linear(context(), call);
+        Context with = context();
+        // The long rows are for the quantizer. racecheck would take minutes over their product.
+        if (size[2] > 31) with.gemm_backend = GemmBackend::kReference;
+        detail::swiglu_linear(with, call);
         EXPECT_TRUE(close_to(call.out, layer.want, layer.share)) << kind.name << ' ' << dtype << ' ' << size;
       }
     }

@@ -210,6 +210,11 @@ TEST_P(HopperSparseMla, EveryKernelOnFewEntries) {
   }
 }
 
+TEST_P(HopperSparseMla, PairsOnFewEntries) {
+  const SparseMlaArguments call = paged_call(find_cache_format("v32_fp8"), 67);
+  expect_close(run_divided(call, mla_sm90::kWideHeads, 2), run_kernel(reference_sparse_mla, call));
+}
+
 NARROWS_TEST_ON(HopperSparseMla, gpu_targets());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HopperSparseMla);
 

@@ -47,7 +47,8 @@ void fused_moe_sm90(const DeviceCall& call, const FusedMoeArguments& arguments, 
   gate_up.product.out = down.product.out = results.data;
   gate_up.product.out_dtype = down.product.out_dtype = params.dtype;
   const auto rows_of = [&](int64_t columns) { return Tensor::contiguous(results.data, params.dtype, {rows, columns}); };
-  const bool gated = can_gate(gate_up.product);
+  // Gated results are read in whole vectors, which a shard may begin inside.
+  const bool gated = can_gate(gate_up.product) && down.product.k % 8 == 0;
   const Tensor gates = rows_of(gated ? params.intermediate : 2 * params.intermediate);
 
   dispatch_tokens(call, params, {grouping, groups, row_of_slot, token_of_row},

@@ -132,8 +132,7 @@ void activate_slots(const DeviceCall& call, const MoeParams& params, const int32
     constexpr DType kType = decltype(type)::value;
     auto kernel = gates.aligned ? activate_kernel<kType, true, false> : activate_kernel<kType, false, false>;
     if constexpr (kType != DType::kFloat32) {
-      if (is_activated)
-        kernel = gates.aligned ? activate_kernel<kType, true, true> : activate_kernel<kType, false, true>;
+      if (is_activated) kernel = activate_kernel<kType, true, true>;
     }
     cuda::launch(kernel, shape_of(call, ceil_div(params.slots(), threads >> shift), threads), call.stream(), work);
   });
