@@ -114,15 +114,15 @@ def test_generate_with_beams_and_static_caches(folder, device):
 
 
 @pytest.mark.parametrize("compile", [False, True])
-def test_the_command_line_decodes_from_its_static_cache(folder, device, compile, monkeypatch, recwarn):
+def test_the_command_line_decodes_from_its_static_cache(tmp_path, device, compile, monkeypatch, recwarn):
     """The cache grows on the way. On a GPU the steps are CUDA graphs, and their blocks go through Inductor."""
     if compile and device == "cpu":
         pytest.skip("only a GPU's steps are compiled")
     monkeypatch.setattr(_decoding, "_FIRST_ROOM", 4 if compile else 1)
-    model, ids = (
-        narrows.load_model(folder, scheme="w8a8_dynamic", device=device),
-        tokens(device, 1, 120 if compile else 126),
-    )
+    # Inductor rounds otherwise, which swaps tokens near the cut. One of only TOPK would outweigh all other errors.
+    folder = save(tmp_path, index_topk=112 if compile else TOPK)
+    model = narrows.load_model(folder, scheme="w8a8_dynamic", device=device)
+    ids = tokens(device, 1, 120 if compile else 126)
     options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     with torch.inference_mode():
         with _decoding.static_decoding(model, ids.shape[1], 4, compile=compile) as static:
