@@ -1,5 +1,5 @@
-// Looks for steps in the choice of launch plans: times `linear` from 1 to 8192 tokens, on layers that the cost model
-// was not fitted to, in each scheme.
+// Looks for steps in the choice of launch plans: times `linear` from 1 to 8192 tokens, on the layers of three models,
+// in each scheme.
 //
 // Writes CSV. `step` is a row's time over the least time of any larger number of tokens, so it should not be much above
 // 1. The last line names the worst step. Any arguments are the schemes to sweep.
