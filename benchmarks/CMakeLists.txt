@@ -3,6 +3,9 @@ foreach(tool sweep_sm90 tune_sm90)
   target_link_libraries(${tool} PRIVATE narrows narrows_private)
 endforeach()
 
+add_executable(host_reads host_reads.cu)
+target_link_libraries(host_reads PRIVATE narrows_private CUDA::cudart_static CUDA::cuda_driver)
+
 if(NARROWS_PYTHON)
   add_library(narrows_dry MODULE dry_calls.cpp)
   target_link_libraries(narrows_dry PRIVATE narrows_bindings CUDA::cudart_static)

@@ -1,7 +1,5 @@
 // What bounds a GPU's random reads of pinned host memory: the link, or the translation of addresses.
-// It needs 8 GiB of host memory, and none of narrows. See docs/ops/engram.md.
-//
-//   nvcc -O2 -arch=sm_90 -std=c++20 benchmarks/host_reads.cu -lcuda -o host_reads && ./host_reads
+// It needs 8 GiB of host memory. See docs/ops/engram.md.
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <sys/mman.h>
