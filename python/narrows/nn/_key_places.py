@@ -32,6 +32,10 @@ class KeyPlaces(NamedTuple):
     indexer_plan: IndexerPlan
     attention_plan: SparseMlaPlan
 
+    def contiguous(self) -> "KeyPlaces":
+        """From transformers 5.18 on, `generate` calls this on the masks that it makes for a static cache."""
+        return self
+
 
 def find_key_places(
     *,
