@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 import tvm_ffi
+from torch.compiler import is_compiling
 
 library: Any = tvm_ffi.load_module(str(resources.files("narrows") / "libnarrows_ffi.so"))
 
@@ -32,7 +33,7 @@ def traceable(schema: str, allocate: Callable[..., Any]) -> Callable[[_Function]
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
-            if torch.compiler.is_compiling():
+            if is_compiling():
                 return operator(*arguments)
             try:
                 return function(*arguments)
@@ -93,7 +94,9 @@ def integers(name: str, argument: Any) -> tuple[int, ...]:
 
 def real(name: str, argument: Any) -> float:
     """A plain float, from any real number."""
-    if not isinstance(argument, (float, Real)):  # The abstract class alone is slow to ask.
+    if type(argument) is float:  # The abstract class is slow to ask.
+        return argument
+    if not isinstance(argument, Real):
         raise ValueError(f"{name} must be a number, got {argument!r}")
     try:
         return float(argument)

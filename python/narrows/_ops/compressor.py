@@ -16,14 +16,14 @@ class CompressedKV(NamedTuple):
     token_index: Tensor
 
 
-def _empty_results(
-    kv: Tensor, norm_weight: Tensor, start_positions: Tensor, ratio: int, *_: Any
-) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    kv, norm_weight, start_positions, ratio = arguments[:4]
     # The library refuses other arguments, whose results must not be allocated first.
-    columns = norm_weight.numel()
-    tokens = kv.shape[0] if kv.ndim == 2 and kv.shape[1] >= columns else 0
-    groups = tokens // max(ratio, 1) + start_positions.numel()
-    rows = min(tokens, groups) if isinstance(groups, int) else torch.sym_min(tokens, groups)  # That one is slow.
+    columns, shape = norm_weight.numel(), kv.shape
+    tokens = shape[0] if len(shape) == 2 and shape[1] >= columns else 0
+    groups = tokens // (ratio if ratio > 0 else 1) + start_positions.numel()
+    # sym_min is slow, and so is min.
+    rows = (groups if groups < tokens else tokens) if type(groups) is int else torch.sym_min(tokens, groups)
     positions = kv.new_empty(rows, dtype=torch.int32)
     return kv.new_empty((rows, columns), dtype=norm_weight.dtype), positions, torch.empty_like(positions)
 
@@ -36,7 +36,7 @@ def _empty_results(
 )
 def _compress_kv(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     results = _empty_results(*arguments)
-    library.compress_kv(*arguments, *results)
+    library.compress_kv(*arguments + results)
     return results
 
 
@@ -73,9 +73,8 @@ def compress_kv(
         overlap: A group pools its own tokens' upper D columns with the previous group's lower D.
         eps: Added to the norm's mean square.
     """
-    return CompressedKV(
-        *_compress_kv(
-            *(kv, norm_weight, start_positions, integer("ratio", ratio), cu_seqlens_q, gate, state, block_table),
-            *(position_bias, flag("overlap", overlap), real("eps", eps)),
-        )
+    ratio, overlap, eps = integer("ratio", ratio), flag("overlap", overlap), real("eps", eps)
+    results = _compress_kv(
+        kv, norm_weight, start_positions, ratio, cu_seqlens_q, gate, state, block_table, position_bias, overlap, eps
     )
+    return CompressedKV(*results)
