@@ -29,6 +29,7 @@ from narrows.bench._model import ModelRows
 from narrows.bench._report import print_report
 from narrows.bench._results import ResultsFile
 from narrows.bench._row import Row
+from narrows.bench._timer import release_memory
 
 
 class _Operator(Protocol):
@@ -88,6 +89,7 @@ def run(op: str | None, json_path: Path | None, device: torch.device, model: str
                     if results is not None:
                         results.update(row)
                     progress.update()
+                release_memory()
     finally:
         print_report(name, rows)
     if wrong := [row.id for row in rows if row.is_wrong]:

@@ -1,6 +1,7 @@
 """Times calls whose operands are in no cache."""
 
 import functools
+import gc
 import itertools
 import math
 import statistics
@@ -68,6 +69,14 @@ def time_each(
 def cold_buffer(device: torch.device) -> Tensor:
     """Floats that take a cache's place when they are read."""
     return torch.ones(COLD_BYTES // 4, dtype=torch.float32, device=device)
+
+
+def release_memory() -> None:
+    """Frees the graphs' pool, which keeps a block for every size of result and can grow to half of a GPU's memory."""
+    if _capture_place.cache_info().currsize:
+        _capture_place.cache_clear()
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def time_on_host(contenders: Mapping[_Name, Sequence[Call]], prepare: Call) -> dict[_Name, Timing]:
