@@ -39,9 +39,4 @@ __device__ __forceinline__ void load_once_if(bool condition, uint2& words, const
                : "l"(from), "l"(static_cast<uint64_t>(Reuse::kNone)), "r"(static_cast<int>(condition)));
 }
 
-/// For the 128 bytes around an address. L2 stays coherent, so this need not wait for the previous kernel.
-__device__ __forceinline__ void prefetch_line(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 }  // namespace narrows::cuda

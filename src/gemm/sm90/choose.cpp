@@ -18,9 +18,13 @@ double weight_bytes(const GemmParams& params) {
 
 int count_blocks(const Plan& plan) { return plan.tiles.clusters * plan.tiles.cluster_size(); }
 
-/// Clusters of more than two blocks cannot use every SM, as each must lie within one group of SMs, and the groups
-/// differ in size.
-int usable_sms(const cuda::DeviceFacts& gpu, int split) { return split > 2 ? gpu.sm_count * 9 / 11 : gpu.sm_count; }
+/// How many of its blocks the fullest SM gets, if all run at once. Clusters of more than two blocks cannot use every
+/// SM, as each must lie within one group of SMs, and the groups differ in size.
+int64_t blocks_on_an_sm(const Plan& plan, const cuda::DeviceFacts& gpu) {
+  return ceil_div(count_blocks(plan), plan.tiles.split > 2 ? gpu.sm_count * 9 / 11 : gpu.sm_count);
+}
+
+double time_to_store(const Plan& plan) { return 0.013 * plan.variant.width; }
 
 /// A block's path from the previous kernel's end to its own, if it never waited for weights.
 double critical_path(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice, const Plan& plan) {
@@ -31,9 +35,9 @@ double critical_path(const GemmParams& params, const cuda::DeviceFacts& gpu, con
   // Half a ring leaves few stages in flight.
   const double receiving = plan.shared.stage_bytes / (choice.blocks_per_sm > 1 ? 75.8e3 : 139e3);
   const double widening = variant.has_four_bit_weights() ? 0.227 : 0;
-  const double sharing_an_sm = count_blocks(plan) > usable_sms(gpu, choice.split) ? 1.7 : 1;
+  const double sharing_an_sm = blocks_on_an_sm(plan, gpu) > 1 ? 1.7 : 1;
   const double slice = sharing_an_sm * std::max({multiplying, receiving, widening});
-  const double tile = static_cast<double>(ceil_div(plan.tiles.slices, choice.split)) * slice + 0.013 * variant.width;
+  const double tile = static_cast<double>(ceil_div(plan.tiles.slices, choice.split)) * slice + time_to_store(plan);
   const double quantizing = 2.18 + 1.95e-6 * static_cast<double>(params.m * params.k);
   return quantizing + static_cast<double>(plan.tiles.rounds()) * tile;
 }
@@ -50,7 +54,7 @@ double time_for_few_tokens(const GemmParams& params, const cuda::DeviceFacts& gp
   const double crowding = std::clamp(2 * blocks / choice.blocks_per_sm - 1, 0.0, 1.0);
   const double streaming = weight_bytes(params) / 1e6 * per_megabyte +
                            crowding * (choice.blocks_per_sm > 1 ? 0.323 : 1.45) +
-                           0.207 * (joining + 0.013 * choice.width);
+                           0.207 * (joining + time_to_store(plan));
   // The two overlap, but far from perfectly.
   return std::hypot(critical_path(params, gpu, choice, plan) + joining, streaming);
 }
@@ -88,8 +92,7 @@ double time_for_many_tokens(const GemmParams& params, const cuda::DeviceFacts& g
 
 /// A split pays only if all its clusters run at once.
 bool runs_at_once(const Plan& plan, const cuda::DeviceFacts& gpu, const Choice& choice) {
-  return choice.split == 1 ||
-         int64_t{plan.tiles.clusters} * choice.split <= int64_t{usable_sms(gpu, choice.split)} * choice.blocks_per_sm;
+  return choice.split == 1 || blocks_on_an_sm(plan, gpu) <= choice.blocks_per_sm;
 }
 
 /// In a chain the first stages fill while earlier kernels run. So a short K or a few tokens gain nothing from more
@@ -119,7 +122,7 @@ Choice with_own_sms(Choice choice, const GemmParams& params, const cuda::DeviceF
   const std::optional<Plan> plan = make_plan(params, gpu, choice);
   if (!plan || !plan->variant.has_four_bit_weights()) return choice;
   // With the fewest tokens, starting beside the previous product usually makes up for it.
-  if (params.m > 4 && count_blocks(*plan) <= usable_sms(gpu, choice.split)) choice.blocks_per_sm = 1;
+  if (params.m > 4 && blocks_on_an_sm(*plan, gpu) == 1) choice.blocks_per_sm = 1;
   return choice;
 }
 

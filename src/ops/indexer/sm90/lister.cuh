@@ -14,7 +14,7 @@ class Lister {
  public:
   __device__ __forceinline__ explicit Lister(cuda::BlockScan::Storage& shared) : scan_(shared) {}
 
-  /// Calls write(slot, score, place) for the scores from `bar` up.
+  /// Calls write(slot, kept, share), with the bits of `kept` set for the scores from `bar` up.
   template <class Write>
   __device__ __forceinline__ int list_reaching(const ListedOctets& listed, float bar, int capacity, Write write) {
     return list(listed, 0, capacity, write, [&](const auto& scores) {

@@ -3,6 +3,7 @@
 
 #include "cuda/gather.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/prefetch.cuh"
 #include "ops/sparse_mla/sm90/block.cuh"
 
 namespace narrows::mla_sm90 {
@@ -99,7 +100,7 @@ class Scout {
   __device__ __forceinline__ void prefetch_indices(const MlaSource& source) const {
 #pragma unroll 1
     for (int term = lane_index() * kWarpSize; term < source.topk; term += kWarpSize * kWarpSize) {
-      cuda::prefetch_line(source.indices + int64_t{row_} * source.topk + term);
+      cuda::prefetch_to_l2(source.indices + int64_t{row_} * source.topk + term);
     }
   }
 
@@ -173,8 +174,8 @@ class Scout {
       if (address.data == nullptr) continue;
       const int first = -static_cast<int>(reinterpret_cast<uintptr_t>(address.data) % kLineBytes);
 #pragma unroll 1
-      for (int at = first; at < bytes; at += kLineBytes) cuda::prefetch_line(address.data + max(at, 0));
-      if (address.scales - address.data >= bytes) cuda::prefetch_line(address.scales);
+      for (int at = first; at < bytes; at += kLineBytes) cuda::prefetch_to_l2(address.data + max(at, 0));
+      if (address.scales - address.data >= bytes) cuda::prefetch_to_l2(address.scales);
     }
   }
 
