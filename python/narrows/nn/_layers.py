@@ -73,12 +73,14 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _block_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def _block_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
     """What lies in the decoder blocks of a transformers model, or anywhere in another model."""
-    get_decoder = getattr(model, "get_decoder", None)
-    if get_decoder is None:
+    if not hasattr(model, "get_decoder"):
         return _descendants(model, "")
-    lists = [module for module in get_decoder().modules() if isinstance(module, nn.ModuleList)]
+    decoder = model.get_decoder()
+    if decoder is model.get_output_embeddings():  # Which ModernBERT calls `decoder`.
+        decoder = model.base_model
+    lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
     in_blocks = {module for blocks in lists for module in blocks.modules()}
     return ((name, module) for name, module in _descendants(model, "") if module in in_blocks)
 
