@@ -91,13 +91,15 @@ TEST_P(Linear, ScaledMmMatchesTheReference) {
   }
 }
 
+template <class Value>
+Tensor filled(const Value& value, DType dtype, int64_t rows, int64_t columns) {
+  return download(repeat(repeat(Tensor::contiguous(&value, dtype, {}), 0, columns), 0, rows));
+}
+
 TEST_P(Linear, ExtremeCodesSumExactly) {
   constexpr int64_t kDepth = 131071;
   const float one = 1;
   const Tensor scale = upload(Tensor::contiguous(&one, DType::kFloat32, {}));
-  const auto filled = [](const auto& value, DType dtype, int64_t rows, int64_t columns) {
-    return download(repeat(repeat(Tensor::contiguous(&value, dtype, {}), 0, columns), 0, rows));
-  };
   for (const int64_t m : {1, 6}) {
     for (const auto& [a, b] : {std::pair<int8_t, int8_t>{127, 127}, {127, -128}, {-128, 127}, {-128, -128}}) {
       const Tensor out = poisoned(DType::kFloat32, {m, 3});
@@ -106,6 +108,20 @@ TEST_P(Linear, ExtremeCodesSumExactly) {
       EXPECT_TRUE(same_bits(out, filled(static_cast<float>(a * b * kDepth), DType::kFloat32, m, 3)));
     }
   }
+}
+
+TEST_P(Linear, ExtremeFloatGroupsAreRoundedOnceEach) {
+  constexpr int64_t kDepth = 130816;
+  WeightParts parts;
+  parts.scheme = Scheme::kW4A8Dynamic;
+  parts.values = upload(filled(int8_t{7}, DType::kInt8, 1, kDepth));
+  parts.scale = upload(reshape(filled(1.0F, DType::kFloat32, 1, 1), {1}));
+  parts.group_scale = upload(filled(19.0F, DType::kFloat32, 1, kDepth / 128));
+  const Tensor out = poisoned(DType::kFloat32, {1, 1});
+  linear(context(),
+         {upload(filled(127.0F, DType::kFloat32, 1, kDepth)), pack_weight(context(), parts), std::nullopt, out});
+  const Tensor got = download(out);
+  EXPECT_NEAR(*static_cast<const float*>(got.data) / (127.0 * 7 * 19 * kDepth), 1, 1e-5);
 }
 
 TEST_P(Linear, ResultDoesNotDependOnTheThreadCount) {

@@ -39,6 +39,7 @@ class Int4Kernel {
   template <int kTokens>
   NARROWS_KERNEL void multiply(const Tile& tile, const Strip& strip, Prefetcher fetch, StripSums* totals) const {
     memset(totals, 0, kTokens * sizeof(StripSums));
+    U32 open_groups[kTokens][kStripVectors] = {};
     for (int64_t group = 0; group * group_chunks_ < chunks_; ++group) {
       const int64_t end = smaller((group + 1) * group_chunks_, chunks_);
       U32 scales[kStripVectors];
@@ -54,9 +55,11 @@ class Int4Kernel {
           add_chunk<kTokens>(tile, strip, chunk, partials);
         } while (++chunk < end && !kNarrowPartials);
         NARROWS_UNROLL for (int token = 0; token < kTokens; ++token) {
-          NARROWS_UNROLL for (int v = 0; v < kStripVectors; ++v) fold(partials[token][v], scales[v], totals[token][v]);
+          NARROWS_UNROLL for (int v = 0; v < kStripVectors; ++v) {
+            fold(partials[token][v], scales[v], chunk == end, open_groups[token][v], totals[token][v]);
+          }
         }
-        asm("" : : "r"(totals) : "memory");  // Keeps the totals out of the registers.
+        asm("" : : "r"(totals), "r"(open_groups) : "memory");  // Keeps them out of the registers.
       }
     }
     for (int token = 0; !kFloatScales && token < kTokens; ++token) {
@@ -112,12 +115,16 @@ class Int4Kernel {
     }
   }
 
-  static NARROWS_INLINE void fold(U32 partials, U32 scales, F32& total) {
-    if (kFloatScales) {
-      store(&total, multiply_add(to_floats(widen_partials(partials, broadcast(1U))), bits_as<F32>(scales), total));
-    } else {
-      store(&total, bits_as<U32>(total) + widen_partials(partials, scales));
+  /// A float total is rounded once for each group, however many spans that has. `open_group` sums those before its
+  /// last.
+  static NARROWS_INLINE void fold(U32 partials, U32 scales, bool ends_group, U32& open_group, F32& total) {
+    if (!kFloatScales) return store(&total, bits_as<U32>(total) + widen_partials(partials, scales));
+    U32 sum = widen_partials(partials, broadcast(1U));
+    if (kNarrowPartials) {
+      sum += open_group;
+      open_group = ends_group ? U32{} : sum;
     }
+    if (ends_group) store(&total, multiply_add(to_floats(sum), bits_as<F32>(scales), total));
   }
 
   Activations a_;
