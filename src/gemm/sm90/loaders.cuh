@@ -191,7 +191,7 @@ __device__ __forceinline__ void load_block_scales(const Block<kVariant>& block, 
     float scales[kRuns];
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      const int row = smaller(block.weight_row(tile, run * kVariant.run_rows()), static_cast<int>(params.n) - 1);
+      const int row = smaller(tile.row + run * kVariant.run_rows(), static_cast<int>(params.n) - 1);
       scales[run] = params.b.has_block_scales_by_row()
                         ? 1
                         : block.matrix(tile).scale_at(row, first + smaller(block.lane, count - 1));

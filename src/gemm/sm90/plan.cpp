@@ -23,6 +23,9 @@ int scale_bytes(const GemmParams& params, int tokens) {
          (params.b.group_scales == GroupScales::kFloat ? 4 : 1);
 }
 
+/// The kernels with the tokens on the left have only the staged epilogue, and read square block scales only.
+bool allows_tokens_left(const GemmParams& params) { return can_stage(params) && !params.b.has_block_scales_by_row(); }
+
 DenseTiles cut(const GemmParams& params, const cuda::DeviceFacts& gpu, const Variant& variant, const Choice& choice) {
   const int token_pair = variant.tokens_left ? choice.pair : 1;
   DenseTiles tiles{.tile_rows = variant.rows(),
@@ -69,8 +72,6 @@ bool can_stage(const GemmParams& params) {
   return params.out_dtype != DType::kFloat32 && params.n % 8 == 0 && is_aligned(params.out, 16) &&
          (params.a_zero_point == nullptr || params.k <= kMaxInt8Depth / 2);
 }
-
-bool allows_tokens_left(const GemmParams& params) { return can_stage(params) && !params.b.has_block_scales_by_row(); }
 
 SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice,
                             const DenseTiles& tiles, bool has_sender) {

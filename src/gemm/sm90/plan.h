@@ -81,9 +81,6 @@ struct Plan {
 /// of 16 bytes, and corrects for a zero point in int32.
 bool can_stage(const GemmParams& params);
 
-/// Those kernels have only the staged epilogue, and read square block scales only.
-bool allows_tokens_left(const GemmParams& params);
-
 SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice,
                             const DenseTiles& tiles, bool has_sender);
 

@@ -31,7 +31,6 @@ struct ScratchRow {
 
 struct IndexerLayout {
   ScoreMode mode = ScoreMode::kRow;
-  bool reads_keys_once = false;
   int64_t chunk_rows = 0;
   ScratchRow scratch;
 };
