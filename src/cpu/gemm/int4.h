@@ -59,7 +59,8 @@ class Int4Kernel {
             fold(partials[token][v], scales[v], chunk == end, open_groups[token][v], totals[token][v]);
           }
         }
-        asm("" : : "r"(totals), "r"(open_groups) : "memory");  // Keeps them out of the registers.
+        asm("" : : "r"(totals) : "memory");  // Keeps the totals out of the registers.
+        if (kFloatScales && kNarrowPartials) asm("" : : "r"(open_groups) : "memory");
       }
     }
     for (int token = 0; !kFloatScales && token < kTokens; ++token) {

@@ -1,7 +1,6 @@
 // The scout: one warp that runs ahead of the others, and turns jobs into notes. Only it knows of masks and addressing.
 #pragma once
 
-#include "cuda/gather.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/prefetch.cuh"
 #include "ops/sparse_mla/sm90/block.cuh"
