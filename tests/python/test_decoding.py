@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+import transformers
 from tiny_models import relative_error, tiny_model
 
 import narrows
@@ -108,6 +109,19 @@ def test_one_block_is_compiled_for_all(graphs, device):
             assert torch.equal(decoder.step(), want)
     assert len(graphs) == 1
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_blocks_are_found_beside_an_output_head_named_decoder(graphs, device):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.ModernBertDecoderConfig(vocab_size=128, pad_token_id=0, **sizes)
+    model = transformers.ModernBertDecoderForCausalLM(config).eval().to(device)
+    with torch.inference_mode():
+        decoder = _decoder.Decoder(model, 1, 16)
+        decoder.position.fill_(1)
+        want = decoder.step()
+        with decoder.compiled():
+            assert torch.equal(decoder.step(), want)
+    assert graphs
 
 
 def test_a_block_that_cannot_be_compiled_is_still_captured(graphs, gpu):

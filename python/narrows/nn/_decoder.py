@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import Cache, StaticCache, cache_utils
 
 from narrows.nn._key_places import SPARSE
+from narrows.nn._layers import decoder_lists
 from narrows.nn._static_attention import IMPLEMENTATION, StaticLayer
 
 _PLAIN_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
@@ -105,8 +106,8 @@ class Decoder:
     def _blocks(self) -> list[nn.Module]:
         """One for each layer of the cache, or none if the model is not built so."""
         wanted = [{index} for index in range(len(self._layers))]
-        for blocks in self.model.get_decoder().modules():
-            if isinstance(blocks, nn.ModuleList) and list(map(_cache_indices, blocks)) == wanted:
+        for blocks in decoder_lists(self.model):
+            if list(map(_cache_indices, blocks)) == wanted:
                 return list(blocks)
         return []
 

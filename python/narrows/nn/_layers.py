@@ -65,6 +65,14 @@ def quantizable_layers(model: Any) -> list[str]:
     return [name for name, module in modules if is_linear(module)]
 
 
+def decoder_lists(model: Any) -> list[nn.ModuleList]:
+    """The lists of modules in a transformers model's decoder, among which is that of its blocks."""
+    decoder = model.get_decoder()
+    if decoder is model.get_output_embeddings():  # Which ModernBERT calls `decoder`.
+        decoder = model.base_model
+    return [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
+
+
 def _holds_weights(module: nn.Module) -> bool:
     return bool(module._parameters) or isinstance(module, QuantizedModule)
 
@@ -77,11 +85,7 @@ def _block_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
     """What lies in the decoder blocks of a transformers model, or anywhere in another model."""
     if not hasattr(model, "get_decoder"):
         return _descendants(model, "")
-    decoder = model.get_decoder()
-    if decoder is model.get_output_embeddings():  # Which ModernBERT calls `decoder`.
-        decoder = model.base_model
-    lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
-    in_blocks = {module for blocks in lists for module in blocks.modules()}
+    in_blocks = {module for blocks in decoder_lists(model) for module in blocks.modules()}
     return ((name, module) for name, module in _descendants(model, "") if module in in_blocks)
 
 
