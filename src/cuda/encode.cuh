@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/vectors.cuh"
+#include "formats/scales.h"
 
 namespace narrows::cuda {
 
@@ -113,5 +114,33 @@ __device__ __forceinline__ CodeVector<kCode> encode_vector(const float* values) 
     return __byte_perm(first, second, 0x6420) | __byte_perm(first, second, 0x7531) << 4;
   }
 }
+
+/// As magnitude_bits. Keeps NaN.
+__device__ __forceinline__ uint32_t largest_of(const float (&values)[kVector]) {
+  float largest = 0;
+#pragma unroll
+  for (const float value : values) asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(value)));
+  return magnitude_bits(largest);
+}
+
+/// Makes a product's int8 or FP8 input. An extreme scale is brought into the divider's range by a power of two, and the
+/// values with it. A NaN scale makes every product NaN, whatever the codes.
+struct DynamicEncoder {
+  float scale;
+  float factor;
+  Divider divider;
+
+  __device__ __forceinline__ DynamicEncoder(CodeType type, uint32_t largest)
+      : scale(dynamic_scale({type == CodeType::kFp8 ? CodeType::kFp8 : CodeType::kInt8}, largest)),
+        factor(scale < 0x1p-60F ? 0x1p80F : (scale > 0x1p60F ? 0x1p-80F : 1)),
+        divider(scale * factor) {}
+
+  __device__ __forceinline__ uint64_t encode(CodeType type, float (&values)[kVector]) const {
+#pragma unroll
+    for (float& value : values) value = divider.quick(value * factor);
+    if (type == CodeType::kFp8) return encode_vector<CodeType::kFp8, true>(values);
+    return encode_vector<CodeType::kInt8, true>(values);
+  }
+};
 
 }  // namespace narrows::cuda

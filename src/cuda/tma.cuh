@@ -67,11 +67,11 @@ __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap* map, co
 }
 
 /// Loads to the same place, and signals the same barrier, in each block of the cluster whose bit is set.
-__device__ __forceinline__ void multicast_box(uint32_t to, const Box& box, Barrier done, uint16_t blocks) {
+__device__ __forceinline__ void multicast_box(uint32_t to, const Box& box, Barrier done, uint16_t blocks, Reuse reuse) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(box.map), "r"(box.column), "r"(box.row), "r"(done.address), "h"(blocks)
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
+      "l"(box.map), "r"(box.column), "r"(box.row), "r"(done.address), "h"(blocks), "l"(static_cast<uint64_t>(reuse))
       : "memory");
 }
 

@@ -16,15 +16,25 @@ namespace narrows::cuda {
 inline constexpr int kMmaRows = 64;
 inline constexpr int kMmaDepth = 32;
 
-/// An operand in shared memory, as a box of tma.cuh lays it out.
-struct SharedOperand {
-  uint32_t address;
+/// A SharedOperand whose address is in a descriptor's form, which takes fewer instructions to advance than to make.
+struct PackedOperand {
+  uint32_t sixteens;
+
+  __device__ __forceinline__ PackedOperand after(uint32_t bytes) const { return {sixteens + (bytes >> 4)}; }
 
   /// For the 32 columns of one step: 128-byte swizzle, and 1024 bytes from each eight rows to the next.
   __device__ __forceinline__ uint64_t descriptor(int step) const {
     constexpr uint64_t kFormat = (uint64_t{1} << 62) | (uint64_t{1024 >> 4} << 32);
-    return kFormat | (((address & 0x3FFFFU) >> 4) + step * (kMmaDepth >> 4));
+    return kFormat | (sixteens + step * (kMmaDepth >> 4));
   }
+};
+
+/// An operand in shared memory, as a box of tma.cuh lays it out.
+struct SharedOperand {
+  uint32_t address;
+
+  __device__ __forceinline__ PackedOperand packed() const { return {(address & 0x3FFFFU) >> 4}; }
+  __device__ __forceinline__ uint64_t descriptor(int step) const { return packed().descriptor(step); }
 };
 
 /// An int8 A operand in registers. Word 2c + h holds the columns from 16c + 4q on, of row r + 8h.
@@ -71,8 +81,8 @@ __device__ __forceinline__ void issue(Sum* sums, std::index_sequence<kIndex...>,
 }
 
 /// Sums of uint32_t take int8 operands and hold int32. Sums of float take E4M3. Without `add`, they start from zero.
-template <class Sum, int kSums>
-__device__ __forceinline__ void mma(Sum (&sums)[kSums], SharedOperand a, SharedOperand b, int step, bool add) {
+template <class Sum, int kSums, class Operand>
+__device__ __forceinline__ void mma(Sum (&sums)[kSums], Operand a, Operand b, int step, bool add) {
   using Instruction = typename Instructions<Sum, 2 * kSums>::FromShared;
   issue<Instruction>(sums, std::make_index_sequence<kSums>(), add, a.descriptor(step), b.descriptor(step));
 }

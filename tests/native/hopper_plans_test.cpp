@@ -98,13 +98,13 @@ TEST(HopperPlans, EveryLoadOfExpertsGetsASoundPlan) {
     std::vector<int64_t> loads(draw_size(random, 6));
     for (int64_t& load : loads) load = draw_size(random, draw % 12) - draw % 2;
     const int64_t tokens = std::accumulate(loads.begin(), loads.end(), int64_t{1});
-    const GemmParams params =
-        product(kKinds.at(draw % kKinds.size()), tokens, draw_size(random, 13), draw_size(random, 14));
-    const Grouping grouping = choose_grouping(tokens, std::ssize(loads), widest_group(params.kind()));
+    const int64_t rows = round_up(draw_size(random, 13), draw % 7 < 3 ? kBusyRows : 1);
+    const GemmParams params = product(kKinds.at(draw % kKinds.size()), tokens, rows, draw_size(random, 14));
+    const Grouping grouping = choose_grouping(tokens, std::ssize(loads), params, params);
     expect_room(grouping, loads);
     const Plan plan = plan_experts(params, kH100, grouping);
     EXPECT_TRUE(plan.shared.stages >= 2 && plan.shared.end <= kH100.shared_bytes) << draw;
-    EXPECT_TRUE(grouping.capacity <= plan.variant.width && grouping.capacity % box_tokens(plan.tiles) == 0) << draw;
+    EXPECT_TRUE(grouping.capacity <= plan.variant.tokens() && grouping.capacity % box_tokens(plan.tiles) == 0) << draw;
   }
 }
 
@@ -118,6 +118,17 @@ TEST(HopperPlans, BlockScalesPutLongPromptsOnTheLeft) {
   EXPECT_TRUE(choose(params, kH100).tokens_left);
   params.b.scale_row_shift = 0;
   EXPECT_FALSE(choose(params, kH100).tokens_left) << "those kernels cannot read a scale for each row";
+}
+
+TEST(HopperPlans, WeightsStreamUnlessTheActivationsFillL2) {
+  const auto streams = [](int64_t m, int64_t n) {
+    const GemmParams params = product(GemmKind::kFp8, m, n, 4096);
+    return make_plan(params, kH100, choose(params, kH100)).value_or(Plan()).streams_weights;
+  };
+  EXPECT_TRUE(streams(16, 4'000'000));
+  EXPECT_TRUE(streams(512, 4096));
+  EXPECT_FALSE(streams(512, 40'000));
+  EXPECT_FALSE(streams(4096, 4096));
 }
 
 TEST(HopperPlans, DivisorAgreesWithDivision) {

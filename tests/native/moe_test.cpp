@@ -128,6 +128,14 @@ TEST_P(HopperMoe, ManyGroupsOfTokens) {
   }
 }
 
+TEST_P(HopperMoe, BusyExperts) {
+  for (const WeightKind& kind : kWeightKinds) {
+    if (kind.scheme != Scheme::kFp8Block) continue;
+    check_experts(kind, {330, 3, 512, 256}, DType::kBFloat16, kPlacements[0]);
+    check_experts(kind, {230, 3, 256, 128}, DType::kFloat16, kPlacements[1]);
+  }
+}
+
 NARROWS_TEST_ON(HopperMoe, gpu_targets());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HopperMoe);
 

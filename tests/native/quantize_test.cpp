@@ -155,7 +155,7 @@ TEST_P(Quantize, LongRowsAndLargeUnits) {
   check({CodeType::kInt4, Granularity::tile(290, 300)}, {300, 400});
 }
 
-/// The formats of `linear`, which have a GPU kernel of their own for few rows.
+/// The formats of `linear`, which have a GPU kernel of their own.
 const CodeFormat kLinearFormats[] = {
     {CodeType::kInt8, std::nullopt}, {CodeType::kFp8, std::nullopt}, {CodeType::kFp8, Granularity::group(128)}};
 
@@ -167,6 +167,14 @@ TEST_P(Quantize, FewRowsOfALayersInput) {
         check_derived(Case(format, make_input(dtype, {7, columns}, false), DType::kFloat32), false, kPlacements[0]);
       }
     }
+  }
+}
+
+TEST_P(Quantize, ManyRowsOfALayersInput) {
+  const Tensor x = make_input(DType::kBFloat16, {515, 4232}, false);
+  for (const CodeFormat& format : kLinearFormats) {
+    SCOPED_TRACE(code_type_name(format.type));
+    check_derived(Case(format, x, DType::kFloat32), false, kPlacements[0]);
   }
 }
 

@@ -63,9 +63,9 @@ def test_any_shape_type_and_layout(device, kinds, sizes, tokens, top_k, dtypes, 
     check(x, random_layer(kinds[0], *sizes, device, kinds[1]), weights, ids)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("dtype", "hidden"), [(torch.bfloat16, 384), (torch.float32, 384), (torch.bfloat16, 512)])
 @pytest.mark.parametrize("kind", MAIN_KINDS)
-def test_loads_around_the_edges_of_tiles(device, kind, dtype):
+def test_loads_around_the_edges_of_tiles(device, kind, dtype, hidden):
     """Empty experts and full ones. Slots with no expert change the load that the GPU's plan expects."""
     loads = [0, 1, 15, 16, 17, 0, 33, 64, 65, 97, 128, 145, 193, 256, 257, 288, 289, 600]
     for experts, absent in (
@@ -73,8 +73,8 @@ def test_loads_around_the_edges_of_tiles(device, kind, dtype):
     ):
         ids = torch.tensor([expert for expert, load in enumerate(loads) for _ in range(load)] + [-1] * absent)
         ids = ids[torch.randperm(len(ids)), None].to(device)
-        x = activations((len(ids), 384), device, dtype)
-        check(x, random_layer(kind, experts, 384, 128, device), torch.ones_like(ids, dtype=dtype), ids)
+        x = activations((len(ids), hidden), device, dtype)
+        check(x, random_layer(kind, experts, hidden, 128, device), torch.ones_like(ids, dtype=dtype), ids)
 
 
 @pytest.mark.parametrize("kind", MAIN_KINDS)
@@ -155,6 +155,24 @@ def test_a_token_has_the_same_bits_in_any_batch(device, kind):
     whole = narrows.fused_moe(x, *packed, weights, ids)
     for count in (600, 130, 9, 1):
         assert_same(narrows.fused_moe(x[:count], *packed, weights[:count], ids[:count]), whole[:count])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("down", ["fp8_per_channel", "fp8_block"])
+@pytest.mark.parametrize("kind", ["w8a8_dynamic", "fp8_block"])
+def test_busy_experts_give_the_bits_of_idle_ones(gpu, kind, down, dtype):
+    """Each SM takes several tiles. Rows of zeros and of NaN lie among the others."""
+    layer = random_layer(kind, 40, 768, 640, gpu, down)
+    x, (weights, ids) = activations((2800, 768), gpu, dtype), random_routing(2800, 2, 40, gpu)
+    x[5] = 0
+    whole = check(x, layer, weights, ids, swiglu_limit=3.0)
+    packed = layer.packed()
+    parts = zip(x.split(200), weights.split(200), ids.split(200), strict=True)
+    assert_same(torch.cat([narrows.fused_moe(a, *packed, w, i, swiglu_limit=3.0) for a, w, i in parts]), whole)
+    x[0, 9] = torch.nan
+    got = narrows.fused_moe(x, *packed, weights, ids, swiglu_limit=3.0)
+    assert got[0].isnan().all()
+    assert_same(got[1:], whole[1:])
 
 
 @pytest.mark.parametrize(("tokens", "top_k"), [(0, 2), (3, 0), (3, 2)])

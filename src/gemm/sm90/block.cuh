@@ -14,7 +14,6 @@ inline constexpr int kWeightWarp = kConsumerWarps;
 inline constexpr int kTokenWarp = kConsumerWarps + 1;
 inline constexpr int kFactorWarp = kConsumerWarps + 2;
 inline constexpr int kSenderWarp = kConsumerWarps + 3;
-inline constexpr int kWarpgroupLines = kLeftLines / 2;
 
 struct ExpertArguments {
   GroupedWork work;
@@ -103,18 +102,22 @@ struct Block {
   }
 
   __device__ bool is_gated() const { return kVariant.can_gate() && arguments.experts.work.is_gated(); }
+  __device__ bool writes_codes() const { return kVariant.tokens_left && is_gated(); }
   __device__ bool gathers() const { return kVariant.grouped && arguments.experts.work.sources != nullptr; }
 
   /// Whether the loaders leave a stage empty after each tile, for its results.
   __device__ bool lends_stages() const {
-    if (kVariant.can_split() && tiles().split > 1) return false;
+    if ((kVariant.can_split() && tiles().split > 1) || writes_codes()) return false;
     return kVariant.has_sender() && (kVariant.tokens_left || layout().staging_chunks > 0);
   }
 
-  /// The row of the matrix at a place of the tile. Gates and their up projections alternate in eights.
+  /// The row of the matrix at a place of the tile. A thread gets gates and their up projections if those alternate in
+  /// eights on the left, or fill a half each on the right.
   __device__ int weight_row(const Tile& tile, int place) const {
     if (!is_gated()) return tile.row + place;
-    return (tile.row >> 1) + (place >> 4) * 8 + (place & 7) + (place & 8 ? static_cast<int>(params().n >> 1) : 0);
+    constexpr unsigned kRun = kVariant.tokens_left ? kVariant.width / 2 : 8;
+    const int ups = place & kRun ? static_cast<int>(params().n >> 1) : 0;
+    return (tile.row >> 1) + place / (2 * kRun) * kRun + place % kRun + ups;
   }
 
   /// A token's row in the activations.
@@ -127,14 +130,19 @@ struct Block {
     return kVariant.grouped ? tile.token + tile.tokens : static_cast<int>(params().m);
   }
 
+  /// Whether a group leaves the second warpgroup without tokens.
+  __device__ bool is_half_empty(const Tile& tile) const {
+    return kVariant.grouped && kVariant.tokens_left && tile.tokens <= kWarpgroupLines;
+  }
+
   /// The first rank of this block's pair.
   __device__ int pair_rank() const { return rank & -tiles().pair; }
   /// For a consumer: the first of its two left lines in the tile, which are 8 apart, and the first of its right lines.
   __device__ int own_left() const { return warp * 16 + lane / 4; }
   __device__ int own_right() const { return lane % 4 * 2; }
 
-  __device__ int stage_tokens() const { return kVariant.grouped ? tiles().tile_tokens : kVariant.tokens(); }
-  __device__ int stage_bytes() const { return kVariant.grouped ? layout().stage_bytes : kWeightBytes + kTokenBytes; }
+  __device__ int stage_tokens() const { return kVariant.adapts() ? tiles().tile_tokens : kVariant.tokens(); }
+  __device__ int stage_bytes() const { return kVariant.adapts() ? layout().stage_bytes : kWeightBytes + kTokenBytes; }
   __device__ uint8_t* weights(int stage) const { return memory + stage * stage_bytes(); }
   __device__ uint8_t* tokens(int stage) const { return weights(stage) + kWeightBytes; }
   __device__ uint8_t* scales(int stage) const { return memory + layout().scales + stage * layout().scale_bytes; }

@@ -9,8 +9,10 @@
 namespace narrows::sm90 {
 namespace {
 
-/// Up to this many tokens, a product is bound by memory and by latency, and has a model of its own.
+/// Up to this many tokens, a product is bound by memory and by latency.
 constexpr int64_t kFewTokens = 256;
+/// The model of such products stays the better one a little further.
+constexpr int64_t kFirstModelTokens = 288;
 
 double weight_bytes(const GemmParams& params) {
   return static_cast<double>(params.n * params.k) / codes_per_byte(params.b.type);
@@ -19,44 +21,51 @@ double weight_bytes(const GemmParams& params) {
 int count_blocks(const Plan& plan) { return plan.tiles.clusters * plan.tiles.cluster_size(); }
 
 /// How many of its blocks the fullest SM gets, if all run at once. Clusters of more than two blocks cannot use every
-/// SM, as each must lie within one group of SMs, and the groups differ in size.
+/// SM, as each must lie within one group of SMs. Most groups have 16, but they differ.
 int64_t blocks_on_an_sm(const Plan& plan, const cuda::DeviceFacts& gpu) {
-  return ceil_div(count_blocks(plan), plan.tiles.split > 2 ? gpu.sm_count * 9 / 11 : gpu.sm_count);
+  constexpr int kGroupSms = 16;
+  const int split = plan.tiles.split;
+  const int in_groups = std::max(gpu.sm_count / kGroupSms, 1) * (kGroupSms / split * split);
+  return ceil_div(count_blocks(plan), split > 2 ? std::min(gpu.sm_count * 9 / 11, in_groups) : gpu.sm_count);
 }
 
-double time_to_store(const Plan& plan) { return 0.013 * plan.variant.width; }
+/// Blocks that could each have an SM still land on the same one if they fit, which matters where they must widen.
+double slowdown_by_sharing(const Plan& plan, const cuda::DeviceFacts& gpu, const Choice& choice) {
+  if (blocks_on_an_sm(plan, gpu) > 1) return 1.99;
+  return choice.blocks_per_sm > 1 && plan.variant.has_four_bit_weights() ? 1.48 : 1;
+}
 
-/// A block's path from the previous kernel's end to its own, if it never waited for weights.
+/// A block's path from the previous kernel's end to its own, if it never waited for memory.
 double critical_path(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice, const Plan& plan) {
   const Variant& variant = plan.variant;
   const double share_of_square = static_cast<double>(variant.width) / kLeftLines;
-  double multiplying = 0.28 * share_of_square + (variant.has_one_sum() ? 0 : 0.0379);
-  if (variant.kind == GemmKind::kFp8Block && !variant.tokens_left) multiplying += 0.0414 * share_of_square;
+  double multiplying = 0.146 * share_of_square + (variant.has_one_sum() ? 0 : 0.0367);
+  if (variant.kind == GemmKind::kFp8Block && !variant.tokens_left) multiplying += 0.111 * share_of_square;
+  const int weight_lines = variant.rows() / codes_per_byte(params.b.type);
+  const auto token_lines = static_cast<double>(std::min<int64_t>(variant.tokens(), params.m));
   // Half a ring leaves few stages in flight.
-  const double receiving = plan.shared.stage_bytes / (choice.blocks_per_sm > 1 ? 75.8e3 : 139e3);
-  const double widening = variant.has_four_bit_weights() ? 0.227 : 0;
-  const double sharing_an_sm = blocks_on_an_sm(plan, gpu) > 1 ? 1.7 : 1;
-  const double slice = sharing_an_sm * std::max({multiplying, receiving, widening});
-  const double tile = static_cast<double>(ceil_div(plan.tiles.slices, choice.split)) * slice + time_to_store(plan);
-  const double quantizing = 2.18 + 1.95e-6 * static_cast<double>(params.m * params.k);
-  return quantizing + static_cast<double>(plan.tiles.rounds()) * tile;
+  const double receiving = weight_lines * (choice.blocks_per_sm > 1 ? 2.04e-3 : 5.53e-4) + token_lines * 4.66e-4;
+  const double widening = variant.has_four_bit_weights() ? 0.189 + 0.258 * multiplying : 0;
+  const double slice = slowdown_by_sharing(plan, gpu, choice) * std::max({multiplying, receiving, widening});
+  const double tile = static_cast<double>(ceil_div(plan.tiles.slices, choice.split)) * slice + 0.023 * variant.width;
+  const double quantizing = 1.03 + 3.82e-6 * static_cast<double>(params.m * params.k);
+  const int64_t sent_lines = choice.tokens_left ? choice.width : std::min<int64_t>(choice.width, round_up(params.m, 8));
+  const double joining =
+      static_cast<double>((choice.split - 1) * sent_lines) * (params.a_zero_point == nullptr ? 0.00104 : 0.0154);
+  return quantizing + static_cast<double>(plan.tiles.rounds()) * tile + joining;
 }
 
 double time_for_few_tokens(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice,
                            const Plan& plan) {
-  const int64_t sent_lines = choice.tokens_left ? choice.width : std::min<int64_t>(choice.width, round_up(params.m, 8));
-  const double joining = choice.split == 1 ? 0 : 0.251 + 0.00396 * static_cast<double>((choice.split - 1) * sent_lines);
   const double blocks = static_cast<double>(count_blocks(plan)) / gpu.sm_count;
   // More blocks share the memory more evenly. Several groups of tokens read the weights again from L2.
-  const double per_megabyte =
-      0.306 * (0.692 + 0.308 * plan.tiles.token_groups) + 0.0317 * std::max(1 - blocks / 1.5, 0.0);
+  const double per_megabyte = 0.2 + 0.063 * plan.tiles.token_groups + 0.122 * std::max(1 - blocks / 1.52, 0.0);
   // Blocks that find no room beside the previous product's start late.
   const double crowding = std::clamp(2 * blocks / choice.blocks_per_sm - 1, 0.0, 1.0);
-  const double streaming = weight_bytes(params) / 1e6 * per_megabyte +
-                           crowding * (choice.blocks_per_sm > 1 ? 0.323 : 1.45) +
-                           0.207 * (joining + time_to_store(plan));
+  const double streaming =
+      weight_bytes(params) / 1e6 * per_megabyte + crowding * (choice.blocks_per_sm > 1 ? 2.02 : 1.17);
   // The two overlap, but far from perfectly.
-  return std::hypot(critical_path(params, gpu, choice, plan) + joining, streaming);
+  return std::hypot(critical_path(params, gpu, choice, plan), streaming);
 }
 
 /// What one block needs for one slice: the slowest of its tensor cores, its loads, L2 and the whole GPU's power.
@@ -90,9 +99,10 @@ double time_for_many_tokens(const GemmParams& params, const cuda::DeviceFacts& g
   return std::sqrt(std::hypot(computing * computing, streaming * streaming)) + joining;
 }
 
-/// A split pays only if all its clusters run at once.
-bool runs_at_once(const Plan& plan, const cuda::DeviceFacts& gpu, const Choice& choice) {
-  return choice.split == 1 || blocks_on_an_sm(plan, gpu) <= choice.blocks_per_sm;
+/// A split pays only if all its clusters run at once, and each block has more than one slice to sum.
+bool split_pays(const Plan& plan, const cuda::DeviceFacts& gpu, const Choice& choice) {
+  if (choice.split == 1) return true;
+  return blocks_on_an_sm(plan, gpu) <= choice.blocks_per_sm && plan.tiles.slices >= 2 * choice.split;
 }
 
 /// In a chain the first stages fill while earlier kernels run. So a short K or a few tokens gain nothing from more
@@ -117,15 +127,6 @@ Choice with_overlap(Choice choice, const GemmParams& params, const Plan& plan) {
   return choice;
 }
 
-/// Blocks that could each have an SM still land on the same one if they fit, and widening then takes twice as long.
-Choice with_own_sms(Choice choice, const GemmParams& params, const cuda::DeviceFacts& gpu) {
-  const std::optional<Plan> plan = make_plan(params, gpu, choice);
-  if (!plan || !plan->variant.has_four_bit_weights()) return choice;
-  // With the fewest tokens, starting beside the previous product usually makes up for it.
-  if (params.m > 4 && blocks_on_an_sm(*plan, gpu) == 1) choice.blocks_per_sm = 1;
-  return choice;
-}
-
 /// Pairs spare L2 and power where the shared operand is wide. They must not cost a round, nor idle for a missing half
 /// unless there are SMs to spare.
 int count_in_pair(const Plan& plan, Choice choice, const GemmParams& params, const cuda::DeviceFacts& gpu) {
@@ -147,10 +148,10 @@ Choice choose(const GemmParams& params, const cuda::DeviceFacts& gpu) {
   const auto consider = [&](Choice choice) {
     for (;; ++choice.split) {
       const std::optional<Plan> plan = make_plan(params, gpu, choice);
-      if (!plan || !runs_at_once(*plan, gpu, choice) || !suits_its_place(params, *plan, choice)) return;
+      if (!plan || !split_pays(*plan, gpu, choice) || !suits_its_place(params, *plan, choice)) return;
       const int pair = count_in_pair(*plan, choice, params, gpu);
-      const double time = params.m <= kFewTokens ? time_for_few_tokens(params, gpu, choice, *plan)
-                                                 : time_for_many_tokens(params, gpu, *plan, pair);
+      const double time = params.m <= kFirstModelTokens ? time_for_few_tokens(params, gpu, choice, *plan)
+                                                        : time_for_many_tokens(params, gpu, *plan, pair);
       if (time < best_time) {
         best_time = time;
         best = with_overlap(choice, params, *plan);
@@ -160,14 +161,13 @@ Choice choose(const GemmParams& params, const cuda::DeviceFacts& gpu) {
   };
   for (const bool tokens_left : {true, false}) {
     for (const int width : kWidths) {
-      const int64_t tokens = Variant{params.kind(), width, tokens_left}.tokens();
-      if (tokens > kWidths.front() && tokens >= 2 * params.m) continue;
+      if (!tokens_left && width > kWidths.front() && width >= 2 * params.m) continue;
       for (const int blocks_per_sm : {1, 2}) {
         consider({.width = width, .tokens_left = tokens_left, .blocks_per_sm = blocks_per_sm});
       }
     }
   }
-  return with_own_sms(best, params, gpu);
+  return best;
 }
 
 }  // namespace narrows::sm90

@@ -5,6 +5,7 @@
 
 #include "cuda/pack.cuh"
 #include "cuda/swiglu.cuh"
+#include "gemm/sm90/experts/codes.cuh"
 #include "gemm/sm90/sender.cuh"
 #include "gemm/sm90/stages.cuh"
 
@@ -23,7 +24,7 @@ class Epilogue {
     block_.factors_full().wait(parity);
     parity ^= 1;
     if constexpr (kVariant.tokens_left) {
-      store_halves(reader, tile, sums, parity);
+      block_.writes_codes() ? store_codes(block_, tile, sums) : store_halves(reader, tile, sums, parity);
     } else if (block_.layout().staging_chunks == 0) {
       store_by_patches(tile, sums);
     } else if constexpr (kVariant.grouped) {
@@ -192,7 +193,7 @@ class Epilogue {
       return reinterpret_cast<const float2*>(values + first)[block_.lane & 3];
     };
     const float2 scales = pair(kVariant.tokens_left ? factors.row_scale : factors.token_scale);
-    const float2 biases = kVariant.tokens_left ? pair(factors.bias) : float2{};
+    const float2 biases = kVariant.tokens_left && !kVariant.grouped ? pair(factors.bias) : float2{-0.0F, -0.0F};
     const float2 terms = kVariant.tokens_left ? pair(factors.zero_point_term) : float2{};
     lines[0] = {scales.x, biases.x, bits_as<int32_t>(terms.x)};
     lines[1] = {scales.y, biases.y, bits_as<int32_t>(terms.y)};

@@ -35,93 +35,61 @@ class Turns {
   bool second_;
 };
 
-/// Narrow tiles wait for memory, not for the tensor cores.
-template <Variant kVariant>
-using Fp8Turns = Turns<(kVariant.width > 64)>;
-
 /// The widest tile has registers for only half of its partial sums at a time.
 template <Variant kVariant>
 inline constexpr int kFp8Parts = kVariant.width > 192 ? 2 : 1;
 template <Variant kVariant>
 inline constexpr int kFp8PartSums = kVariant.width / 2 / kFp8Parts<kVariant>;
 
-/// One batch: a stage's products with the right lines of one part. Without `add`, they start from zero.
-template <Variant kVariant, int kSums>
-__device__ __forceinline__ void multiply_part(float (&partial)[kSums], const StageReader<kVariant>& reader, int stage,
-                                              int part, bool add = false) {
+/// One batch: the products of a slice. Without `add`, they start from zero.
+template <int kSums, class Operand>
+__device__ __forceinline__ void multiply_slice(float (&partial)[kSums], Operand left, Operand right, bool add = false) {
   cuda::begin_mma_batch();
 #pragma unroll
-  for (int step = 0; step < kStepsPerSlice; ++step) {
-    cuda::mma(partial, reader.left(stage), reader.right(stage, part * 2 * kSums), step, add || step > 0);
-  }
+  for (int step = 0; step < kStepsPerSlice; ++step) cuda::mma(partial, left, right, step, add || step > 0);
   cuda::end_mma_batch();
 }
 
-/// The loops of both FP8 kinds that fold every slice. `Fold` is made for each tile, and has:
-/// - `prepare(slice, stage)`, which reads whatever it needs of shared memory;
-/// - `overlap()`, for arithmetic on that while the tensor cores run;
+/// The loop of both FP8 kinds that folds every slice. `Fold` is made for each tile, and has:
+/// - `prepare(slice, scales)`, which reads whatever it needs of the stage while the tensor cores run;
 /// - `fold(first, partial, sums)`, which adds a part's partial sums to the totals from `first` on.
+///
+/// One warpgroup's products last little longer than the other's fold, so all else happens while its own products run.
 template <Variant kVariant, class Fold>
 struct Fp8Multiplier {
   using Sum = float;
 
   static __device__ __forceinline__ void add_slices(const Block<kVariant>& block, StageReader<kVariant>& reader,
                                                     const Tile& tile, float (&sums)[kVariant.width / 2]) {
-    Fold fold(block, tile);
-    if constexpr (kVariant.width >= 128 && kFp8Parts<kVariant> == 1) {
-      add_by_halves(reader, tile, fold, sums);
-    } else {
-      add_in_turns(Fp8Turns<kVariant>(block.warp), reader, tile, fold, sums);
-    }
-  }
-
- private:
-  static __device__ __forceinline__ void add_in_turns(const Fp8Turns<kVariant>& turns, StageReader<kVariant>& reader,
-                                                      const Tile& tile, Fold& fold, float* sums) {
     constexpr int kParts = kFp8Parts<kVariant>;
-    float partial[kFp8PartSums<kVariant>] = {};
-    for (int slice = tile.first_slice; slice < tile.last_slice; ++slice) {
-      const int stage = reader.acquire();
-      fold.prepare(slice, stage);
+    constexpr int kSums = kFp8PartSums<kVariant>;
+    // Narrow tiles wait for memory, and so should free a stage before they wait for the next.
+    constexpr bool kWaitsAhead = kVariant.width > 80;
+    constexpr int kUnrolled = kVariant.tokens_left && kWaitsAhead         ? 4
+                              : kVariant.width <= 80 && !kVariant.grouped ? 2
+                                                                          : 1;
+    Fold fold(block, tile);
+    StageCursor cursor(block, reader);
+    float partial[kSums] = {};
+    if (kWaitsAhead) cursor.wait();
+#pragma unroll(kUnrolled)
+    for (int left = tile.last_slice - tile.first_slice; left > 0; --left) {
+      const int stage = cursor.stage();
+      if (!kWaitsAhead) cursor.wait();
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        turns.take();
         cuda::pin(partial);
-        multiply_part(partial, reader, stage, part);
-        turns.pass();
-        fold.overlap();
+        multiply_slice(partial, cursor.left(), cursor.right(part * 2 * kSums));
+        if (part == 0) fold.prepare(tile.last_slice - left, cursor.scales());
+        if (part == kParts - 1) {
+          cursor.advance();
+          if (kWaitsAhead && left > 1) cursor.wait();
+        }
         cuda::wait_for_mma<0>();
         cuda::pin(partial);
         if (part == kParts - 1) reader.release(stage);
-        fold.fold(part * kFp8PartSums<kVariant>, partial, sums);
+        fold.fold(part * kSums, partial, sums);
       }
-    }
-  }
-
-  /// A warpgroup folds the first half of its sums while it multiplies the second, and needs no turns.
-  static __device__ __forceinline__ void add_by_halves(StageReader<kVariant>& reader, const Tile& tile, Fold& fold,
-                                                       float* sums) {
-    constexpr int kSums = kVariant.width / 4;
-    float halves[2][kSums] = {};
-    const auto fold_half = [&](int half) {
-      cuda::pin(halves[half]);
-      fold.fold(half * kSums, halves[half], sums);
-      cuda::pin(reinterpret_cast<float(&)[kSums]>(sums[half * kSums]));
-    };
-#pragma unroll 1
-    for (int slice = tile.first_slice; slice < tile.last_slice; ++slice) {
-      const int stage = reader.acquire();
-      cuda::pin(halves[0]);
-      multiply_part(halves[0], reader, stage, 0);
-      fold.prepare(slice, stage);
-      cuda::pin(halves[1]);
-      multiply_part(halves[1], reader, stage, 1);
-      fold.overlap();
-      cuda::wait_for_mma<1>();
-      fold_half(0);
-      cuda::wait_for_mma<0>();
-      reader.release(stage);
-      fold_half(1);
     }
   }
 };
@@ -130,8 +98,7 @@ struct Fp8Multiplier {
 template <Variant kVariant>
 struct PlainFold {
   __device__ PlainFold(const Block<kVariant>&, const Tile&) {}
-  __device__ void prepare(int, int) {}
-  __device__ void overlap() {}
+  __device__ void prepare(int, const float*) {}
 
   template <int kSums>
   __device__ __forceinline__ void fold(int first, const float (&partial)[kSums], float* sums) {
@@ -189,10 +156,10 @@ class PairsOfSlices {
     const int first_stage = stage_;
     turns_.take();
     cuda::pin(partial_);
-    multiply_part(partial_, reader_, stage_, part);
+    multiply_slice(partial_, reader_.left(stage_), reader_.right(stage_, part * 2 * kSums));
     if constexpr (kSlices == 2) {
       acquire();
-      multiply_part(partial_, reader_, stage_, part, true);
+      multiply_slice(partial_, reader_.left(stage_), reader_.right(stage_, part * 2 * kSums), true);
     }
     turns_.pass();
     if constexpr (kSlices == 2) {
@@ -209,7 +176,7 @@ class PairsOfSlices {
   }
 
   StageReader<kVariant>& reader_;
-  Fp8Turns<kVariant> turns_;
+  Turns<(kVariant.width > 64)> turns_;
   int left_;  // Slices yet to be acquired.
   int stage_ = 0;
   float (&partial_)[kSums];

@@ -12,17 +12,14 @@ class WeightsLeftFold {
   __device__ __forceinline__ WeightsLeftFold(const Block<kVariant>& block, const Tile& tile)
       : block_(block), tile_(tile) {}
 
-  __device__ __forceinline__ void prepare(int slice, int stage) {
+  __device__ __forceinline__ void prepare(int slice, const float* scales) {
     slice_ = slice;
-    const auto* pairs = reinterpret_cast<const float2*>(block_.scales(stage)) + block_.own_right() / 2;
+    const float block_scale = scales[block_.stage_tokens()];
 #pragma unroll
-    for (int i = 0; i < kSums / 4; ++i) scales_[2 * i] = pairs[4 * i].x, scales_[2 * i + 1] = pairs[4 * i].y;
-    block_scale_ = reinterpret_cast<const float*>(block_.scales(stage))[block_.stage_tokens()];
-  }
-
-  __device__ __forceinline__ void overlap() {
-#pragma unroll
-    for (float& scale : scales_) scale *= block_scale_;
+    for (int i = 0; i < kSums / 4; ++i) {
+      const float2 pair = reinterpret_cast<const float2*>(scales)[4 * i + block_.own_right() / 2];
+      scales_[2 * i] = pair.x * block_scale, scales_[2 * i + 1] = pair.y * block_scale;
+    }
     cuda::pin(scales_);
   }
 
@@ -48,7 +45,6 @@ class WeightsLeftFold {
   const Block<kVariant>& block_;
   const Tile& tile_;
   int slice_;
-  float block_scale_;
   float scales_[kSums / 2];
 };
 
@@ -58,17 +54,9 @@ class TokensLeftFold {
  public:
   __device__ __forceinline__ TokensLeftFold(const Block<kVariant>& block, const Tile&) : block_(block) {}
 
-  __device__ __forceinline__ void prepare(int, int stage) {
-    const auto* scales = reinterpret_cast<const float*>(block_.scales(stage));
-    token_scales_[0] = scales[block_.own_left()];
-    token_scales_[1] = scales[block_.own_left() + 8];
+  __device__ __forceinline__ void prepare(int, const float* scales) {
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) run_scales_[run] = scales[kLeftLines + run];
-  }
-
-  __device__ __forceinline__ void overlap() {
-#pragma unroll
-    for (int i = 0; i < 2 * kRuns; ++i) scales_[i] = token_scales_[i % 2] * run_scales_[i / 2];
+    for (int i = 0; i < 2 * kRuns; ++i) scales_[i] = scales[block_.own_left() + i % 2 * 8] * scales[kLeftLines + i / 2];
     cuda::pin(scales_);
   }
 
@@ -84,8 +72,6 @@ class TokensLeftFold {
   static constexpr int kRuns = kVariant.rows() / kVariant.run_rows();
 
   const Block<kVariant>& block_;
-  float token_scales_[2];
-  float run_scales_[kRuns];
   float scales_[2 * kRuns];
 };
 

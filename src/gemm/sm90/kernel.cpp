@@ -12,7 +12,7 @@ thread_local std::optional<Choice> forced_choice;
 
 /// Weighing the choices takes longer than the rest of a call, and a model repeats a few shapes.
 Choice remembered_choice(const DeviceCall& call, const GemmParams& params) {
-  using Key = std::tuple<int64_t, int64_t, int64_t, GemmKind, int64_t, bool, bool, bool, int>;
+  using Key = std::tuple<int64_t, int64_t, int64_t, GemmKind, int64_t, bool, bool, bool, bool, int>;
   thread_local Memo<Key, Choice> choices;
   const Key key = {params.m,
                    params.n,
@@ -21,6 +21,7 @@ Choice remembered_choice(const DeviceCall& call, const GemmParams& params) {
                    params.b.group_size,
                    params.b.has_block_scales_by_row(),
                    can_stage(params),
+                   params.a_zero_point != nullptr,
                    params.is_chained,
                    call.device().index};
   return choices.get(key, [&] { return choose(params, call.gpu()); });

@@ -84,7 +84,7 @@ class BoxLoader {
     if (!has_box_) return;
     const cuda::Box box = {map_, line_, slice * kSliceColumns};
     if (paired_) {
-      cuda::multicast_box(to.operand + first_line_ * kSliceColumns, box, to.full, both_);
+      cuda::multicast_box(to.operand + first_line_ * kSliceColumns, box, to.full, both_, reuse_);
     } else {
       cuda::load_box(to.operand, box, to.full, reuse_);
     }
@@ -131,7 +131,7 @@ template <Variant kVariant>
 __device__ void load_weights(const Block<kVariant>& block) {
   // Packed weights never change, so the first ones stream in while the previous kernels are still running.
   if (!block.params().b_is_packed) cuda::wait_for_previous_kernel();
-  const cuda::Reuse reuse = block.tiles().token_groups == 1 ? cuda::Reuse::kNone : cuda::Reuse::kLikely;
+  const cuda::Reuse reuse = block.arguments.plan.streams_weights ? cuda::Reuse::kNone : cuda::Reuse::kLikely;
   StageWriter writer(block, block.weights(0));
   Pacer pacer(block);
   block.for_each_tile([&](const Tile& tile) {
@@ -191,7 +191,7 @@ __device__ __forceinline__ void load_block_scales(const Block<kVariant>& block, 
     float scales[kRuns];
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
-      const int row = smaller(tile.row + run * kVariant.run_rows(), static_cast<int>(params.n) - 1);
+      const int row = smaller(block.weight_row(tile, run * kVariant.run_rows()), static_cast<int>(params.n) - 1);
       scales[run] = params.b.has_block_scales_by_row()
                         ? 1
                         : block.matrix(tile).scale_at(row, first + smaller(block.lane, count - 1));

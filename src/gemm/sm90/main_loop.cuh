@@ -15,7 +15,7 @@ namespace narrows::sm90 {
 
 /// Gathering wants several addresses in flight. Beside four-bit weights, the consumers cannot spare the registers.
 template <Variant kVariant>
-inline constexpr int kLoaderRegisters = kVariant.grouped && !kVariant.has_four_bit_weights() ? 56 : 40;
+inline constexpr int kLoaderRegisters = kVariant.adapts() && !kVariant.has_four_bit_weights() ? 56 : 40;
 
 /// Wide tiles take registers from the loaders, which works only for a whole warpgroup of them.
 template <Variant kVariant>
@@ -27,7 +27,7 @@ inline constexpr int kThreads = kConsumerThreads +
 
 /// The token warp, and the one that otherwise only fills the loaders' warpgroup.
 template <Variant kVariant>
-inline constexpr int kGatherWarps = kMovesRegisters<kVariant> ? 2 : 1;
+inline constexpr int kGatherWarps = kMovesRegisters<kVariant> && !kVariant.has_sender() ? 2 : 1;
 
 template <Variant kVariant>
 __device__ __forceinline__ void prepare(const Block<kVariant>& block) {
@@ -83,18 +83,22 @@ __device__ __forceinline__ void multiply_tile(const Block<kVariant>& block, Stag
                                               const Tile& tile, uint32_t& parity) {
   using Sum = typename Multiplier<kVariant>::Sum;
   Sum sums[kVariant.width / 2] = {};
-  Multiplier<kVariant>::add_slices(block, reader, tile, sums);
+  if (block.is_half_empty(tile) && block.warp >= kConsumerWarps / 2) {
+    for (int slice = 0; slice < tile.last_slice; ++slice) reader.release(reader.acquire());
+  } else {
+    Multiplier<kVariant>::add_slices(block, reader, tile, sums);
+  }
   if constexpr (kVariant.can_split()) {
     if (block.tiles().split > 1 && !join_shares(block, tile, sums)) return;
   }
   Epilogue<kVariant, Sum>(block).store(reader, tile, sums, parity);
 }
 
-/// A grouped variant's stages do not depend on its width, so a narrower variant can multiply a small group from them.
+/// An adapting variant's stages do not depend on its width, so a narrower variant can multiply a small group from them.
 template <Variant kVariant, size_t kIndex = 0>
 __device__ __forceinline__ void multiply_narrowly(const Block<kVariant>& block, StageReader<kVariant>& reader,
                                                   const Tile& tile, uint32_t& parity) {
-  if constexpr (kVariant.grouped && kGroupWidth<kIndex> < kVariant.width) {
+  if constexpr (kVariant.adapts() && kGroupWidth<kIndex> < kVariant.width) {
     if (tile.tokens > kGroupWidth<kIndex>) return multiply_narrowly<kVariant, kIndex + 1>(block, reader, tile, parity);
     const Block<Variant{kVariant.kind, kGroupWidth<kIndex>, false, true}> narrow{
         block.arguments, block.memory, block.cluster, block.rank, block.warp, block.lane};

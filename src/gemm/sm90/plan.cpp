@@ -23,9 +23,6 @@ int scale_bytes(const GemmParams& params, int tokens) {
          (params.b.group_scales == GroupScales::kFloat ? 4 : 1);
 }
 
-/// The kernels with the tokens on the left have only the staged epilogue, and read square block scales only.
-bool allows_tokens_left(const GemmParams& params) { return can_stage(params) && !params.b.has_block_scales_by_row(); }
-
 DenseTiles cut(const GemmParams& params, const cuda::DeviceFacts& gpu, const Variant& variant, const Choice& choice) {
   const int token_pair = variant.tokens_left ? choice.pair : 1;
   DenseTiles tiles{.tile_rows = variant.rows(),
@@ -66,12 +63,22 @@ void plan_overlap(const GemmParams& params, const Choice& choice, Plan& plan) {
   plan.release_after = static_cast<int>(std::clamp<int64_t>(slices, 1, INT32_MAX));
 }
 
+/// The blocks of a band read a weight at about the same time. Dropping it then pays if that lets L2 keep the input, its
+/// codes and the results. Otherwise their traffic would drop it before its last reader comes.
+bool streams_weights(const GemmParams& params, const DenseTiles& tiles) {
+  constexpr int64_t kKeptBytes = 32 << 20;
+  if (tiles.token_groups == 1) return true;
+  return tiles.token_groups == tiles.band.value() && params.m * (3 * params.k + 2 * params.n) <= kKeptBytes;
+}
+
 }  // namespace
 
 bool can_stage(const GemmParams& params) {
   return params.out_dtype != DType::kFloat32 && params.n % 8 == 0 && is_aligned(params.out, 16) &&
          (params.a_zero_point == nullptr || params.k <= kMaxInt8Depth / 2);
 }
+
+bool allows_tokens_left(const GemmParams& params) { return can_stage(params) && !params.b.has_block_scales_by_row(); }
 
 SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice,
                             const DenseTiles& tiles, bool has_sender) {
@@ -115,6 +122,7 @@ std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceFacts&
   plan.tiles = cut(params, gpu, variant, choice);
   plan.shared = arrange_shared(params, gpu, choice, plan.tiles, variant.has_sender());
   plan_overlap(params, choice, plan);
+  plan.streams_weights = streams_weights(params, plan.tiles);
   // A consumer holds one stage while it waits for the next.
   if (plan.shared.stages < 2 || plan.shared.end > shared_budget(gpu, choice)) return std::nullopt;
   return plan;

@@ -75,11 +75,16 @@ struct Plan {
   int release_after = 0;
   /// One block's part of Choice::paced_bytes.
   int paced_bytes = 0;
+  /// Whether L2 may drop the weights first.
+  bool streams_weights = false;
 };
 
 /// Whether results can leave through the copy engine. That path rounds to 16 bits, needs rows that start at multiples
 /// of 16 bytes, and corrects for a zero point in int32.
 bool can_stage(const GemmParams& params);
+
+/// Those kernels have only the staged epilogue, and read square block scales only.
+bool allows_tokens_left(const GemmParams& params);
 
 SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceFacts& gpu, const Choice& choice,
                             const DenseTiles& tiles, bool has_sender);

@@ -16,6 +16,20 @@ __device__ __forceinline__ cuda::Box result_box(const Block<kVariant>& block, co
           tile.row + (kVariant.tokens_left ? right : left)};
 }
 
+/// Sends a warpgroup's part of a piece. A group's box is cut off after its last token: see make_result_map.
+template <Variant kVariant>
+__device__ __forceinline__ void send_box(const Block<kVariant>& block, const Tile& tile, int warpgroup, int right,
+                                         uint32_t from) {
+  if constexpr (kVariant.grouped) {
+    const int tokens = smaller(tile.tokens - warpgroup * kWarpgroupLines, kWarpgroupLines);
+    if (tokens <= 0) return;
+    cuda::store_box({&block.arguments.results, kWarpgroupLines - tokens, tile.row + right},
+                    tile.token + warpgroup * kWarpgroupLines + tokens, from, cuda::Reuse::kNone);
+  } else {
+    cuda::store_box(result_box(block, tile, warpgroup, right), from);
+  }
+}
+
 /// A tile's results in shared memory: as many pieces as fit in the lent stage, and the rest in the staging buffer.
 template <Variant kVariant>
 class Pieces {
@@ -78,8 +92,8 @@ __device__ void send_results(const Block<kVariant>& block) {
         cuda::publish_to_copy_engine();
 #pragma unroll
         for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
-          cuda::store_box(result_box(block, tile, warpgroup, pieces.first_line(piece)),
-                          pieces.address(piece) + warpgroup * kPieceBytes / 2);
+          send_box(block, tile, warpgroup, pieces.first_line(piece),
+                   pieces.address(piece) + warpgroup * kPieceBytes / 2);
         }
       }
       cuda::commit_stores();

@@ -9,6 +9,13 @@ namespace narrows::sm90 {
 inline constexpr int kStepsPerSlice = kSliceColumns / cuda::kMmaDepth;
 
 template <Variant kVariant>
+__device__ __forceinline__ void wait_for_stage(const Block<kVariant>& block, cuda::Barrier full, uint32_t parity) {
+  full.wait(parity);
+  // Gathered tokens were written by threads, and the tensor cores read memory as the copy engine does.
+  if (block.gathers()) cuda::publish_to_copy_engine();
+}
+
+template <Variant kVariant>
 class StageReader {
  public:
   __device__ explicit StageReader(const Block<kVariant>& block)
@@ -19,9 +26,7 @@ class StageReader {
   /// Waits for the next stage and returns it.
   __device__ __forceinline__ int acquire() {
     const int stage = position.slot;
-    block_.stage_full(stage).wait(position.parity);
-    // Gathered tokens were written by threads, and the tensor cores read memory as the copy engine does.
-    if (block_.gathers()) cuda::publish_to_copy_engine();
+    wait_for_stage(block_, block_.stage_full(stage), position.parity);
     position.advance(block_.layout().stages);
     return stage;
   }
@@ -49,6 +54,56 @@ class StageReader {
  private:
   const Block<kVariant>& block_;
   cuda::Barrier free_;
+};
+
+/// A reader's place during one tile, for loops whose tensor cores idle while it is worked out. It carries the stage's
+/// addresses from slice to slice.
+template <Variant kVariant>
+class StageCursor {
+ public:
+  __device__ __forceinline__ StageCursor(const Block<kVariant>& block, StageReader<kVariant>& reader)
+      : block_(block), position_(reader.position), first_(place_of(0)), now_(place_of(position_.slot)) {}
+
+  __device__ __forceinline__ int stage() const { return position_.slot; }
+  __device__ __forceinline__ void wait() const { wait_for_stage(block_, now_.full, position_.parity); }
+
+  __device__ __forceinline__ void advance() {
+    now_ = {now_.weights.after(block_.stage_bytes()), now_.scales + block_.layout().scale_bytes, now_.full[2]};
+    if (++position_.slot == block_.layout().stages) {
+      position_ = {0, position_.parity ^ 1};
+      now_ = first_;
+    }
+  }
+
+  __device__ __forceinline__ cuda::PackedOperand left() const {
+    return now_.weights.after((kVariant.tokens_left ? kWeightBytes : 0) +
+                              block_.warp / 4 * kWarpgroupLines * kSliceColumns);
+  }
+  __device__ __forceinline__ cuda::PackedOperand right(int first_line) const {
+    return now_.weights.after((kVariant.tokens_left ? 0 : kWeightBytes) + first_line * kSliceColumns);
+  }
+  __device__ __forceinline__ const float* scales() const {
+    return reinterpret_cast<const float*>(block_.memory + now_.scales);
+  }
+
+ private:
+  static constexpr int kWeightBytes = Block<kVariant>::kWeightBytes;
+
+  struct Place {
+    cuda::PackedOperand weights;
+    int scales;
+    cuda::Barrier full;
+  };
+
+  __device__ __forceinline__ Place place_of(int stage) const {
+    return {cuda::SharedOperand{cuda::shared_address(block_.weights(stage))}.packed(),
+            static_cast<int>(block_.scales(stage) - block_.memory), block_.stage_full(stage)};
+  }
+
+  const Block<kVariant>& block_;
+  cuda::RingPosition& position_;
+  const Place first_;
+  Place now_;
 };
 
 /// A tile's slices, for operands that need nothing between the stages and the tensor cores. `mma` takes the arguments

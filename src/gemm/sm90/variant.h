@@ -10,6 +10,7 @@ namespace narrows::sm90 {
 /// The tensor cores take 128 lines of one operand, the left, 64 for each of two warpgroups. Only the number of lines
 /// of the other, the right, is free.
 inline constexpr int kLeftLines = 128;
+inline constexpr int kWarpgroupLines = kLeftLines / 2;
 inline constexpr int kConsumerWarps = 8;
 inline constexpr std::array<int, 10> kWidths = {16, 32, 64, 80, 96, 128, 160, 176, 192, 256};
 /// A kernel for experts takes groups of up to kLightGroup tokens, or else as wide as its kind allows. It multiplies
@@ -18,6 +19,8 @@ inline constexpr int kLightGroup = 32;
 inline constexpr std::array<int, 6> kGroupWidths = {kLightGroup, 64, 96, 144, 192, 256};
 template <size_t kIndex>
 inline constexpr int kGroupWidth = kGroupWidths[kIndex];
+/// Busy experts with block scales have their tokens on the left instead, and this many rows in a tile.
+inline constexpr int kBusyRows = 256;
 
 struct Variant {
   GemmKind kind = GemmKind::kInt8;
@@ -26,8 +29,11 @@ struct Variant {
   /// With the weights on the left, a tile fits the number of tokens, and four-bit weights can come from registers.
   /// With the tokens there, it fits N, and a thread needs the block scales of two tokens instead of dozens.
   bool tokens_left = false;
-  /// Whether tiles come from a list of groups, each with its expert. The plan then sets the tokens in a stage.
+  /// Whether tiles come from a list of groups, each with its expert.
   bool grouped = false;
+
+  /// Whether the plan sets the tokens in a stage, and each group the width that it is multiplied with.
+  [[nodiscard]] NARROWS_INLINE constexpr bool adapts() const { return grouped && !tokens_left; }
 
   [[nodiscard]] NARROWS_INLINE constexpr int rows() const { return tokens_left ? width : kLeftLines; }
   [[nodiscard]] NARROWS_INLINE constexpr int tokens() const { return tokens_left ? kLeftLines : width; }
@@ -38,9 +44,9 @@ struct Variant {
 
   [[nodiscard]] NARROWS_INLINE constexpr bool has_zero_point() const { return kind == GemmKind::kInt8 && !grouped; }
 
-  /// Whether a tile can hold gates and their up projections. The other kinds scale all its rows alike as they sum.
+  /// Whether a tile can hold gates and their up projections. Two kinds scale all its left lines alike as they sum.
   [[nodiscard]] NARROWS_INLINE constexpr bool can_gate() const {
-    return grouped && kind != GemmKind::kFp8Block && kind != GemmKind::kInt4FloatGroups;
+    return grouped && (tokens_left || (kind != GemmKind::kFp8Block && kind != GemmKind::kInt4FloatGroups));
   }
 
   /// For block scales: the rows that no edge of a block can part, wherever a tile starts.
@@ -71,7 +77,7 @@ struct Variant {
   [[nodiscard]] NARROWS_INLINE constexpr int sum_registers() const { return has_one_sum() ? width / 2 : width; }
 
   /// Whether staged results leave through a stage of the ring, and a warp of their own. See sender.cuh.
-  [[nodiscard]] NARROWS_INLINE constexpr bool has_sender() const { return !grouped && width >= 128; }
+  [[nodiscard]] NARROWS_INLINE constexpr bool has_sender() const { return !adapts() && width >= 128; }
 
   /// Whether two blocks fit in an SM's registers.
   [[nodiscard]] NARROWS_INLINE constexpr bool is_light() const {

@@ -29,6 +29,10 @@ struct GroupedWork {
   /// If positive, the two halves of the weight's rows are gates and up projections, and `out` is [m, n / 2]: their
   /// SwiGLU under this limit. Needs can_gate.
   float swiglu_limit = 0;
+  /// With block scales, that SwiGLU is quantized in blocks too. `out` gets its codes, and these are laid out as
+  /// `a_scale`.
+  float* block_scales = nullptr;
+  int64_t block_scale_stride = 0;
 
   [[nodiscard]] NARROWS_INLINE bool is_gated() const { return swiglu_limit > 0; }
 };

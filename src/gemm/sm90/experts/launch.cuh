@@ -6,7 +6,8 @@
 
 namespace narrows::sm90 {
 
-/// A gated tile alternates between eight gates and their up projections, which puts each pair into one thread.
+/// On the left, a gated tile alternates between eight gates and their up projections, which puts each pair into one
+/// thread.
 inline CUtensorMap make_weight_map(const ExpertParams& params, bool gated) {
   const GemmParams& product = params.product;
   const int64_t stride = product.b.row_bytes;
@@ -21,12 +22,13 @@ inline CUtensorMap make_weight_map(const ExpertParams& params, bool gated) {
 /// Layer t is a window of the rows that end before token t. A box that is placed from the end of its group's layer is
 /// cut off there, and so spares the next group's results.
 inline CUtensorMap make_result_map(const GemmParams& params, const Plan& plan, bool gated) {
-  const int window = plan.tiles.tile_tokens;
+  const bool is_left = plan.variant.tokens_left;
+  const int window = is_left ? kWarpgroupLines : plan.tiles.tile_tokens;
   const int64_t columns = gated ? params.n / 2 : params.n;
   const auto* first = bits_as<const void*>(reinterpret_cast<uintptr_t>(params.out) - window * 2 * columns);
-  return cuda::make_tensor_map({first, 2, window, columns, 2 * columns},
-                               gated ? window : plan.shared.staging_chunks * kChunkLines,
-                               gated ? cuda::kSwizzleBytes / 2 : cuda::kSwizzleBytes, {{params.m + 1, 2 * columns}});
+  return cuda::make_tensor_map(
+      {first, 2, window, columns, 2 * columns}, gated || is_left ? window : plan.shared.staging_chunks * kChunkLines,
+      gated || is_left ? cuda::kSwizzleBytes / 2 : cuda::kSwizzleBytes, {{params.m + 1, 2 * columns}});
 }
 
 template <GemmKind kKind>
@@ -34,12 +36,17 @@ void launch_experts(const DeviceCall& call, const ExpertParams& experts, const P
   const GemmParams& params = experts.product;
   Arguments arguments{.weights = {}, .tokens = {}, .results = {}, .params = params, .plan = plan};
   arguments.experts = {work, experts.expert_bytes, box_tokens(plan.tiles)};
-  if (!plan.variant.has_four_bit_weights()) arguments.weights.boxes = make_weight_map(experts, work.is_gated());
+  if (!plan.variant.has_four_bit_weights()) {
+    arguments.weights.boxes = make_weight_map(experts, work.is_gated() && !plan.variant.tokens_left);
+  }
   if (work.sources == nullptr) {
     arguments.tokens.boxes =
         cuda::make_tensor_map({params.a, 1, params.m, params.k, params.a_stride}, arguments.experts.box_tokens);
   }
   if (plan.shared.staging_chunks > 0) arguments.results = make_result_map(params, plan, work.is_gated());
+  if constexpr (kKind == GemmKind::kFp8Block) {
+    if (plan.variant.tokens_left) return launch_variant<Variant{kKind, kBusyRows, true, true}>(call, arguments);
+  }
   if (plan.variant.width == kLightGroup) {
     launch_variant<Variant{kKind, kLightGroup, false, true}>(call, arguments);
   } else {

@@ -37,6 +37,23 @@ __device__ __forceinline__ void load_gated_four_bit_tile(const Block<kVariant>& 
   }
 }
 
+/// In two halves, which may be the gates and their up projections.
+template <Variant kVariant>
+__device__ __forceinline__ void load_right_tile(const Block<kVariant>& block, StageWriter<kVariant>& writer,
+                                                const Tile& tile, cuda::Reuse reuse) {
+  constexpr int kBytes = Block<kVariant>::kWeightBytes;
+#pragma unroll 1
+  for (int slice = 0; slice < tile.last_slice; ++slice) {
+    const StageTarget to = writer.claim(kBytes);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int place[] = {slice * kSliceColumns, block.weight_row(tile, half * kLeftLines), 0, 0, tile.expert};
+      cuda::load_box(to.operand + half * kBytes / 2, &block.arguments.weights.boxes, place, to.full, reuse);
+    }
+  }
+  if (block.lends_stages()) writer.claim(0);
+}
+
 template <Variant kVariant>
 __device__ void load_expert_weights(const Block<kVariant>& block) {
   StageWriter writer(block, block.weights(0));
@@ -48,6 +65,8 @@ __device__ void load_expert_weights(const Block<kVariant>& block) {
     if constexpr (kVariant.has_four_bit_weights()) {
       if (block.is_gated()) return load_gated_four_bit_tile(block, writer, tile, reuse);
       load_four_bit_tile(block, writer, tile, reuse);
+    } else if constexpr (kVariant.tokens_left) {
+      load_right_tile(block, writer, tile, reuse);
     } else {
       // The axes of make_weight_map.
       int place[] = {0, block.is_gated() ? 0 : tile.row, 0, block.is_gated() ? tile.row / 16 : 0, tile.expert};
@@ -84,6 +103,7 @@ __device__ void load_group_tokens(const Block<kVariant>& block) {
       }
       if constexpr (kHasScales) cuda::load_bytes(to.scales, scales, scale_bytes, to.full, cuda::Reuse::kLikely);
     }
+    if (block.lends_stages()) writer.claim(0);
   });
 }
 
@@ -93,7 +113,7 @@ template <Variant kVariant>
 __device__ void gather_tokens(const Block<kVariant>& block, int warp) {
   constexpr int kRoundLines = 4 * kGatherWarps<kVariant>;
   constexpr int kBatchLines = 8 * kRoundLines;
-  constexpr int kBatches = ceil_div(kVariant.width, kBatchLines);
+  constexpr int kBatches = ceil_div(kVariant.tokens(), kBatchLines);
   const GemmParams& params = block.params();
   const int piece = block.lane & 7;
   const int first_line = 4 * warp + (block.lane >> 3);
@@ -131,6 +151,7 @@ __device__ void gather_tokens(const Block<kVariant>& block, int warp) {
       }
       cuda::arrive_after_pieces(to.full);
     }
+    if (block.lends_stages()) writer.wait_for_next().full.arrive();
   });
   cuda::wait_for_pieces();
 }
@@ -139,8 +160,8 @@ __device__ void gather_tokens(const Block<kVariant>& block, int warp) {
 template <Variant kVariant>
 __device__ void load_expert_factors(const Block<kVariant>& block) {
   constexpr bool kScaledInSum = kVariant.kind == GemmKind::kFp8Block;
-  constexpr int kRowTurns = kLeftLines / cuda::kWarpSize;
-  constexpr int kTokenTurns = ceil_div(kVariant.width, cuda::kWarpSize);
+  constexpr int kRowTurns = kVariant.rows() / cuda::kWarpSize;
+  constexpr int kTokenTurns = ceil_div(kVariant.tokens(), cuda::kWarpSize);
   const GemmParams& params = block.params();
   uint32_t parity = 1;
   StageWriter writer(block, block.weights(0));
@@ -179,13 +200,15 @@ __device__ void load_expert_factors(const Block<kVariant>& block) {
   });
 }
 
-/// The work of the warps after the consumers. The fourth, where there is one, only helps to gather.
+/// The work of the warps after the consumers. The fourth, where there is one, sends results or helps to gather.
 template <Variant kVariant>
 __device__ __forceinline__ void produce_groups(const Block<kVariant>& block) {
   if (block.warp == kFactorWarp) {
     load_expert_factors(block);
   } else if (block.warp == kWeightWarp) {
     load_expert_weights(block);
+  } else if (kVariant.has_sender() && block.warp == kSenderWarp) {
+    if (block.lends_stages()) send_results(block);
   } else if (block.gathers()) {
     gather_tokens<kVariant>(block, block.warp == kTokenWarp ? 0 : 1);
   } else if (block.warp == kTokenWarp) {

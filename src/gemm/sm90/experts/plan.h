@@ -10,8 +10,11 @@ namespace narrows::sm90 {
 
 /// What the products over one list of groups agree on.
 struct Grouping {
-  /// The most tokens in a group, one of kGroupWidths.
+  bool tokens_left = false;
+  /// The most tokens in a group: kLeftLines, or on the right one of kGroupWidths.
   int capacity = 0;
+  /// A tile takes as long as if its tokens were rounded up to a multiple of this.
+  int step = 0;
   /// The length of the list, and the tokens that it can span, gaps included.
   int groups = 0;
   int tokens = 0;
@@ -23,13 +26,13 @@ constexpr int widest_group(GemmKind kind) {
   return kind == GemmKind::kFp8Block ? 144 : 256;
 }
 
-/// For up to `tokens` tokens, however they fall to the experts.
-Grouping choose_grouping(int64_t tokens, int64_t experts, int widest);
+/// For up to `tokens` tokens, however they fall to the experts, and two products over the same groups.
+Grouping choose_grouping(int64_t tokens, int64_t experts, const GemmParams& first, const GemmParams& second);
 
 Plan plan_experts(const GemmParams& params, const cuda::DeviceFacts& gpu, const Grouping& grouping);
 
 /// Whether GroupedWork::swiglu_limit may be set. Four-bit weights need one group scale a slice at most.
-bool can_gate(const GemmParams& params);
+bool can_gate(const GemmParams& params, const Grouping& grouping);
 
 /// The tokens in one copy to a stage. It divides the capacity.
 int box_tokens(const DenseTiles& tiles);

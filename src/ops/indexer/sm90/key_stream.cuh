@@ -91,10 +91,13 @@ class KeyStream {
   }
 
   __device__ __forceinline__ void load_pair(int pair, bool exists) {
+    // Keys that only one row reads would push the scores out of L2 before they are selected from.
+    const bool once = kMode == ScoreMode::kRow && chunk_.layout.reads_keys_once;
+    const cuda::Reuse reuse = once ? cuda::Reuse::kNone : cuda::Reuse::kLikely;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const auto* from = reinterpret_cast<const uint8_t*>(from_lane(address_, 2 * pair + i)) + threadIdx.x % kQuad * 16;
-      if (exists) load_quarter<kAligned>(codes_[pair % kPairs][i], from);
+      if (exists) load_quarter<kAligned>(codes_[pair % kPairs][i], from, reuse);
     }
   }
 

@@ -36,6 +36,7 @@ ScoreMode choose_mode(const IndexerParams& params) {
 
 IndexerLayout lay_out_indexer(const IndexerParams& params) {
   IndexerLayout layout{.mode = choose_mode(params), .scratch = lay_out_scratch(params)};
+  layout.reads_keys_once = params.rows <= params.sequences;
   constexpr int64_t kLargestTeam = kTeamColumns / 32;
   const auto fitting = clamped<int64_t>(kScratchBytes / (layout.scratch.end * 4), 1, kMostChunkRows);
   const int64_t unit = fitting < kLargestTeam ? 1 : kLargestTeam;

@@ -31,6 +31,7 @@ struct ScratchRow {
 
 struct IndexerLayout {
   ScoreMode mode = ScoreMode::kRow;
+  bool reads_keys_once = false;
   int64_t chunk_rows = 0;
   ScratchRow scratch;
 };

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/pack.cuh"
+#include "cuda/tma.cuh"
 #include "cuda/wgmma.cuh"
 #include "ops/indexer/params.h"
 
@@ -23,13 +24,14 @@ __device__ __forceinline__ uint32_t load_four_bytes(const uint8_t* from) {
 
 /// Sixteen bytes of each 64, from `from` on. The assembler would move a weak load down to its first use.
 template <bool kAligned, int kWords>
-__device__ __forceinline__ void load_quarter(Words<kWords>& codes, const uint8_t* from) {
+__device__ __forceinline__ void load_quarter(Words<kWords>& codes, const uint8_t* from,
+                                             cuda::Reuse reuse = cuda::Reuse::kLikely) {
   if constexpr (kAligned) {
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
-      asm volatile("ld.relaxed.cta.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+      asm volatile("ld.relaxed.cta.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                    : "=r"(codes.at[i]), "=r"(codes.at[i + 1]), "=r"(codes.at[i + 2]), "=r"(codes.at[i + 3])
-                   : "l"(from + 16 * i));
+                   : "l"(from + 16 * i), "l"(static_cast<uint64_t>(reuse)));
     }
   } else {
 #pragma unroll

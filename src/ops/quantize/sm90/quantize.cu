@@ -1,7 +1,7 @@
 #include "cuda/encode.cuh"
 #include "cuda/swiglu.cuh"
 #include "ops/quantize/kernels.h"
-#include "ops/quantize/sm90/few_rows.h"
+#include "ops/quantize/sm90/layer_input.h"
 #include "ops/quantize/sm90/vectors.cuh"
 
 namespace narrows {
@@ -170,7 +170,7 @@ __global__ void __maxnreg__((kRegisters<kFloat, kCode, kDynamic> + (kGated ? 8 :
 }  // namespace sm90
 
 void quantize_sm90(const DeviceCall& call, const QuantizeParams& original) {
-  if (sm90::has_few_rows(original)) return sm90::quantize_few_rows(call, original);
+  if (sm90::is_layer_input(original)) return sm90::quantize_layer_input(call, original);
   const QuantizeParams params = sm90::as_unit_rows(original);
   const sm90::Walk walk = sm90::plan_walk(params, call.gpu().sm_count);
   const int64_t units = params.grid.units();

@@ -67,13 +67,17 @@ __device__ __forceinline__ void find_rows(const MoeParams& params, int first_slo
 struct Division {
   uint32_t groups = 1;
   uint32_t size;
+  uint32_t size_class;
 
-  __device__ __forceinline__ Division(uint32_t count, uint32_t capacity) : size(count) {
-    if (count > capacity) {
-      groups = (count + capacity - 1) / capacity;
+  __device__ __forceinline__ Division(uint32_t count, const Grouping& grouping) : size(count) {
+    if (count > grouping.capacity) {
+      groups = (count + grouping.capacity - 1) / grouping.capacity;
       size = (count + groups - 1) / groups;
     }
-    size = (size + kSizeStep - 1) / kSizeStep * kSizeStep;
+    const auto padded = [&](uint32_t tokens) { return (tokens + grouping.step - 1) & -grouping.step; };
+    size = padded(size);
+    // On the left, only an expert's last group can be short.
+    size_class = (grouping.tokens_left ? padded(count - (groups - 1) * size) : size) / kSizeStep;
   }
 };
 
@@ -83,12 +87,11 @@ __device__ __forceinline__ void list_groups(const Work& work, const Tally& tally
   const Grouping& grouping = work.dispatch.grouping;
   const auto for_each_expert = [&](auto body) {
     for (unsigned expert = threadIdx.x; expert < work.params.experts; expert += blockDim.x) {
-      if (tally.later[expert] > 0) body(expert, Division(tally.later[expert], grouping.capacity));
+      if (tally.later[expert] > 0) body(expert, Division(tally.later[expert], grouping));
     }
   };
   // by_size[s] first counts the groups that are larger than s, and then hands out places.
-  for_each_expert(
-      [&](unsigned, Division division) { atomicAdd(by_size + division.size / kSizeStep, division.groups); });
+  for_each_expert([&](unsigned, Division division) { atomicAdd(by_size + division.size_class, division.groups); });
   __syncthreads();
   uint32_t larger = 0;
   if (threadIdx.x < cuda::kWarpSize) {
@@ -98,7 +101,7 @@ __device__ __forceinline__ void list_groups(const Work& work, const Tally& tally
   }
   __syncthreads();
   for_each_expert([&](unsigned expert, Division division) {
-    TokenGroup* group = work.dispatch.groups + atomicAdd(by_size + division.size / kSizeStep, division.groups);
+    TokenGroup* group = work.dispatch.groups + atomicAdd(by_size + division.size_class, division.groups);
     for (uint32_t done = 0; done < tally.later[expert]; done += division.size) {
       *group++ = {static_cast<int32_t>(tally.next_row[expert] + done), min(division.size, tally.later[expert] - done),
                   expert, division.groups > 1};

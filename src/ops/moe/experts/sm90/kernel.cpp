@@ -1,4 +1,4 @@
-// Five launches, each overlapping the one before it. docs/ops/moe.md explains the design.
+// Up to five launches, each overlapping the one before it. docs/ops/moe.md explains the design.
 #include <algorithm>
 
 #include "gemm/operands.h"
@@ -30,8 +30,8 @@ void fused_moe_sm90(const DeviceCall& call, const FusedMoeArguments& arguments, 
   using namespace sm90;
   ExpertParams gate_up = describe_experts(arguments.w_gate_up, params.tokens);
   ExpertParams down = describe_experts(arguments.w_down, 0);
-  const int widest = std::min(widest_group(gate_up.product.kind()), widest_group(down.product.kind()));
-  const Grouping grouping = choose_grouping(params.slots(), params.experts, widest);
+  gate_up.product.out_dtype = down.product.out_dtype = params.dtype;
+  const Grouping grouping = choose_grouping(params.slots(), params.experts, gate_up.product, down.product);
   const int64_t rows = grouping.tokens;
   const Tensor x = call.dense_rows(arguments.x);
   const CodeBuffer tokens = allocate_activations(call, gate_up.product);
@@ -45,18 +45,28 @@ void fused_moe_sm90(const DeviceCall& call, const FusedMoeArguments& arguments, 
   // The second product overwrites the results of the first.
   const Tensor results = call.scratch(params.dtype, {rows * std::max(gate_up.product.n, down.product.n)});
   gate_up.product.out = down.product.out = results.data;
-  gate_up.product.out_dtype = down.product.out_dtype = params.dtype;
   const auto rows_of = [&](int64_t columns) { return Tensor::contiguous(results.data, params.dtype, {rows, columns}); };
-  // Gated results are read in whole vectors, which a shard may begin inside.
-  const bool gated = can_gate(gate_up.product) && down.product.k % 8 == 0;
-  const Tensor gates = rows_of(gated ? params.intermediate : 2 * params.intermediate);
 
   dispatch_tokens(call, params, {grouping, groups, row_of_slot, token_of_row},
                   float_rows(x, params.hidden, gate_up.product.k), code_rows(tokens, gate_up.product));
-  multiply_groups(call, gate_up, grouping,
-                  {.groups = groups, .sources = token_of_row, .swiglu_limit = gated ? params.limit : 0});
-  activate_slots(call, params, row_of_slot, float_rows(gates, params.intermediate, down.product.k), gated,
-                 code_rows(activations, down.product));
+  GroupedWork work = {.groups = groups, .sources = token_of_row, .swiglu_limit = params.limit};
+  const CodeRows codes = code_rows(activations, down.product);
+  const bool gates = can_gate(gate_up.product, grouping);
+  if (gates && grouping.tokens_left && down.product.k == params.intermediate) {
+    gate_up.product.out = codes.codes;
+    work.block_scales = codes.scales;
+    work.block_scale_stride = codes.block_stride;
+    multiply_groups(call, gate_up, grouping, work);
+  } else {
+    // Gated results are read in whole vectors, which a shard may begin inside.
+    const auto halves = [&](int count) {
+      return float_rows(rows_of(count * params.intermediate), params.intermediate, down.product.k);
+    };
+    const bool gated = gates && !grouping.tokens_left && halves(1).aligned;
+    if (!gated) work.swiglu_limit = 0;
+    multiply_groups(call, gate_up, grouping, work);
+    activate_slots(call, params, row_of_slot, halves(gated ? 1 : 2), gated, codes);
+  }
   multiply_groups(call, down, grouping, {.groups = groups, .is_ready = true});
   combine_slots(call, params, row_of_slot, float_rows(rows_of(params.hidden), params.hidden, params.hidden));
 }

@@ -8,7 +8,6 @@
 #include "cuda/float_types.h"
 #include "cuda/launch.cuh"
 #include "cuda/sync.cuh"
-#include "formats/scales.h"
 #include "ops/moe/experts/sm90/steps.h"
 
 namespace narrows::sm90 {
@@ -98,15 +97,15 @@ class RowQuantizer {
       RowPass pass = read(abs(step));
       if (!by_blocks && step <= 0) {
 #pragma unroll
-        for (const auto& vector : pass.values) largest = max(largest, largest_of(vector));
+        for (const auto& vector : pass.values) largest = max(largest, cuda::largest_of(vector));
         if (step < 0) continue;
         largest = team_largest(largest);
       }
-      Encoder encoder(to_.type, largest);
+      cuda::DynamicEncoder encoder(to_.type, largest);
 #pragma unroll
       for (int i = 0; i < kHeldVectors; ++i) {
         if (!is_used(step, i)) break;
-        if (by_blocks) encoder = Encoder(to_.type, block_largest(largest_of(pass.values[i])));
+        if (by_blocks) encoder = cuda::DynamicEncoder(to_.type, block_largest(cuda::largest_of(pass.values[i])));
         store(row, column(step, i), encoder.encode(to_.type, pass.values[i]), encoder.scale);
       }
     }
@@ -114,33 +113,6 @@ class RowQuantizer {
 
  private:
   static constexpr int kBlockLanes = kScaleBlock / kVector;
-
-  /// An extreme scale is brought into the divider's range by a power of two, and the values with it. A NaN scale makes
-  /// every product NaN, whatever the codes.
-  struct Encoder {
-    float scale;
-    float factor;
-    cuda::Divider divider;
-
-    __device__ __forceinline__ Encoder(CodeType type, uint32_t largest)
-        : scale(dynamic_scale({type == CodeType::kFp8 ? CodeType::kFp8 : CodeType::kInt8}, largest)),
-          factor(scale < 0x1p-60F ? 0x1p80F : (scale > 0x1p60F ? 0x1p-80F : 1)),
-          divider(scale * factor) {}
-
-    __device__ __forceinline__ uint64_t encode(CodeType type, float (&values)[kVector]) const {
-#pragma unroll
-      for (float& value : values) value = divider.quick(value * factor);
-      if (type == CodeType::kFp8) return cuda::encode_vector<CodeType::kFp8, true>(values);
-      return cuda::encode_vector<CodeType::kInt8, true>(values);
-    }
-  };
-
-  static __device__ __forceinline__ uint32_t largest_of(const float (&values)[kVector]) {
-    float largest = 0;
-#pragma unroll
-    for (const float value : values) asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(value)));
-    return magnitude_bits(largest);
-  }
 
   static __device__ __forceinline__ uint32_t block_largest(uint32_t value) {
 #pragma unroll

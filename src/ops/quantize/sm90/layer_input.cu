@@ -1,15 +1,18 @@
-// The quantizer in front of the products of a decoding step. With so few rows, its time is that of the instructions
-// between the previous kernel's end and its last store. So it serves only the dynamic formats of `linear`, and leaves
-// out every branch that the general kernel needs for the others.
+// The quantizer in front of the products. With few rows, its time is that of the instructions between the previous
+// kernel's end and its last store, and with many, those keep its threads from loading. So it serves only the dynamic
+// formats of `linear`, and leaves out every branch that the general kernel needs for the others.
 #include "core/divisor.h"
 #include "cuda/encode.cuh"
-#include "ops/quantize/sm90/few_rows.h"
+#include "cuda/tma.cuh"
+#include "ops/quantize/sm90/layer_input.h"
 #include "ops/quantize/sm90/vectors.cuh"
 
 namespace narrows::sm90 {
 namespace {
 
-constexpr int64_t kMostRows = 512;
+constexpr int64_t kFewRows = 512;
+/// A block takes one row or part of one, so more rows need this many columns to keep the memory busy.
+constexpr int64_t kLongRow = 4096;
 constexpr int kGroupColumns = 128;
 constexpr int kGroupLanes = kGroupColumns / cuda::kVector;
 constexpr int kGroupThreads = 256;
@@ -24,6 +27,7 @@ struct Rows {
   int64_t scale_row_stride;
   int64_t scale_group_stride;
   int vectors;
+  cuda::Reuse reuse;
 };
 
 /// A thread's vectors. Those of a warp are consecutive, so that the offsets between them are constants.
@@ -49,10 +53,14 @@ struct Lane {
 
   __device__ bool has(int i) const { return i * cuda::kWarpSize < left; }
 
-  __device__ __forceinline__ void load() {
+  __device__ __forceinline__ void load(cuda::Reuse reuse) {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      if (has(i)) vectors[i] = from[i * cuda::kWarpSize];
+      uint32_t(&words)[4] = vectors[i].words;
+      if (!has(i)) continue;
+      asm volatile("ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+                   : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                   : "l"(from + i * cuda::kWarpSize), "l"(static_cast<uint64_t>(reuse)));
     }
   }
 
@@ -112,7 +120,7 @@ __global__ void __maxnreg__(24 + 4 * kPerLane) by_row_kernel(const __grid_consta
   Own own(rows, blockIdx.x, Own::first_vector(threadIdx.x));
   cuda::wait_for_previous_kernel();
 
-  own.load();
+  own.load(rows.reuse);
   uint32_t largest = 0;
 #pragma unroll
   for (const FloatVector<kFloat>& vector : own.vectors) largest = max(largest, vector.largest());
@@ -136,7 +144,7 @@ __global__ void __maxnreg__(32) by_group_kernel(const __grid_constant__ Rows row
   float* scales = rows.scales + row * rows.scale_row_stride + first / kGroupLanes * rows.scale_group_stride;
   cuda::wait_for_previous_kernel();
 
-  own.load();
+  own.load(rows.reuse);
   const auto largest_of = [&](int i) {
     const bool is_lower = threadIdx.x % cuda::kWarpSize < kGroupLanes;
     const uint32_t largest = own.vectors[i].largest();
@@ -152,12 +160,17 @@ __global__ void __maxnreg__(32) by_group_kernel(const __grid_constant__ Rows row
   if (own.has(1)) scales[cuda::kWarpSize / kGroupLanes * rows.scale_group_stride] = scale[1];
 }
 
+/// Few rows run beside the products. Many want L1 for their loads in flight.
+cuda::LaunchShape shape_for(int64_t rows, int blocks_per_row, int threads) {
+  return {.blocks = rows * blocks_per_row, .threads = threads, .mostly_shared = rows <= kFewRows, .blocks_per_sm = 16};
+}
+
 template <DType kFloat, CodeType kCode>
 void launch_by_row(const DeviceCall& call, int64_t count, const Rows& rows) {
-  const int per_lane = rows.vectors <= Walk::kMaxLanes ? 2 : 4;
+  const int per_lane = count <= kFewRows && rows.vectors <= Walk::kMaxLanes ? 2 : 4;
   const auto threads = static_cast<int>(round_up(ceil_div(rows.vectors, per_lane), cuda::kWarpSize));
   cuda::launch(per_lane == 2 ? by_row_kernel<kFloat, kCode, 2> : by_row_kernel<kFloat, kCode, 4>,
-               {.blocks = count, .threads = threads, .mostly_shared = true}, call.stream(), rows);
+               shape_for(count, 1, threads), call.stream(), rows);
 }
 
 template <DType kFloat>
@@ -170,12 +183,13 @@ void launch(const DeviceCall& call, const QuantizeParams& params) {
                      .code_stride = params.code_stride / cuda::kVector,
                      .scale_row_stride = grid.scale_band_stride,
                      .scale_group_stride = grid.scale_unit_stride,
-                     .vectors = static_cast<int>(grid.columns / cuda::kVector)};
+                     .vectors = static_cast<int>(grid.columns / cuda::kVector),
+                     // A large input leaves L2 to its codes, which a product reads next.
+                     .reuse = grid.rows > kFewRows ? cuda::Reuse::kNone : cuda::Reuse::kLikely};
   if (grid.units_per_band > 1) {
     const Divisor blocks_per_row(static_cast<int>(ceil_div(rows.vectors, 2 * kGroupThreads)));
-    cuda::launch(by_group_kernel<kFloat>,
-                 {.blocks = grid.rows * blocks_per_row.value(), .threads = kGroupThreads, .mostly_shared = true},
-                 call.stream(), rows, blocks_per_row);
+    cuda::launch(by_group_kernel<kFloat>, shape_for(grid.rows, blocks_per_row.value(), kGroupThreads), call.stream(),
+                 rows, blocks_per_row);
   } else if (params.rule.type == CodeType::kInt8) {
     launch_by_row<kFloat, CodeType::kInt8>(call, grid.rows, rows);
   } else {
@@ -185,18 +199,18 @@ void launch(const DeviceCall& call, const QuantizeParams& params) {
 
 }  // namespace
 
-bool has_few_rows(const QuantizeParams& params) {
+bool is_layer_input(const QuantizeParams& params) {
   const UnitGrid& grid = params.grid;
   const bool is_fp8 = params.rule.type == CodeType::kFp8;
   const bool suits_units = grid.units_per_band == 1 ? is_fp8 || params.rule.type == CodeType::kInt8
                                                     : is_fp8 && grid.unit_columns == kGroupColumns;
   return params.dynamic && params.up_offset == 0 && params.rule.dtype == DType::kFloat32 && !params.rule.round_up &&
-         params.float_dtype != DType::kFloat32 && suits_units && grid.unit_rows == 1 && grid.rows <= kMostRows &&
-         grid.columns <= Walk::kMaxLanes * 4 * cuda::kVector && grid.columns % cuda::kVector == 0 &&
-         vectors_are_aligned(params);
+         params.float_dtype != DType::kFloat32 && suits_units && grid.unit_rows == 1 &&
+         (grid.rows <= kFewRows || grid.columns >= kLongRow) && grid.columns <= Walk::kMaxLanes * 4 * cuda::kVector &&
+         grid.columns % cuda::kVector == 0 && vectors_are_aligned(params);
 }
 
-void quantize_few_rows(const DeviceCall& call, const QuantizeParams& params) {
+void quantize_layer_input(const DeviceCall& call, const QuantizeParams& params) {
   params.float_dtype == DType::kBFloat16 ? launch<DType::kBFloat16>(call, params)
                                          : launch<DType::kFloat16>(call, params);
 }
