@@ -120,17 +120,6 @@ TEST(HopperPlans, BlockScalesPutLongPromptsOnTheLeft) {
   EXPECT_FALSE(choose(params, kH100).tokens_left) << "those kernels cannot read a scale for each row";
 }
 
-TEST(HopperPlans, WeightsStreamUnlessTheActivationsFillL2) {
-  const auto streams = [](int64_t m, int64_t n) {
-    const GemmParams params = product(GemmKind::kFp8, m, n, 4096);
-    return make_plan(params, kH100, choose(params, kH100)).value_or(Plan()).streams_weights;
-  };
-  EXPECT_TRUE(streams(16, 4'000'000));
-  EXPECT_TRUE(streams(512, 4096));
-  EXPECT_FALSE(streams(512, 40'000));
-  EXPECT_FALSE(streams(4096, 4096));
-}
-
 TEST(HopperPlans, DivisorAgreesWithDivision) {
   std::mt19937 random(2);
   for (int draw = 0; draw < 100000; ++draw) {

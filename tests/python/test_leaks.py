@@ -86,7 +86,7 @@ def test_calls(device, name, memory_in_use, request):
 
 
 def test_threads_that_end(device, memory_in_use):
-    """Each thread remembers its launch plans."""
+    """Each thread remembers its launch plans. Even idle threads move the heap by a kilobyte, so this takes many."""
     operands = random_operands("fp8_block", 64, 128, 256, device)
 
     def multiply(backend):
@@ -99,7 +99,7 @@ def test_threads_that_end(device, memory_in_use):
         thread.join()
 
     for backend in backends(narrows.scaled_mm, *operands):
-        assert not leaks(lambda backend=backend: in_a_thread(backend), 200, memory_in_use)
+        assert not leaks(lambda backend=backend: in_a_thread(backend), 2000, memory_in_use)
 
 
 def test_a_leak_would_show(device, memory_in_use):

@@ -40,7 +40,7 @@ double critical_path(const GemmParams& params, const cuda::DeviceFacts& gpu, con
   const Variant& variant = plan.variant;
   const double share_of_square = static_cast<double>(variant.width) / kLeftLines;
   double multiplying = 0.146 * share_of_square + (variant.has_one_sum() ? 0 : 0.0367);
-  if (variant.kind == GemmKind::kFp8Block && !variant.tokens_left) multiplying += 0.111 * share_of_square;
+  if (variant.kind == GemmKind::kFp8Block && !variant.tokens_left) multiplying += 0.13 * share_of_square;
   const int weight_lines = variant.rows() / codes_per_byte(params.b.type);
   const auto token_lines = static_cast<double>(std::min<int64_t>(variant.tokens(), params.m));
   // Half a ring leaves few stages in flight.
@@ -131,7 +131,9 @@ Choice with_overlap(Choice choice, const GemmParams& params, const Plan& plan) {
 /// unless there are SMs to spare.
 int count_in_pair(const Plan& plan, Choice choice, const GemmParams& params, const cuda::DeviceFacts& gpu) {
   const bool one_round = plan.tiles.rounds() == 1;
-  const bool is_burst = choice.tokens_left && one_round && params.m > kFewTokens;
+  // Folding block scales leaves a narrow tile no slack to wait for its pair.
+  const bool has_slack = params.kind() != GemmKind::kFp8Block || choice.width > 128;
+  const bool is_burst = choice.tokens_left && one_round && params.m > kFewTokens && has_slack;
   const bool worth_pairing = choice.tokens_left ? plan.tiles.token_groups % 2 == 0 || plan.tiles.token_groups >= 16
                                                 : !one_round && params.m >= 1024;
   if (choice.split > 1 || !(is_burst || (choice.width > 128 && worth_pairing))) return 1;
@@ -162,9 +164,8 @@ Choice choose(const GemmParams& params, const cuda::DeviceFacts& gpu) {
   for (const bool tokens_left : {true, false}) {
     for (const int width : kWidths) {
       if (!tokens_left && width > kWidths.front() && width >= 2 * params.m) continue;
-      for (const int blocks_per_sm : {1, 2}) {
-        consider({.width = width, .tokens_left = tokens_left, .blocks_per_sm = blocks_per_sm});
-      }
+      consider({.width = width, .tokens_left = tokens_left});
+      if (!tokens_left) consider({.width = width, .blocks_per_sm = 2});
     }
   }
   return best;

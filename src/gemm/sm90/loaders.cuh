@@ -131,7 +131,7 @@ template <Variant kVariant>
 __device__ void load_weights(const Block<kVariant>& block) {
   // Packed weights never change, so the first ones stream in while the previous kernels are still running.
   if (!block.params().b_is_packed) cuda::wait_for_previous_kernel();
-  const cuda::Reuse reuse = block.arguments.plan.streams_weights ? cuda::Reuse::kNone : cuda::Reuse::kLikely;
+  const cuda::Reuse reuse = block.tiles().token_groups == 1 ? cuda::Reuse::kNone : cuda::Reuse::kLikely;
   StageWriter writer(block, block.weights(0));
   Pacer pacer(block);
   block.for_each_tile([&](const Tile& tile) {

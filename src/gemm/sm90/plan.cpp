@@ -63,14 +63,6 @@ void plan_overlap(const GemmParams& params, const Choice& choice, Plan& plan) {
   plan.release_after = static_cast<int>(std::clamp<int64_t>(slices, 1, INT32_MAX));
 }
 
-/// The blocks of a band read a weight at about the same time. Dropping it then pays if that lets L2 keep the input, its
-/// codes and the results. Otherwise their traffic would drop it before its last reader comes.
-bool streams_weights(const GemmParams& params, const DenseTiles& tiles) {
-  constexpr int64_t kKeptBytes = 32 << 20;
-  if (tiles.token_groups == 1) return true;
-  return tiles.token_groups == tiles.band.value() && params.m * (3 * params.k + 2 * params.n) <= kKeptBytes;
-}
-
 }  // namespace
 
 bool can_stage(const GemmParams& params) {
@@ -122,7 +114,6 @@ std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceFacts&
   plan.tiles = cut(params, gpu, variant, choice);
   plan.shared = arrange_shared(params, gpu, choice, plan.tiles, variant.has_sender());
   plan_overlap(params, choice, plan);
-  plan.streams_weights = streams_weights(params, plan.tiles);
   // A consumer holds one stage while it waits for the next.
   if (plan.shared.stages < 2 || plan.shared.end > shared_budget(gpu, choice)) return std::nullopt;
   return plan;

@@ -75,8 +75,6 @@ struct Plan {
   int release_after = 0;
   /// One block's part of Choice::paced_bytes.
   int paced_bytes = 0;
-  /// Whether L2 may drop the weights first.
-  bool streams_weights = false;
 };
 
 /// Whether results can leave through the copy engine. That path rounds to 16 bits, needs rows that start at multiples

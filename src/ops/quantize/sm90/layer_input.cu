@@ -15,7 +15,7 @@ constexpr int64_t kFewRows = 512;
 constexpr int64_t kLongRow = 4096;
 constexpr int kGroupColumns = 128;
 constexpr int kGroupLanes = kGroupColumns / cuda::kVector;
-constexpr int kGroupThreads = 256;
+constexpr int kMostGroupThreads = 256;
 
 /// Strides and sizes count vectors, but for those of the scales.
 struct Rows {
@@ -139,7 +139,7 @@ __global__ void __maxnreg__(32) by_group_kernel(const __grid_constant__ Rows row
   cuda::release_next_kernel();
   using Own = Lane<kFloat, 2>;
   const int row = blocks_per_row.divide(blockIdx.x);
-  const int first = Own::first_vector((blockIdx.x - row * blocks_per_row.value()) * kGroupThreads + threadIdx.x);
+  const int first = Own::first_vector((blockIdx.x - row * blocks_per_row.value()) * blockDim.x + threadIdx.x);
   Own own(rows, row, first);
   float* scales = rows.scales + row * rows.scale_row_stride + first / kGroupLanes * rows.scale_group_stride;
   cuda::wait_for_previous_kernel();
@@ -160,6 +160,11 @@ __global__ void __maxnreg__(32) by_group_kernel(const __grid_constant__ Rows row
   if (own.has(1)) scales[cuda::kWarpSize / kGroupLanes * rows.scale_group_stride] = scale[1];
 }
 
+/// The whole warps that cover a row if each thread stands for so many vectors.
+int count_threads(const Rows& rows, int vectors) {
+  return static_cast<int>(round_up(ceil_div(rows.vectors, vectors), cuda::kWarpSize));
+}
+
 /// Few rows run beside the products. Many want L1 for their loads in flight.
 cuda::LaunchShape shape_for(int64_t rows, int blocks_per_row, int threads) {
   return {.blocks = rows * blocks_per_row, .threads = threads, .mostly_shared = rows <= kFewRows, .blocks_per_sm = 16};
@@ -168,9 +173,8 @@ cuda::LaunchShape shape_for(int64_t rows, int blocks_per_row, int threads) {
 template <DType kFloat, CodeType kCode>
 void launch_by_row(const DeviceCall& call, int64_t count, const Rows& rows) {
   const int per_lane = count <= kFewRows && rows.vectors <= Walk::kMaxLanes ? 2 : 4;
-  const auto threads = static_cast<int>(round_up(ceil_div(rows.vectors, per_lane), cuda::kWarpSize));
   cuda::launch(per_lane == 2 ? by_row_kernel<kFloat, kCode, 2> : by_row_kernel<kFloat, kCode, 4>,
-               shape_for(count, 1, threads), call.stream(), rows);
+               shape_for(count, 1, count_threads(rows, per_lane)), call.stream(), rows);
 }
 
 template <DType kFloat>
@@ -187,9 +191,10 @@ void launch(const DeviceCall& call, const QuantizeParams& params) {
                      // A large input leaves L2 to its codes, which a product reads next.
                      .reuse = grid.rows > kFewRows ? cuda::Reuse::kNone : cuda::Reuse::kLikely};
   if (grid.units_per_band > 1) {
-    const Divisor blocks_per_row(static_cast<int>(ceil_div(rows.vectors, 2 * kGroupThreads)));
-    cuda::launch(by_group_kernel<kFloat>, shape_for(grid.rows, blocks_per_row.value(), kGroupThreads), call.stream(),
-                 rows, blocks_per_row);
+    const Divisor blocks_per_row(static_cast<int>(ceil_div(rows.vectors, 2 * kMostGroupThreads)));
+    const int threads = count_threads(rows, 2 * blocks_per_row.value());
+    cuda::launch(by_group_kernel<kFloat>, shape_for(grid.rows, blocks_per_row.value(), threads), call.stream(), rows,
+                 blocks_per_row);
   } else if (params.rule.type == CodeType::kInt8) {
     launch_by_row<kFloat, CodeType::kInt8>(call, grid.rows, rows);
   } else {
