@@ -1,6 +1,7 @@
 // The parts of `encode(value / scale)`, in few enough instructions to keep up with memory. The bits are the same.
 #pragma once
 
+#include "cuda/sync.cuh"
 #include "cuda/vectors.cuh"
 #include "formats/scales.h"
 
@@ -121,6 +122,14 @@ __device__ __forceinline__ uint32_t largest_of(const float (&values)[kVector]) {
 #pragma unroll
   for (const float value : values) asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(value)));
   return magnitude_bits(largest);
+}
+
+/// The largest value of each kLanes neighbouring lanes, in all of them.
+template <int kLanes>
+__device__ __forceinline__ uint32_t largest_in_lanes(uint32_t value) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) value = max(value, __shfl_xor_sync(kAllLanes, value, step));
+  return value;
 }
 
 /// Makes a product's int8 or FP8 input. An extreme scale is brought into the divider's range by a power of two, and the

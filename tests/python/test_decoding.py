@@ -4,7 +4,6 @@ import functools
 
 import pytest
 import torch
-import transformers
 from tiny_models import relative_error, tiny_model
 
 import narrows
@@ -99,28 +98,23 @@ def test_a_rope_that_reads_the_length_is_not_captured(gpu):
     assert torch.equal(got, generated_logits(model))
 
 
-def test_one_block_is_compiled_for_all(graphs, device):
-    model = narrows.quantize_model(tiny_model("qwen3", num_hidden_layers=3).to(device), "w8a8_dynamic")
+def check_compiled_step(model):
     with torch.inference_mode():
         decoder = _decoder.Decoder(model, 1, 16)
         decoder.position.fill_(1)
         want = decoder.step()
         with decoder.compiled():
             assert torch.equal(decoder.step(), want)
-    assert len(graphs) == 1
     assert not any("forward" in vars(module) for module in model.modules())
 
 
+def test_one_block_is_compiled_for_all(graphs, device):
+    check_compiled_step(narrows.quantize_model(tiny_model("qwen3", num_hidden_layers=3).to(device), "w8a8_dynamic"))
+    assert len(graphs) == 1
+
+
 def test_blocks_are_found_beside_an_output_head_named_decoder(graphs, device):
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.ModernBertDecoderConfig(vocab_size=128, pad_token_id=0, **sizes)
-    model = transformers.ModernBertDecoderForCausalLM(config).eval().to(device)
-    with torch.inference_mode():
-        decoder = _decoder.Decoder(model, 1, 16)
-        decoder.position.fill_(1)
-        want = decoder.step()
-        with decoder.compiled():
-            assert torch.equal(decoder.step(), want)
+    check_compiled_step(tiny_model("modernbert-decoder").to(device))
     assert graphs
 
 

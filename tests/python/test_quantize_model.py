@@ -39,6 +39,11 @@ def in_both_blocks(prefix, names):
             {"self_attention.query_key_value", "self_attention.dense", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h"},
         ),
         (
+            "modernbert-decoder",
+            "model.layers",
+            {"attn.q_proj", "attn.k_proj", "attn.v_proj", "attn.Wo", "mlp.Wi", "mlp.Wo"},
+        ),
+        (
             "deepseek_v3",
             "model.layers",
             {f"self_attn.{name}" for name in ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj")} | MLP,
@@ -52,17 +57,6 @@ def test_takes_the_layers_of_the_decoder_blocks(family, prefix, names, device):
     assert quantized_layers(model).keys() == in_both_blocks(prefix, names)
     assert not any(module.training for module in model.modules())
     assert 0 < relative_error(logits(model), want) < 0.04
-
-
-def test_an_output_head_named_decoder_is_not_the_decoder():
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.ModernBertDecoderConfig(vocab_size=128, pad_token_id=0, **sizes)
-    model, ids = transformers.ModernBertDecoderForCausalLM(config).eval(), torch.arange(1, 9)[None]
-    want = model(ids).logits
-    names = {"attn.q_proj", "attn.k_proj", "attn.v_proj", "attn.Wo", "mlp.Wi", "mlp.Wo"}
-    narrows.quantize_model(model, "w8a8_dynamic")
-    assert quantized_layers(model).keys() == in_both_blocks("model.layers", names)
-    assert 0 < relative_error(model(ids).logits, want) < 0.04
 
 
 def test_a_plain_module_is_one_block():

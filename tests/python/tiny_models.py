@@ -45,6 +45,8 @@ _FAMILIES = {
         "qk_nope_head_dim": 16,
         "v_head_dim": 16,
     },
+    # Its output head is named `decoder`.
+    "modernbert-decoder": {"intermediate_size": 192, "pad_token_id": 0, "cls_token_id": 256, "sep_token_id": 257},
     "mamba": {},
     # Its blocks share their attention and MLP weights.
     "zamba2": {"layers_block_type": ["hybrid", "hybrid"], "chunk_size": 8},

@@ -45,10 +45,8 @@ __device__ __forceinline__ void store_token_codes(const Block<kVariant>& block, 
     }
     largest = max(largest, cuda::largest_of(values[piece]));
   }
-#pragma unroll
-  for (int bit = 1; bit < kQuadLanes; bit *= 2) largest = max(largest, __shfl_xor_sync(cuda::kAllLanes, largest, bit));
 
-  const cuda::DynamicEncoder encoder(CodeType::kFp8, largest);
+  const cuda::DynamicEncoder encoder(CodeType::kFp8, cuda::largest_in_lanes<kQuadLanes>(largest));
   uint64_t pieces[kQuadLanes];
 #pragma unroll
   for (int piece = 0; piece < kQuadLanes; ++piece) pieces[piece] = encoder.encode(CodeType::kFp8, values[piece]);

@@ -105,7 +105,9 @@ class RowQuantizer {
 #pragma unroll
       for (int i = 0; i < kHeldVectors; ++i) {
         if (!is_used(step, i)) break;
-        if (by_blocks) encoder = cuda::DynamicEncoder(to_.type, block_largest(cuda::largest_of(pass.values[i])));
+        if (by_blocks) {
+          encoder = {to_.type, cuda::largest_in_lanes<kBlockLanes>(cuda::largest_of(pass.values[i]))};
+        }
         store(row, column(step, i), encoder.encode(to_.type, pass.values[i]), encoder.scale);
       }
     }
@@ -113,12 +115,6 @@ class RowQuantizer {
 
  private:
   static constexpr int kBlockLanes = kScaleBlock / kVector;
-
-  static __device__ __forceinline__ uint32_t block_largest(uint32_t value) {
-#pragma unroll
-    for (int step = 1; step < kBlockLanes; step *= 2) value = max(value, __shfl_xor_sync(cuda::kAllLanes, value, step));
-    return value;
-  }
 
   __device__ __forceinline__ uint32_t team_largest(uint32_t value) {
     value = __reduce_max_sync(cuda::kAllLanes, value);
