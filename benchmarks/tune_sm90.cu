@@ -39,7 +39,8 @@ bool is_plausible(const GemmParams& params, const cuda::DeviceFacts& gpu, const 
   const std::optional<sm90::Plan> plan = sm90::make_plan(params, gpu, choice);
   if (!plan || (choice.pair > 1 && params.m < 256) || (params.m > 1024 && choice.width < 128)) return false;
   const int64_t tokens = plan->tiles.tile_tokens;
-  if (4 * tokens < std::min<int64_t>(params.m, 384) || (tokens > 16 && tokens >= 2 * params.m)) return false;
+  const bool is_too_wide = !choice.tokens_left && tokens > 16 && tokens >= 2 * params.m;
+  if (4 * tokens < std::min<int64_t>(params.m, 384) || is_too_wide) return false;
   return choice.split == 1 || plan->tiles.clusters * plan->tiles.cluster_size() <= gpu.sm_count * choice.blocks_per_sm;
 }
 
