@@ -1,12 +1,13 @@
 find_package(GTest REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
 add_executable(narrows_tests ${sources})
+target_include_directories(narrows_tests PRIVATE .)
 target_link_libraries(narrows_tests PRIVATE narrows narrows_private GTest::gtest_main)
 # The tests spend their time in the library, so optimizing them further would only slow the build.
 target_compile_options(narrows_tests PRIVATE -O1)
 if(NARROWS_WITH_CUDA)
-  target_sources(narrows_tests PRIVATE gpu/launch_log.cpp gpu/memory.cpp)
+  target_sources(narrows_tests PRIVATE support/gpu/launch_log.cpp support/gpu/memory.cpp)
   target_link_libraries(narrows_tests PRIVATE CUDA::cudart_static)
   target_link_options(narrows_tests PRIVATE LINKER:--wrap=cudaLaunchKernelExC)
 endif()

@@ -9,7 +9,7 @@ from layers import check_model
 from ranks import logits, traced_logits
 from safetensors.torch import load_file
 from support import checkpoints as stored
-from tiny_models import SCHEMES, relative_error, tiny_model
+from support.tiny_models import SCHEMES, relative_error, tiny_model
 
 import narrows
 

@@ -13,7 +13,7 @@ import httpx
 import pytest
 import torch
 from support import checkpoints as stored
-from tiny_models import tiny_model
+from support.tiny_models import tiny_model
 
 import narrows
 from narrows.cli import main

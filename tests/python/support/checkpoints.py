@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tiny_models import tiny_model
 
 import narrows
+from support.tiny_models import tiny_model
 
 FP8 = torch.float8_e4m3fn
 

@@ -1,0 +1,143 @@
+// moe_route and fused_moe against their references.
+#include <cmath>
+#include <span>
+
+#include "ops/moe/route/kernels.h"
+#include "support/layers.h"
+
+namespace narrows::test {
+namespace {
+
+class Moe : public TargetTest {
+ protected:
+  /// From `low` to high - 1.
+  static Tensor random_ids(const Shape& shape, float low, float high) {
+    Tensor ids = random_floats(DType::kFloat32, shape, low, high);
+    for (float& id : std::span(static_cast<float*>(ids.data), ids.numel())) {
+      id = bits_as<float>(static_cast<int32_t>(std::floor(id)));
+    }
+    ids.dtype = DType::kInt32;
+    return ids;
+  }
+
+  static void check_routing(MoeRouteArguments host, Placement placement) {
+    const Shape shape = {host.logits.shape[0], host.top_k};
+    host.topk_weights = host_tensor(DType::kFloat32, shape);
+    host.topk_ids = host_tensor(DType::kInt32, shape);
+    moe_route_reference(context(), host);
+    MoeRouteArguments placed = host;
+    placed.logits = upload(host.logits, placement);
+    for (auto* tensor : {&placed.bias, &placed.image_bias, &placed.image_mask, &placed.token_ids, &placed.hash_table}) {
+      if (*tensor) *tensor = upload(**tensor);
+    }
+    placed.topk_weights = poisoned(DType::kFloat32, shape);
+    placed.topk_ids = poisoned(DType::kInt32, shape);
+    moe_route(context(), placed);
+    EXPECT_TRUE(same_bits(placed.topk_ids, host.topk_ids));
+    EXPECT_TRUE(close_to(placed.topk_weights, host.topk_weights, 1e-5F));
+  }
+
+  /// `sizes` are the tokens, the experts, and the hidden and intermediate sizes.
+  static void check_experts(const WeightKind& kind, const Shape& sizes, DType dtype, Placement placement,
+                            const Context& with = context()) {
+    const auto group = larger<int64_t>(kind.group_size, 1);
+    const int64_t hidden = round_up(sizes[2], group);
+    const int64_t intermediate = round_up(sizes[3], group);
+    const auto [gate_up, placed_gate_up] = random_experts(kind, {sizes[1], 2 * intermediate, hidden});
+    const auto [down, placed_down] = random_experts(kind, {sizes[1], hidden, intermediate});
+    const Tensor x = random_floats(dtype, {sizes[0], hidden});
+    const Tensor weights = random_floats(dtype, {sizes[0], 3});
+    const Tensor ids = random_ids(weights.shape, -1, static_cast<float>(sizes[1] + 1));
+    const Tensor want = host_tensor(dtype, x.shape);
+    Context reference = context();
+    // The scalar kernel would take seconds on the GPU's large cases. The CPU's fast ones are checked against it.
+    reference.gemm_backend = sizes[0] < 50 ? GemmBackend::kReference : GemmBackend::kNative;
+    fused_moe(reference, {x, gate_up, down, weights, ids, 10.0F, want});
+    const Tensor got = poisoned(dtype, x.shape);
+    fused_moe(with, {upload(x, placement), placed_gate_up, placed_down, upload(weights), upload(ids), 10.0F, got});
+    EXPECT_TRUE(close_to(got, DeviceCall(context(), {}).contiguous(want, DType::kFloat32), 5e-2F)) << kind.name;
+  }
+
+ private:
+  /// On the host, and on the target.
+  static std::pair<QuantizedWeight, QuantizedWeight> random_experts(const WeightKind& kind, const Shape& shape) {
+    std::vector<QuantizedWeight> host;
+    std::vector<QuantizedWeight> placed;
+    for (int64_t expert = 0; expert < shape[0]; ++expert) {
+      const WeightParts parts = random_parts(kind, shape[1], shape[2]);
+      host.push_back(pack_weight(context(), parts));
+      placed.push_back(pack_weight(context(), upload(parts)));
+    }
+    return {stack_weights(context(), host), stack_weights(context(), placed)};
+  }
+};
+
+TEST_P(Moe, RoutesAsTheReferenceDoes) {
+  for (const int64_t experts : {6, 48, 390, 2048}) {
+    for (int draw = 0; draw < 9; ++draw) {
+      MoeRouteArguments arguments;
+      arguments.logits = random_floats(kFloatTypes[draw % 3], {5, experts}, -6, 6);
+      arguments.scoring = static_cast<Scoring>(draw / 3);
+      arguments.top_k = smaller<int64_t>(experts / 2, 32);
+      arguments.num_groups = 1 + draw % 2;
+      arguments.bias = random_floats(DType::kFloat32, {experts});
+      if (draw % 4 == 0) {
+        arguments.token_ids = random_ids({5}, -1, 5);
+        arguments.hash_table = random_ids({4, arguments.top_k}, -1, static_cast<float>(experts + 1));
+      }
+      check_routing(arguments, kPlacements[draw / 2 % 3]);
+    }
+  }
+}
+
+TEST_P(Moe, ExpertsAgreeWithTheReference) {
+  for (const WeightKind& kind : kWeightKinds) {
+    if (kind.scheme == Scheme::kW8A8Static) continue;
+    check_experts(kind, {9, 4, 136, 72}, DType::kBFloat16, kPlacements[0]);
+    check_experts(kind, {5, 3, 37, 19}, DType::kFloat32, kPlacements[2]);
+  }
+}
+
+TEST_P(Moe, ExpertsTakeEveryTypeAlignedOrNot) {
+  Context reference = context();
+  reference.gemm_backend = GemmBackend::kReference;
+  check_experts(kWeightKinds[0], {2, 1, 8, 8}, DType::kFloat32, {}, reference);
+  for (const DType dtype : kFloatTypes) {
+    for (const WeightKind& kind : {kWeightKinds[0], std::end(kWeightKinds)[-1]}) {
+      check_experts(kind, {2, 1, 64, 64}, dtype, {});
+      check_experts(kind, {2, 1, 37, 19}, dtype, {});
+    }
+  }
+}
+
+NARROWS_TEST_ON(Moe, all_targets());
+
+using HopperMoe = Moe;
+
+TEST_P(HopperMoe, WideGroupsOfTokens) {
+  for (const WeightKind& kind : kWeightKinds) {
+    if (kind.scheme != Scheme::kW8A8Static) check_experts(kind, {60, 1, 72, 64}, DType::kBFloat16, {});
+  }
+}
+
+TEST_P(HopperMoe, ManyGroupsOfTokens) {
+  for (const WeightKind& kind : kWeightKinds) {
+    if (kind.scheme == Scheme::kW8A8Static) continue;
+    check_experts(kind, {400, 3, 264, 136}, DType::kBFloat16, kPlacements[1]);
+    check_experts(kind, {100, 3, 200, 192}, DType::kBFloat16, kPlacements[0]);
+  }
+}
+
+TEST_P(HopperMoe, BusyExperts) {
+  for (const WeightKind& kind : kWeightKinds) {
+    if (kind.scheme != Scheme::kFp8Block) continue;
+    check_experts(kind, {330, 3, 512, 256}, DType::kBFloat16, kPlacements[0]);
+    check_experts(kind, {230, 3, 256, 128}, DType::kFloat16, kPlacements[1]);
+  }
+}
+
+NARROWS_TEST_ON(HopperMoe, gpu_targets());
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HopperMoe);
+
+}  // namespace
+}  // namespace narrows::test

@@ -1,0 +1,270 @@
+// Sparse MLA's kernels against the reference.
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "core/views.h"
+#include "ops/sparse_mla/kernels.h"
+#include "ops/sparse_mla/sm90/launch.h"
+#include "support/harness.h"
+#include "support/integers.h"
+
+namespace narrows::test {
+namespace {
+
+constexpr int64_t kRows = 4;
+constexpr int32_t kPage = 7;
+constexpr int32_t kPages = 9;
+constexpr int32_t kSlots = kPage * kPages;
+
+/// Indices from -1 to one past the last of `entries`.
+Tensor random_indices(const Shape& shape, int32_t entries) {
+  std::vector<int32_t> choices(entries + 2);
+  std::iota(choices.begin(), choices.end(), -1);
+  return drawn_from(choices, shape);
+}
+
+class SparseMla : public TargetTest {
+ protected:
+  /// Plain if `format` is null.
+  static Tensor random_cache(const CacheFormat* format, DType dtype, int64_t dims) {
+    const Tensor values = random_floats(dtype, {kSlots, dims});
+    if (format == nullptr) return upload(reshape(values, {kPages, kPage, dims}));
+    std::vector<int32_t> slots(kSlots);
+    std::iota(slots.begin(), slots.end(), 0);
+    const Tensor cache = host_tensor(DType::kUInt8, {kPages, kPage, format->record().token_bytes});
+    WriteCacheArguments rows;
+    rows.x = values;
+    rows.slot_mapping = integers({kSlots}, slots);
+    write_cache({}, rows, {cache, std::nullopt, std::string(format->name)});
+    return upload(cache);
+  }
+
+  /// Two rows that see all pages, the last one first, and a short sequence with a padding row.
+  static SparseMlaArguments paged_call(const CacheFormat* format, int64_t heads, DType dtype = DType::kBFloat16) {
+    const int64_t dims = format == nullptr ? kMlaMostDims : format->record().dims;
+    SparseMlaArguments call;
+    call.q = upload(random_floats(dtype, {kRows, heads, dims}));
+    call.softmax_scale = 0.3F;
+    call.sinks = upload(random_floats(DType::kFloat32, {heads}));
+    call.lengths.cu_seqlens_q = upload(integers({3}, {0, 2, kRows}));
+    call.lengths.q_lens = upload(integers({2}, {2, 1}));
+    call.lengths.seq_lens = upload(integers({2}, {kSlots, 5}));
+    call.options.compress_ratio = 2;
+    call.kv = random_cache(format, dtype, dims);
+    call.compressed_kv = random_cache(format, dtype, dims);
+    if (format != nullptr) call.kv_format = call.compressed_format = format->name;
+    std::vector<int32_t> table(size_t{2} * kPages, -1);
+    for (int32_t page = 0; page <= kPages; ++page) table[page] = (2 * kPages - 1 - page) % kPages;
+    call.block_table = call.compressed_block_table = upload(integers({2, kPages}, table));
+    call.compressed_indices = upload(random_indices({kRows, 10}, kSlots / 2));
+    return call;
+  }
+
+  static SparseMlaResult results_for(const Tensor& q) {
+    return {poisoned(q.dtype, replace_last(q.shape, 1, {kMlaValueDims})),
+            poisoned(DType::kFloat32, replace_last(q.shape, 1))};
+  }
+
+  static SparseMlaResult run(const SparseMlaArguments& call, const Context& threads = context()) {
+    SparseMlaResult result = results_for(call.q);
+    sparse_mla(threads, call, result);
+    return result;
+  }
+
+  /// As float32 on the host, with -1 in place of -inf.
+  static Tensor comparable(const Tensor& tensor) {
+    const Context context;
+    Tensor wide = DeviceCall(context, {}).contiguous(download(tensor), DType::kFloat32);
+    auto* values = static_cast<float*>(wide.data);
+    std::replace(values, values + wide.numel(), -INFINITY, -1.0F);
+    return wide;
+  }
+
+  static SparseMlaResult run_kernel(SparseMlaKernel kernel, const SparseMlaArguments& call) {
+    SparseMlaResult result = results_for(call.q);
+    sparse_mla_with(kernel, context(), call, result);
+    return result;
+  }
+
+  static void expect_close(const SparseMlaResult& got, const SparseMlaResult& want) {
+    // The reference's own rounding, and that of the weights.
+    EXPECT_TRUE(close_to(got.out, comparable(want.out), got.out.dtype == DType::kBFloat16 ? 0x1p-7F : 0x1p-10F));
+    EXPECT_TRUE(close_to(comparable(got.lse), comparable(want.lse), 1e-5F));
+  }
+
+  static void expect_as_reference(const SparseMlaArguments& call) {
+    expect_close(run(call), run_kernel(reference_sparse_mla, call));
+  }
+};
+
+TEST_P(SparseMla, EveryFormatMatchesTheReference) {
+  for (const CacheFormat& format : kCacheFormats) {
+    SCOPED_TRACE(format.name);
+    expect_as_reference(paged_call(&format, 1));
+  }
+}
+
+TEST_P(SparseMla, EveryGroupingOfHeadsMatchesTheReference) {
+  for (const int64_t heads : {8, 13, 33, 81}) {
+    SCOPED_TRACE(heads);
+    SparseMlaArguments call = paged_call(nullptr, heads, heads == 13 ? DType::kFloat16 : DType::kBFloat16);
+    call.options = {.window_left = 1, .compress_ratio = 16};
+    expect_as_reference(call);
+  }
+}
+
+TEST_P(SparseMla, ALongRowHasTheSameBitsHoweverThreadsShareIt) {
+  SparseMlaArguments call;
+  call.q = upload(random_floats(DType::kBFloat16, {1, 2, kMlaValueDims}));
+  call.kv = random_cache(nullptr, call.q.dtype, kMlaValueDims);
+  call.softmax_scale = 0.3F;
+  call.indices = upload(random_indices({1, 800}, kSlots));
+  expect_as_reference(call);
+  for (const int64_t heads : {2, 20, 100}) {
+    call.q = upload(random_floats(DType::kBFloat16, {1, heads, kMlaValueDims}));
+    const SparseMlaResult alone = run(call, {});
+    const SparseMlaResult shared = run(call);
+    EXPECT_TRUE(same_bits(shared.out, alone.out));
+    EXPECT_TRUE(same_bits(shared.lse, alone.lse));
+  }
+}
+
+TEST_P(SparseMla, BadValuesStayInBounds) {
+  const auto wild = [](const Shape& shape) {
+    return upload(drawn_from({INT32_MIN, -1, 0, 1, 2, 3, 4, kPages, kSlots, INT32_MAX}, shape));
+  };
+  const SparseMlaArguments good = paged_call(nullptr, 1);
+  for (int draw = 0; draw < 100; ++draw) {
+    SparseMlaArguments call = good;
+    call.lengths = {wild({2}), wild({3}), wild({2}), wild({2})};
+    call.options.window_left = draw % 5 - 1;
+    call.options.window_right = draw % 3 - 1;
+    call.block_table = wild({2, 2});
+    call.compressed_indices = wild({kRows, 3});
+    if (draw % 2 == 0) {
+      call.compressed_block_table.reset();
+      call.cu_seqlens_compressed = wild({3});
+      call.compressed_kv = reshape(call.kv, {kSlots, kMlaMostDims});
+    }
+    expect_as_reference(call);
+
+    const Tensor storage = poisoned(DType::kUInt8, {sparse_mla_plan_bytes(call.q.shape)});
+    const SparseMlaSources sources{.topk = std::nullopt, .has_compressed_kv = true, .compressed_topk = 3};
+    call.plan = sparse_mla_plan(context(), call.q, good.lengths, call.options, sources, storage);
+    const Tensor out = comparable(run(call).out);
+    EXPECT_TRUE(std::ranges::all_of(std::span(static_cast<const float*>(out.data), out.numel()),
+                                    [](float value) { return is_finite(value); }));
+  }
+}
+
+TEST_P(SparseMla, RefusesResultsThatDoNotFit) {
+  const SparseMlaArguments call = paged_call(nullptr, 1);
+  const SparseMlaResult good = results_for(call.q);
+  EXPECT_TRUE(refuses("sparse_mla: result.lse must be float32, got bfloat16", [&] {
+    sparse_mla(context(), call, {good.out, good.out});
+  }));
+  EXPECT_TRUE(refuses("sparse_mla: result.out must start at a multiple of 16 bytes", [&] {
+    sparse_mla(context(), call, {poisoned(good.out.dtype, good.out.shape, {1, 0}), good.lse});
+  }));
+}
+
+NARROWS_TEST_ON(SparseMla, all_targets());
+
+/// The Hopper kernels under divisions that the cost model may never pick.
+class HopperSparseMla : public SparseMla {
+ protected:
+  static SparseMlaResult run_divided(const SparseMlaArguments& call, int group_size, int splits) {
+    static std::pair<int, int> forced;
+    forced = {group_size, splits};
+    const auto kernel = []([[maybe_unused]] const DeviceCall& on, [[maybe_unused]] const SparseMlaParams& params) {
+      if constexpr (kBuiltWithCuda) {
+        // So few SMs give each block several jobs.
+        const cuda::DeviceFacts gpu{.sm_count = 5, .shared_bytes = on.gpu().shared_bytes};
+        mla_sm90::run(on, params, mla_sm90::divide(params, gpu, forced.first, forced.second));
+      }
+    };
+    return run_kernel(kernel, call);
+  }
+};
+
+TEST_P(HopperSparseMla, EveryDivisionMatchesTheReference) {
+  for (const char* format : {"", "v32_fp8", "v41_fp4"}) {
+    SparseMlaArguments call = paged_call(find_cache_format(format), 67);
+    call.compressed_indices = upload(random_indices({kRows, 600}, kSlots / 2));
+    const SparseMlaResult want = run_kernel(reference_sparse_mla, call);
+    for (const int group_size : mla_sm90::kGroupSizes) {
+      for (const int splits : {1, 3, 20}) {
+        SCOPED_TRACE(testing::Message() << format << " in groups of " << group_size << ", " << splits << " splits");
+        expect_close(run_divided(call, group_size, splits), want);
+      }
+    }
+  }
+}
+
+TEST_P(HopperSparseMla, EveryKernelOnFewEntries) {
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    const SparseMlaArguments call = paged_call(nullptr, 7, dtype);
+    const SparseMlaResult want = run_kernel(reference_sparse_mla, call);
+    for (const int group_size : mla_sm90::kGroupSizes) expect_close(run_divided(call, group_size, 2), want);
+  }
+}
+
+TEST_P(HopperSparseMla, PairsOnFewEntries) {
+  const SparseMlaArguments call = paged_call(find_cache_format("v32_fp8"), 67);
+  expect_close(run_divided(call, mla_sm90::kWideHeads, 2), run_kernel(reference_sparse_mla, call));
+}
+
+NARROWS_TEST_ON(HopperSparseMla, gpu_targets());
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HopperSparseMla);
+
+constexpr cuda::DeviceFacts kH100 = {.sm_count = 132, .shared_bytes = 232448};
+
+mla_sm90::Division division_for(int64_t rows, int32_t heads, int32_t dims, bool batch_invariant = false) {
+  static const int32_t kIndex = 0;
+  SparseMlaParams params;
+  params.work = {.rows = rows, .heads = heads, .dims = dims, .batch_invariant = batch_invariant, .most_kv_terms = 2048};
+  params.kv.indices = &kIndex;
+  return mla_sm90::choose_division(params, kH100);
+}
+
+TEST(HopperDivision, CoversTheWorkAndFitsAnSm) {
+  for (const int64_t rows : {1, 7, 133, 4096}) {
+    for (int32_t heads = 1; heads <= kMlaMostHeads; ++heads) {
+      const mla_sm90::Division division = division_for(rows, heads, heads % 2 == 0 ? kMlaValueDims : kMlaMostDims);
+      EXPECT_EQ(division.groups.value(), ceil_div(heads, division.group_size));
+      EXPECT_EQ(division.lap_jobs, rows * division.groups.value() * division.lap_splits.value());
+      EXPECT_LE(division.shared.end(), kH100.shared_bytes);
+      EXPECT_GE(division.shared.stages, 2);
+    }
+  }
+}
+
+TEST(HopperDivision, ALongRowAmongShortOnesTakesFurtherLapsOnOtherBlocks) {
+  SparseMlaParams params;
+  params.work = {.rows = 132, .heads = 64, .dims = kMlaValueDims, .most_kv_terms = kMostKeys};
+  params.kv.block_keys = 1 << 20;
+  const mla_sm90::Division division = mla_sm90::choose_division(params, kH100);
+  EXPECT_EQ(division.splits_of(10), 1);
+  EXPECT_EQ(division.splits_of(1000), 4);
+  std::set<int> blocks_with_job_5;
+  for (int lap = 0; lap < division.laps; ++lap) {
+    for (int block = 0; block < division.blocks; ++block) {
+      if (division.first_job(block, lap) == 5) blocks_with_job_5.insert(block);
+    }
+  }
+  EXPECT_EQ(blocks_with_job_5.size(), 4);
+}
+
+TEST(HopperDivision, SplitsOnlyFewRowsAndNeverInvariantOnes) {
+  EXPECT_GE(division_for(1, 16, kMlaMostDims).lap_jobs, 32);
+  EXPECT_EQ(division_for(4096, 128, kMlaMostDims).most_splits(), 1);
+  for (const int64_t rows : {1, 16, 4096}) {
+    const mla_sm90::Division division = division_for(rows, 64, kMlaMostDims, true);
+    EXPECT_EQ(division.most_splits(), 1);
+    EXPECT_EQ(division.group_size, 64);
+  }
+}
+
+}  // namespace
+}  // namespace narrows::test

@@ -1,0 +1,69 @@
+"""`narrows bench model`, on tiny models."""
+
+import json
+
+import pytest
+import torch
+from support.cli import assert_refused
+from support.tiny_models import SCHEMES, logits, relative_error, tiny_model
+
+import narrows
+from narrows.bench import _model_peers, _shapes, _timer
+from narrows.nn import _decoder
+
+
+@pytest.fixture(autouse=True)
+def _tiny(monkeypatch):
+    monkeypatch.setattr(_shapes, "MODEL_WORK", dict.fromkeys(("cpu", "cuda"), ((1, 3), 16, 200)))
+    monkeypatch.setattr(_timer, "_ROUNDS", 3)
+
+
+def test_a_real_model_has_rows_for_what_its_context_holds(run, tmp_path):
+    tiny_model("qwen2").save_pretrained(tmp_path)
+    status, out, err = run("bench", "model", "--model", tmp_path, "--device", "cpu", "--json", tmp_path / "rows.json")
+    assert status == 0
+    assert "more than the model's 128 tokens" in err
+    rows = {row["id"]: row for row in json.loads((tmp_path / "rows.json").read_text())["rows"]}
+    assert rows.keys() == {f"model/{side}/decode_B{batch}" for side in ("float32", *SCHEMES) for batch in (1, 3)}
+    row = rows["model/w8a8_dynamic/decode_B3"]
+    assert row["peers"].keys() == {"float32_model", "dynamic_int8_model"}
+    assert row["peers"]["float32_model"] == rows["model/float32/decode_B3"]["us"]
+    assert (row["model"], row["tokens_per_second"]) == (str(tmp_path), pytest.approx(3e6 / row["us"], rel=0.01))
+    assert "in tokens per second" in out
+
+
+def test_a_step_that_ignores_its_cache_is_wrong(run, tmp_path, monkeypatch):
+    tiny_model(initializer_range=0.1).save_pretrained(tmp_path)
+    prefill = _decoder.Decoder.prefill
+    monkeypatch.setattr(_decoder.Decoder, "prefill", lambda decoder, ids: prefill(decoder, ids[:, :1]))
+    status, _, err = run("bench", "model/fp8_block/decode_B1", "--model", tmp_path, "--device", "cpu")
+    assert status == 1
+    assert "wrong results in 1 of 1 rows" in err
+
+
+@pytest.mark.parametrize(
+    ("convert", "limit"), [(_model_peers.fuse_floats, 1e-6), (_model_peers.quantize_dynamic, 0.05)]
+)
+def test_the_peers_are_fused_and_compute_the_model(convert, limit):
+    model = tiny_model("qwen2")
+    want = logits(model)
+    convert(model)
+    assert relative_error(logits(model), want) < limit
+    layers = [module for module in model.modules() if isinstance(module, _model_peers._TorchLinear)]
+    assert (len(layers), len({id(layer._matrix) for layer in layers})) == (14, 8)
+    assert model.lm_head.weight.dtype == torch.float32
+
+
+def test_what_cannot_be_timed_is_refused(run, tmp_path):
+    def refusal(op, model):
+        status, out, err = run("bench", op, "--model", model, "--device", "cpu")
+        return status, out, err[err.index("narrows: error") :]
+
+    assert_refused(refusal("linear", "qwen3-14b"), "--model is for the rows that start with 'model'")
+    assert_refused(refusal("model", tmp_path / "absent"), "not a folder")
+    tiny_model("mamba").save_pretrained(tmp_path)
+    assert_refused(refusal("model/float32", tmp_path), "cannot decode from a static cache")
+    tiny_model().save_pretrained(tmp_path)
+    assert_refused(refusal("model/float32/prefill", tmp_path), "context of 128 tokens")
+    narrows.quantize_model(tiny_model(), "w8a8_dynamic").save_pretrained(tmp_path)
+    assert_refused(refusal("model", tmp_path), "quantized")

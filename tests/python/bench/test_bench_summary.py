@@ -1,0 +1,89 @@
+"""`narrows bench --show`: the tables and the chart of recorded results."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from narrows.bench import _chart, _families
+from narrows.cli import main
+
+ROWS = [
+    {"id": "linear/w8a8_dynamic/M1_N8_K8", "us": 10, "floor_us": 5, "peers": {"humming_int8": 5, "bfloat16": 20}},
+    {"id": "linear/w8a8_dynamic/M128_N8_K8", "us": 10, "peers": {"bfloat16": 80}},
+    {"id": "linear/w8a8_dynamic/M512_N8_K8", "us": 1000, "peers": {"int_mm": 900}},
+    {"id": "sparse_mla/v41/H8_B1_S1_invariant", "us": 7, "peers": {}},
+]
+
+
+@pytest.fixture
+def show(tmp_path, capsys):
+    def run(*options, rows=ROWS):
+        path = tmp_path / "results.json"
+        path.write_text(json.dumps({"device": "A $5 & $6 <GPU>", "rows": rows}))
+        return main(["bench", "--show", str(path), *map(str, options)]), *capsys.readouterr()
+
+    return run
+
+
+def test_a_family_is_compared_with_each_rows_fastest_peer(show):
+    status, out, _ = show()
+    assert status == 0
+    assert "| Linear, INT8, decode | 2 | 2.00 | 0.50 | 8.00 | `humming_int8` (1), `bfloat16` (1) |" in out
+    assert "| Linear, INT8, prefill | 1 | 0.90 | 0.90 | 0.90 | `int_mm` (1) |" in out
+    assert "| Linear, INT8, decode | `humming_int8` 0.50, `bfloat16` 4.00 |" in out
+    assert "Sparse" not in out
+
+
+def test_a_prefix_lists_its_rows(show):
+    assert show("linear/w8a8_dynamic/M1_")[1].splitlines()[2:] == [
+        "| `linear/w8a8_dynamic/M1_N8_K8` | 10 | 50% | `humming_int8` | 5 | 0.50 |"
+    ]
+
+
+def test_names_from_the_file_stay_in_their_cells(show):
+    out = show("a", rows=[{"id": "a|`\n\x1b[2J", "us": 1}])[1]
+    assert out.splitlines()[2:] == ["| `a????[2J` | 1 |  |  |  |  |"]
+
+
+def test_the_chart_shows_losses_and_is_repeatable(show, tmp_path):
+    pytest.importorskip("matplotlib")
+    first, second, wins = (tmp_path / f"{name}.svg" for name in ("first", "second", "wins"))
+    assert show("--chart", first)[0] == show("--chart", second)[0] == show("--chart", wins, rows=ROWS[1:2])[0] == 0
+    svg = first.read_text()
+    assert svg == second.read_text()
+    # matplotlib draws text as outlines, each after a comment that holds it.
+    assert {"Linear, INT8, decode", "2.00×", "0.90×", "Humming"} <= set(re.findall("<!-- (.*) -->", svg))
+    assert _chart._BEHIND in svg
+    assert _chart._BEHIND not in wins.read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "message"),
+    [
+        (["rope"], ROWS, "starts with 'rope'"),
+        (["--chart", "chart.png"], ROWS, "must end in .svg"),
+        (["--chart", "chart.svg"], ROWS[-1:], "none of these rows has a peer"),
+        (["--chart", "chart.svg"], ROWS, "needs matplotlib"),
+        ([], [{"id": "a", "us": None}], "times of a must be positive"),
+        ([], [{"id": "a", "us": 1, "peers": [2]}], "times of a must be positive"),
+    ],
+)
+def test_refusals(show, monkeypatch, options, rows, message):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    status, _, error = show(*options, rows=rows)
+    assert status == 1
+    assert message in error
+
+
+def test_a_chart_needs_recorded_results(capsys):
+    assert main(["bench", "--chart", "chart.svg"]) == 1
+    assert "needs --show" in capsys.readouterr().err
+
+
+def test_no_recorded_operator_row_with_a_peer_is_left_off_the_chart():
+    _, rows = _families.read_rows(Path(__file__).parents[3] / "benchmarks/h100.json")
+    charted = {row.id for family in _families.group(rows) for row in family.rows}
+    assert {row.id for row in rows if row.peers and not row.id.startswith("model/")} - charted <= {"linear/host_time"}

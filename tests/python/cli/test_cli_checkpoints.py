@@ -1,0 +1,215 @@
+"""narrows quantize and narrows inspect."""
+
+import json
+import re
+
+import huggingface_hub
+import pytest
+import torch
+from support.checkpoints import ascend_static, ascend_w4a8, edit_json, edit_tensors, same_weights, stored_tensors, write
+from support.cli import assert_refused
+from support.tiny_models import byte_tokenizer, logits, relative_error, tiny_model
+
+import narrows
+from narrows.nn._quantize import Recipe
+
+UP = "model.layers.1.mlp.up_proj"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny_model().bfloat16().save_pretrained(tmp_path / "float")
+    return tmp_path / "float"
+
+
+@pytest.fixture
+def mixed(tmp_path):
+    def encoder_of(layer):
+        return ascend_static if "self_attn" in layer else lambda w, _bias: ascend_w4a8(w, group=64)
+
+    write(tmp_path / "mixed", encoder_of, family="qwen3_moe")
+    return tmp_path / "mixed"
+
+
+@pytest.mark.parametrize(
+    ("family", "format", "scheme"),
+    [
+        ("qwen2", "compressed-tensors", "fp8_block"),
+        ("mixtral", "compressed-tensors", "fp8_per_tensor"),
+        ("granitemoe", "msmodelslim", "w4a8_dynamic"),
+    ],
+)
+def test_quantize_writes_what_quantize_model_gives(run, tmp_path, device, family, format, scheme):
+    model, out = tiny_model(family).bfloat16(), tmp_path / "new" / "modèle [1]"
+    model.save_pretrained(tmp_path / "float", max_shard_size="200KB")
+    options = ["--scheme", scheme, "--format", format, "--group-size", 32, "--device", device]
+    status, text, err = run(
+        "quantize", tmp_path / "float", out, *options, "--skip", "*.o_proj", "--skip", "*.0.*.q_proj"
+    )
+    assert (status, err) == (0, "")
+    assert re.fullmatch(rf"wrote .*modèle \[1\]: [\d.]+ kB of weights in the {format} format\n", text)
+    narrows.quantize_model(model, scheme, group_size=32, skip=["*.o_proj", "*.0.*.q_proj"])
+    assert same_weights(narrows.load_model(out, device="cpu"), model)
+    assert {tensor.dtype for name, tensor in stored_tensors(out).items() if "scale" in name} == {torch.float32}
+    assert list(out.parent.iterdir()) == [out]
+
+
+def test_the_tokenizer_comes_along_and_the_result_generates(run, folder, tmp_path):
+    byte_tokenizer(chat_template={"default": "{{ messages[0].content }}", "other": "x"}).save_pretrained(folder)
+    (folder / "pytorch_model.bin").write_bytes(b"not copied")
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
+    assert run("quantize", folder, tmp_path / "out", "--scheme", "w8a8_dynamic")[0] == 0
+    files = [{path.relative_to(root) for path in root.rglob("*")} for root in (folder, tmp_path / "out")]
+    assert [str(path) for path in files[0] ^ files[1]] == ["pytorch_model.bin"]
+    prompt = ["Hi", "--max-new-tokens", 4, "--dtype", "bfloat16"]
+    status, text, err = run("generate", tmp_path / "out", *prompt)
+    assert (status, text) == run("generate", folder, *prompt, "--scheme", "w8a8_dynamic")[:2]
+    assert "w8a8_dynamic with bfloat16" in err
+    assert_refused(run("generate", tmp_path / "out", "Hi", "--scheme", "fp8_block"), "already quantized")
+
+
+def test_perplexity_scores_a_quantized_checkpoint_as_it_is(run, folder, tmp_path):
+    byte_tokenizer().save_pretrained(folder)
+    (text := tmp_path / "text.txt").write_text("Boats pass the narrows. " * 4)
+    run("quantize", folder, tmp_path / "out", "--scheme", "fp8_block")
+    scheme, perplexity, *_ = run("perplexity", folder, text, "--scheme", "fp8_block")[1].splitlines()[-1].split()
+    (row,) = run("perplexity", tmp_path / "out", text)[1].splitlines()[2:]
+    assert row.split()[:4] == [scheme, perplexity, "-", "-"]
+
+
+def test_converting_changes_no_code(run, mixed, tmp_path):
+    status, _, err = run("quantize", mixed, tmp_path / "there")
+    assert status == 0
+    assert "warning: the architecture has no" in err
+    assert run("quantize", tmp_path / "there", tmp_path / "back", "--format", "msmodelslim")[0] == 0
+    old, new = stored_tensors(mixed), stored_tensors(tmp_path / "back")
+    assert new.keys() == old.keys()
+    assert all(torch.equal(new[name], old[name]) for name in old if name.endswith((".weight", ".quant_bias")))
+    models = [narrows.load_model(tmp_path / name, device="cpu") for name in ("mixed", "there")]
+    assert relative_error(*map(logits, models)) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("folder", [], "is a float model, so --scheme must be"),
+        ("folder", ["--scheme", "fp8_block", "--format", "msmodelslim"], "msmodelslim format cannot hold fp8_block"),
+        ("folder", ["--scheme", "w8a8_static"], "calibration"),
+        ("folder", ["--scheme", "w8a8_dynamic", "--skip", "*"], "no float linear layer"),
+        ("folder", ["--scheme", "w8a8_dynamic", "--format", "gguf"], "--format"),
+        ("mixed", ["--scheme", "w8a8_dynamic"], "already quantized, in w4a8_dynamic and w8a8_static"),
+        ("mixed", ["--skip", "*.o_proj"], "leave --skip out"),
+    ],
+)
+def test_quantize_refuses_in_one_line_and_writes_nothing(run, request, tmp_path, source, options, message):
+    source = request.getfixturevalue(source)
+    assert_refused(run("quantize", source, tmp_path / "out", *options), message)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_quantize_never_overwrites(run, folder, tmp_path):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "link").symlink_to("absent")
+    for out in (folder, folder / "config.json", tmp_path / "empty", tmp_path / "link"):
+        assert_refused(run("quantize", folder, out, "--scheme", "w8a8_dynamic"), "already exists")
+
+
+def test_an_interrupted_run_leaves_nothing(run, folder, tmp_path, monkeypatch):
+    quantize, seen = Recipe.quantize, []
+
+    def interrupted(self, name, weight):
+        if name == UP:
+            seen.extend(path.name for path in tmp_path.glob(".*/*/*"))
+            raise KeyboardInterrupt
+        return quantize(self, name, weight)
+
+    monkeypatch.setattr(Recipe, "quantize", interrupted)
+    monkeypatch.setattr("narrows.checkpoint._write.SHARD_BYTES", 10**5)
+    assert run("quantize", folder, tmp_path / "out", "--scheme", "w8a8_dynamic")[0] == 130
+    # What a run that was killed would leave: shards that were written as it went, and no config.
+    assert {"0", "1"} <= set(seen)
+    assert "config.json" not in seen
+    assert list(tmp_path.iterdir()) == [folder]
+
+
+def test_inspect_shows_each_layer_and_the_size(run, mixed):
+    status, text, _ = run("inspect", mixed, "--json")
+    report = json.loads(text)
+    assert (status, report["format"], report["model_type"], report["problems"]) == (0, "msmodelslim", "qwen3_moe", [])
+    layers = {layer["name"]: layer for layer in report["layers"]}
+    assert layers["lm_head"]["scheme"] == "float32"
+    name = "model.layers.1.mlp.experts.3.up_proj"
+    size = sum(tensor.nbytes for key, tensor in stored_tensors(mixed).items() if key.startswith(name))
+    want = {"scheme": "w4a8_dynamic", "group_size": 64, "shape": [64, 128], "bits_per_weight": size / 1024}
+    assert layers[name] == {"name": name, "bytes": size, **want}
+    assert report["bytes"] == sum(tensor.nbytes for tensor in stored_tensors(mixed).values())
+
+    status, text, _ = run("inspect", mixed)
+    assert text.startswith("format: msmodelslim\n")
+    assert re.search(
+        r"^model.layers.\{0-1\}.mlp.experts.\{0-3\}.up_proj +w4a8_dynamic, groups of 64 +64 x 128", text, re.M
+    )
+    assert text.endswith("no problems found\n")
+
+
+def test_inspect_lists_every_problem_as_plain_text(run, mixed):
+    layer = "model.layers.0.self_attn"
+    changes = {
+        f"{layer}.q_proj.deq_scale": None,
+        "model.layers.1.mlp.experts.0.up_proj.weight_offset": torch.ones(64, 1),
+        f"{layer}.k_norm.weight": torch.ones(3),
+        "lm_head.weight": None,
+        "[red]\x1b[2J.weight": torch.ones(1, 1),
+    }
+    edit_tensors(mixed, changes)
+    status, text, err = run("inspect", mixed)
+    problems = [line for line in text.splitlines() if line.startswith("problem: ")]
+    assert (status, len(problems)) == (1, len(changes))
+    assert all(any(ascii(name)[1:-1] in problem for problem in problems) for name in changes)
+    assert "\x1b" not in text
+    assert re.fullmatch(r"narrows: error: .* would not load: .* \(and 4 more\)\n", err)
+
+
+def test_inspect_reports_broken_files_and_unknown_architectures(run, folder):
+    def report():
+        status, text, _ = run("inspect", folder, "--json")
+        assert status == 1
+        return json.loads(text)
+
+    edit_json(folder / "config.json", model_type="custom")
+    assert len(report()["layers"]) == 16
+    assert "'custom'" in report()["problems"][0]
+    (folder / "model.safetensors").write_bytes(b"version https://git-lfs.github.com/spec/v1\n")
+    assert "Git LFS pointer" in report()["problems"][0]
+    (folder / "config.json").unlink()
+    assert "has no config.json" in report()["problems"][0]
+
+
+def test_inspect_reads_no_codes_and_no_float_weights(run, mixed, monkeypatch):
+    from narrows.checkpoint import _tensors
+
+    read, real_open = [], _tensors.safe_open
+
+    class Watched:
+        def __init__(self, *arguments, **options):
+            self.file = real_open(*arguments, **options)
+            self.keys, self.get_slice = self.file.keys, self.file.get_slice
+
+        def get_tensor(self, name):
+            read.append(name)
+            return self.file.get_tensor(name)
+
+    monkeypatch.setattr(_tensors, "safe_open", Watched)
+    assert run("inspect", mixed)[0] == 0
+    assert read
+    assert not [name for name in read if name.endswith(".weight")]
+
+
+@pytest.mark.hub
+def test_inspect_downloads_no_weights(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    status, text, _ = run("inspect", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert status == 0
+    assert "134,515,008 parameters, 16.00 bits per weight" in text
+    assert not list(tmp_path.rglob("*.safetensors"))

@@ -1,0 +1,127 @@
+"""Decoding from a static cache, as `narrows generate` and `narrows bench model` do it."""
+
+import functools
+
+import pytest
+import torch
+from support.tiny_models import relative_error, tiny_model
+
+import narrows
+from narrows.cli import _decoding
+from narrows.nn import _decoder
+
+PROMPT, NEW = 5, 14
+
+
+def generated_logits(model, prompt_tokens=PROMPT, **options):
+    ids = torch.arange(prompt_tokens, device=model.device)[None]
+    options |= {"min_new_tokens": NEW, "max_new_tokens": NEW, "output_logits": True, "return_dict_in_generate": True}
+    with torch.inference_mode():
+        return torch.cat(model.generate(ids, do_sample=False, repetition_penalty=1.3, **options).logits)
+
+
+def static_logits(model, prompt_tokens=PROMPT, *, compile=False):
+    """Also whether the cache was static."""
+    with torch.inference_mode(), _decoding.static_decoding(model, prompt_tokens, NEW, compile=compile) as options:
+        return generated_logits(model, prompt_tokens, **options), bool(options)
+
+
+@pytest.fixture(autouse=True)
+def _growing_cache(monkeypatch):
+    monkeypatch.setattr(_decoding, "_FIRST_ROOM", 2)
+    monkeypatch.setattr(_decoding, "_CPU_GROWTH", 8)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """What torch.compile traces. No code is generated."""
+    found = []
+
+    def backend(graph, _inputs):
+        found.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    monkeypatch.setattr(_decoder, "_compiled_forward", functools.cache(_decoder._compiled_forward.__wrapped__))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("qwen3", {}), ("gemma2", {"sliding_window": 4}), ("gpt2", {}), ("deepseek_v3", {})],
+)
+@pytest.mark.parametrize("prompt_tokens", [1, PROMPT])
+def test_a_static_cache_gives_the_same_logits(family, options, prompt_tokens, device):
+    model = tiny_model(family, initializer_range=0.1, **options).to(device)
+    got, is_static = static_logits(model, prompt_tokens)
+    assert is_static
+    assert relative_error(got, generated_logits(model, prompt_tokens)) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_a_step_of_a_quantized_model_in_16_bits(family, device):
+    model = tiny_model(family, initializer_range=0.05).to(device, torch.bfloat16)
+    narrows.quantize_model(model, "w8a8_dynamic")
+    ids = torch.randint(256, (3, 12), device=device)
+    ids[:, :-1] = ids[0, :-1]
+    with torch.inference_mode():
+        assert _decoder.has_static_steps(model)
+        decoder = _decoder.Decoder(model, 3, 32)
+        decoder.prefill(ids[:1, :-1])
+        decoder.tokens.copy_(ids[:, -1:])
+        decoder.position.fill_(11)
+        step = decoder.step if device == "cpu" else _decoding._capture(decoder.step)
+        assert relative_error(step(), model(ids).logits[:, -1]) < 0.04
+
+
+def test_other_models_keep_their_own_cache(device):
+    model = tiny_model("mamba").to(device)
+    got, is_static = static_logits(model)
+    assert not is_static
+    assert torch.equal(got, generated_logits(model))
+
+
+@pytest.mark.parametrize(("name", "value"), [("guidance_scale", 2.0), ("cache_implementation", "static")])
+def test_the_models_generation_config_still_counts(name, value):
+    model = tiny_model()
+    setattr(model.generation_config, name, value)
+    got, is_static = static_logits(model)
+    assert is_static == (name == "cache_implementation")
+    assert relative_error(got, generated_logits(model)) < 1e-4
+
+
+def test_a_rope_that_reads_the_length_is_not_captured(gpu):
+    model = tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}).to(gpu)
+    got, is_static = static_logits(model)
+    assert not is_static
+    assert torch.equal(got, generated_logits(model))
+
+
+def check_compiled_step(model):
+    with torch.inference_mode():
+        decoder = _decoder.Decoder(model, 1, 16)
+        decoder.position.fill_(1)
+        want = decoder.step()
+        with decoder.compiled():
+            assert torch.equal(decoder.step(), want)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_one_block_is_compiled_for_all(graphs, device):
+    check_compiled_step(narrows.quantize_model(tiny_model("qwen3", num_hidden_layers=3).to(device), "w8a8_dynamic"))
+    assert len(graphs) == 1
+
+
+def test_blocks_are_found_beside_an_output_head_named_decoder(graphs, device):
+    check_compiled_step(tiny_model("modernbert-decoder").to(device))
+    assert graphs
+
+
+def test_a_block_that_cannot_be_compiled_is_still_captured(graphs, gpu):
+    model = tiny_model().to(gpu)
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda _layer, _inputs: torch._dynamo.graph_break())
+    with pytest.warns(UserWarning, match="without torch.compile"):
+        got, is_static = static_logits(model, compile=True)
+    assert is_static
+    assert relative_error(got, generated_logits(model)) < 1e-4
