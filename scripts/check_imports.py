@@ -13,6 +13,7 @@ PYTHON_LAYERS = [
     {"__main__"},
     {"cli", "bench", "integrations"},
     {""},
+    {"_hf"},
     {"nn"},
     {"checkpoint"},
     {"_ops"},

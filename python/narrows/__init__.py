@@ -1,6 +1,8 @@
 """Precompiled, exact operators for low-bit LLM inference on Hopper GPUs and on CPUs."""
 
 from narrows import _native, nn
+from narrows._hf._convert import quantize_model
+from narrows._hf.loading._load import load_model
 from narrows._ops.builder import WeightBuilder
 from narrows._ops.cache import read_cache, rope, write_cache
 from narrows._ops.compressor import CompressedKV, compress_kv
@@ -15,8 +17,6 @@ from narrows._ops.quantize import Quantized, dequantize, quantize
 from narrows._ops.sparse_mla import SparseMlaPlan, SparseMlaResult, sparse_mla, sparse_mla_plan
 from narrows._ops.weight import QuantizedWeight, pack_weight, quantize_weight
 from narrows.checkpoint._load import load_weights
-from narrows.nn._load import load_model
-from narrows.nn._quantize import quantize_model
 
 __version__: str = _native.library.version()
 

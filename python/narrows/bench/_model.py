@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from narrows._hf._convert import quantize_model
+from narrows._hf.loading._load import load_model
 from narrows._ops.weight import DYNAMIC_SCHEMES
 from narrows.bench import _peers, _shapes, _timer
 from narrows.bench._formulas import relative_error
 from narrows.bench._model_peers import fuse_floats, quantize_dynamic
 from narrows.bench._row import Outcome, Peer, Row
-from narrows.nn._load import load_model
-from narrows.nn._quantize import quantize_model
 
 _FLOATS = {"cuda": ("bf16", torch.bfloat16), "cpu": ("float32", torch.float32)}
 _SAME = "fused and run as ours is"
@@ -88,9 +88,9 @@ def _works(device: torch.device) -> list[_Work]:
 def _fitting(works: list[_Work], name: str) -> list[_Work]:
     if name in _shapes.MODELS:
         return works
+    from narrows._hf.loading._meta_model import context_length, read_config
     from narrows.checkpoint._files import Files
     from narrows.checkpoint._read import Checkpoint
-    from narrows.nn._architecture import context_length, read_config
 
     checkpoint = Checkpoint(Files(name))
     checkpoint.require_float()
@@ -104,7 +104,7 @@ def _fitting(works: list[_Work], name: str) -> list[_Work]:
 
 
 def _build(name: str, side: str, device: torch.device) -> Any:
-    from narrows.nn._decoder import has_static_steps
+    from narrows._hf.generation._graph_decoder import has_static_steps
 
     dtype, scheme = _FLOATS[device.type][1], side if side in DYNAMIC_SCHEMES else None
     if name not in _shapes.MODELS:
@@ -151,7 +151,7 @@ def _limit(name: str, side: str) -> float:
 
 def _time_work(models: dict[str, Any], work: _Work, device: torch.device) -> dict[str, tuple[float, float]]:
     """Each side's time and error. A batch's sequences share all but their last token, and each has its own cache."""
-    from narrows.nn._decoder import Decoder
+    from narrows._hf.generation._graph_decoder import Decoder
 
     vocabulary = next(iter(models.values())).config.get_text_config().vocab_size
     ids = torch.randint(vocabulary, (work.batch or 1, work.context), generator=torch.Generator().manual_seed(0))

@@ -16,7 +16,7 @@ from narrows.bench._formulas import normalize, rotate
 from narrows.bench._machine import floor_us
 from narrows.bench._row import Outcome, Row
 from narrows.nn import DeepseekV41Attention, DeepseekV41Cache, DeepseekV41Config
-from narrows.nn._v41_cache import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT
+from narrows.nn.deepseek_v41._cache import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT
 
 _KINDS = ("source", "reindex", "reuse")
 _CONFIG = DeepseekV41Config(

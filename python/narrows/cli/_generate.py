@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     kind = f"{' and '.join(schemes)} with {dtype}" if schemes else dtype
     print(f"{kind} on {source.device}: {format_bytes(weight_bytes(model))} of weights", file=sys.stderr)
 
-    from narrows.cli._decoding import static_decoding
+    from narrows._hf.generation._generate import static_decoding
     from narrows.cli._streamer import TimedStreamer
 
     streamer = TimedStreamer(source.tokenizer)

@@ -63,8 +63,8 @@ def _examine(checkpoint: Checkpoint) -> tuple[Entries, list[str]]:
     """Goes as far as it can: the layers of an architecture that transformers lacks are still shown."""
     from transformers.core_model_loading import dot_natural_key
 
-    from narrows.nn._architecture import Architecture
-    from narrows.nn._placement import Placement
+    from narrows._hf.loading._load_plan import Placement
+    from narrows._hf.loading._meta_model import Architecture
 
     try:
         contents = checkpoint.contents(download=False)

@@ -6,14 +6,14 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from narrows._hf._convert import Recipe
 from narrows._ops.weight import DYNAMIC_SCHEMES, canonical_scheme
 from narrows.cli._common import add_device, add_group_size, choose_device, format_bytes, one_line
 from narrows.cli._source import add_model, open_checkpoint
-from narrows.nn._quantize import Recipe
 
 if TYPE_CHECKING:
+    from narrows._hf.loading._load_plan import Placement
     from narrows.checkpoint._read import Checkpoint
-    from narrows.nn._placement import Placement
 
 # Copied besides the tokenizer's files. A config may refer to the code, which narrows never runs.
 _COMPANIONS = ("generation_config.json", "*processor_config.json", "*.py", "LICENSE*", "NOTICE*")
@@ -58,11 +58,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Placement:
+    from narrows._hf.loading._load_plan import Placement
+    from narrows._hf.loading._meta_model import Architecture
+    from narrows._hf.loading._quantize_on_load import quantize_lazily
     from narrows.checkpoint._entries import schemes_of
     from narrows.checkpoint._read import raise_first
-    from narrows.nn._architecture import Architecture
-    from narrows.nn._placement import Placement
-    from narrows.nn._streaming import quantize_lazily
 
     name = checkpoint.files.name
     if not checkpoint.is_quantized and arguments.scheme is None:

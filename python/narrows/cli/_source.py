@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import narrows
+from narrows._hf._convert import Recipe
 from narrows.cli._common import choose_device
-from narrows.nn._quantize import Recipe
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -37,7 +37,7 @@ class Source:
         self._dtype: str | None = arguments.dtype or ("float32" if self.device.type == "cpu" else None)
 
         # Imported here, since these take seconds and `--help` and `info` do not need them.
-        from narrows.nn._architecture import context_length, read_config
+        from narrows._hf.loading._meta_model import context_length, read_config
 
         checkpoint = open_checkpoint(self._name)
         if schemes:

@@ -2,8 +2,8 @@
 
 from narrows.nn._experts import Experts
 from narrows.nn._linear import Linear
-from narrows.nn._v41_attention import DeepseekV41Attention
-from narrows.nn._v41_cache import DeepseekV41Cache
-from narrows.nn._v41_config import DeepseekV41Config
+from narrows.nn.deepseek_v41._attention import DeepseekV41Attention
+from narrows.nn.deepseek_v41._cache import DeepseekV41Cache
+from narrows.nn.deepseek_v41._config import DeepseekV41Config
 
 __all__ = ["DeepseekV41Attention", "DeepseekV41Cache", "DeepseekV41Config", "Experts", "Linear"]

@@ -9,8 +9,8 @@ from torch import Tensor
 from narrows._native import check_optional_tensors
 from narrows._ops.linear import linear
 from narrows._ops.weight import SCALE_BLOCK, QuantizedWeight, pack_weight
+from narrows.nn._fused_linear import Projection, Rows
 from narrows.nn._module import QuantizedModule
-from narrows.nn._projection import Projection, Rows
 
 
 class Linear(QuantizedModule, Projection):

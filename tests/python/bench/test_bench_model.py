@@ -8,8 +8,8 @@ from support.cli import assert_refused
 from support.tiny_models import SCHEMES, logits, relative_error, tiny_model
 
 import narrows
+from narrows._hf.generation import _graph_decoder as _decoder
 from narrows.bench import _model_peers, _shapes, _timer
-from narrows.nn import _decoder
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from support.cli import assert_refused
 from support.tiny_models import byte_tokenizer, logits, relative_error, tiny_model
 
 import narrows
-from narrows.nn._quantize import Recipe
+from narrows._hf._convert import Recipe
 
 UP = "model.layers.1.mlp.up_proj"
 

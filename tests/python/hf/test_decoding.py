@@ -7,8 +7,8 @@ import torch
 from support.tiny_models import relative_error, tiny_model
 
 import narrows
-from narrows.cli import _decoding
-from narrows.nn import _decoder
+from narrows._hf.generation import _generate as _decoding
+from narrows._hf.generation import _graph_decoder as _decoder
 
 PROMPT, NEW = 5, 14
 

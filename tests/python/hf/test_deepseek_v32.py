@@ -9,8 +9,8 @@ import transformers
 from support.tiny_models import relative_error
 
 import narrows
-from narrows.cli import _decoding
-from narrows.nn import _deepseek_v32
+from narrows._hf.generation import _generate as _decoding
+from narrows._hf.models.deepseek_v32 import _attention as _deepseek_v32
 
 TOPK = 32
 CONFIG = {

@@ -10,8 +10,9 @@ import transformers
 from support.tiny_models import SCHEMES, logits, relative_error, tiny_model
 
 import narrows
+from narrows._hf import _convert
 from narrows._ops.linear import swiglu_linear
-from narrows.nn import _linear, _quantize
+from narrows.nn import _linear
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def apart(monkeypatch):
 
     def quantize(model, scheme):
         with monkeypatch.context() as patch:
-            patch.setattr(_quantize, "fuse_projections", lambda _model: None)
+            patch.setattr(_convert, "fuse_projections", lambda _model: None)
             return narrows.quantize_model(copy.deepcopy(model), scheme)
 
     return quantize

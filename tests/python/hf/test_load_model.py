@@ -9,7 +9,7 @@ from support.checkpoints import edit_json, edit_tensors, stored_tensors
 from support.tiny_models import SCHEMES, logits, tiny_model
 
 import narrows
-from narrows.nn._quantize import Recipe
+from narrows._hf._convert import Recipe
 
 UP = "model.layers.1.mlp.up_proj.weight"
 

@@ -12,13 +12,13 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
+from narrows._hf._convert import Recipe
+from narrows._hf._select import FLOAT_NAMES
 from narrows.checkpoint._entries import LazyWeight, layer_of
 from narrows.integrations.vllm._experts import NarrowsMoEMethod, is_plain_swiglu
 from narrows.integrations.vllm._linear import NarrowsLinearMethod
 from narrows.integrations.vllm._loader import LOAD_FORMAT, install_loader, open_checkpoint, read_entries, stored_names
 from narrows.integrations.vllm._source import METHOD, Options
-from narrows.nn._layers import FLOAT_NAMES
-from narrows.nn._quantize import Recipe
 
 # In vLLM's models, `gate` is always a router.
 _ALWAYS_FLOAT = FLOAT_NAMES | {"gate"}

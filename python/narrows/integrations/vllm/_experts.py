@@ -8,11 +8,11 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
+from narrows._hf._convert import Recipe
 from narrows.checkpoint._entries import some
 from narrows.integrations.vllm._pieces import Piece, placeholder
 from narrows.integrations.vllm._source import receive
 from narrows.nn._experts import SeparateExperts, expert_layers, join_experts
-from narrows.nn._quantize import Recipe
 
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 

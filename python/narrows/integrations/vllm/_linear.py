@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
 
+from narrows._hf._convert import Recipe
 from narrows._ops.linear import linear
 from narrows.integrations.vllm._pieces import Piece, fuse, placeholder
 from narrows.integrations.vllm._source import receive
 from narrows.nn._linear import Linear
-from narrows.nn._quantize import Recipe
 
 
 class NarrowsLinearMethod(LinearMethodBase):  # type: ignore[misc]

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from narrows._hf._convert import Recipe
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import LazyTensor, LazyWeight
-from narrows.nn._quantize import Recipe
 
 METHOD = "narrows"
 _HOST = torch.device("cpu")

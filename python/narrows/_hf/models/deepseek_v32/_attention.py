@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from transformers import AttentionMaskInterface, Cache
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as original
 
+from narrows._hf.models.deepseek_v32._metadata import NO_WINDOW, SPARSE, KeyPlaces, find_key_places
 from narrows._ops.cache import rope
 from narrows._ops.indexer import indexer_topk
 from narrows._ops.mla_preprocess import MlaWeights, mla_preprocess
 from narrows._ops.moe import moe_route
 from narrows._ops.quantize import quantize
 from narrows._ops.sparse_mla import sparse_mla
-from narrows.nn._key_places import NO_WINDOW, SPARSE, KeyPlaces, find_key_places
 
 _LATENT, _ROTARY, _INDEX_WIDTH = 512, 64, 128
 _SIZES = {

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.hub import convert_file_size_to_int
 
+from narrows._hf._mixin import original_class
+from narrows._hf.loading._load_plan import Placement
+from narrows._hf.loading._meta_model import Architecture
 from narrows._ops.weight import QuantizedWeight, pack_weight
 from narrows.checkpoint._entries import Contents, Entries, Latest, LazyTensor, LazyWeight
 from narrows.checkpoint._files import GENERATION_CONFIG
 from narrows.checkpoint._read import raise_first
 from narrows.checkpoint._write import SHARD_BYTES, find_writer, updated_folder, write_checkpoint
-from narrows.nn._architecture import Architecture
 from narrows.nn._experts import PROJECTIONS, Experts, expert_layers
 from narrows.nn._linear import Linear
-from narrows.nn._placement import Placement
-from narrows.nn._subclass import original_class
 
 
 def save_model(model: Any, path: str | os.PathLike[str], format_name: str, max_shard_size: int | str | None) -> None:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, StaticCache, cache_utils
 
-from narrows.nn._key_places import SPARSE
-from narrows.nn._layers import decoder_lists
-from narrows.nn._static_attention import IMPLEMENTATION, StaticLayer
+from narrows._hf._select import decoder_lists
+from narrows._hf.generation._static_cache import IMPLEMENTATION, StaticLayer
+from narrows._hf.models.deepseek_v32._metadata import SPARSE
 
 _PLAIN_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
 

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from narrows._hf._mixin import Mixin, mix_in, original_class
 from narrows._ops.linear import swiglu_linear
+from narrows.nn._fused_linear import Projection, are_fused, drop_product, fuse, joint_product, with_product
 from narrows.nn._linear import Linear
-from narrows.nn._projection import Projection, are_fused, drop_product, fuse, joint_product, with_product
-from narrows.nn._subclass import Mixin, mix_in, original_class
 
 _GROUPS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
 _GATED_MLP = "self.down_proj(self.act_fn(self.gate_proj({0})) * self.up_proj({0}))"

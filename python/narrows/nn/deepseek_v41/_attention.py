@@ -11,7 +11,7 @@ from narrows._ops.compressor import compress_kv
 from narrows._ops.indexer import IndexerResult, indexer_topk, prepare_indices
 from narrows._ops.quantize import quantize
 from narrows._ops.sparse_mla import sparse_mla, sparse_mla_plan
-from narrows.nn._v41_cache import (
+from narrows.nn.deepseek_v41._cache import (
     COMPRESSED_FORMAT,
     INDEX_FORMAT,
     WINDOW_BYTES,
@@ -19,7 +19,7 @@ from narrows.nn._v41_cache import (
     DeepseekV41Cache,
     Selection,
 )
-from narrows.nn._v41_config import HEAD_DIM, INDEX_HEAD_DIM, DeepseekV41Config, latest
+from narrows.nn.deepseek_v41._config import HEAD_DIM, INDEX_HEAD_DIM, DeepseekV41Config, latest
 
 
 def _linear(inputs: int, outputs: int) -> torch.nn.Linear:

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from narrows._hf._mixin import Mixin, mix_in
 from narrows.nn._module import quantized_weights
-from narrows.nn._subclass import Mixin, mix_in
 
 _FORWARD_HOOKS = (
     "_forward_pre_hooks",
@@ -80,6 +80,6 @@ class QuantizedModel(Mixin):
             max_shard_size: In bytes, or a string such as "500MB". None means 2 GB.
             safe_serialization: Ignored, as it is by transformers: the files are always safetensors.
         """
-        from narrows.nn._save import save_model
+        from narrows._hf.loading._save import save_model
 
         save_model(self, save_directory, self._checkpoint_format if format is None else format, max_shard_size)

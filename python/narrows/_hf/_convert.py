@@ -7,12 +7,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from narrows._hf._fusion import fuse_projections
+from narrows._hf._replace import replace_module
+from narrows._hf._select import float_weight, is_linear, select_layers, swiglu_limit
 from narrows._ops.weight import GROUP_SIZES, QuantizedWeight, quantize_weight
 from narrows.nn._experts import Experts, join_rows
-from narrows.nn._fusion import fuse_projections
-from narrows.nn._layers import float_weight, is_linear, select_layers, swiglu_limit
 from narrows.nn._linear import Linear
-from narrows.nn._replace import replace_module
 
 _Model = TypeVar("_Model", bound=nn.Module)
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from narrows._native import integer, integers
 from narrows._ops.sparse_mla import SparseMlaPlan
-from narrows.nn._pages import PageTable
-from narrows.nn._v41_config import HEAD_DIM, INDEX_HEAD_DIM, PAGE_TOKENS, DeepseekV41Config, frequencies
+from narrows.nn.deepseek_v41._config import HEAD_DIM, INDEX_HEAD_DIM, PAGE_TOKENS, DeepseekV41Config, frequencies
+from narrows.nn.deepseek_v41._page_table import PageTable
 
 WINDOW_FORMAT, WINDOW_BYTES = "v41_fp8", 528
 COMPRESSED_FORMAT, _COMPRESSED_BYTES = "v41_fp4", 288

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
+from narrows._hf._convert import Recipe, sharing_weights
+from narrows._hf._fusion import fuse_projections
+from narrows._hf._quantizer import Receiver, ReceiverConfig
+from narrows._hf._replace import add_bias, replace_module
+from narrows._hf._select import quantizable_layers, swiglu_limit
+from narrows._hf.loading._load_plan import Placement
+from narrows._hf.loading._meta_model import OWN_KERNELS, Architecture
+from narrows._hf.loading._quantize_on_load import quantize_lazily
 from narrows.checkpoint._entries import LazyTensor, LazyWeight, layer_of, some
 from narrows.checkpoint._files import GENERATION_CONFIG
 from narrows.checkpoint._progress import progress
 from narrows.checkpoint._read import Checkpoint, raise_first
-from narrows.nn._architecture import OWN_KERNELS, Architecture
 from narrows.nn._experts import PROJECTIONS, join_experts
-from narrows.nn._fusion import fuse_projections
-from narrows.nn._layers import quantizable_layers, swiglu_limit
 from narrows.nn._linear import Linear
-from narrows.nn._placement import Placement
-from narrows.nn._quantize import Recipe, sharing_weights
-from narrows.nn._receiver import Receiver, ReceiverConfig
-from narrows.nn._replace import add_bias, replace_module
-from narrows.nn._streaming import quantize_lazily
 
 
 def load_pretrained(
@@ -39,7 +39,9 @@ def load_pretrained(
     if checkpoint.format == "msmodelslim":
         model._checkpoint_format = checkpoint.format
     if model.config.model_type == "deepseek_v32":
-        from narrows.nn._deepseek_v32 import make_sparse  # It imports the architecture, which takes time.
+        from narrows._hf.models.deepseek_v32._attention import (
+            make_sparse,  # It imports the architecture, which takes time.
+        )
 
         make_sparse(model)
     return cast(PreTrainedModel, model)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from narrows._devices import resolve_device
+from narrows._hf._convert import Recipe
 from narrows._native import float_type
-from narrows.nn._quantize import Recipe
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -41,8 +41,8 @@ def load_model(
     device = resolve_device(device)
 
     # Imported here, since these take seconds and the operators do not need them.
+    from narrows._hf.loading._pretrained import load_pretrained
     from narrows.checkpoint._files import Files
     from narrows.checkpoint._read import Checkpoint
-    from narrows.nn._pretrained import load_pretrained
 
     return load_pretrained(Checkpoint(Files(path_or_hub_id)), recipe, dtype, device)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import dot_natural_key
 
+from narrows._hf.loading._meta_model import Architecture
 from narrows.checkpoint._entries import FLOATS, Contents, LazyTensor, LazyWeight, layer_of, schemes_of, some, type_name
 from narrows.checkpoint._files import CONFIG
 from narrows.checkpoint._format import Draft
-from narrows.nn._architecture import Architecture
 from narrows.nn._experts import PROJECTIONS
 
 

@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from narrows._hf._convert import Recipe
+from narrows._hf._select import as_rows, select_layers
+from narrows._hf.loading._load_plan import Placement
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import Contents, Entries, Latest, LazyTensor, LazyWeight, layer_of
 from narrows.nn._experts import PROJECTIONS
-from narrows.nn._layers import as_rows, select_layers
-from narrows.nn._placement import Placement
-from narrows.nn._quantize import Recipe
 
 
 def quantize_lazily(placement: Placement, recipe: Recipe, skip: Sequence[str] = ()) -> Placement:

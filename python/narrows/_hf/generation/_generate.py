@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutput
 
-from narrows.nn._decoder import Decoder, has_static_steps
+from narrows._hf.generation._graph_decoder import Decoder, has_static_steps
 
 # Attention reads all of a static cache, so it starts with room for no more new tokens than this.
 _FIRST_ROOM = 1024

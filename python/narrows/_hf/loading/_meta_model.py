@@ -19,12 +19,12 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.initialization import meta_device_safe_creation_ops
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
+from narrows._hf._replace import takes_bias
+from narrows._hf._select import float_weight, is_experts, is_linear
 from narrows.checkpoint._entries import layer_of
 from narrows.checkpoint._files import CONFIG
 from narrows.checkpoint._read import Checkpoint
 from narrows.nn._experts import PROJECTIONS, expert_layers
-from narrows.nn._layers import float_weight, is_experts, is_linear
-from narrows.nn._replace import takes_bias
 
 # A config can name a kernel repository on the Hub in either of these.
 OWN_KERNELS = {"attn_implementation": None, "experts_implementation": None}

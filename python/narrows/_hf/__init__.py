@@ -1,0 +1,1 @@
+"""Everything that depends on transformers: loading, converting, saving and decoding its models."""

@@ -1,0 +1,1 @@
+"""Decoding from a static cache."""

@@ -1,0 +1,1 @@
+"""Loading a checkpoint into a transformers model, and saving one."""

@@ -1,0 +1,1 @@
+"""DeepSeek V3.2 on the sparse attention operators."""
