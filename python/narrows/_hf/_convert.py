@@ -1,40 +1,18 @@
 """Replaces a model's float layers with quantized ones."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from narrows._hf._fusion import fuse_projections
 from narrows._hf._replace import replace_module
 from narrows._hf._select import float_weight, is_linear, select_layers, swiglu_limit
-from narrows._ops.weight import GROUP_SIZES, QuantizedWeight, quantize_weight
+from narrows._ops.quant_config import QuantConfig
 from narrows.nn._experts import Experts, join_rows
 from narrows.nn._linear import Linear
 
 _Model = TypeVar("_Model", bound=nn.Module)
-
-
-@dataclass
-class Recipe:
-    """How to quantize each layer. A bad scheme or group size raises ValueError here, before any work is done."""
-
-    scheme: str
-    group_size: int | None
-
-    def __post_init__(self) -> None:
-        row = torch.zeros(1, GROUP_SIZES[0], dtype=torch.float32, device="cpu")
-        self.scheme = quantize_weight(row, self.scheme, group_size=self.group_size).scheme
-
-    def quantize(self, name: str, weight: Tensor) -> QuantizedWeight:
-        """Quantizes the `[..., N, K]` weight of the layer `name`, in the largest allowed groups that divide K."""
-        fitting = (size for size in GROUP_SIZES if size <= (self.group_size or 0) and weight.shape[-1] % size == 0)
-        try:
-            return quantize_weight(weight, self.scheme, group_size=next(fitting, None))
-        except ValueError as error:
-            raise ValueError(f"cannot quantize {name}: {error}") from None
 
 
 def quantize_model(model: _Model, scheme: str, *, group_size: int | None = 128, skip: Iterable[str] = ()) -> _Model:
@@ -52,7 +30,7 @@ def quantize_model(model: _Model, scheme: str, *, group_size: int | None = 128, 
             divides K, or else one scale an output channel, which None asks for everywhere.
         skip: Glob patterns for the full names of modules to leave alone, such as "*.down_proj" or "*.experts".
     """
-    recipe = Recipe(scheme, group_size)
+    recipe = QuantConfig(scheme, group_size)
     names = select_layers(model, [skip] if isinstance(skip, str) else list(skip))
     for group in sharing_weights(model, names):
         first = model.get_submodule(group[0])
@@ -68,7 +46,7 @@ def quantize_model(model: _Model, scheme: str, *, group_size: int | None = 128, 
     return model
 
 
-def _quantize_experts(name: str, experts: nn.Module, recipe: Recipe) -> Experts:
+def _quantize_experts(name: str, experts: nn.Module, recipe: QuantConfig) -> Experts:
     joined = experts.get_parameter("gate_up_proj").detach()
     if recipe.scheme == "fp8_block":
         # Checkpoints store the gate and the up projection apart, so no block may span the two.

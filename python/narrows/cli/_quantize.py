@@ -6,13 +6,13 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from narrows._hf._convert import Recipe
+from narrows._ops.quant_config import QuantConfig
 from narrows._ops.weight import DYNAMIC_SCHEMES, canonical_scheme
 from narrows.cli._common import add_device, add_group_size, choose_device, format_bytes, one_line
 from narrows.cli._source import add_model, open_checkpoint
 
 if TYPE_CHECKING:
-    from narrows._hf.loading._load_plan import Placement
+    from narrows._hf.loading._load_plan import LoadPlan
     from narrows.checkpoint._read import Checkpoint
 
 # Copied besides the tokenizer's files. A config may refer to the code, which narrows never runs.
@@ -57,9 +57,9 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"wrote {one_line(out)}: {format_bytes(size)} of weights in the {writer.name} format")
 
 
-def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Placement:
-    from narrows._hf.loading._load_plan import Placement
-    from narrows._hf.loading._meta_model import Architecture
+def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace) -> LoadPlan:
+    from narrows._hf.loading._load_plan import LoadPlan
+    from narrows._hf.loading._meta_model import MetaModel
     from narrows._hf.loading._quantize_on_load import quantize_lazily
     from narrows.checkpoint._entries import schemes_of
     from narrows.checkpoint._read import raise_first
@@ -69,9 +69,9 @@ def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Placement:
         raise ValueError(f"{name} is a float model, so --scheme must be one of {', '.join(DYNAMIC_SCHEMES)}")
     if checkpoint.is_quantized and arguments.skip:
         raise ValueError(f"{name} is already quantized, and converting it changes no code; leave --skip out")
-    recipe = None if checkpoint.is_quantized else Recipe(arguments.scheme, arguments.group_size)
-    architecture, contents = Architecture.of(checkpoint), checkpoint.contents()
-    placement = Placement(architecture, contents)
+    recipe = None if checkpoint.is_quantized else QuantConfig(arguments.scheme, arguments.group_size)
+    architecture, contents = MetaModel.of(checkpoint), checkpoint.contents()
+    placement = LoadPlan(architecture, contents)
     # Layers that the model leaves out are copied too, so they must be sound as well.
     raise_first([*contents.faults.values(), *placement.problems])
     if recipe is not None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import narrows
-from narrows._hf._convert import Recipe
+from narrows._ops.quant_config import QuantConfig
 from narrows.cli._common import choose_device
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Source:
 
     def __init__(self, arguments: argparse.Namespace, schemes: Sequence[str]) -> None:
         for scheme in schemes:
-            Recipe(scheme, arguments.group_size)
+            QuantConfig(scheme, arguments.group_size)
         self.device = choose_device(arguments.device)
         self._name: str = arguments.model
         self._group_size: int | None = arguments.group_size

@@ -11,7 +11,7 @@ from support.cli import assert_refused
 from support.tiny_models import byte_tokenizer, logits, relative_error, tiny_model
 
 import narrows
-from narrows._hf._convert import Recipe
+from narrows._ops.quant_config import QuantConfig
 
 UP = "model.layers.1.mlp.up_proj"
 
@@ -116,7 +116,7 @@ def test_quantize_never_overwrites(run, folder, tmp_path):
 
 
 def test_an_interrupted_run_leaves_nothing(run, folder, tmp_path, monkeypatch):
-    quantize, seen = Recipe.quantize, []
+    quantize, seen = QuantConfig.quantize, []
 
     def interrupted(self, name, weight):
         if name == UP:
@@ -124,7 +124,7 @@ def test_an_interrupted_run_leaves_nothing(run, folder, tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return quantize(self, name, weight)
 
-    monkeypatch.setattr(Recipe, "quantize", interrupted)
+    monkeypatch.setattr(QuantConfig, "quantize", interrupted)
     monkeypatch.setattr("narrows.checkpoint._write.SHARD_BYTES", 10**5)
     assert run("quantize", folder, tmp_path / "out", "--scheme", "w8a8_dynamic")[0] == 130
     # What a run that was killed would leave: shards that were written as it went, and no config.

@@ -9,7 +9,7 @@ from support.checkpoints import edit_json, edit_tensors, stored_tensors
 from support.tiny_models import SCHEMES, logits, tiny_model
 
 import narrows
-from narrows._hf._convert import Recipe
+from narrows._ops.quant_config import QuantConfig
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -70,14 +70,14 @@ def test_tied_layers_share_one_weight_under_either_name(tmp_path, block):
 
 
 def test_one_float_layer_is_in_memory_at_a_time(folder, monkeypatch):
-    quantize, storages, alive = Recipe.quantize, [], []
+    quantize, storages, alive = QuantConfig.quantize, [], []
 
     def watched(self, name, weight):
         storages.append(weakref.ref(weight.untyped_storage()))
         alive.append(sum(storage() is not None for storage in storages))
         return quantize(self, name, weight)
 
-    monkeypatch.setattr(Recipe, "quantize", watched)
+    monkeypatch.setattr(QuantConfig, "quantize", watched)
     load(folder)
     assert alive == [1] * 14
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from narrows._devices import resolve_device
-from narrows._hf._convert import Recipe
 from narrows._native import float_type
+from narrows._ops.quant_config import QuantConfig
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -34,7 +34,7 @@ def load_model(
         dtype: Of the activations and the layers that stay float. None means the one in the model's config.
         device: None means CUDA if there is a GPU, and otherwise the CPU.
     """
-    recipe = None if scheme is None else Recipe(scheme, group_size)
+    recipe = None if scheme is None else QuantConfig(scheme, group_size)
     dtype = None if dtype is None else float_type("dtype", dtype)
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(f"dtype must be float32, bfloat16 or float16, got {dtype}")

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import dot_natural_key
 
-from narrows._hf.loading._meta_model import Architecture
+from narrows._hf.loading._meta_model import MetaModel
 from narrows.checkpoint._entries import FLOATS, Contents, LazyTensor, LazyWeight, layer_of, schemes_of, some, type_name
 from narrows.checkpoint._files import CONFIG
 from narrows.checkpoint._format import Draft
 from narrows.nn._experts import PROJECTIONS
 
 
-class Placement:
+class LoadPlan:
     """Where each entry of a checkpoint goes, and in `problems`, whatever would stop it from loading."""
 
-    def __init__(self, architecture: Architecture, contents: Contents) -> None:
+    def __init__(self, architecture: MetaModel, contents: Contents) -> None:
         self.architecture = architecture
         self.entries = contents.entries
         # What fills each slot, and the names of the entries that it comes from: one, unless transformers converts them.

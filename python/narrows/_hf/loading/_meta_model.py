@@ -60,7 +60,7 @@ def context_length(config: PreTrainedConfig) -> int:
     return positions if positions > 0 else sys.maxsize
 
 
-class Architecture:
+class MetaModel:
     """A model on the meta device.
 
     A slot is the model's name for a tensor that a checkpoint may fill: one of its own, the weight of one expert's
@@ -92,10 +92,10 @@ class Architecture:
         self.converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
 
     @staticmethod
-    def of(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> "Architecture":
+    def of(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> "MetaModel":
         config: Any = read_config(checkpoint)
         try:
-            return Architecture(_CAUSAL_MODELS[type(config)], config, dtype or config.dtype or torch.float32)
+            return MetaModel(_CAUSAL_MODELS[type(config)], config, dtype or config.dtype or torch.float32)
         except Exception as error:
             raise ValueError(f"{CONFIG} of {checkpoint.files.name} is not valid: {error}") from error
 

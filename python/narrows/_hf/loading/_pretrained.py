@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel
 
-from narrows._hf._convert import Recipe, sharing_weights
+from narrows._hf._convert import sharing_weights
 from narrows._hf._fusion import fuse_projections
 from narrows._hf._quantizer import Receiver, ReceiverConfig
 from narrows._hf._replace import add_bias, replace_module
 from narrows._hf._select import quantizable_layers, swiglu_limit
-from narrows._hf.loading._load_plan import Placement
-from narrows._hf.loading._meta_model import OWN_KERNELS, Architecture
+from narrows._hf.loading._load_plan import LoadPlan
+from narrows._hf.loading._meta_model import OWN_KERNELS, MetaModel
 from narrows._hf.loading._quantize_on_load import quantize_lazily
+from narrows._ops.quant_config import QuantConfig
 from narrows.checkpoint._entries import LazyTensor, LazyWeight, layer_of, some
 from narrows.checkpoint._files import GENERATION_CONFIG
 from narrows.checkpoint._progress import progress
@@ -26,11 +27,11 @@ from narrows.nn._linear import Linear
 
 
 def load_pretrained(
-    checkpoint: Checkpoint, recipe: Recipe | None, dtype: torch.dtype | None, device: torch.device
+    checkpoint: Checkpoint, recipe: QuantConfig | None, dtype: torch.dtype | None, device: torch.device
 ) -> PreTrainedModel:
     if recipe is not None:
         checkpoint.require_float()
-    placement = Placement(Architecture.of(checkpoint, dtype), checkpoint.contents())
+    placement = LoadPlan(MetaModel.of(checkpoint, dtype), checkpoint.contents())
     raise_first(placement.problems)
     if recipe is not None:
         placement = quantize_lazily(placement, recipe)
@@ -64,7 +65,7 @@ class _Slice:
 
 
 class _Loader:
-    def __init__(self, placement: Placement, device: torch.device) -> None:
+    def __init__(self, placement: LoadPlan, device: torch.device) -> None:
         self._placement = placement
         self._architecture = architecture = placement.architecture
         self._device = device

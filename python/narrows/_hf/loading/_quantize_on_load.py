@@ -6,15 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from narrows._hf._convert import Recipe
 from narrows._hf._select import as_rows, select_layers
-from narrows._hf.loading._load_plan import Placement
+from narrows._hf.loading._load_plan import LoadPlan
+from narrows._ops.quant_config import QuantConfig
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import Contents, Entries, Latest, LazyTensor, LazyWeight, layer_of
 from narrows.nn._experts import PROJECTIONS
 
 
-def quantize_lazily(placement: Placement, recipe: Recipe, skip: Sequence[str] = ()) -> Placement:
+def quantize_lazily(placement: LoadPlan, recipe: QuantConfig, skip: Sequence[str] = ()) -> LoadPlan:
     """The same layers and the same bits as `quantize_model` gives for the model in the architecture's dtype."""
     quantizer = _Quantizer(placement, recipe)
     for name in select_layers(placement.architecture.model, skip):
@@ -22,11 +22,11 @@ def quantize_lazily(placement: Placement, recipe: Recipe, skip: Sequence[str] = 
             quantizer.add_experts(name)
         elif f"{name}.weight" in placement.slots:  # Otherwise it is tied to one that is.
             quantizer.add_linear(name)
-    return Placement(placement.architecture, Contents(quantizer.entries))
+    return LoadPlan(placement.architecture, Contents(quantizer.entries))
 
 
 class _Quantizer:
-    def __init__(self, placement: Placement, recipe: Recipe) -> None:
+    def __init__(self, placement: LoadPlan, recipe: QuantConfig) -> None:
         self.entries: Entries = dict(placement.entries)
         self._placement = placement
         self._recipe = recipe

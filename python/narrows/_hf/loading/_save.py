@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from transformers.utils.hub import convert_file_size_to_int
 
 from narrows._hf._mixin import original_class
-from narrows._hf.loading._load_plan import Placement
-from narrows._hf.loading._meta_model import Architecture
+from narrows._hf.loading._load_plan import LoadPlan
+from narrows._hf.loading._meta_model import MetaModel
 from narrows._ops.weight import QuantizedWeight, pack_weight
 from narrows.checkpoint._entries import Contents, Entries, Latest, LazyTensor, LazyWeight
 from narrows.checkpoint._files import GENERATION_CONFIG
@@ -26,8 +26,8 @@ from narrows.nn._linear import Linear
 def save_model(model: Any, path: str | os.PathLike[str], format_name: str, max_shard_size: int | str | None) -> None:
     writer = find_writer(format_name)
     shard_bytes = SHARD_BYTES if max_shard_size is None else convert_file_size_to_int(max_shard_size)
-    architecture = Architecture(original_class(model), model.config, model.dtype)
-    placement = Placement(architecture, Contents(_entries(model, architecture)))
+    architecture = MetaModel(original_class(model), model.config, model.dtype)
+    placement = LoadPlan(architecture, Contents(_entries(model, architecture)))
     raise_first(f"the saved model would not load: {problem}" for problem in placement.problems)
     config = architecture.model.config
     config.architectures = [type(model).__name__]
@@ -39,7 +39,7 @@ def save_model(model: Any, path: str | os.PathLike[str], format_name: str, max_s
         )
 
 
-def _entries(model: nn.Module, architecture: Architecture) -> Entries:
+def _entries(model: nn.Module, architecture: MetaModel) -> Entries:
     """Under the names of the architecture's own checkpoints, and without the tensors that a tie fills."""
     held: dict[str, Any] = dict(_held(model, architecture))
     for target, source in architecture.ties.items():
@@ -62,7 +62,7 @@ def _lazy(value: Tensor | QuantizedWeight | LazyWeight) -> LazyTensor | LazyWeig
     return LazyTensor.of(value) if isinstance(value, Tensor) else value
 
 
-def _held(model: nn.Module, architecture: Architecture) -> Iterator[tuple[str, Tensor | QuantizedWeight | LazyWeight]]:
+def _held(model: nn.Module, architecture: MetaModel) -> Iterator[tuple[str, Tensor | QuantizedWeight | LazyWeight]]:
     """What is in each slot. `state_dict()` would unpack all the weights at once."""
     yield from model.named_parameters(remove_duplicate=False)
     yield from (item for item in model.named_buffers(remove_duplicate=False) if item[0] in architecture.tensors)

@@ -12,8 +12,8 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from narrows._hf._convert import Recipe
 from narrows._hf._select import FLOAT_NAMES
+from narrows._ops.quant_config import QuantConfig
 from narrows.checkpoint._entries import LazyWeight, layer_of
 from narrows.integrations.vllm._experts import NarrowsMoEMethod, is_plain_swiglu
 from narrows.integrations.vllm._linear import NarrowsLinearMethod
@@ -88,7 +88,7 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
         return name
 
     @property
-    def _recipe(self) -> Recipe | None:
+    def _recipe(self) -> QuantConfig | None:
         return None if self._options is None else self._options.recipe
 
     def _quantizes(self, names: list[str]) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from narrows._hf._convert import Recipe
+from narrows._ops.quant_config import QuantConfig
 from narrows.checkpoint._entries import some
 from narrows.integrations.vllm._pieces import Piece, placeholder
 from narrows.integrations.vllm._source import receive
@@ -29,7 +29,7 @@ def is_plain_swiglu(layer: Any) -> bool:
 class NarrowsMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
     """Serves one layer, and gives it `local_experts`, the module that holds this rank's share."""
 
-    def __init__(self, moe: Any, recipe: Recipe | None) -> None:
+    def __init__(self, moe: Any, recipe: QuantConfig | None) -> None:
         super().__init__(moe)
         self._recipe = recipe
         self._eager = get_current_vllm_config().model_config.enforce_eager

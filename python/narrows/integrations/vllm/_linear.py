@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
 
-from narrows._hf._convert import Recipe
 from narrows._ops.linear import linear
+from narrows._ops.quant_config import QuantConfig
 from narrows.integrations.vllm._pieces import Piece, fuse, placeholder
 from narrows.integrations.vllm._source import receive
 from narrows.nn._linear import Linear
@@ -18,7 +18,7 @@ from narrows.nn._linear import Linear
 class NarrowsLinearMethod(LinearMethodBase):  # type: ignore[misc]
     """Serves one layer, and gives it `parts`: modules whose outputs lie side by side. Usually there is just one."""
 
-    def __init__(self, recipe: Recipe | None) -> None:
+    def __init__(self, recipe: QuantConfig | None) -> None:
         self._recipe = recipe
         # By their first row in this rank's output.
         self._pieces: dict[int, Piece] = {}

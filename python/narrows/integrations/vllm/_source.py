@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from narrows._hf._convert import Recipe
+from narrows._ops.quant_config import QuantConfig
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import LazyTensor, LazyWeight
 
@@ -26,7 +26,7 @@ class Options:
         if not isinstance(given, dict) or given.keys() - _DEFAULTS.keys():
             raise ValueError(f"{METHOD} in --additional-config takes only {', '.join(_DEFAULTS)}, got {given!r}")
         options = _DEFAULTS | given
-        self.recipe = Recipe(options["scheme"], options["group_size"])
+        self.recipe = QuantConfig(options["scheme"], options["group_size"])
         self.skip = [options["skip"]] if isinstance(options["skip"], str) else options["skip"]
         if not isinstance(self.skip, list) or not all(isinstance(pattern, str) for pattern in self.skip):
             raise ValueError(f"skip in --additional-config must be a list of glob patterns, got {self.skip!r}")
@@ -85,7 +85,7 @@ class _StackOfOne(StoredWeight):
 
 
 def receive(
-    name: str, loaded: Tensor, recipe: Recipe | None, device: torch.device
+    name: str, loaded: Tensor, recipe: QuantConfig | None, device: torch.device
 ) -> tuple[QuantizedWeight | Tensor, Tensor | None]:
     """The whole weight that vLLM hands to the layer `name`, and its bias if the checkpoint has one that is not zero.
 
