@@ -1,6 +1,6 @@
 """Each operator's host time on a GPU, in microseconds a call: in all, and with no allocation and no launch.
 
-    PYTHONPATH=tests/python python benchmarks/host_time.py build/test/benchmarks/libnarrows_dry.so
+    PYTHONPATH=tests/python python benchmarks/host_time.py build/test/benchmarks/tuning/libnarrows_dry.so
 
 The calls are the tests' random ones, made contiguous. The library is a copy of the bindings in which launches and
 scratch allocations can be turned off, and results are handed out again from a list, so nothing is subtracted.
