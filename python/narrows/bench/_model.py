@@ -1,6 +1,6 @@
 """Rows of a whole language model: one step of decoding, or the pass over a prompt, in each scheme and in floats.
 
-Every side runs through the `Decoder` of `narrows generate`, with its projections fused, and on a GPU compiled.
+Every side runs through the `GraphDecoder` of `narrows generate`, with its projections fused, and on a GPU compiled.
 """
 
 from __future__ import annotations
@@ -151,7 +151,7 @@ def _limit(name: str, side: str) -> float:
 
 def _time_work(models: dict[str, Any], work: _Work, device: torch.device) -> dict[str, tuple[float, float]]:
     """Each side's time and error. A batch's sequences share all but their last token, and each has its own cache."""
-    from narrows._hf.generation._graph_decoder import Decoder
+    from narrows._hf.generation._graph_decoder import GraphDecoder
 
     vocabulary = next(iter(models.values())).config.get_text_config().vocab_size
     ids = torch.randint(vocabulary, (work.batch or 1, work.context), generator=torch.Generator().manual_seed(0))
@@ -159,7 +159,7 @@ def _time_work(models: dict[str, Any], work: _Work, device: torch.device) -> dic
     calls = {}
     with contextlib.ExitStack() as stack:
         for side, model in models.items():
-            decoder = Decoder(model, len(ids), work.context)
+            decoder = GraphDecoder(model, len(ids), work.context)
             if work.batch:
                 decoder.prefill(ids[:1, :-1])
                 decoder.tokens.copy_(ids[:, -1:])

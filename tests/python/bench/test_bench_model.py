@@ -34,8 +34,8 @@ def test_a_real_model_has_rows_for_what_its_context_holds(run, tmp_path):
 
 def test_a_step_that_ignores_its_cache_is_wrong(run, tmp_path, monkeypatch):
     tiny_model(initializer_range=0.1).save_pretrained(tmp_path)
-    prefill = _decoder.Decoder.prefill
-    monkeypatch.setattr(_decoder.Decoder, "prefill", lambda decoder, ids: prefill(decoder, ids[:, :1]))
+    prefill = _decoder.GraphDecoder.prefill
+    monkeypatch.setattr(_decoder.GraphDecoder, "prefill", lambda decoder, ids: prefill(decoder, ids[:, :1]))
     status, _, err = run("bench", "model/fp8_block/decode_B1", "--model", tmp_path, "--device", "cpu")
     assert status == 1
     assert "wrong results in 1 of 1 rows" in err

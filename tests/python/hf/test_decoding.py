@@ -67,7 +67,7 @@ def test_a_step_of_a_quantized_model_in_16_bits(family, device):
     ids[:, :-1] = ids[0, :-1]
     with torch.inference_mode():
         assert _decoder.has_static_steps(model)
-        decoder = _decoder.Decoder(model, 3, 32)
+        decoder = _decoder.GraphDecoder(model, 3, 32)
         decoder.prefill(ids[:1, :-1])
         decoder.tokens.copy_(ids[:, -1:])
         decoder.position.fill_(11)
@@ -100,7 +100,7 @@ def test_a_rope_that_reads_the_length_is_not_captured(gpu):
 
 def check_compiled_step(model):
     with torch.inference_mode():
-        decoder = _decoder.Decoder(model, 1, 16)
+        decoder = _decoder.GraphDecoder(model, 1, 16)
         decoder.position.fill_(1)
         want = decoder.step()
         with decoder.compiled():

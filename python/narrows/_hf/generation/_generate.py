@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutput
 
-from narrows._hf.generation._graph_decoder import Decoder, has_static_steps
+from narrows._hf.generation._graph_decoder import GraphDecoder, has_static_steps
 
 # Attention reads all of a static cache, so it starts with room for no more new tokens than this.
 _FIRST_ROOM = 1024
@@ -41,7 +41,7 @@ class _Forward:
         self._prompt_tokens = prompt_tokens
         self._compile = compile
         self._is_gpu = model.device.type == "cuda"
-        self._decoder = Decoder(model, 1, self._cache_length(prompt_tokens + room))
+        self._decoder = GraphDecoder(model, 1, self._cache_length(prompt_tokens + room))
         self._step = self._prepare_step()
 
     def __call__(self, input_ids: Tensor, **_unused: Any) -> CausalLMOutput:

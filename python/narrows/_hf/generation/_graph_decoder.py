@@ -18,13 +18,13 @@ _PLAIN_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
 
 
 def has_static_steps(model: Any) -> bool:
-    """Whether a `Decoder` can run the model, and on a GPU, whether a CUDA graph can hold its step."""
+    """Whether a `GraphDecoder` can run the model, and on a GPU, whether a CUDA graph can hold its step."""
     return _count_layers(model) > 0 and not (model.device.type == "cuda" and _waits_for_gpu(model))
 
 
 def _waits_for_gpu(model: Any) -> bool:
     """Whether a step reads a result on the host, as a rope that follows the length does. No graph can hold that."""
-    decoder, mode = Decoder(model, 1, 16), torch.cuda.get_sync_debug_mode()
+    decoder, mode = GraphDecoder(model, 1, 16), torch.cuda.get_sync_debug_mode()
     decoder.step()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # That the mode is a prototype.
@@ -49,7 +49,7 @@ def _count_layers(model: Any) -> int:
     return len(layers) if all(type(layer) in kinds for layer in layers) else 0
 
 
-class Decoder:
+class GraphDecoder:
     """A static cache of `length` tokens for `batch` sequences of one length, for a model that has static steps.
 
     `step` reads `tokens` and `position`, which the caller writes in place. Use it under `torch.inference_mode`.

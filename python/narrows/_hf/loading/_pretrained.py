@@ -17,6 +17,7 @@ from narrows._hf._select import quantizable_layers, swiglu_limit
 from narrows._hf.loading._load_plan import LoadPlan
 from narrows._hf.loading._meta_model import OWN_KERNELS, MetaModel
 from narrows._hf.loading._quantize_on_load import quantize_lazily
+from narrows._hf.models import adapt_model
 from narrows._ops.quant_config import QuantConfig
 from narrows.checkpoint._entries import LazyTensor, LazyWeight, layer_of, some
 from narrows.checkpoint._files import GENERATION_CONFIG
@@ -39,12 +40,7 @@ def load_pretrained(
     model.name_or_path = model.config.name_or_path = checkpoint.files.name
     if checkpoint.format == "msmodelslim":
         model._checkpoint_format = checkpoint.format
-    if model.config.model_type == "deepseek_v32":
-        from narrows._hf.models.deepseek_v32._attention import (
-            make_sparse,  # It imports the architecture, which takes time.
-        )
-
-        make_sparse(model)
+    adapt_model(model)
     return cast(PreTrainedModel, model)
 
 
