@@ -19,7 +19,7 @@ PYTHON_LAYERS = [
     {"_ops"},
     {"_devices", "_native"},
 ]
-CXX_LAYERS = [{"ops"}, {"gemm"}, {"device"}, {"cpu", "cuda"}, {"formats"}, {"core"}]
+CXX_LAYERS = [{"ops"}, {"kernels"}, {"runtime"}, {"cpu", "cuda"}, {"formats"}, {"core"}]
 
 
 def rank(layers: list[set[str]], name: str) -> int | None:

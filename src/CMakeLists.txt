@@ -11,7 +11,7 @@ target_compile_features(narrows PUBLIC cxx_std_20)
 target_include_directories(narrows PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(narrows PRIVATE $<BUILD_INTERFACE:narrows_private> Threads::Threads ${CMAKE_DL_LIBS})
-set_source_files_properties(device/info.cpp PROPERTIES COMPILE_DEFINITIONS NARROWS_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(runtime/info.cpp PROPERTIES COMPILE_DEFINITIONS NARROWS_VERSION="${PROJECT_VERSION}")
 if(NARROWS_WITH_CUDA)
   target_include_directories(narrows SYSTEM PRIVATE ${NARROWS_CUTLASS_INCLUDE})
   target_link_libraries(narrows PRIVATE CUDA::cudart_static)
@@ -28,11 +28,12 @@ endforeach()
 narrows_add_op(
   SOURCES core/check.cpp core/parallel.cpp core/sequence_check.cpp core/tensor.cpp core/views.cpp
           formats/cache_formats.cpp formats/codes.cpp formats/row_format.cpp formats/schemes.cpp
-          formats/weight_layout.cpp cpu/dispatch.cpp device/call.cpp device/info.cpp
-  CUDA cuda/runtime.cu cuda/tma.cu device/strided_copy.cu)
+          formats/weight_layout.cpp cpu/dispatch.cpp runtime/device_call.cpp runtime/info.cpp
+          runtime/kernel_table.cpp
+  CUDA cuda/runtime.cu cuda/sm90/tma.cu runtime/strided_copy.cu)
 
-add_subdirectory(device/rows)
-add_subdirectory(gemm)
+add_subdirectory(kernels/norm_rope_store)
+add_subdirectory(kernels/gemm)
 foreach(op IN ITEMS quantize nz weight linear moe indexer sparse_mla cache compressor mla_preprocess engram hyper_connections)
   add_subdirectory(ops/${op})
 endforeach()

@@ -1,4 +1,4 @@
-// Times `linear` under every plausible launch plan, to calibrate the cost models in src/gemm/sm90/choose.cpp.
+// Times `linear` under every plausible launch plan, to calibrate the cost models in src/kernels/gemm/sm90/choose.cpp.
 //
 // Reads lines of "scheme M N K" from standard input and writes CSV. `difference` is the largest gap between a plan's
 // result and the default plan's, relative to the largest result. The default plan's row has width 0. The other plans
@@ -7,8 +7,8 @@
 #include <iostream>
 
 #include "cold_layer.cuh"
-#include "gemm/operands.h"
-#include "gemm/sm90/plan.h"
+#include "kernels/gemm/operands.h"
+#include "kernels/gemm/sm90/plan.h"
 
 namespace narrows {
 namespace {
@@ -35,7 +35,7 @@ double difference(const Tensor& got, const Tensor& wanted) {
   return largest[0] / largest[1];
 }
 
-bool is_plausible(const GemmParams& params, const cuda::DeviceFacts& gpu, const sm90::Choice& choice) {
+bool is_plausible(const GemmParams& params, const cuda::DeviceProps& gpu, const sm90::Choice& choice) {
   const std::optional<sm90::Plan> plan = sm90::make_plan(params, gpu, choice);
   if (!plan || (choice.pair > 1 && params.m < 256) || (params.m > 1024 && choice.width < 128)) return false;
   const int64_t tokens = plan->tiles.tile_tokens;
@@ -45,7 +45,7 @@ bool is_plausible(const GemmParams& params, const cuda::DeviceFacts& gpu, const 
 }
 
 std::vector<sm90::Choice> plausible_choices(const GemmParams& params) {
-  const cuda::DeviceFacts& gpu = cuda::device_facts(kGpu.index);
+  const cuda::DeviceProps& gpu = cuda::device_props(kGpu.index);
   sm90::Choice choice = sm90::choose(params, gpu);
   std::vector<sm90::Choice> choices;
   for (const int width : sm90::kWidths) {

@@ -8,7 +8,10 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "narrows/tensor.h"
 
@@ -31,11 +34,28 @@ class Executor {
 /// turns. `num_threads` includes the calling thread.
 std::unique_ptr<Executor> make_thread_pool(int num_threads);
 
-/// Who computes the matrix products of `scaled_mm` and `linear`.
+/// The back end of the GEMMs of `scaled_mm` and `linear`.
 enum class GemmBackend { kAuto, kNative, kCublasLt, kReference };
 
 /// Accepts "auto", "native", "cublaslt" and "reference".
 GemmBackend parse_gemm_backend(std::string_view name);
+
+/// Makes the operator `op`, named as its function, use one entry of its kernel table. A call that the entry cannot
+/// serve throws std::invalid_argument with the reason.
+struct ForcedKernel {
+  std::string op;
+  std::string kernel;
+};
+
+/// Asks which kernels serve a call of the operator `op`. See Context::dry_run.
+struct KernelQuery {
+  std::string op;
+  /// The back end and a slash, as in "native/", and then a description that may change between releases. A call with
+  /// nothing to compute leaves it as it is.
+  std::string chosen = "none";
+  /// The names that ForcedKernel accepts for this call, in the order of preference.
+  std::vector<std::string> available = {};
+};
 
 struct Context {
   /// Null runs CPU kernels on the calling thread.
@@ -47,6 +67,11 @@ struct Context {
   std::function<std::shared_ptr<void>(Device device, int64_t bytes)> allocate;
   /// Unset means the environment variable NARROWS_GEMM, or else kAuto.
   std::optional<GemmBackend> gemm_backend;
+  /// For tests and tuning. The last entry for an operator counts.
+  std::span<const ForcedKernel> forced_kernels = {};
+  /// If set, an operator checks its arguments and fills in this query, but reads and writes no tensor. Not for the
+  /// functions that make, cut or unpack weights.
+  KernelQuery* dry_run = nullptr;
 };
 
 }  // namespace narrows

@@ -42,7 +42,7 @@ DType values_dtype(CodeType type);
 Shape values_shape(const CodeFormat& format, const Shape& x);
 Shape scale_shape(const CodeFormat& format, const Shape& x);
 
-/// Derives a scale from each unit's largest magnitude, and writes it and the codes.
+/// Derives a scale from each scale group's largest magnitude, and writes it and the codes.
 ///
 /// `x` is float32, bfloat16 or float16, with any strides. `scale` is float32 or float16, or uint8 for the MX types.
 /// `round_scale_up` raises each float32 or MX scale to a power of two that saturates nothing. The rows of `values` may

@@ -23,6 +23,8 @@ class Check {
  public:
   explicit constexpr Check(std::string_view op) : op_(op) {}
 
+  [[nodiscard]] constexpr std::string_view op() const { return op_; }
+
   template <class... Parts>
   [[noreturn]] void fail(const Parts&... message) const {
     throw std::invalid_argument(concat(op_, ": ", message...));

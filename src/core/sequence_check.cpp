@@ -46,8 +46,8 @@ void SequenceCheck::lengths(const Tensor& q, const std::optional<Tensor>& cu_seq
 }
 
 void SequenceCheck::pages(std::string_view name, const Tensor& keys) const {
-  that(keys.shape[1] >= 1 && keys.shape[1] <= kLargestPage, "the page size of ", name, " must be 1 to ", kLargestPage,
-       ", got ", keys.shape[1]);
+  that(keys.shape[1] >= 1 && keys.shape[1] <= kMaxPage, "the page size of ", name, " must be 1 to ", kMaxPage, ", got ",
+       keys.shape[1]);
   that(has_dense_blocks(keys), name, " must have contiguous pages, got strides ", keys.strides);
 }
 

@@ -9,8 +9,8 @@
 
 namespace narrows {
 
-inline constexpr int64_t kLargestRatio = 128;
-inline constexpr int64_t kLargestPage = 1024;
+inline constexpr int64_t kMaxRatio = 128;
+inline constexpr int64_t kMaxPage = 1024;
 
 /// Whether each index of the first axis is contiguous.
 bool has_dense_blocks(const Tensor& tensor);

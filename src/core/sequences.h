@@ -5,12 +5,12 @@
 
 #include <cstdint>
 
-#include "core/divisor.h"
+#include "core/fast_divmod.h"
 #include "core/portable.h"
 
 namespace narrows {
 
-inline constexpr int64_t kMostKeys = INT32_MAX;
+inline constexpr int64_t kMaxKeys = INT32_MAX;
 
 /// The keys that are complete once the token at `position` exists.
 NARROWS_INLINE int64_t keys_up_to(int64_t position, int64_t compress_ratio) {
@@ -18,7 +18,7 @@ NARROWS_INLINE int64_t keys_up_to(int64_t position, int64_t compress_ratio) {
   return (clamped<int64_t>(position, -1, kPastAllKeys) + 1) / compress_ratio;
 }
 
-struct RowPlace {
+struct RowLocation {
   int64_t sequence = -1;
   /// How many used rows of the sequence follow this one.
   int64_t later_rows = 0;
@@ -51,19 +51,19 @@ struct SequenceRows {
     return low;
   }
 
-  [[nodiscard]] NARROWS_INLINE RowPlace place_of(int64_t row) const {
+  [[nodiscard]] NARROWS_INLINE RowLocation locate(int64_t row) const {
     if (sequences == 0) return {};
     const int64_t sequence = sequence_of(row);
-    const int64_t place = row - first_row(sequence);
+    const int64_t index = row - first_row(sequence);
     const int64_t owned = first_row(sequence + 1) - first_row(sequence);
     const int64_t used = q_lens == nullptr ? owned : smaller<int64_t>(q_lens[sequence], owned);
-    return place < 0 || place >= used ? RowPlace{} : RowPlace{sequence, used - 1 - place};
+    return index < 0 || index >= used ? RowLocation{} : RowLocation{sequence, used - 1 - index};
   }
 };
 
-struct KeyPlace {
+struct KeyLocation {
   int64_t block;
-  int64_t place;
+  int64_t offset;  // Of the key in its block.
 };
 
 /// Keys lie in blocks of `block_keys`: pages, or a block for each batched sequence, or one block of all packed keys.
@@ -72,7 +72,7 @@ struct KeyBlocks {
   int64_t block_keys = 0;
 
   bool paged = false;
-  Divisor page_size{1};
+  FastDivmod page_size{1};
   /// [B, table_width]. Without it, every sequence has all the pages, in order.
   const int32_t* block_table = nullptr;
   int64_t table_width = 0;
@@ -84,17 +84,17 @@ struct KeyBlocks {
 
   [[nodiscard]] NARROWS_INLINE int64_t capacity(int64_t sequence) const {
     if (starts != nullptr) return larger<int64_t>(start(sequence + 1) - start(sequence), 0);
-    return blocks == 0 ? 0 : smaller(paged ? table_width * block_keys : block_keys, kMostKeys);
+    return blocks == 0 ? 0 : smaller(paged ? table_width * block_keys : block_keys, kMaxKeys);
   }
 
   /// `key` is below the sequence's capacity.
-  [[nodiscard]] NARROWS_INLINE KeyPlace locate(int64_t sequence, int64_t key) const {
+  [[nodiscard]] NARROWS_INLINE KeyLocation locate(int64_t sequence, int64_t key) const {
     if (block_table == nullptr) return locate(sequence, key, 0);
     return locate(sequence, key, block_table[sequence * table_width + page_size.divide(static_cast<int>(key))]);
   }
 
   /// The same, given what the block table holds for the key's page, if there is a table.
-  [[nodiscard]] NARROWS_INLINE KeyPlace locate(int64_t sequence, int64_t key, int32_t listed_block) const {
+  [[nodiscard]] NARROWS_INLINE KeyLocation locate(int64_t sequence, int64_t key, int32_t listed_block) const {
     if (!paged) return {starts == nullptr ? sequence : 0, start(sequence) + key};
     const int page = page_size.divide(static_cast<int>(key));
     const int64_t block = block_table == nullptr ? page : clamped<int64_t>(listed_block, 0, blocks - 1);

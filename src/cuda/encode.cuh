@@ -1,7 +1,7 @@
 // The parts of `encode(value / scale)`, in few enough instructions to keep up with memory. The bits are the same.
 #pragma once
 
-#include "cuda/sync.cuh"
+#include "cuda/math.cuh"
 #include "cuda/vectors.cuh"
 #include "formats/scales.h"
 
@@ -27,11 +27,7 @@ class Divider {
   __device__ __forceinline__ float exact(float value) const { return value * reciprocal_; }
 
   /// Brings a value of any size into the range of `quick`. It saturates all the same.
-  __device__ __forceinline__ float bounded(float value) const {
-    float result;
-    asm("min.NaN.xorsign.abs.f32 %0, %1, %2;" : "=f"(result) : "f"(value), "f"(scale_ * 0x1p40F));
-    return result;
-  }
+  __device__ __forceinline__ float bounded(float value) const { return clamp_magnitude(value, scale_ * 0x1p40F); }
 
  private:
   float scale_;
@@ -116,24 +112,16 @@ __device__ __forceinline__ CodeVector<kCode> encode_vector(const float* values) 
   }
 }
 
-/// As magnitude_bits. Keeps NaN.
-__device__ __forceinline__ uint32_t largest_of(const float (&values)[kVector]) {
+/// The largest magnitude, as magnitude_bits. Propagates NaN.
+__device__ __forceinline__ uint32_t amax(const float (&values)[kVector]) {
   float largest = 0;
 #pragma unroll
-  for (const float value : values) asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(value)));
+  for (const float value : values) largest = max_nan(largest, fabsf(value));
   return magnitude_bits(largest);
 }
 
-/// The largest value of each kLanes neighbouring lanes, in all of them.
-template <int kLanes>
-__device__ __forceinline__ uint32_t largest_in_lanes(uint32_t value) {
-#pragma unroll
-  for (int step = 1; step < kLanes; step *= 2) value = max(value, __shfl_xor_sync(kAllLanes, value, step));
-  return value;
-}
-
-/// Makes a product's int8 or FP8 input. An extreme scale is brought into the divider's range by a power of two, and the
-/// values with it. A NaN scale makes every product NaN, whatever the codes.
+/// Quantizes a GEMM's int8 or FP8 input. An extreme scale is brought into the divider's range by a power of two, and
+/// the values with it. A NaN scale makes every GEMM result NaN, whatever the codes.
 struct DynamicEncoder {
   float scale;
   float factor;

@@ -9,7 +9,7 @@ namespace narrows::cuda {
 
 template <class Body>
 __global__ void for_each_kernel(const int64_t count, const __grid_constant__ Body body) {
-  enter_kernel();
+  pdl_launch_dependents_and_wait();
   const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (index < count) body(index);
 }

@@ -1,4 +1,4 @@
-// Kernel launches with error checks, clusters and programmatic dependent launch.
+// Kernel launches, with programmatic dependent launch (PDL).
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,38 +10,49 @@ namespace narrows::cuda {
 /// Throws std::runtime_error unless `status` is cudaSuccess.
 void check(cudaError_t status, const char* action);
 
-struct LaunchShape {
+struct LaunchConfig {
   int64_t blocks = 1;
   int threads = 1;
   int shared_bytes = 0;
   int cluster_size = 1;
-  /// An SM must drain before it divides its memory between L1 and shared anew. This keeps the division that the matrix
-  /// products use, so that the kernel can run beside them.
-  bool mostly_shared = false;
-  /// If not zero, asks for no more shared memory than so many blocks need. The rest is L1, which plain loads occupy
-  /// while they are in flight. Without it, a kernel that overlaps the one before it gets as little L1 as that one had.
+  /// An SM must drain before its shared memory carveout can change. This asks for the GEMMs' carveout, the largest, so
+  /// that the kernel can share an SM with them.
+  bool max_shared_carveout = false;
+  /// If not zero, asks for the smallest carveout that fits this many CTAs. The rest is L1, which bounds the loads in
+  /// flight. Without it, a kernel that overlaps its predecessor inherits that one's carveout.
   int blocks_per_sm = 0;
 };
 
-void launch_kernel(const void* kernel, const LaunchShape& shape, void* stream, void** arguments);
+void launch_kernel(const void* kernel, const LaunchConfig& config, void* stream, void** arguments);
 
-/// The kernel may start before the previous one in the stream has finished, so every thread must call
-/// wait_for_previous_kernel() before it reads what another kernel may have written, or writes anything.
+/// Launches with PDL, so the kernel may start before the previous one in the stream has finished. Every thread must
+/// call pdl_wait() before it writes global memory, or reads what another kernel may have written.
 template <class... Parameters>
-void launch(void (*kernel)(Parameters...), const LaunchShape& shape, void* stream, const Parameters&... arguments) {
+void launch(void (*kernel)(Parameters...), const LaunchConfig& config, void* stream, const Parameters&... arguments) {
   void* pointers[] = {const_cast<Parameters*>(&arguments)...};
-  launch_kernel(reinterpret_cast<const void*>(kernel), shape, stream, pointers);
+  launch_kernel(reinterpret_cast<const void*>(kernel), config, stream, pointers);
 }
 
-__device__ __forceinline__ void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Before Hopper, kernels in a stream do not overlap, and these two do nothing.
 
-/// Lets the next kernel's blocks start, up to their own wait, once all blocks of this one have come here.
-__device__ __forceinline__ void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+/// Waits until the previous kernel has finished and its writes are visible.
+__device__ __forceinline__ void pdl_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
-/// The opening of a kernel that has nothing to do before its inputs are ready.
-__device__ __forceinline__ void enter_kernel() {
-  release_next_kernel();
-  wait_for_previous_kernel();
+/// Once every CTA has called this, the next kernel may start, and run up to its own pdl_wait.
+__device__ __forceinline__ void pdl_launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// The first line of a kernel that has no prologue to overlap.
+__device__ __forceinline__ void pdl_launch_dependents_and_wait() {
+  pdl_launch_dependents();
+  pdl_wait();
 }
 
 }  // namespace narrows::cuda

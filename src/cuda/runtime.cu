@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "core/check.h"
-#include "cuda/clusters.cuh"
 #include "cuda/driver.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/sm90/cluster.cuh"
 
 namespace narrows::cuda {
 namespace {
@@ -26,14 +26,16 @@ int count_devices() {
   return count;
 }
 
-DeviceFacts query_facts(int index) {
+DeviceProps query_props(int index) {
   const int major = attribute(cudaDevAttrComputeCapabilityMajor, index);
   const int minor = attribute(cudaDevAttrComputeCapabilityMinor, index);
   if (major != 9 || minor != 0) {
     throw std::runtime_error(concat("narrows has GPU kernels for Hopper (compute capability 9.0) only, and cuda:",
                                     index, " has compute capability ", major, ".", minor, "; use the CPU back end"));
   }
-  return {attribute(cudaDevAttrMultiProcessorCount, index), attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index)};
+  return {.sm_count = attribute(cudaDevAttrMultiProcessorCount, index),
+          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
+          .compute_capability = 10 * major + minor};
 }
 
 int current_device() {
@@ -56,11 +58,11 @@ void allow_shared_bytes(const void* kernel, int bytes) {
   allowed = bytes;
 }
 
-int shared_percent(const LaunchShape& shape) {
+int shared_percent(const LaunchConfig& config) {
   constexpr int kSmBytes = 228 * 1024;
   constexpr int kBlockOverhead = 2048;  // What the system reserves, and small static arrays.
-  if (shape.mostly_shared) return cudaSharedmemCarveoutMaxShared;
-  return 100 * shape.blocks_per_sm * (shape.shared_bytes + kBlockOverhead) / kSmBytes + 1;
+  if (config.max_shared_carveout) return cudaSharedmemCarveoutMaxShared;
+  return 100 * config.blocks_per_sm * (config.shared_bytes + kBlockOverhead) / kSmBytes + 1;
 }
 
 /// Whether this process uses the GPU already. Selecting one that it does not would make a context of hundreds of MB.
@@ -98,14 +100,14 @@ void check(cudaError_t status, const char* action) {
   throw std::runtime_error(concat("CUDA error while ", action, ": ", cudaGetErrorString(status)));
 }
 
-const DeviceFacts& device_facts(int index) {
-  static std::vector<DeviceFacts> facts(count_devices());
+const DeviceProps& device_props(int index) {
+  static std::vector<DeviceProps> facts(count_devices());
   static std::mutex mutex;
   if (index < 0 || index >= static_cast<int>(facts.size())) {
     throw std::runtime_error(concat("there is no GPU cuda:", index));
   }
   const std::scoped_lock lock(mutex);
-  if (facts[index].sm_count == 0) facts[index] = query_facts(index);
+  if (facts[index].sm_count == 0) facts[index] = query_props(index);
   return facts[index];
 }
 
@@ -142,50 +144,50 @@ void copy_bytes(void* to, const void* from, int64_t bytes, void* stream) {
 
 void synchronize(void* stream) { check(cudaStreamSynchronize(as_stream(stream)), "waiting for the stream"); }
 
-int count_resident_clusters(const void* kernel, const LaunchShape& shape) {
+int max_active_clusters(const void* kernel, const LaunchConfig& config) {
   static std::map<std::tuple<const void*, int, int, int, int>, int> counts;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
-  const std::tuple key{kernel, current_device(), shape.threads, shape.shared_bytes, shape.cluster_size};
+  const std::tuple key{kernel, current_device(), config.threads, config.shared_bytes, config.cluster_size};
   if (const auto known = counts.find(key); known != counts.end()) return known->second;
-  allow_shared_bytes(kernel, shape.shared_bytes);
+  allow_shared_bytes(kernel, config.shared_bytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allowing large clusters");
   cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension, .pad = {}, .val = {}};
-  cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster_size), 1, 1};
-  const cudaLaunchConfig_t config = {.gridDim = shape.cluster_size,
-                                     .blockDim = shape.threads,
-                                     .dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes),
+  cluster.val.clusterDim = {static_cast<unsigned>(config.cluster_size), 1, 1};
+  const cudaLaunchConfig_t launch = {.gridDim = config.cluster_size,
+                                     .blockDim = config.threads,
+                                     .dynamicSmemBytes = static_cast<size_t>(config.shared_bytes),
                                      .stream = nullptr,
                                      .attrs = &cluster,
                                      .numAttrs = 1};
   int count = 0;
-  check(cudaOccupancyMaxActiveClusters(&count, kernel, &config), "counting the clusters that fit the GPU");
+  check(cudaOccupancyMaxActiveClusters(&count, kernel, &launch), "counting the clusters that fit the GPU");
   return counts[key] = count;
 }
 
-void launch_kernel(const void* kernel, const LaunchShape& shape, void* stream, void** arguments) {
-  if (shape.blocks > INT32_MAX) throw std::runtime_error("the input is too large for one CUDA launch");
-  allow_shared_bytes(kernel, shape.shared_bytes);
+void launch_kernel(const void* kernel, const LaunchConfig& config, void* stream, void** arguments) {
+  if (config.blocks > INT32_MAX) throw std::runtime_error("the input is too large for one CUDA launch");
+  allow_shared_bytes(kernel, config.shared_bytes);
   cudaLaunchAttribute attributes[3] = {};
   int count = 0;
   attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-  if (shape.cluster_size > 1) {
+  if (config.cluster_size > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster_size), 1, 1};
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(config.cluster_size), 1, 1};
   }
-  if (shape.mostly_shared || shape.blocks_per_sm > 0) {
+  if (config.max_shared_carveout || config.blocks_per_sm > 0) {
     attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-    attributes[count++].val.sharedMemCarveout = shared_percent(shape);
+    attributes[count++].val.sharedMemCarveout = shared_percent(config);
   }
-  cudaLaunchConfig_t config = {};
-  config.gridDim = static_cast<unsigned>(shape.blocks);
-  config.blockDim = shape.threads;
-  config.dynamicSmemBytes = shape.shared_bytes;
-  config.stream = as_stream(stream);
-  config.attrs = attributes;
-  config.numAttrs = count;
-  check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+  cudaLaunchConfig_t launch = {};
+  launch.gridDim = static_cast<unsigned>(config.blocks);
+  launch.blockDim = config.threads;
+  launch.dynamicSmemBytes = config.shared_bytes;
+  launch.stream = as_stream(stream);
+  launch.attrs = attributes;
+  launch.numAttrs = count;
+  check(cudaLaunchKernelExC(&launch, kernel, arguments), "launching a kernel");
 }
 
 }  // namespace narrows::cuda

@@ -6,14 +6,16 @@
 
 namespace narrows::cuda {
 
-struct DeviceFacts {
+struct DeviceProps {
   int sm_count = 0;
   /// The most dynamic shared memory that one block can have.
   int shared_bytes = 0;
+  /// 90 for Hopper.
+  int compute_capability = 0;
 };
 
 /// Throws std::runtime_error if there is no such GPU, or if this build has no kernels for it.
-const DeviceFacts& device_facts(int index);
+const DeviceProps& device_props(int index);
 
 /// Makes a device current and returns the one that was.
 int exchange_device(int index);

@@ -3,12 +3,12 @@
 
 #include <cstdint>
 
-#include "cuda/sync.cuh"
+#include "cuda/warp.cuh"
 
 namespace narrows::cuda {
 
 /// The sum over this lane and the lower ones of its warp.
-__device__ __forceinline__ uint32_t sum_up_to_lane(uint32_t value) {
+__device__ __forceinline__ uint32_t warp_inclusive_sum(uint32_t value) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     asm volatile(
@@ -28,7 +28,7 @@ struct PrefixSum {
 /// Every thread of the block, which has whole warps, makes the same calls. Each call holds one __syncthreads.
 class BlockScan {
  public:
-  /// Calls take turns between the halves, so that a fast warp cannot overwrite what a slow one has yet to read.
+  /// Calls alternate between two buffers, so that a fast warp cannot overwrite what a slow one has yet to read.
   using Storage = uint32_t[2][kWarpSize];
 
   __device__ __forceinline__ explicit BlockScan(Storage& shared) : shared_(shared) {}
@@ -36,18 +36,18 @@ class BlockScan {
   __device__ __forceinline__ PrefixSum operator()(uint32_t value) {
     const unsigned lane = threadIdx.x % kWarpSize;
     const unsigned warp = threadIdx.x / kWarpSize;
-    const uint32_t sum = sum_up_to_lane(value);
-    uint32_t* warp_sums = shared_[turn_ ^= 1];
+    const uint32_t sum = warp_inclusive_sum(value);
+    uint32_t* warp_sums = shared_[buffer_ ^= 1];
     if (lane == kWarpSize - 1) warp_sums[warp] = sum;
     __syncthreads();
     const uint32_t of_warp = lane < blockDim.x / kWarpSize ? warp_sums[lane] : 0;
-    return {sum - value + __reduce_add_sync(kAllLanes, lane < warp ? of_warp : 0),
-            __reduce_add_sync(kAllLanes, of_warp)};
+    return {sum - value + __reduce_add_sync(kFullMask, lane < warp ? of_warp : 0),
+            __reduce_add_sync(kFullMask, of_warp)};
   }
 
  private:
   Storage& shared_;
-  int turn_ = 0;
+  int buffer_ = 0;
 };
 
 }  // namespace narrows::cuda

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/portable.h"
-#include "cuda/sync.cuh"
+#include "cuda/warp.cuh"
 
 namespace narrows::cuda {
 
@@ -38,7 +38,7 @@ struct alignas(16) SortedRun {
     SortedRun other;
     if (distance < kWarpSize) {
 #pragma unroll
-      for (int i = 0; i < kSortedPerThread; ++i) other.words[i] = __shfl_xor_sync(kAllLanes, words[i], distance);
+      for (int i = 0; i < kSortedPerThread; ++i) other.words[i] = __shfl_xor_sync(kFullMask, words[i], distance);
     } else {
       shared[threadIdx.x] = *this;
       __syncthreads();

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "cuda/pack.cuh"
+#include "cuda/convert.cuh"
 #include "formats/codes.h"
 
 namespace narrows::cuda {
@@ -34,8 +34,8 @@ struct alignas(16) FloatVector {
     }
   }
 
-  /// A copy of this vector in global memory, whose line L2 may then drop first.
-  __device__ __forceinline__ FloatVector last_read() const {
+  /// Loads this vector from global memory, with the evict-first cache hint.
+  __device__ __forceinline__ FloatVector load_evict_first() const {
     FloatVector copy;
 #pragma unroll
     for (int i = 0; i < sizeof(words) / sizeof(uint4); ++i) {
@@ -45,7 +45,7 @@ struct alignas(16) FloatVector {
   }
 
   /// The largest magnitude_bits. 16-bit magnitudes sort as integers too, and are compared two at a time.
-  __device__ __forceinline__ uint32_t largest() const {
+  __device__ __forceinline__ uint32_t amax() const {
     uint32_t top = 0;
     if constexpr (kType == DType::kFloat32) {
 #pragma unroll

@@ -23,7 +23,7 @@ NARROWS_INLINE constexpr int codes_per_byte(CodeType type) {
   return type == CodeType::kInt4 || type == CodeType::kMxFp4 ? 2 : 1;
 }
 
-/// Q: the magnitude that a dynamic scale maps a unit's largest element to.
+/// Q: the magnitude that a dynamic scale maps a scale group's largest element to.
 NARROWS_INLINE constexpr float code_limit(CodeType type) {
   if (type == CodeType::kInt8) return 127;
   if (type == CodeType::kInt4) return 7;

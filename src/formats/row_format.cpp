@@ -13,7 +13,7 @@ RowPlane plane_of(const Tensor& tensor, int64_t offset) {
 
 Slots slots_of(const Tensor& numbers, const Tensor& cache) {
   return {numbers.data, numbers.dtype == DType::kInt64, cache.shape[0] * cache.shape[1],
-          Divisor(static_cast<int>(cache.shape[1]))};
+          FastDivmod(static_cast<int>(cache.shape[1]))};
 }
 
 void check_pages(const Check& check, std::string_view name, const Tensor& cache) {

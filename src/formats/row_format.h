@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/divisor.h"
+#include "core/fast_divmod.h"
 #include "formats/cache_formats.h"
 
 namespace narrows {
@@ -36,7 +36,7 @@ struct Slots {
   const void* numbers = nullptr;
   bool wide = false;  // int64, and not int32.
   int64_t capacity = 0;
-  Divisor page_size{1};
+  FastDivmod page_size{1};
 
   [[nodiscard]] NARROWS_INLINE int64_t operator[](int64_t index) const {
     return wide ? static_cast<const int64_t*>(numbers)[index] : static_cast<const int32_t*>(numbers)[index];

@@ -1,4 +1,4 @@
-// How a unit's largest magnitude becomes its scale, for the host and the GPU.
+// How a scale group's largest magnitude becomes its scale, for the host and the GPU.
 #pragma once
 
 #include <cstdint>
@@ -28,7 +28,8 @@ NARROWS_INLINE float mx_scale(const ScaleRule& rule, uint32_t largest_bits) {
   return decode_e8m0(static_cast<uint8_t>(larger(static_cast<int>(largest_bits >> 23) - largest_exponent, 0)));
 }
 
-/// The scale of a unit, given the largest of its magnitude_bits. A NaN scale means that the unit's codes are zero.
+/// The scale of a scale group, given the largest of its magnitude_bits. A NaN scale means that the scale group's codes
+/// are zero.
 NARROWS_INLINE float dynamic_scale(const ScaleRule& rule, uint32_t largest_bits) {
   if (largest_bits >= kInfinityBits) return bits_float(kNanBits);
   if (is_mx(rule.type)) return mx_scale(rule, largest_bits);

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "core/check.h"
-#include "device/call.h"
-#include "device/rows/job.h"
+#include "kernels/norm_rope_store/job.h"
 #include "narrows/cache.h"
+#include "runtime/device_call.h"
 
 namespace narrows {
 

@@ -1,7 +1,7 @@
 #include <cfloat>
 
 #include "core/views.h"
-#include "device/rows/run.h"
+#include "kernels/norm_rope_store/run.h"
 #include "ops/cache/arguments.h"
 #include "ops/cache/read.h"
 

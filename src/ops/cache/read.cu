@@ -1,5 +1,7 @@
 #include "cuda/for_each.cuh"
-#include "device/rows/piece.cuh"
+#include "cuda/global_memory.cuh"
+#include "cuda/launch.cuh"
+#include "kernels/norm_rope_store/piece.cuh"
 #include "ops/cache/read.h"
 
 namespace narrows {
@@ -19,7 +21,7 @@ constexpr int kEarlyBlocks = 128;
 
 struct ReadWork {
   ReadParams params;
-  Divisor group_size;
+  FastDivmod group_size;
 };
 
 /// An attention cache's codes start at multiples of 4 bytes, and index keys anywhere.
@@ -66,7 +68,7 @@ __global__ void __launch_bounds__(kThreads) read_kernel(const __grid_constant__ 
   struct alignas(16) Floats {
     uint32_t words[cuda::kVector * kBytes / 4];
   };
-  cuda::release_next_kernel();
+  cuda::pdl_launch_dependents();
   const ReadParams& params = work.params;
   RowFormat format = params.format;
   format.tile_stride = RowFormat::kTileBytes;
@@ -77,7 +79,7 @@ __global__ void __launch_bounds__(kThreads) read_kernel(const __grid_constant__ 
   const int row = blockIdx.x * (kThreads / kRowThreads) + threadIdx.x / kRowThreads;
   const int own = threadIdx.x % kRowThreads * cuda::kVector;
   if (row < params.rows && blockIdx.x < kEarlyBlocks) prefetch_row(params.slots, format, columns, row);
-  cuda::wait_for_previous_kernel();
+  cuda::pdl_wait();
   if (row >= params.rows) return;
 
   uint8_t* out = params.out + int64_t{row} * columns * kBytes;
@@ -127,7 +129,7 @@ void read_cache_sm90(const DeviceCall& call, const ReadParams& params) {
   const int64_t blocks = ceil_div(params.rows, sm90::kThreads / sm90::kRowThreads);
   cuda::launch(sm90::choose_read_kernel(params.format),
                {.blocks = blocks, .threads = sm90::kThreads, .blocks_per_sm = 8}, call.stream(),
-               sm90::ReadWork{params, Divisor(static_cast<int>(params.format.group_size))});
+               sm90::ReadWork{params, FastDivmod(static_cast<int>(params.format.group_size))});
 }
 
 }  // namespace narrows

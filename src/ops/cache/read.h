@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cpu/dispatch.h"
-#include "device/call.h"
-#include "device/rows/job.h"
+#include "kernels/norm_rope_store/job.h"
+#include "runtime/device_call.h"
 
 namespace narrows {
 

@@ -88,9 +88,9 @@ class GroupWorker {
 
   const CompressorParams& params_;
   const int64_t vectors_;
-  F32 tops_[kMostCompressorColumns / kLanes];
-  F32 weights_[kMostCompressorColumns / kLanes];
-  F32 sums_[kMostCompressorColumns / kLanes];
+  F32 tops_[kMaxCompressorColumns / kLanes];
+  F32 weights_[kMaxCompressorColumns / kLanes];
+  F32 sums_[kMaxCompressorColumns / kLanes];
 };
 
 void store_token(const StoredToken token, int64_t width) {

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "cpu/dispatch.h"
-#include "device/call.h"
 #include "narrows/compressor.h"
 #include "ops/compressor/params.h"
+#include "runtime/device_call.h"
 
 namespace narrows {
 
-inline constexpr int64_t kMostCompressorColumns = 4096;
-inline constexpr int kMostHopperMembers = 256;
+inline constexpr int64_t kMaxCompressorColumns = 4096;
+inline constexpr int kMaxHopperMembers = 256;
 
 using CompressorKernel = void (*)(const DeviceCall& call, const CompressorParams& params);
 
@@ -20,10 +20,10 @@ void compress_kv_with(CompressorKernel kernel, const Context& context, const Com
 /// Scalar code for either device.
 void compress_kv_reference(const DeviceCall& call, const CompressorParams& params);
 
-/// For a multiple of RowJob::kPiece columns, up to kMostCompressorColumns.
+/// For a multiple of RowJob::kPiece columns, up to kMaxCompressorColumns.
 template <cpu::Isa kIsa>
 void compress_kv_cpu(const Context& context, const CompressorParams& params);
-/// The same, for up to kMostHopperMembers in a group. Every row must start at a multiple of 16 bytes.
+/// The same, for up to kMaxHopperMembers in a group. Every row must start at a multiple of 16 bytes.
 void compress_kv_sm90(const DeviceCall& call, const CompressorParams& params);
 
 }  // namespace narrows

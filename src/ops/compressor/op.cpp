@@ -1,14 +1,14 @@
 #include <cfloat>
 
-#include "device/inputs.h"
 #include "ops/compressor/kernels.h"
 #include "ops/compressor/reference.h"
+#include "runtime/inputs.h"
 
 namespace narrows {
 namespace {
 
 /// Sums of two row numbers, or of two ratios, then fit an int.
-constexpr int64_t kLargestCount = (int64_t{1} << 30) - 1;
+constexpr int64_t kMaxCount = (int64_t{1} << 30) - 1;
 
 void check_state(const SequenceCheck& check, const CompressKvArguments& call, int64_t requests) {
   const Tensor& state = *call.state;
@@ -19,8 +19,8 @@ void check_state(const SequenceCheck& check, const CompressKvArguments& call, in
   check.that(state.numel() == 0 || has_dense_blocks(state), "state must have contiguous blocks, got strides ",
              state.strides);
   const int64_t table_width = check.integer_rows("block_table", *call.block_table, {requests});
-  check.range("the block size of state", state.shape[1], 1, kLargestCount);
-  check.range("the width of block_table", table_width, 1, kLargestCount);
+  check.range("the block size of state", state.shape[1], 1, kMaxCount);
+  check.range("the width of block_table", table_width, 1, kMaxCount);
   const int64_t members = call.overlap ? 2 * call.ratio : call.ratio;
   check.that(table_width * state.shape[1] >= members, "state and block_table must hold at least ", members,
              " tokens of a request, got ", table_width, " blocks of ", state.shape[1]);
@@ -47,7 +47,7 @@ void check_pooling(const SequenceCheck& check, const CompressKvArguments& call, 
 
 void check_call(const CompressKvArguments& call, const CompressedKv& result) {
   const SequenceCheck check("compress_kv", call.kv.device);
-  check.range("ratio", call.ratio, 1, kLargestCount);
+  check.range("ratio", call.ratio, 1, kMaxCount);
   check.that(!call.overlap || call.ratio > 1, "overlap needs a ratio above 1, got 1");
   check.that(call.eps >= 0 && call.eps <= FLT_MAX, "eps must be finite and not negative, got ", call.eps);
   check.floating("norm_weight", call.norm_weight);
@@ -60,9 +60,9 @@ void check_call(const CompressKvArguments& call, const CompressedKv& result) {
   check.that(call.kv.rank() == 2 && call.kv.shape[1] == width, "kv must be [T, ", width, "] for this norm_weight ",
              call.overlap ? "with" : "without", " overlap, got ", call.kv.shape);
   const int64_t tokens = call.kv.shape[0];
-  check.range("the rows of kv", tokens, 0, kLargestCount);
+  check.range("the rows of kv", tokens, 0, kMaxCount);
   const int64_t requests = check.integer_rows("cu_seqlens_q", call.cu_seqlens_q, {}) - 1;
-  check.range("the length of cu_seqlens_q", requests + 1, 1, kLargestCount);
+  check.range("the length of cu_seqlens_q", requests + 1, 1, kMaxCount);
   check.integers("start_positions", call.start_positions, {requests});
   check_pooling(check, call, requests);
 
@@ -89,12 +89,12 @@ CompressorParams describe(Inputs& inputs, const CompressKvArguments& call, const
                     .blocks = call.state->shape[0],
                     .block_stride = call.state->strides[0],
                     .row_stride = call.state->shape[2],
-                    .block_rows = Divisor(static_cast<int>(call.state->shape[1])),
+                    .block_rows = FastDivmod(static_cast<int>(call.state->shape[1])),
                     .table = inputs.integers(call.block_table),
-                    .table_width = Divisor(static_cast<int>(call.block_table->shape[1]))};
+                    .table_width = FastDivmod(static_cast<int>(call.block_table->shape[1]))};
   }
   if (call.position_bias) params.position_bias = static_cast<const float*>(inputs.keep(*call.position_bias).data);
-  params.ratio = Divisor(static_cast<int>(call.ratio));
+  params.ratio = FastDivmod(static_cast<int>(call.ratio));
   params.overlap = call.overlap;
   params.columns = call.norm_weight.shape[0];
   params.norm.weight = {inputs.keep(call.norm_weight).data, call.norm_weight.dtype};
@@ -116,8 +116,8 @@ bool has_aligned_rows(const CompressorParams& params) {
 }
 
 void run_fastest(const DeviceCall& call, const CompressorParams& params) {
-  const bool is_fast = params.columns % RowJob::kPiece == 0 && params.columns <= kMostCompressorColumns &&
-                       (!call.on_gpu() || (has_aligned_rows(params) && params.members() <= kMostHopperMembers));
+  const bool is_fast = params.columns % RowJob::kPiece == 0 && params.columns <= kMaxCompressorColumns &&
+                       (!call.on_gpu() || (has_aligned_rows(params) && params.members() <= kMaxHopperMembers));
   if (!is_fast) {
     compress_kv_reference(call, params);
   } else if (!call.on_gpu()) {

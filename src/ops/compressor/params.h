@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "core/sequences.h"
-#include "device/rows/job.h"
+#include "kernels/norm_rope_store/job.h"
 
 namespace narrows {
 
@@ -48,9 +48,9 @@ struct CompressorState {
   int64_t blocks = 0;
   int64_t block_stride = 0;
   int64_t row_stride = 0;
-  Divisor block_rows{1};
+  FastDivmod block_rows{1};
   const int32_t* table = nullptr;
-  Divisor table_width{1};
+  FastDivmod table_width{1};
 
   /// The tokens that a request can keep.
   [[nodiscard]] NARROWS_INLINE int64_t capacity() const { return int64_t{block_rows.value()} * table_width.value(); }
@@ -75,7 +75,7 @@ struct CompressorParams {
   const float* position_bias = nullptr;
   CompressorState state;
 
-  Divisor ratio{1};
+  FastDivmod ratio{1};
   bool overlap = false;
   int64_t columns = 0;  // D.
   RowNorm norm;

@@ -5,15 +5,21 @@
 #include <algorithm>
 #include <bit>
 
+#include "cuda/convert.cuh"
+#include "cuda/global_memory.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/scan.cuh"
+#include "cuda/shared_memory.cuh"
+#include "cuda/sm90/cluster.cuh"
+#include "cuda/sm90/mbarrier.cuh"
+#include "cuda/warp.cuh"
 #include "ops/compressor/kernels.h"
 #include "ops/compressor/softmax.cuh"
 
 namespace narrows::sm90 {
 
-inline constexpr int kPoolThreads = kMostHopperMembers;
-inline constexpr int kMostClusterBits = 3;
+inline constexpr int kPoolThreads = kMaxHopperMembers;
+inline constexpr int kMaxClusterBits = 3;
 
 /// A thread loads `batch` members at once. A batch of 1 has no gate, and needs more columns to keep bytes in flight.
 constexpr int pool_columns(int batch) { return batch == 1 ? RowJob::kPiece : kQuad; }
@@ -31,20 +37,20 @@ struct PoolShape {
   static PoolShape of(const CompressorParams& params, int sm_count) {
     constexpr int kBlockBits = std::countr_zero<unsigned>(kPoolThreads);
     constexpr int kLeastLaneBits = 3;  // With these, a round has no more members than threads.
-    constexpr int kMostSliceBits = 5;
-    constexpr int kMostRounds = 2;
+    constexpr int kMaxSliceBits = 5;
+    constexpr int kMaxRounds = 2;
     constexpr int kBlocksWorthMoreRounds = 4;  // For each SM.
     const auto bits_for = [](int64_t count) { return static_cast<int>(std::bit_width<uint64_t>(count - 1)); };
     PoolShape shape{.batch = params.members() > 2 ? 4 : params.members(), .member_bits = bits_for(params.members())};
     const int row_bits = std::max(bits_for(params.columns / pool_columns(shape.batch)), kLeastLaneBits);
-    const int slice_bits = std::min(bits_for(ceil_div(params.members(), shape.batch)), kMostSliceBits);
-    shape.cluster_bits = std::clamp(row_bits + slice_bits - kBlockBits, 0, kMostClusterBits);
+    const int slice_bits = std::min(bits_for(ceil_div(params.members(), shape.batch)), kMaxSliceBits);
+    shape.cluster_bits = std::clamp(row_bits + slice_bits - kBlockBits, 0, kMaxClusterBits);
     shape.lane_bits = row_bits - shape.cluster_bits;
     shape.slice_bits = std::min(slice_bits, kBlockBits - shape.lane_bits);
     if (shape.cluster_bits == 0) {
       const int listed = kPoolThreads / (shape.rows_at_once() << shape.member_bits);
       const int64_t wanted = params.result_rows / (shape.rows_at_once() * kBlocksWorthMoreRounds * sm_count);
-      shape.rounds = static_cast<int>(std::clamp<int64_t>(wanted, 1, std::min(listed, kMostRounds)));
+      shape.rounds = static_cast<int>(std::clamp<int64_t>(wanted, 1, std::min(listed, kMaxRounds)));
     }
     return shape;
   }
@@ -66,7 +72,7 @@ struct PoolShared {
   cuda::BlockScan::Storage scan;
   int2 owners[kPoolThreads];  // For each row, its request and its place among that one's groups.
   float squares[kPoolThreads];
-  uint4 cluster_squares[1 << kMostClusterBits];
+  uint4 cluster_squares[1 << kMaxClusterBits];
   uint64_t cluster_barrier;
   PartialAverage handed[kPoolThreads];  // Left off if there is one slice.
 
@@ -87,9 +93,9 @@ class PoolThread {
   __device__ __forceinline__ void run() const {
     prefetch();
     if (shape_.cluster_bits > 0) prepare_cluster();
-    cuda::wait_for_previous_kernel();
+    cuda::pdl_wait();
     // Only now, so that the next kernel may read this one's inputs before it waits.
-    cuda::release_next_kernel();
+    cuda::pdl_launch_dependents();
 
     list_members();
 #pragma unroll 1
@@ -117,7 +123,7 @@ class PoolThread {
     return (threadIdx.x >> shape_.lane_bits) & ((1 << shape_.slice_bits) - 1);
   }
   __device__ __forceinline__ int first_place() const { return threadIdx.x >> (shape_.lane_bits + shape_.slice_bits); }
-  __device__ __forceinline__ cuda::Barrier barrier() const { return {cuda::shared_address(&shared_.cluster_barrier)}; }
+  __device__ __forceinline__ cuda::Mbarrier barrier() const { return {cuda::shared_address(&shared_.cluster_barrier)}; }
 
   __device__ __forceinline__ bool has_columns(int row) const {
     return row < static_cast<int>(params_.result_rows) &&
@@ -144,10 +150,10 @@ class PoolThread {
   __device__ __forceinline__ void prepare_cluster() const {
     if (threadIdx.x == 0) {
       barrier().init(1);
-      barrier().arrive_expecting(sizeof(uint4) << shape_.cluster_bits);
-      cuda::publish_barriers();
+      barrier().arrive_and_expect_tx(sizeof(uint4) << shape_.cluster_bits);
+      cuda::fence_barrier_init();
     }
-    cuda::meet_cluster();
+    cuda::cluster_sync();
   }
 
   /// Each block adds up the requests' groups as far as its own rows, which saves a kernel that would do so for all.
@@ -285,7 +291,7 @@ class PoolThread {
     for (const float value : values.at) sum = fmaf(value, value, sum);
 #pragma unroll
     for (int step = 1; step < cuda::kWarpSize; step *= 2) {
-      const float other = __shfl_xor_sync(cuda::kAllLanes, sum, step);
+      const float other = __shfl_xor_sync(cuda::kFullMask, sum, step);
       if (step < lanes) sum += other;
     }
     if (lanes > cuda::kWarpSize) {
@@ -304,13 +310,13 @@ class PoolThread {
   __device__ __forceinline__ float across_cluster(float sum) const {
     const int blocks = 1 << shape_.cluster_bits;
     if (lane() < blocks) {
-      cuda::send_to_block(cuda::address_in_block(cuda::shared_address(shared_.cluster_squares + rank()), lane()),
-                          {float_bits(sum), 0, 0, 0}, {cuda::address_in_block(barrier().address, lane())});
+      cuda::st_async(cuda::map_shared_rank(cuda::shared_address(shared_.cluster_squares + rank()), lane()),
+                     {float_bits(sum), 0, 0, 0}, {cuda::map_shared_rank(barrier().address, lane())});
     }
     barrier().wait(0);
     float total = 0;
 #pragma unroll
-    for (int block = 0; block < 1 << kMostClusterBits; ++block) {
+    for (int block = 0; block < 1 << kMaxClusterBits; ++block) {
       if (block < blocks) total += bits_float(shared_.cluster_squares[block].x);
     }
     return total;

@@ -1,4 +1,5 @@
 #include "cuda/for_each.cuh"
+#include "cuda/launch.cuh"
 #include "ops/compressor/kernels.h"
 #include "ops/compressor/pool.cuh"
 #include "ops/compressor/reference.h"
@@ -27,7 +28,7 @@ __global__ void __launch_bounds__(kPoolThreads, kPoolBlocksPerSm<kBatch>)
 
 /// Starts once pool_kernel has its inputs, and loads the same ones beside it. Only the stores have to wait.
 __global__ void store_kernel(const __grid_constant__ CompressorParams params) {
-  cuda::release_next_kernel();
+  cuda::pdl_launch_dependents();
   const int index = blockIdx.x * (kStoreThreads / kThreadsPerToken) + threadIdx.x / kThreadsPerToken;
   const StoredToken token = index < params.most_stored() ? params.stored_token(index) : StoredToken{};
   const int width = token.state == nullptr ? 0 : static_cast<int>(params.width());
@@ -35,12 +36,12 @@ __global__ void store_kernel(const __grid_constant__ CompressorParams params) {
   for (int column = threadIdx.x % kThreadsPerToken * cuda::kVector; column < width; column += step) {
     const Eight values = Eight::load(token.kv.from(column));
     const Eight logits = Eight::load(token.gate.from(column));
-    cuda::wait_for_previous_kernel();
+    cuda::pdl_wait();
     values.store<DType::kFloat32>(reinterpret_cast<uint8_t*>(token.state + column));
     logits.store<DType::kFloat32>(reinterpret_cast<uint8_t*>(token.state + width + column));
   }
   // The kernel after this one waits for this one alone, so it must not end before pool_kernel.
-  if (blockIdx.x == 0) cuda::wait_for_previous_kernel();
+  if (blockIdx.x == 0) cuda::pdl_wait();
 }
 
 template <int kBatch>

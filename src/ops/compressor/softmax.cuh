@@ -3,7 +3,8 @@
 
 #include <cfloat>
 
-#include "device/rows/piece.cuh"
+#include "cuda/convert.cuh"
+#include "kernels/norm_rope_store/piece.cuh"
 
 namespace narrows::sm90 {
 

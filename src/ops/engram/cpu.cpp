@@ -1,4 +1,4 @@
-#include "device/streams/cpu.h"
+#include "kernels/residual/cpu.h"
 
 #include "ops/engram/kernels.h"
 

@@ -1,6 +1,9 @@
 // engram_gate on the GPU.
 #include "cuda/for_each.cuh"
-#include "device/streams/sm90.cuh"
+#include "cuda/global_memory.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/warp.cuh"
+#include "kernels/residual/sm90.cuh"
 #include "ops/engram/kernels.h"
 #include "ops/engram/reference.h"
 
@@ -14,11 +17,11 @@ using cuda::kWarpSize;
 
 /// A block holds one stream of one token in registers, between the sums and the update.
 struct GateWork {
-  static constexpr int kMostThreads = 512;
+  static constexpr int kMaxThreads = 512;
   static constexpr int kThreadVectors = 4;
 
   GateParams params;
-  Divisor streams;
+  FastDivmod streams;
 };
 
 __device__ __forceinline__ GateSums sum_of_warp(const GateSums& sums) {
@@ -26,7 +29,7 @@ __device__ __forceinline__ GateSums sum_of_warp(const GateSums& sums) {
 }
 
 __device__ __forceinline__ GateSums sum_of_block(const GateSums& sums) {
-  __shared__ float3 of_warps[GateWork::kMostThreads / kWarpSize];
+  __shared__ float3 of_warps[GateWork::kMaxThreads / kWarpSize];
   const GateSums own = sum_of_warp(sums);
   const int lane = threadIdx.x % kWarpSize;
   if (lane == 0) of_warps[threadIdx.x / kWarpSize] = {own.products, own.residual_squares, own.key_squares};
@@ -44,18 +47,18 @@ __device__ __forceinline__ void prefetch_row(uint8_t* row, int vectors) {
 }
 
 template <DType kType>
-__global__ void __launch_bounds__(GateWork::kMostThreads) gate_kernel(const __grid_constant__ GateWork work) {
+__global__ void __launch_bounds__(GateWork::kMaxThreads) gate_kernel(const __grid_constant__ GateWork work) {
   constexpr int kCount = GateWork::kThreadVectors;
   const GateParams& params = work.params;
   const int token = work.streams.divide(blockIdx.x);
   const int stream = blockIdx.x - token * work.streams.value();
   const auto vector = [](int i) -> int { return threadIdx.x + i * blockDim.x; };
   const int vectors = params.shape.width / kVector;
-  cuda::release_next_kernel();
+  cuda::pdl_launch_dependents();
   // The lookup and a product have run since the residual was written.
   if (token < kEarlyTokens) prefetch_row<kType>(params.residual.row(token, stream), vectors);
   if (token == 0) prefetch_row<DType::kFloat32>(params.weight.row(stream), vectors);
-  cuda::wait_for_previous_kernel();
+  cuda::pdl_wait();
 
   FloatVector<kType> residual[kCount];
   FloatVector<kType> key[kCount];
@@ -97,13 +100,13 @@ void engram_gate_sm90(const DeviceCall& call, const GateParams& params) {
   const int64_t rows = params.shape.tokens * params.shape.streams;
   const int64_t threads =
       round_up(ceil_div(params.shape.width, cuda::kVector * GateWork::kThreadVectors), cuda::kWarpSize);
-  if (threads > GateWork::kMostThreads || !is_aligned(params.out.data, 16)) {
+  if (threads > GateWork::kMaxThreads || !is_aligned(params.out.data, 16)) {
     return cuda::launch_for_each(call.stream(), rows, ReferenceGate{params});
   }
   cuda::with_float_type(params.shape.dtype, [&](auto type) {
     cuda::launch(sm90::gate_kernel<decltype(type)::value>,
                  {.blocks = rows, .threads = static_cast<int>(threads), .blocks_per_sm = 8}, call.stream(),
-                 GateWork{params, Divisor(params.shape.streams)});
+                 GateWork{params, FastDivmod(params.shape.streams)});
   });
 }
 

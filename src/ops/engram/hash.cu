@@ -1,5 +1,6 @@
 // engram_hash on the GPU.
 #include "cuda/for_each.cuh"
+#include "cuda/launch.cuh"
 #include "ops/engram/kernels.h"
 #include "ops/engram/reference.h"
 
@@ -11,16 +12,16 @@ constexpr int kThreads = 256;
 
 /// A block takes a few tokens. A thread for each of them hashes its n-grams, and a thread for each result divides.
 struct HashWork {
-  static constexpr int kMostTokens = 32;
+  static constexpr int kMaxTokens = 32;
   /// Of all layers together.
-  static constexpr int kMostGrams = 32;
-  static constexpr int kMostBuckets = kThreads;
+  static constexpr int kMaxGrams = 32;
+  static constexpr int kMaxBuckets = kThreads;
 
   HashParams params;
   int block_tokens;
-  Divisor buckets;
-  Divisor columns;
-  Divisor heads;
+  FastDivmod buckets;
+  FastDivmod columns;
+  FastDivmod heads;
 };
 
 struct Bucket {
@@ -46,17 +47,17 @@ __device__ __forceinline__ Bucket describe_bucket(const HashWork& work, int inde
 }
 
 __global__ void __launch_bounds__(kThreads) hash_kernel(const __grid_constant__ HashWork work) {
-  __shared__ Bucket buckets[HashWork::kMostBuckets];
-  __shared__ uint64_t hashes[HashWork::kMostTokens][HashWork::kMostGrams + 1];
-  __shared__ bool is_padding[HashWork::kMostTokens];
+  __shared__ Bucket buckets[HashWork::kMaxBuckets];
+  __shared__ uint64_t hashes[HashWork::kMaxTokens][HashWork::kMaxGrams + 1];
+  __shared__ bool is_padding[HashWork::kMaxTokens];
   const HashParams& params = work.params;
   const int64_t first = int64_t{blockIdx.x} * work.block_tokens;
   const auto tokens = static_cast<int>(smaller<int64_t>(work.block_tokens, params.requests.rows - first));
-  cuda::enter_kernel();
+  cuda::pdl_launch_dependents_and_wait();
 
   // The tokens go to the last warp, which rarely has buckets to describe as well.
   if (const int token = kThreads - 1 - threadIdx.x; token < tokens) {
-    const RowPlace place = params.requests.place_of(first + token);
+    const RowLocation place = params.requests.locate(first + token);
     is_padding[token] = place.is_padding();
     if (!place.is_padding()) {
       const HashParams::Window window = params.window(first + token, place.sequence);
@@ -85,12 +86,13 @@ void engram_hash_sm90(const DeviceCall& call, const HashParams& params) {
   using sm90::HashWork;
   const int64_t tokens = params.requests.rows;
   const int buckets = params.layers * params.columns();
-  if (buckets > HashWork::kMostBuckets || params.layers * (params.longest - 1) > HashWork::kMostGrams) {
+  if (buckets > HashWork::kMaxBuckets || params.layers * (params.longest - 1) > HashWork::kMaxGrams) {
     return cuda::launch_for_each(call.stream(), tokens, ReferenceHash{params});
   }
   const auto block_tokens =
-      static_cast<int>(smaller<int64_t>(ceil_div(tokens, call.gpu().sm_count), HashWork::kMostTokens));
-  const HashWork work{params, block_tokens, Divisor(buckets), Divisor(params.columns()), Divisor(params.heads)};
+      static_cast<int>(smaller<int64_t>(ceil_div(tokens, call.gpu().sm_count), HashWork::kMaxTokens));
+  const HashWork work{params, block_tokens, FastDivmod(buckets), FastDivmod(params.columns()),
+                      FastDivmod(params.heads)};
   cuda::launch(sm90::hash_kernel, {ceil_div(tokens, block_tokens), sm90::kThreads}, call.stream(), work);
 }
 

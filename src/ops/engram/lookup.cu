@@ -1,7 +1,10 @@
 // engram_lookup on the GPU, from a table there or in pinned host memory.
 #include "cuda/for_each.cuh"
+#include "cuda/global_memory.cuh"
+#include "cuda/launch.cuh"
 #include "cuda/sort.cuh"
-#include "device/streams/sm90.cuh"
+#include "cuda/warp.cuh"
+#include "kernels/residual/sm90.cuh"
 #include "ops/engram/kernels.h"
 #include "ops/engram/reference.h"
 
@@ -18,8 +21,8 @@ struct LookupWork {
   static constexpr int kThreadVectors = 4;
 
   LookupParams params;
-  Divisor row_vectors;
-  Divisor run;
+  FastDivmod row_vectors;
+  FastDivmod run;
 
   [[nodiscard]] NARROWS_INLINE int vectors() const { return static_cast<int>(params.count) * row_vectors.value(); }
 
@@ -99,13 +102,13 @@ __global__ void __launch_bounds__(kThreads) lookup_kernel(const __grid_constant_
   const Ids& ids = work.params.ids;
   const int first = blockIdx.x * (kCount * kThreads) + threadIdx.x;
   const int end = work.vectors();
-  cuda::release_next_kernel();
+  cuda::pdl_launch_dependents();
   if (kCount == 1 && first < end) {
     // The ids were hashed before the first layer.
     cuda::prefetch_to_l2(static_cast<const int32_t*>(ids.data) +
                          (work.id_index(work.row_vectors.divide(first)) << ids.wide));
   }
-  cuda::wait_for_previous_kernel();
+  cuda::pdl_wait();
   look_up<kTable, kCount>(work, first, end, [](int row) { return row; });
 }
 
@@ -114,7 +117,7 @@ __global__ void __launch_bounds__(kThreads) lookup_kernel(const __grid_constant_
 struct SortedWork {
   static constexpr int kFewestIds = 1024;
   static constexpr int kPlaceBits = 13;
-  static constexpr int kMostBlockIds = 1 << kPlaceBits;
+  static constexpr int kMaxBlockIds = 1 << kPlaceBits;
 
   LookupWork lookup;
   /// The low bits of a row that do not fit a key.
@@ -126,20 +129,20 @@ struct SortedWork {
 };
 
 /// Each of B blocks sorts every Bth id. Their lists rise at about the same pace, so interleaving them does for a merge.
-__global__ void __launch_bounds__(SortedWork::kMostBlockIds / cuda::kSortedPerThread)
+__global__ void __launch_bounds__(SortedWork::kMaxBlockIds / cuda::kSortedPerThread)
     order_kernel(const __grid_constant__ SortedWork work) {
-  __shared__ alignas(16) uint32_t keys[SortedWork::kMostBlockIds];
+  __shared__ alignas(16) uint32_t keys[SortedWork::kMaxBlockIds];
   const LookupParams& params = work.lookup.params;
   const auto place_of = [](int i) -> int { return i * gridDim.x + blockIdx.x; };
   const int count = (static_cast<int>(params.count) - 1 - blockIdx.x) / gridDim.x + 1;
-  cuda::enter_kernel();
+  cuda::pdl_launch_dependents_and_wait();
   if (blockIdx.x == 0 && threadIdx.x == 0) *work.next_vector = 0;
   cuda::load_sorted(keys, count, [&](int i) {
     const int64_t row = clamped<int64_t>(params.ids[work.lookup.id_index(place_of(i))], 0, params.rows);
     return static_cast<uint32_t>(row >> work.dropped_bits) << SortedWork::kPlaceBits | i;
   });
   for (int i = threadIdx.x; i < count; i += blockDim.x) {
-    work.order[place_of(i)] = place_of(keys[i] % SortedWork::kMostBlockIds);
+    work.order[place_of(i)] = place_of(keys[i] % SortedWork::kMaxBlockIds);
   }
 }
 
@@ -148,10 +151,10 @@ template <DType kTable>
 __global__ void __launch_bounds__(kThreads) ordered_lookup_kernel(const __grid_constant__ SortedWork work) {
   const int lane = threadIdx.x % cuda::kWarpSize;
   const auto take = [&] {
-    return __shfl_sync(cuda::kAllLanes, lane == 0 ? atomicAdd(work.next_vector, cuda::kWarpSize) : 0, 0);
+    return __shfl_sync(cuda::kFullMask, lane == 0 ? atomicAdd(work.next_vector, cuda::kWarpSize) : 0, 0);
   };
   const int end = work.lookup.vectors();
-  cuda::enter_kernel();
+  cuda::pdl_launch_dependents_and_wait();
   for (int first = take(); first < end; first = take()) {
     look_up<kTable, 1>(work.lookup, first + lane, end, [&](int row) { return work.order[row]; });
   }
@@ -164,7 +167,7 @@ void look_up_in_order(const DeviceCall& call, const LookupWork& lookup) {
   auto* order = static_cast<int32_t*>(scratch.data);
   const auto dropped_bits = std::bit_width(static_cast<uint64_t>(params.rows) >> (32 - SortedWork::kPlaceBits));
   const SortedWork work{lookup, static_cast<int>(dropped_bits), order, order + params.count};
-  const int64_t lists = ceil_div(params.count, SortedWork::kMostBlockIds);
+  const int64_t lists = ceil_div(params.count, SortedWork::kMaxBlockIds);
   cuda::launch(order_kernel, {lists, cuda::sorting_threads(ceil_div(params.count, lists))}, call.stream(), work);
   cuda::launch(ordered_lookup_kernel<kTable>, {call.gpu().sm_count, kThreads}, call.stream(), work);
 }
@@ -172,8 +175,8 @@ void look_up_in_order(const DeviceCall& call, const LookupWork& lookup) {
 template <DType kTable>
 void run_lookup(const DeviceCall& call, const LookupParams& params) {
   constexpr int kMany = LookupWork::kThreadVectors;
-  const LookupWork work{params, Divisor(static_cast<int>(params.width / kVector)),
-                        Divisor(static_cast<int>(params.run))};
+  const LookupWork work{params, FastDivmod(static_cast<int>(params.width / kVector)),
+                        FastDivmod(static_cast<int>(params.run))};
   const int vectors = work.vectors();
   if (params.on_host && params.count >= SortedWork::kFewestIds) {
     look_up_in_order<kTable>(call, work);

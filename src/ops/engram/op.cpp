@@ -1,5 +1,5 @@
-#include "device/streams/front.h"
 #include "formats/scale_dtype.h"
+#include "kernels/residual/front.h"
 #include "narrows/engram.h"
 #include "ops/engram/kernels.h"
 #include "ops/engram/reference.h"
@@ -10,7 +10,7 @@ namespace {
 Ids ids_of(const Tensor& tensor) { return {tensor.data, tensor.dtype == DType::kInt64}; }
 
 void check_hash(const EngramHashArguments& arguments, const Tensor& out) {
-  constexpr int64_t kMostBuckets = 1 << 20;
+  constexpr int64_t kMaxBuckets = 1 << 20;
   const auto& [ids, cu_seqlens_q, multipliers, bucket_sizes, history, pad_id] = arguments;
   const SequenceCheck check("engram_hash", ids.device);
   check.dtype("token_ids", ids, {DType::kInt32, DType::kInt64});
@@ -24,7 +24,7 @@ void check_hash(const EngramHashArguments& arguments, const Tensor& out) {
   const int64_t longest = multipliers.shape[1];
   check.range("the last axis of multipliers", longest, 2, HashParams::kLongestGram);
   const int64_t heads = check.integer_rows("bucket_sizes", bucket_sizes, {layers, longest - 1});
-  check.range("the number of bucket_sizes", bucket_sizes.numel(), 0, kMostBuckets);
+  check.range("the number of bucket_sizes", bucket_sizes.numel(), 0, kMaxBuckets);
   if (history) {
     check.dtype("history", *history, {ids.dtype});
     check.placed("history", *history, {requests, longest - 1});

@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include "core/sequences.h"
-#include "device/streams/rows.h"
 #include "formats/scales.h"
+#include "kernels/residual/rows.h"
 
 namespace narrows {
 

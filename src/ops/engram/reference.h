@@ -11,7 +11,7 @@ struct ReferenceHash {
 
   NARROWS_INLINE void operator()(int64_t token) const {
     int32_t* out = params.out + token * params.layers * params.columns();
-    const RowPlace place = params.requests.place_of(token);
+    const RowLocation place = params.requests.locate(token);
     if (place.is_padding()) {
       for (int i = 0; i < params.layers * params.columns(); ++i) out[i] = -1;
       return;

@@ -1,4 +1,4 @@
-#include "device/streams/cpu.h"
+#include "kernels/residual/cpu.h"
 
 #include "ops/hyper_connections/kernels.h"
 
@@ -14,7 +14,7 @@ constexpr int kChunk = 256;
 /// The sums that are held in registers.
 constexpr int kTileTokens = 3;
 constexpr int kTileMixes = 4;
-static_assert(kGroupTokens % kTileTokens == 0 && kMostMixes % kTileMixes == 0);
+static_assert(kGroupTokens % kTileTokens == 0 && kMaxMixes % kTileMixes == 0);
 
 class GroupProducts {
  public:
@@ -32,7 +32,7 @@ class GroupProducts {
   }
 
   void write_coefficients(int token) const {
-    float products[kMostMixes];
+    float products[kMaxMixes];
     for (int mix = 0; mix < mixes_; ++mix) products[mix] = simd::lane_sum(sums_[token][mix]);
     params_.write_coefficients(first_ + token, products, simd::lane_sum(squares_[token]));
   }
@@ -76,14 +76,14 @@ class GroupProducts {
   int tokens_;
   int mixes_;
   F32 chunk_[kGroupTokens][kChunk / simd::kLanes] = {};
-  F32 sums_[kGroupTokens][kMostMixes] = {};
+  F32 sums_[kGroupTokens][kMaxMixes] = {};
   F32 squares_[kGroupTokens] = {};
 };
 
 /// Rows to be added up, each with a factor.
 struct WeightedRows {
-  const uint8_t* rows[kMostStreams + 1];
-  float factors[kMostStreams + 1];
+  const uint8_t* rows[kMaxStreams + 1];
+  float factors[kMaxStreams + 1];
   int count = 0;
 
   void add(const uint8_t* row, float factor) {

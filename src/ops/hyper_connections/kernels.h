@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cpu/dispatch.h"
-#include "device/call.h"
 #include "ops/hyper_connections/params.h"
+#include "runtime/device_call.h"
 
 namespace narrows {
 

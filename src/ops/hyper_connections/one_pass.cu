@@ -3,8 +3,15 @@
 // The registers of sixteen SMs hold the whole weight. So each block of such a cluster keeps a slice of its columns, and
 // tiles of sixteen tokens pass through a ring in shared memory. Block t adds up the slices of a tile's token t, and
 // sends its factors to all. They travel while the blocks multiply the next tile, after which they collapse this one.
-#include "cuda/clusters.cuh"
-#include "cuda/tma.cuh"
+#include "cuda/global_memory.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/named_barrier.cuh"
+#include "cuda/shared_memory.cuh"
+#include "cuda/sm90/cluster.cuh"
+#include "cuda/sm90/mbarrier.cuh"
+#include "cuda/sm90/tma.cuh"
+#include "cuda/sm90/warp_specialization.cuh"
+#include "cuda/warp.cuh"
 #include "ops/hyper_connections/kernels.h"
 #include "ops/hyper_connections/sums.cuh"
 
@@ -25,7 +32,7 @@ constexpr int kStages = 3;
 /// A step is one box of the copy engine: these vectors of each stream of a tile. It costs a worker 24 registers.
 constexpr int kStepVectors = 8;
 constexpr int kStepBytes = kTileTokens * kStreams * cuda::kSwizzleBytes;
-constexpr int kMostSteps = 7;
+constexpr int kMaxSteps = 7;
 /// With less work, two kernels are quicker: all clusters fetch the weight, and a tile takes a microsecond at least.
 constexpr int kFewestSteps = 3;
 constexpr int kFewestTokens = 256;
@@ -65,10 +72,10 @@ struct OnePassBlock {
     return reinterpret_cast<uint8_t*>(&shared + 1) + slot * work.steps * kStepBytes;
   }
 
-  __device__ __forceinline__ cuda::Barrier filled() const { return {cuda::shared_address(shared.barriers)}; }
-  __device__ __forceinline__ cuda::Barrier emptied() const { return filled()[kStages]; }
-  __device__ __forceinline__ cuda::Barrier sums_arrived() const { return emptied()[kStages]; }
-  __device__ __forceinline__ cuda::Barrier factors_arrived() const { return sums_arrived()[1]; }
+  __device__ __forceinline__ cuda::Mbarrier filled() const { return {cuda::shared_address(shared.barriers)}; }
+  __device__ __forceinline__ cuda::Mbarrier emptied() const { return filled()[kStages]; }
+  __device__ __forceinline__ cuda::Mbarrier sums_arrived() const { return emptied()[kStages]; }
+  __device__ __forceinline__ cuda::Mbarrier factors_arrived() const { return sums_arrived()[1]; }
 
   __device__ __forceinline__ void prepare_barriers() const {
     if (threadIdx.x == 0) {
@@ -78,29 +85,29 @@ struct OnePassBlock {
       }
       sums_arrived().init(1);
       factors_arrived().init(1);
-      cuda::publish_barriers();
+      cuda::fence_barrier_init();
     }
     __syncthreads();
-    cuda::meet_cluster();
+    cuda::cluster_sync();
   }
 };
 
-__device__ __forceinline__ void send(int block, const void* to, const float4& values, cuda::Barrier done) {
-  cuda::send_to_block(cuda::address_in_block(cuda::shared_address(to), block), bits_as<uint4>(values),
-                      {cuda::address_in_block(done.address, block)});
+__device__ __forceinline__ void send(int block, const void* to, const float4& values, cuda::Mbarrier done) {
+  cuda::st_async(cuda::map_shared_rank(cuda::shared_address(to), block), bits_as<uint4>(values),
+                 {cuda::map_shared_rank(done.address, block)});
 }
 
 /// By one thread. What lies outside the residual arrives as zeros.
 __device__ __forceinline__ void fetch_tiles(const OnePassBlock& block) {
   const OnePassWork& work = block.work;
-  cuda::RingPosition ring;
+  cuda::PipelineState ring;
   for (int first = block.first_token(); first < block.tokens(); first += block.token_stride()) {
-    block.emptied()[ring.slot].wait(ring.parity ^ 1);
-    block.filled()[ring.slot].arrive_expecting(work.steps * kStepBytes);
+    block.emptied()[ring.index].wait(ring.phase ^ 1);
+    block.filled()[ring.index].arrive_and_expect_tx(work.steps * kStepBytes);
     for (int step = 0; step < work.steps; ++step) {
-      cuda::load_box(cuda::shared_address(block.stage(ring.slot) + step * kStepBytes), &work.residual,
+      cuda::tma_load(cuda::shared_address(block.stage(ring.index) + step * kStepBytes), &work.residual,
                      {(block.first_vector() + step * kStepVectors) * kVector, 0, first, 0, 0},
-                     block.filled()[ring.slot], cuda::Reuse::kNone);
+                     block.filled()[ring.index], cuda::CacheHint::kEvictFirst);
     }
     ring.advance(kStages);
   }
@@ -117,14 +124,14 @@ __device__ __forceinline__ void finish_tokens(const OnePassBlock& block) {
     const int64_t token = first + block.rank();
     const bool exists = token < block.tokens();
     const float given = is_given && exists ? params.pre_mix[token * kStreams + lane % kStreams] : 0;
-    if (lane == 0) block.sums_arrived().arrive_expecting(sizeof(block.shared.of_blocks));
+    if (lane == 0) block.sums_arrived().arrive_and_expect_tx(sizeof(block.shared.of_blocks));
     block.sums_arrived().wait(parity);
     float sum = 0;
 #pragma unroll
     for (const auto& of_block : block.shared.of_blocks) sum += of_block[lane];
     const float logit = logit_of(params, sum);
     const float pre = params.pre_of(logit);
-    const auto factor = [&](int i) { return __shfl_sync(cuda::kAllLanes, is_given ? given : pre, i); };
+    const auto factor = [&](int i) { return __shfl_sync(cuda::kFullMask, is_given ? given : pre, i); };
     const float4 factors = {factor(0), factor(1), factor(2), factor(3)};
     if (lane < kBlocks) send(lane, &block.shared.factors[block.rank()], factors, block.factors_arrived());
 
@@ -134,7 +141,7 @@ __device__ __forceinline__ void finish_tokens(const OnePassBlock& block) {
       params.comb[token * kStreams * kStreams + lane - 2 * kStreams] = logit;
     }
   }
-  cuda::arrive_named<kLogitsStored>(kWorkers + kWarpSize);
+  cuda::named_barrier_arrive<kLogitsStored>(kWorkers + kWarpSize);
 }
 
 template <DType kType>
@@ -146,21 +153,21 @@ class OnePassWorker {
   __device__ __forceinline__ void run() {
     load_weights();
     const int stride = block_.token_stride();
-    cuda::RingPosition ring;
+    cuda::PipelineState ring;
     int slot_before = -1;
     uint32_t parity_before = 1;
     int first = block_.first_token();
     for (; first < block_.tokens(); first += stride, parity_before ^= 1, ring.advance(kStages)) {
-      block_.filled()[ring.slot].wait(ring.parity);
-      const TileSums<kType> sums = multiply(block_.stage(ring.slot));
+      block_.filled()[ring.index].wait(ring.phase);
+      const TileSums<kType> sums = multiply(block_.stage(ring.index));
       const float4 factors = slot_before < 0 ? float4{} : receive_factors(parity_before);
       send_sums(sums);
       if (slot_before >= 0) collapse(slot_before, first - stride, factors);
-      slot_before = ring.slot;
+      slot_before = ring.index;
     }
     collapse(slot_before, first - stride, receive_factors(parity_before));
 
-    cuda::sync_named<kLogitsStored>(kWorkers + kWarpSize);
+    cuda::named_barrier_sync<kLogitsStored>(kWorkers + kWarpSize);
     for (int64_t token = block_.first_token() + block_.rank() + threadIdx.x * stride; token < block_.tokens();
          token += kWorkers * stride) {
       write_comb(params_, token, params_.comb + token * kStreams * kStreams);
@@ -186,7 +193,7 @@ class OnePassWorker {
   __device__ __forceinline__ void load_weights() {
     const int width = params_.shape.width;
 #pragma unroll
-    for (int step = 0; step < kMostSteps; ++step) {
+    for (int step = 0; step < kMaxSteps; ++step) {
       const int vector = block_.first_vector() + min(step, block_.work.steps - 1) * kStepVectors + own_vector();
       const int column = own_stream() * width + min(vector * kVector, width - kVector);
 #pragma unroll
@@ -201,7 +208,7 @@ class OnePassWorker {
   __device__ __forceinline__ TileSums<kType> multiply(const uint8_t* stage) const {
     TileSums<kType> sums;
 #pragma unroll
-    for (int step = 0; step < kMostSteps; ++step) {
+    for (int step = 0; step < kMaxSteps; ++step) {
       if (step >= block_.work.steps) break;
       const auto of_token = [&](int token) {
         return read(stage + step * kStepBytes, token, own_stream(), own_vector());
@@ -217,8 +224,8 @@ class OnePassWorker {
     OnePassShared& shared = block_.shared;
 #pragma unroll
     for (int half = 0; half < 2; ++half) sums.store(half, shared.of_warps[warp()][lane() / 4 + 8 * half]);
-    if (threadIdx.x == 0) block_.factors_arrived().arrive_expecting(sizeof(shared.factors));
-    cuda::sync_named<kSumsStored>(kWorkers);
+    if (threadIdx.x == 0) block_.factors_arrived().arrive_and_expect_tx(sizeof(shared.factors));
+    cuda::named_barrier_sync<kSumsStored>(kWorkers);
     const int place = threadIdx.x / (kSums / 4);
     const int first = threadIdx.x % (kSums / 4) * 4;
     if (place >= kTileTokens) return;
@@ -255,7 +262,7 @@ class OnePassWorker {
 
   const OnePassBlock& block_;
   const HcPreParams& params_;
-  uint4 weights_[kMostSteps][kMixes / 8][2];
+  uint4 weights_[kMaxSteps][kMixes / 8][2];
 };
 
 template <DType kType>
@@ -263,12 +270,12 @@ __global__ void __launch_bounds__(kThreads, 1) one_pass_kernel(const __grid_cons
   extern __shared__ OnePassShared one_pass_shared[];
   const OnePassBlock block{work, one_pass_shared[0]};
   block.prepare_barriers();
-  cuda::enter_kernel();
+  cuda::pdl_launch_dependents_and_wait();
   if (threadIdx.x < kWorkers) {
-    cuda::claim_registers<232>();
+    cuda::warpgroup_reg_alloc<232>();
     OnePassWorker<kType>(block).run();
   } else {
-    cuda::give_up_registers<40>();
+    cuda::warpgroup_reg_dealloc<40>();
     if (threadIdx.x == kWorkers) fetch_tiles(block);
     if (threadIdx.x / kWarpSize == kWarps + 1) finish_tokens(block);
   }
@@ -290,13 +297,13 @@ bool try_hc_pre_in_one_pass(const DeviceCall& call, const HcPreParams& params) {
   const auto [tokens, streams, width, dtype] = params.shape;
   const auto steps = static_cast<int>(ceil_div(width, kBlocks * kStepVectors * kVector));
   const bool pays = steps >= kFewestSteps && tokens >= kFewestTokens;
-  const bool fits = dtype != DType::kFloat32 && steps <= kMostSteps && tokens <= INT32_MAX / 2;
+  const bool fits = dtype != DType::kFloat32 && steps <= kMaxSteps && tokens <= INT32_MAX / 2;
   if (!pays || !fits || params.residual.token_stride <= 0 || params.residual.stream_stride <= 0) return false;
   const auto kernel = dtype == DType::kBFloat16 ? one_pass_kernel<DType::kBFloat16> : one_pass_kernel<DType::kFloat16>;
-  cuda::LaunchShape shape{.threads = kThreads,
-                          .shared_bytes = static_cast<int>(sizeof(OnePassShared)) + kStages * steps * kStepBytes,
-                          .cluster_size = kBlocks};
-  const int resident = cuda::count_resident_clusters(reinterpret_cast<const void*>(kernel), shape);
+  cuda::LaunchConfig shape{.threads = kThreads,
+                           .shared_bytes = static_cast<int>(sizeof(OnePassShared)) + kStages * steps * kStepBytes,
+                           .cluster_size = kBlocks};
+  const int resident = cuda::max_active_clusters(reinterpret_cast<const void*>(kernel), shape);
   if (resident == 0) return false;
   const auto clusters = static_cast<int>(smaller<int64_t>(resident, ceil_div(tokens, kTileTokens)));
   shape.blocks = clusters * kBlocks;

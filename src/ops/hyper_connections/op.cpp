@@ -1,4 +1,4 @@
-#include "device/streams/front.h"
+#include "kernels/residual/front.h"
 #include "narrows/hyper_connections.h"
 #include "ops/hyper_connections/kernels.h"
 
@@ -11,8 +11,8 @@ void hc_pre(const Context& context, const HcPreArguments& arguments, const Hyper
   check.input("scale", arguments.scale, DType::kFloat32, {3});
   check.input("bias", arguments.bias, DType::kFloat32, {count_mixes(streams)});
   if (arguments.pre_mix) check.input("pre_mix", *arguments.pre_mix, DType::kFloat32, {tokens, streams});
-  constexpr int64_t kMostIterations = 10000;  // A wild count would hold the device for hours.
-  check.range("sinkhorn_iters", arguments.sinkhorn_iters, 1, kMostIterations);
+  constexpr int64_t kMaxIterations = 10000;  // A wild count would hold the device for hours.
+  check.range("sinkhorn_iters", arguments.sinkhorn_iters, 1, kMaxIterations);
   const float norm_eps = check.epsilon("norm_eps", arguments.norm_eps);
   const float eps = check.epsilon("eps", arguments.eps);
   check.output("hidden", out.hidden, dtype, {tokens, width});

@@ -4,13 +4,13 @@
 #include <cmath>
 #include <cstdint>
 
-#include "device/streams/rows.h"
+#include "kernels/residual/rows.h"
 
 namespace narrows {
 
 /// The rows of the weight: M for `pre`, M for `post` and M · M for `comb`.
 NARROWS_INLINE constexpr int count_mixes(int streams) { return streams * (streams + 2); }
-inline constexpr int kMostMixes = count_mixes(kMostStreams);
+inline constexpr int kMaxMixes = count_mixes(kMaxStreams);
 
 /// Sinkhorn's steps form one long chain, so the GPU takes its quick reciprocal, which is within one last place.
 NARROWS_INLINE float quick_reciprocal(float value) {
@@ -93,7 +93,7 @@ struct HcPreParams {
   NARROWS_INLINE void write_coefficients(int64_t token, const float* products, float sum_of_squares) const {
     const int streams = shape.streams;
     const float factor = norm_factor(sum_of_squares);
-    float logits[kMostMixes];
+    float logits[kMaxMixes];
     for (int mix = 0; mix < count_mixes(streams); ++mix)
       logits[mix] = scale_of(mix) * (products[mix] * factor) + bias[mix];
     for (int i = 0; i < streams; ++i) {

@@ -6,8 +6,10 @@
 // with `pre_mix` needs.
 #pragma once
 
-#include "core/divisor.h"
+#include "core/fast_divmod.h"
+#include "cuda/global_memory.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/warp.cuh"
 #include "ops/hyper_connections/sums.cuh"
 
 namespace narrows::sm90 {
@@ -21,7 +23,7 @@ struct ProductsWork {
 
   HcPreParams params;
   int slice_steps;
-  Divisor slices;
+  FastDivmod slices;
   /// The blocks that share a slice.
   int groups;
   /// [T, slices, kSums].
@@ -138,9 +140,9 @@ __global__ void __launch_bounds__(ProductsWork::kThreads, 2)
   const HcPreParams& params = work.params;
   const int group = work.slices.divide(blockIdx.x);
   const WeightSlice slice{work, static_cast<int>(blockIdx.x) - group * work.slices.value()};
-  cuda::release_next_kernel();
+  cuda::pdl_launch_dependents();
   if (group == 0) slice.prefetch_weights();
-  cuda::wait_for_previous_kernel();
+  cuda::pdl_wait();
   slice.load_weights(weights);
   __syncthreads();
 

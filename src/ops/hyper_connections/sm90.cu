@@ -1,4 +1,7 @@
 #include "cuda/for_each.cuh"
+#include "cuda/global_memory.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/warp.cuh"
 #include "ops/hyper_connections/kernels.h"
 #include "ops/hyper_connections/products.cuh"
 #include "ops/hyper_connections/reference.h"
@@ -58,7 +61,7 @@ __device__ __forceinline__ void collapse(const HcPreParams& params, int64_t toke
   constexpr int kStride = (kFinishWarps - 1) * kWarpSize;
   float factors[kStreams];
 #pragma unroll
-  for (int i = 0; i < kStreams; ++i) factors[i] = __shfl_sync(cuda::kAllLanes, pre, i);
+  for (int i = 0; i < kStreams; ++i) factors[i] = __shfl_sync(cuda::kFullMask, pre, i);
   for (int vector = threadIdx.x - kWarpSize; vector < params.shape.width / kVector; vector += kStride) {
     FloatVector<kType> x[kStreams];
 #pragma unroll
@@ -76,7 +79,7 @@ __global__ void __launch_bounds__(kFinishWarps* kWarpSize) finish_kernel(const _
   // The last tokens come first, as they may still be in L2.
   const int64_t first = int64_t{gridDim.x - 1 - blockIdx.x} * work.block_tokens;
   const auto tokens = static_cast<int>(smaller<int64_t>(work.block_tokens, params.shape.tokens - first));
-  cuda::enter_kernel();
+  cuda::pdl_launch_dependents_and_wait();
 
   const LaneLogit logit_of(params);
   const float logit = logit_of(params, add_slices(work, first));
@@ -93,7 +96,7 @@ __global__ void __launch_bounds__(kFinishWarps* kWarpSize) finish_kernel(const _
 
 struct PostWork {
   HcPostParams params;
-  Divisor token_blocks;
+  FastDivmod token_blocks;
 };
 
 /// A thread for each vector of a token's rows.
@@ -102,14 +105,14 @@ __global__ void __launch_bounds__(kPostThreads) post_kernel(const __grid_constan
   const HcPostParams& params = work.params;
   const int64_t token = work.token_blocks.divide(blockIdx.x);
   const int vector = (blockIdx.x - token * work.token_blocks.value()) * kPostThreads + threadIdx.x;
-  cuda::release_next_kernel();
+  cuda::pdl_launch_dependents();
   const bool inside = vector * kVector < params.shape.width;
   if (inside && token < kEarlyTokens) {
     // A whole sublayer has run since the residual was last read.
 #pragma unroll
     for (int i = 0; i < kStreams; ++i) cuda::prefetch_to_l2(&vector_at<kType>(params.residual.row(token, i), vector));
   }
-  cuda::wait_for_previous_kernel();
+  cuda::pdl_wait();
   if (!inside) return;
 
   FloatVector<kType> x[1 + kStreams] = {stream_vector<kType>(params.hidden.row(token), vector)};
@@ -134,7 +137,7 @@ ProductsWork plan_products(const HcPreParams& params, int resident_blocks) {
   const int64_t slice_steps =
       smaller<int64_t>(ceil_div(steps * useful_groups, resident_blocks), smaller<int64_t>(steps, kWidestSlice));
   const int64_t slices = ceil_div(steps, slice_steps);
-  return {params, static_cast<int>(slice_steps), Divisor(static_cast<int>(slices)),
+  return {params, static_cast<int>(slice_steps), FastDivmod(static_cast<int>(slices)),
           static_cast<int>(clamped<int64_t>(resident_blocks / slices, 1, useful_groups)), nullptr};
 }
 
@@ -184,7 +187,7 @@ void hc_post_sm90(const DeviceCall& call, const HcPostParams& params) {
   cuda::with_float_type(shape.dtype, [&](auto type) {
     cuda::launch(sm90::post_kernel<decltype(type)::value>,
                  {.blocks = shape.tokens * token_blocks, .threads = sm90::kPostThreads, .blocks_per_sm = 8},
-                 call.stream(), sm90::PostWork{params, Divisor(token_blocks)});
+                 call.stream(), sm90::PostWork{params, FastDivmod(token_blocks)});
   });
 }
 

@@ -2,7 +2,8 @@
 // its coefficients.
 #pragma once
 
-#include "device/streams/sm90.cuh"
+#include "cuda/warp.cuh"
+#include "kernels/residual/sm90.cuh"
 #include "ops/hyper_connections/params.h"
 
 namespace narrows::sm90 {
@@ -84,7 +85,7 @@ class LaneLogit {
         bias_(params.bias[min(static_cast<int>(threadIdx.x % cuda::kWarpSize), kMixes - 1)]) {}
 
   __device__ __forceinline__ float operator()(const HcPreParams& params, float sum) const {
-    const float squares = __shfl_sync(cuda::kAllLanes, sum_of_lanes<kSums - kMixes>(sum), kMixes);
+    const float squares = __shfl_sync(cuda::kFullMask, sum_of_lanes<kSums - kMixes>(sum), kMixes);
     return scale_ * (sum * params.norm_factor(squares)) + bias_;
   }
 

@@ -55,7 +55,7 @@ struct PlanRow {
   NARROWS_INLINE void operator()(int64_t row) const { plan[row] = view(row); }
 
   [[nodiscard]] NARROWS_INLINE RowView view(int64_t row) const {
-    const RowPlace at = queries.place_of(row);
+    const RowLocation at = queries.locate(row);
     if (at.is_padding()) return {};
     const int64_t tokens = seq_lens == nullptr ? keys.capacity(at.sequence) * compress_ratio : seq_lens[at.sequence];
     const int64_t position = causal ? at.position(tokens) : tokens - 1;

@@ -11,8 +11,8 @@ namespace {
 
 void check_rows(const SequenceCheck& check, const Tensor& q, const IndexerLengths& lengths) {
   check.that(q.rank() == 3 || q.rank() == 4, "q must be [T, H, 128] or [B, S, H, 128], got ", q.shape);
-  check.range("the number of heads in q", q.shape[-2], 1, kMostHeads);
-  check.range("compress_ratio", lengths.compress_ratio, 1, kLargestRatio);
+  check.range("the number of heads in q", q.shape[-2], 1, kMaxHeads);
+  check.range("compress_ratio", lengths.compress_ratio, 1, kMaxRatio);
   check.lengths(q, lengths.cu_seqlens_q, lengths.q_lens, lengths.seq_lens);
 }
 
@@ -46,15 +46,15 @@ void check_keys(const SequenceCheck& check, const IndexerArguments& a) {
 
 void check_selection(const SequenceCheck& check, const IndexerArguments& a, const IndexerResult& out) {
   const Shape rows = replace_last(a.q.shape, 2);
-  check.range("topk", a.topk, 1, kMostTopK);
-  check.range("num_candidates", a.num_candidates, 0, kMostCandidates);
-  check.that(a.candidate_size <= kLargestCandidate && a.candidate_size > 0 &&
+  check.range("topk", a.topk, 1, kMaxTopK);
+  check.range("num_candidates", a.num_candidates, 0, kMaxCandidates);
+  check.that(a.candidate_size <= kMaxCandidate && a.candidate_size > 0 &&
                  std::has_single_bit(static_cast<uint64_t>(a.candidate_size)),
              "candidate_size must be 1, 2, 4, 8, 16, 32 or 64, got ", a.candidate_size);
   if (a.candidates) {
     check.that(a.num_candidates == 0, "num_candidates must be 0 when candidates is given, got ", a.num_candidates);
     check.range("the last axis of candidates", check.integer_rows("candidates", *a.candidates, rows), 1,
-                kMostCandidates);
+                kMaxCandidates);
   }
   check.integers("index_offset", a.index_offset, rows);
 
@@ -109,10 +109,10 @@ void check_prepare_indices(const Tensor& indices, const Tensor& positions, const
   const SequenceCheck check("prepare_indices", indices.device);
   check.dtype("indices", indices, {DType::kInt32});
   check.that(indices.rank() == 2 || indices.rank() == 3, "indices must be [T, K] or [B, S, K], got ", indices.shape);
-  check.range("the last axis of indices", indices.shape[-1], 1, kMostTopK);
+  check.range("the last axis of indices", indices.shape[-1], 1, kMaxTopK);
   check.dtype("positions", positions, {DType::kInt32, DType::kInt64});
   check.placed("positions", positions, replace_last(indices.shape, 1));
-  check.range("compress_ratio", compress_ratio, 1, kLargestRatio);
+  check.range("compress_ratio", compress_ratio, 1, kMaxRatio);
   check.output("out", out, DType::kInt32, indices.shape);
 }
 

@@ -1,9 +1,9 @@
 // The indexer's kernels, and the front with a choice among them.
 #pragma once
 
-#include "device/call.h"
 #include "narrows/indexer.h"
 #include "ops/indexer/params.h"
+#include "runtime/device_call.h"
 
 namespace narrows {
 

@@ -1,9 +1,9 @@
 #include "core/check.h"
 #include "core/views.h"
-#include "device/inputs.h"
 #include "formats/scale_dtype.h"
 #include "ops/indexer/checks.h"
 #include "ops/indexer/kernels.h"
+#include "runtime/inputs.h"
 
 namespace narrows {
 namespace {

@@ -11,10 +11,10 @@ namespace narrows {
 
 inline constexpr int64_t kHeadSize = 128;
 inline constexpr int64_t kMxGroups = kHeadSize / kMxBlock;
-inline constexpr int64_t kMostHeads = 64;
-inline constexpr int64_t kMostTopK = 8192;
-inline constexpr int64_t kMostCandidates = 2048;
-inline constexpr int64_t kLargestCandidate = 64;
+inline constexpr int64_t kMaxHeads = 64;
+inline constexpr int64_t kMaxTopK = 8192;
+inline constexpr int64_t kMaxCandidates = 2048;
+inline constexpr int64_t kMaxCandidate = 64;
 
 /// The scales of one key or query head.
 NARROWS_INLINE constexpr int64_t scale_groups(CodeType type) { return is_mx(type) ? kMxGroups : 1; }
@@ -86,19 +86,19 @@ struct IndexerParams {
   }
 
   /// The rank of a candidate, given the best grade among its visible keys.
-  [[nodiscard]] NARROWS_INLINE Rank candidate_rank(const RowView& seen, int64_t candidate, Grade best) const {
-    return rank_of((candidate + 1) * candidate_size >= seen.visible ? kTopGrade : best, candidate);
+  [[nodiscard]] NARROWS_INLINE SortKey candidate_rank(const RowView& seen, int64_t candidate, OrderedScore best) const {
+    return sort_key((candidate + 1) * candidate_size >= seen.visible ? kMaxOrderedScore : best, candidate);
   }
 
-  /// These two take kNoRank for an empty slot.
-  NARROWS_INLINE void write_key(int64_t row, int64_t slot, Rank rank) const {
-    const int64_t offset = index_offset == nullptr || rank == kNoRank ? 0 : index_offset[row];
-    indices[row * topk + slot] = static_cast<int32_t>(ranked_index(rank) + offset);
-    if (scores != nullptr) scores[row * topk + slot] = ranked_score(rank);
+  /// These two take kEmptySortKey for an empty slot.
+  NARROWS_INLINE void write_key(int64_t row, int64_t slot, SortKey rank) const {
+    const int64_t offset = index_offset == nullptr || rank == kEmptySortKey ? 0 : index_offset[row];
+    indices[row * topk + slot] = static_cast<int32_t>(index_of_sort_key(rank) + offset);
+    if (scores != nullptr) scores[row * topk + slot] = score_of_sort_key(rank);
   }
 
-  NARROWS_INLINE void write_candidate(int64_t row, int64_t slot, Rank rank) const {
-    candidates[row * num_candidates + slot] = ranked_index(rank);
+  NARROWS_INLINE void write_candidate(int64_t row, int64_t slot, SortKey rank) const {
+    candidates[row * num_candidates + slot] = index_of_sort_key(rank);
   }
 };
 

@@ -1,5 +1,4 @@
 #include "cuda/for_each.cuh"
-
 #include "ops/indexer/addressing.h"
 
 namespace narrows::cuda {

@@ -7,19 +7,19 @@ namespace narrows {
 
 struct ReferenceRow {
   IndexerParams params;
-  Rank* ranks;  // [rows, topk + num_candidates], all kNoRank.
+  SortKey* ranks;  // [rows, topk + num_candidates], all kEmptySortKey.
 
   NARROWS_INLINE void operator()(int64_t row) const {
-    Rank* keys = ranks + row * (params.topk + params.num_candidates);
-    Rank* candidates = keys + params.topk;
+    SortKey* keys = ranks + row * (params.topk + params.num_candidates);
+    SortKey* candidates = keys + params.topk;
     const RowView view = params.view(row);
     const int64_t size = params.candidate_size;
     for (int64_t candidate = 0; candidate * size < view.visible; ++candidate) {
       if (!is_searched(row, candidate)) continue;
-      Grade best = 0;
+      OrderedScore best = 0;
       for (int64_t key = candidate * size; key < smaller<int64_t>((candidate + 1) * size, view.visible); ++key) {
-        const Grade grade = grade_of(params.score(row, params.keys.run(view.sequence, key)));
-        insert(keys, params.topk, rank_of(grade, key));
+        const OrderedScore grade = ordered_score(params.score(row, params.keys.run(view.sequence, key)));
+        insert(keys, params.topk, sort_key(grade, key));
         best = larger(best, grade);
       }
       insert(candidates, params.num_candidates, params.candidate_rank(view, candidate, best));
@@ -36,7 +36,7 @@ struct ReferenceRow {
   }
 
   /// Into a falling list, whose smallest entry drops out.
-  NARROWS_INLINE static void insert(Rank* list, int64_t length, Rank rank) {
+  NARROWS_INLINE static void insert(SortKey* list, int64_t length, SortKey rank) {
     int64_t slot = length;
     for (; slot > 0 && list[slot - 1] < rank; --slot) {
       if (slot < length) list[slot] = list[slot - 1];

@@ -2,8 +2,8 @@
 #include <cstdint>
 
 #include "core/views.h"
-#include "gemm/kernels.h"
-#include "gemm/operands.h"
+#include "kernels/gemm/kernels.h"
+#include "kernels/gemm/operands.h"
 #include "narrows/detail/swiglu.h"
 #include "narrows/linear.h"
 

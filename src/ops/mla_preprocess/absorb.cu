@@ -6,17 +6,24 @@
 // the stores of the product, each step would take microseconds.
 #include <algorithm>
 
+#include "cuda/global_memory.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/tma.cuh"
-#include "cuda/wgmma16.cuh"
-#include "device/rows/piece.cuh"
+#include "cuda/named_barrier.cuh"
+#include "cuda/registers.cuh"
+#include "cuda/shared_memory.cuh"
+#include "cuda/sm90/mbarrier.cuh"
+#include "cuda/sm90/tma.cuh"
+#include "cuda/sm90/wgmma.cuh"
+#include "cuda/sm90/wgmma_f16.cuh"
+#include "cuda/warp.cuh"
+#include "kernels/norm_rope_store/piece.cuh"
 #include "ops/mla_preprocess/product.h"
 
 namespace narrows {
 namespace sm90 {
 namespace {
 
-constexpr int kTileTokens = cuda::kMmaRows;
+constexpr int kTileTokens = cuda::kWgmmaM;
 constexpr int kGroupColumns = 128;
 constexpr int kMaxGroups = 2;
 constexpr int kHelperThreads = 2 * cuda::kWarpSize;
@@ -38,15 +45,15 @@ struct AbsorbWork {
   int token_box_bytes;
   int stages;
   /// The blocks are numbered by head, then by share of the tiles, then by slice of the columns.
-  Divisor slices;
-  Divisor shares;
-  Divisor eights;  // Of pairs in a head's rotary part.
+  FastDivmod slices;
+  FastDivmod shares;
+  FastDivmod eights;  // Of pairs in a head's rotary part.
 
   /// Shared memory holds the stages of tokens, then the weights, and then a barrier for each stage and for the weights.
   [[nodiscard]] NARROWS_INLINE int stage_bytes() const { return boxes * token_box_bytes; }
   [[nodiscard]] NARROWS_INLINE int weight_bytes() const { return groups * boxes * kWeightBoxBytes; }
   [[nodiscard]] NARROWS_INLINE int barrier_offset() const { return stages * stage_bytes() + weight_bytes(); }
-  [[nodiscard]] int shared_bytes() const { return barrier_offset() + (kMaxStages + 1) * cuda::Barrier::kBytes; }
+  [[nodiscard]] int shared_bytes() const { return barrier_offset() + (kMaxStages + 1) * cuda::Mbarrier::kBytes; }
 };
 
 template <DType kType>
@@ -63,9 +70,9 @@ class AbsorbBlock {
   __device__ __forceinline__ void run() const {
     if (threadIdx.x == 0) start_loading_weights();
     __syncthreads();
-    const int group = __shfl_sync(cuda::kAllLanes, threadIdx.x / cuda::kWarpgroupSize, 0);
+    const int group = __shfl_sync(cuda::kFullMask, threadIdx.x / cuda::kWarpgroupSize, 0);
     const float reciprocal = product_.out_scales == nullptr ? 0 : 1 / product_.out_scales[head_];
-    cuda::wait_for_previous_kernel();
+    cuda::pdl_wait();
     for (int index = 0; index < work_.stages; ++index) load_tile(share_ * kTileTokens + index * tile_step(), index);
     const bool helps = group == work_.groups;
     if (helps || !work_.has_helpers) {
@@ -83,14 +90,15 @@ class AbsorbBlock {
 
   __device__ __forceinline__ void start_loading_weights() const {
     for (int barrier = 0; barrier <= kMaxStages; ++barrier) full_[barrier].init(1);
-    cuda::publish_barriers();
-    cuda::prefetch_map(&work_.tokens);
-    full_[kMaxStages].arrive_expecting(work_.weight_bytes());
-    const cuda::Reuse reuse = work_.shares.value() == 1 ? cuda::Reuse::kNone : cuda::Reuse::kLikely;
+    cuda::fence_barrier_init();
+    cuda::prefetch_tensor_map(&work_.tokens);
+    full_[kMaxStages].arrive_and_expect_tx(work_.weight_bytes());
+    const cuda::CacheHint reuse =
+        work_.shares.value() == 1 ? cuda::CacheHint::kEvictFirst : cuda::CacheHint::kEvictNormal;
     for (int group = 0; group < work_.groups; ++group) {
       const int row = head_ * static_cast<int>(product_.n) + first_column(group);
       for (int box = 0; box < work_.boxes; ++box) {
-        cuda::load_box(weights(group) + box * kWeightBoxBytes, {&work_.weights, row, box * kBoxDepth},
+        cuda::tma_load(weights(group) + box * kWeightBoxBytes, {&work_.weights, row, box * kBoxDepth},
                        full_[kMaxStages], reuse);
       }
     }
@@ -98,25 +106,25 @@ class AbsorbBlock {
 
   __device__ __forceinline__ void load_tile(int64_t token, int index) const {
     if (threadIdx.x != 0 || token >= tokens()) return;
-    full_[index].arrive_expecting(work_.stage_bytes());
+    full_[index].arrive_and_expect_tx(work_.stage_bytes());
     for (int box = 0; box < work_.boxes; ++box) {
       const int column = head_ * static_cast<int>(product_.x_width) + box * kBoxDepth;
-      cuda::load_box(stage(index) + box * work_.token_box_bytes, {&work_.tokens, static_cast<int>(token), column},
-                     full_[index], cuda::Reuse::kLikely);
+      cuda::tma_load(stage(index) + box * work_.token_box_bytes, {&work_.tokens, static_cast<int>(token), column},
+                     full_[index], cuda::CacheHint::kEvictNormal);
     }
   }
 
   __device__ __forceinline__ void multiply(int group, float reciprocal) const {
     full_[kMaxStages].wait(0);
-    cuda::RingPosition ring;
+    cuda::PipelineState ring;
     for (int64_t token = share_ * kTileTokens; token < tokens(); token += tile_step(), ring.advance(work_.stages)) {
       float sums[kGroupColumns / 2];
-      full_[ring.slot].wait(ring.parity);
-      multiply_tile(sums, stage(ring.slot), weights(group));
+      full_[ring.index].wait(ring.phase);
+      multiply_tile(sums, stage(ring.index), weights(group));
       const int64_t next = token + work_.stages * tile_step();
       if (next < tokens()) {
-        cuda::sync_named<1>(work_.groups * cuda::kWarpgroupSize);
-        load_tile(next, ring.slot);
+        cuda::named_barrier_sync<1>(work_.groups * cuda::kWarpgroupSize);
+        load_tile(next, ring.index);
       }
       store_tile(sums, static_cast<int>(token), first_column(group), reciprocal);
     }
@@ -126,18 +134,18 @@ class AbsorbBlock {
     __syncwarp();
 #pragma unroll
     for (float& sum : sums) sum = 0;
-    cuda::pin(sums);
+    cuda::fence_operand(sums);
 #pragma unroll 1
     for (int half_box = 0; half_box < static_cast<int>(product_.k) / (kBoxDepth / 2); ++half_box) {
       const cuda::SharedOperand a = {left + half_box / 2 * work_.token_box_bytes};
       const cuda::SharedOperand b = {right + half_box / 2 * kWeightBoxBytes};
-      cuda::begin_mma_batch();
-      cuda::mma16<kType>(sums, a, b, half_box % 2 * 2, true);
-      cuda::mma16<kType>(sums, a, b, half_box % 2 * 2 + 1, true);
-      cuda::end_mma_batch();
+      cuda::wgmma_fence();
+      cuda::wgmma_f16<kType>(sums, a, b, half_box % 2 * 2, true);
+      cuda::wgmma_f16<kType>(sums, a, b, half_box % 2 * 2 + 1, true);
+      cuda::wgmma_commit();
     }
-    cuda::wait_for_mma<0>();
-    cuda::pin(sums);
+    cuda::wgmma_wait<0>();
+    cuda::fence_operand(sums);
   }
 
   /// FloatLayout::kShuffledRows gives a thread eight neighbouring columns of each 32.
@@ -209,7 +217,7 @@ class AbsorbBlock {
   const AbsorbWork& work_;
   const FloatProduct& product_;
   uint32_t memory_;
-  cuda::Barrier full_;
+  cuda::Mbarrier full_;
   int head_;
   int share_;
   int slice_;
@@ -218,7 +226,7 @@ class AbsorbBlock {
 template <DType kType>
 __global__ void __maxnreg__(96) absorb_kernel(const __grid_constant__ AbsorbWork work) {
   extern __shared__ __align__(1024) uint8_t memory[];
-  cuda::release_next_kernel();
+  cuda::pdl_launch_dependents();
   AbsorbBlock<kType>(work, cuda::shared_address(memory)).run();
 }
 
@@ -244,27 +252,27 @@ AbsorbWork plan(const FloatProduct& product, const RowJob& rotation, int sm_coun
           .boxes = boxes,
           .token_box_bytes = box_tokens * cuda::kSwizzleBytes,
           .stages = tiles > shares ? kMaxStages : 1,
-          .slices = Divisor(static_cast<int>(slices)),
-          .shares = Divisor(static_cast<int>(shares)),
-          .eights = Divisor(static_cast<int>(eights))};
+          .slices = FastDivmod(static_cast<int>(slices)),
+          .shares = FastDivmod(static_cast<int>(shares)),
+          .eights = FastDivmod(static_cast<int>(eights))};
 }
 
 }  // namespace
 }  // namespace sm90
 
 bool sm90_can_absorb(const FloatProduct& product) {
-  constexpr int64_t kLargestIndex = INT32_MAX / 2;
-  return product.k <= sm90::kMaxDepth && product.batches * product.n <= kLargestIndex &&
-         product.tokens * product.x_width <= kLargestIndex;
+  constexpr int64_t kMaxIndex = INT32_MAX / 2;
+  return product.k <= sm90::kMaxDepth && product.batches * product.n <= kMaxIndex &&
+         product.tokens * product.x_width <= kMaxIndex;
 }
 
 void absorb_sm90(const DeviceCall& call, const FloatProduct& product, const RowJob& rotation) {
   const sm90::AbsorbWork work = sm90::plan(product, rotation, call.gpu().sm_count);
-  const cuda::LaunchShape shape{
+  const cuda::LaunchConfig shape{
       .blocks = product.batches * work.shares.value() * work.slices.value(),
       .threads = work.groups * cuda::kWarpgroupSize + (work.has_helpers ? sm90::kHelperThreads : 0),
       .shared_bytes = work.shared_bytes(),
-      .mostly_shared = true};
+      .max_shared_carveout = true};
   cuda::launch(
       product.dtype == DType::kBFloat16 ? sm90::absorb_kernel<DType::kBFloat16> : sm90::absorb_kernel<DType::kFloat16>,
       shape, call.stream(), work);

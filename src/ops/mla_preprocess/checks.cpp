@@ -3,7 +3,7 @@
 #include "core/sequence_check.h"
 #include "core/views.h"
 #include "formats/row_format.h"
-#include "gemm/operands.h"
+#include "kernels/gemm/operands.h"
 
 namespace narrows {
 namespace {

@@ -1,6 +1,6 @@
 // The stages of mla_preprocess. Every mode and cache format is a RowFormat in one of their row jobs.
 #include "core/views.h"
-#include "device/rows/run.h"
+#include "kernels/norm_rope_store/run.h"
 #include "ops/mla_preprocess/checks.h"
 #include "ops/mla_preprocess/projection.h"
 #include "ops/mla_preprocess/rows.h"

@@ -1,6 +1,6 @@
 #include "ops/mla_preprocess/product.h"
 
-#include "device/rows/run.h"
+#include "kernels/norm_rope_store/run.h"
 
 namespace narrows {
 

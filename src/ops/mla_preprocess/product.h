@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "cpu/dispatch.h"
-#include "device/call.h"
-#include "device/rows/job.h"
+#include "kernels/norm_rope_store/job.h"
+#include "runtime/device_call.h"
 
 namespace narrows {
 

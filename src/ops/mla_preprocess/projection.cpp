@@ -1,6 +1,6 @@
 #include "ops/mla_preprocess/projection.h"
 
-#include "gemm/operands.h"
+#include "kernels/gemm/operands.h"
 #include "ops/mla_preprocess/checks.h"
 
 namespace narrows {

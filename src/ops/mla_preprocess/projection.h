@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "gemm/kernels.h"
+#include "kernels/gemm/kernels.h"
 #include "narrows/weight.h"
 #include "ops/mla_preprocess/product.h"
 

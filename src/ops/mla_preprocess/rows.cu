@@ -1,8 +1,8 @@
+#include "cuda/launch.cuh"
+#include "kernels/norm_rope_store/sm90.cuh"
 #include "ops/mla_preprocess/rows.h"
 
 #include <algorithm>
-
-#include "device/rows/sm90.cuh"
 
 namespace narrows {
 namespace sm90 {
@@ -67,7 +67,7 @@ struct RotaryKeyJob {
 
 template <DType kType>
 __global__ void __maxnreg__(48) hidden_kernel(const __grid_constant__ RowWork work) {
-  cuda::release_next_kernel();
+  cuda::pdl_launch_dependents();
   run_row_block<kType, HiddenJob>(work, blockIdx.x);
 }
 
@@ -80,7 +80,7 @@ struct LowRankWork {
 
 template <DType kType>
 __global__ void __maxnreg__(64) low_rank_kernel(const __grid_constant__ LowRankWork work) {
-  cuda::release_next_kernel();
+  cuda::pdl_launch_dependents();
   int block = blockIdx.x;
   if (block < work.query.blocks) return run_row_block<kType, QueryJob>(work.query, block);
   block -= work.query.blocks;
@@ -96,7 +96,7 @@ void quantize_hidden_sm90(const DeviceCall& call, const RowJob& job) {
   const sm90::RowWork work = sm90::RowWork::plan(job, threads);
   const bool is_bfloat16 = job.input.dtype == DType::kBFloat16;
   cuda::launch(is_bfloat16 ? sm90::hidden_kernel<DType::kBFloat16> : sm90::hidden_kernel<DType::kFloat16>,
-               {.blocks = work.blocks, .threads = threads, .mostly_shared = true}, call.stream(), work);
+               {.blocks = work.blocks, .threads = threads, .max_shared_carveout = true}, call.stream(), work);
 }
 
 void run_low_rank_sm90(const DeviceCall& call, const LowRankJobs& jobs) {
@@ -109,7 +109,7 @@ void run_low_rank_sm90(const DeviceCall& call, const LowRankJobs& jobs) {
   const int64_t blocks = int64_t{work.query.blocks} + work.latent.blocks + work.rotary_key.blocks;
   const bool is_bfloat16 = jobs.query.input.dtype == DType::kBFloat16;
   cuda::launch(is_bfloat16 ? sm90::low_rank_kernel<DType::kBFloat16> : sm90::low_rank_kernel<DType::kFloat16>,
-               {.blocks = blocks, .threads = threads, .mostly_shared = true}, call.stream(), work);
+               {.blocks = blocks, .threads = threads, .max_shared_carveout = true}, call.stream(), work);
 }
 
 }  // namespace narrows

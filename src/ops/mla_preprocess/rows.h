@@ -1,8 +1,8 @@
 // The row jobs around the down projection. The GPU has kernels for just these, which know what each never asks for.
 #pragma once
 
-#include "device/call.h"
-#include "device/rows/job.h"
+#include "kernels/norm_rope_store/job.h"
+#include "runtime/device_call.h"
 
 namespace narrows {
 

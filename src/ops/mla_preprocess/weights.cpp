@@ -15,7 +15,7 @@ namespace {
 using Section = MlaLayout::Section;
 
 /// So that no row of a product, in bytes, passes the 32-bit coordinates of the GPU's copy engine.
-constexpr int64_t kLargestSize = int64_t{1} << 29;
+constexpr int64_t kMaxSize = int64_t{1} << 29;
 
 struct NamedVector {
   std::string_view name;
@@ -66,7 +66,7 @@ class PartsCheck : public SequenceCheck {
     const Shape down = matrix_shape("qkv_down", parts_.qkv_down);
     const Shape up = matrix_shape("q_up", parts_.q_up);
     const Shape keys = matrix_shape("kv_up", parts_.kv_up);
-    range("num_heads", parts_.num_heads, 1, kLargestSize);
+    range("num_heads", parts_.num_heads, 1, kMaxSize);
     MlaLayout layout{.hidden = down[1], .query_rank = parts_.q_norm.numel(), .latent = parts_.kv_norm.numel()};
     layout.heads = parts_.num_heads;
     layout.rotary = down[0] - layout.query_rank - layout.latent;
@@ -88,7 +88,7 @@ class PartsCheck : public SequenceCheck {
     const Tensor& memory = quantized != nullptr ? quantized->storage() : std::get<Tensor>(projection);
     const Shape shape = quantized != nullptr ? quantized->shape() : memory.shape;
     device(name, memory, parts_.kv_up.device);
-    that(shape.rank() == 2 && shape[0] <= kLargestSize && shape[1] <= kLargestSize, name,
+    that(shape.rank() == 2 && shape[0] <= kMaxSize && shape[1] <= kMaxSize, name,
          " must be a matrix with at most 2^29 rows and columns, got ", shape);
     if (quantized == nullptr) {
       dtype(name, memory, {parts_.kv_up.dtype});

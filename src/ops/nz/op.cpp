@@ -1,8 +1,8 @@
 #include "core/check.h"
 #include "core/views.h"
-#include "device/call.h"
 #include "narrows/nz.h"
 #include "ops/nz/tiling.h"
+#include "runtime/device_call.h"
 
 namespace narrows {
 namespace {

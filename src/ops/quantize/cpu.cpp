@@ -119,7 +119,7 @@ class Conversion {
     simd::store(zeros, simd::F32{});
     int64_t index = patch.scale_index;
     for (int64_t column = 0; column < patch.columns; column += width, index += params.grid.scale_unit_stride) {
-      fill(scales + column, width, unit_scale(params, index, params.dynamic ? largest_of(largest + column, width) : 0));
+      fill(scales + column, width, unit_scale(params, index, params.dynamic ? amax(largest + column, width) : 0));
       if (params.zero_point != nullptr) fill(zeros + column, width, params.zero_point_at(index));
     }
     loops_.convert(params, patch, {scales, 1}, {zeros, params.zero_point == nullptr ? 0 : 1});
@@ -134,7 +134,7 @@ class Conversion {
   }
 
   /// Reads whole vectors, and ignores the lanes past `count`.
-  static NARROWS_INLINE uint32_t largest_of(const uint32_t* sizes, int64_t count) {
+  static NARROWS_INLINE uint32_t amax(const uint32_t* sizes, int64_t count) {
     simd::I32 lanes = {};
     for (int64_t first = 0; first < count; first += kLanes) {
       const simd::I32 wanted = bits_as<simd::I32>(simd::lane_numbers()) < static_cast<int32_t>(count - first);

@@ -64,9 +64,9 @@ struct MlaSource : KeyBlocks {
     return address(locate(sequence, entry));
   }
 
-  [[nodiscard]] NARROWS_INLINE EntryAddress address(const KeyPlace& at) const {
+  [[nodiscard]] NARROWS_INLINE EntryAddress address(const KeyLocation& at) const {
     const uint8_t* block = data + at.block * block_stride;
-    return {block + layout.data(at.place), block + layout.scales(at.place)};
+    return {block + layout.data(at.offset), block + layout.scales(at.offset)};
   }
 };
 
@@ -75,7 +75,7 @@ struct MlaMasks {
   SequenceRows queries;
   const int32_t* seq_lens = nullptr;  // Null means as many tokens as `kv` can hold.
   KeyBlocks kv;
-  int64_t window_left = -1;  // Both are -1 to kMostKeys.
+  int64_t window_left = -1;  // Both are -1 to kMaxKeys.
   int64_t window_right = 0;
   const int32_t* compressed_seq_lens = nullptr;  // Null means seq_lens.
   int64_t compress_ratio = 1;
@@ -85,16 +85,16 @@ struct MlaMasks {
   NARROWS_INLINE void operator()(int64_t row) const { masks[row] = mask(row); }
 
   [[nodiscard]] NARROWS_INLINE MlaRowMask mask(int64_t row) const {
-    const RowPlace at = queries.place_of(row);
+    const RowLocation at = queries.locate(row);
     if (at.is_padding()) return {};
     const int64_t tokens = seq_lens == nullptr ? kv.capacity(at.sequence) : seq_lens[at.sequence];
     const int64_t position = at.position(tokens);
     const int64_t first = window_left < 0 ? 0 : position - window_left;
     const int64_t end = window_right < 0 ? tokens : smaller(tokens, position + window_right + 1);
-    return {static_cast<int32_t>(at.sequence), EntryRange::within(first, end, kMostKeys), compressed_end(at, tokens)};
+    return {static_cast<int32_t>(at.sequence), EntryRange::within(first, end, kMaxKeys), compressed_end(at, tokens)};
   }
 
-  [[nodiscard]] NARROWS_INLINE int32_t compressed_end(const RowPlace& at, int64_t tokens) const {
+  [[nodiscard]] NARROWS_INLINE int32_t compressed_end(const RowLocation& at, int64_t tokens) const {
     const int64_t covered = compressed_seq_lens == nullptr ? tokens : compressed_seq_lens[at.sequence];
     return static_cast<int32_t>(keys_up_to(compressed_causal ? at.position(covered) : covered - 1, compress_ratio));
   }

@@ -35,7 +35,7 @@ void check_rows(const SequenceCheck& check, const Tensor& q, const SparseMlaLeng
   check.integers("compressed_seq_lens", lengths.compressed_seq_lens, {count_sequences(q, lengths.cu_seqlens_q)});
   check.that(options.window_left >= -1 && options.window_right >= -1, "window must hold numbers of -1 or more, got (",
              options.window_left, ", ", options.window_right, ")");
-  check.range("compress_ratio", options.compress_ratio, 1, kLargestRatio);
+  check.range("compress_ratio", options.compress_ratio, 1, kMaxRatio);
 }
 
 void check_slot_layout(const SequenceCheck& check, const CacheArguments& cache) {

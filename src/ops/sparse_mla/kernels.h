@@ -1,9 +1,9 @@
 // Sparse MLA's kernels, and the front with a choice among them.
 #pragma once
 
-#include "device/call.h"
 #include "narrows/sparse_mla.h"
 #include "ops/sparse_mla/params.h"
+#include "runtime/device_call.h"
 
 namespace narrows {
 

@@ -1,6 +1,6 @@
-#include "device/inputs.h"
 #include "ops/sparse_mla/checks.h"
 #include "ops/sparse_mla/kernels.h"
+#include "runtime/inputs.h"
 
 namespace narrows {
 namespace {
@@ -12,17 +12,17 @@ SparseMlaKernel kernel_for(Device device) {
   return cpu_sparse_mla;
 }
 
-int64_t window_side(int64_t reach) { return smaller(reach, kMostKeys); }
+int64_t window_side(int64_t reach) { return smaller(reach, kMaxKeys); }
 
 int64_t window_width(const SparseMlaOptions& options) {
-  if (options.window_left < 0 || options.window_right < 0) return kMostKeys;
-  return smaller(window_side(options.window_left) + window_side(options.window_right) + 1, kMostKeys);
+  if (options.window_left < 0 || options.window_right < 0) return kMaxKeys;
+  return smaller(window_side(options.window_left) + window_side(options.window_right) + 1, kMaxKeys);
 }
 
 MlaWork describe_work(const SparseMlaArguments& a) {
   const std::optional<int64_t> sequences = sequences_of(a.q, a.lengths);
   const SparseMlaSources sources = sources_of(a);
-  const int64_t compressed_terms = sources.has_compressed_kv ? sources.compressed_topk.value_or(kMostKeys) : 0;
+  const int64_t compressed_terms = sources.has_compressed_kv ? sources.compressed_topk.value_or(kMaxKeys) : 0;
   return {.rows = count_query_rows(a.q.shape),
           .sequences = sequences.value_or(1),
           .heads = static_cast<int32_t>(a.q.shape[-2]),
@@ -38,7 +38,7 @@ KeyBlocks slot_blocks(const Shape& cache) {
   return {.blocks = cache[0],
           .block_keys = page,
           .paged = true,
-          .page_size = Divisor(static_cast<int>(page)),
+          .page_size = FastDivmod(static_cast<int>(page)),
           .table_width = cache[0]};
 }
 

@@ -23,7 +23,7 @@ struct MlaWork {
   int32_t dims = 0;  // 512 or 576.
   bool slot_mode = false;
   bool batch_invariant = false;
-  /// The most terms that a row can take from each cache: the width of its indices, or of a window, or else kMostKeys.
+  /// The most terms that a row can take from each cache: the width of its indices, or of a window, or else kMaxKeys.
   /// 0 for an absent cache.
   int32_t most_kv_terms = 0;
   int32_t most_compressed_terms = 0;

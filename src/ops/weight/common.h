@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "core/check.h"
-#include "device/call.h"
 #include "formats/floats.h"
+#include "runtime/device_call.h"
 
 namespace narrows {
 

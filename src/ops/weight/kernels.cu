@@ -1,6 +1,5 @@
-#include "ops/weight/kernels.h"
-
 #include "cuda/for_each.cuh"
+#include "ops/weight/kernels.h"
 
 template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::InspectInt4Row&);
 template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::PackCodes&);

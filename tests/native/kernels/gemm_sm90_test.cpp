@@ -1,6 +1,6 @@
 // The Hopper matrix product under each of its launch plans, whether or not the cost model would pick it.
 #include "core/check.h"
-#include "gemm/sm90/plan.h"
+#include "kernels/gemm/sm90/plan.h"
 #include "support/layers.h"
 
 namespace narrows::test {

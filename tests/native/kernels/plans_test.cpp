@@ -5,14 +5,14 @@
 #include <random>
 #include <vector>
 
-#include "core/divisor.h"
-#include "gemm/sm90/experts/plan.h"
+#include "core/fast_divmod.h"
+#include "kernels/gemm/sm90/experts/plan.h"
 #include "ops/quantize/sm90/walk.h"
 
 namespace narrows::sm90 {
 namespace {
 
-constexpr cuda::DeviceFacts kH100 = {.sm_count = 132, .shared_bytes = 232448};
+constexpr cuda::DeviceProps kH100 = {.sm_count = 132, .shared_bytes = 232448};
 constexpr std::array kKinds = {GemmKind::kInt8, GemmKind::kInt4,     GemmKind::kInt4FloatGroups,
                                GemmKind::kFp8,  GemmKind::kFp8Block, GemmKind::kHalves};
 
@@ -57,7 +57,7 @@ bool sums_each_slice_once(const GemmParams& params, const DenseTiles& tiles) {
   return next_slice == std::vector<int>(next_slice.size(), static_cast<int>(ceil_div(params.k, kSliceColumns)));
 }
 
-void expect_sound_plan(const GemmParams& params, const cuda::DeviceFacts& gpu) {
+void expect_sound_plan(const GemmParams& params, const cuda::DeviceProps& gpu) {
   SCOPED_TRACE(testing::Message() << params.m << " x " << params.n << " x " << params.k);
   const Plan plan = make_plan(params, gpu, choose(params, gpu)).value_or(Plan());
   ASSERT_GE(plan.shared.stages, 2);
@@ -126,7 +126,7 @@ TEST(HopperPlans, DivisorAgreesWithDivision) {
     const auto value = static_cast<int>(draw_size(random, 30));
     const int multiple = static_cast<int>(draw_size(random, 30)) / value * value;
     for (const int number : {multiple, multiple + (value - 1), INT32_MAX}) {
-      ASSERT_EQ(Divisor(value).divide(number), number / value) << number << " / " << value;
+      ASSERT_EQ(FastDivmod(value).divide(number), number / value) << number << " / " << value;
     }
   }
 }

@@ -2,7 +2,7 @@
 #include <array>
 
 #include "core/views.h"
-#include "device/rows/run.h"
+#include "kernels/norm_rope_store/run.h"
 #include "support/harness.h"
 
 namespace narrows::test {

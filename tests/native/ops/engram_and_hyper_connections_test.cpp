@@ -1,6 +1,6 @@
 // The kernels of Engram and of the hyper-connections, against their scalar references on the host.
 #include <cstring>
-#include "device/streams/front.h"
+#include "kernels/residual/front.h"
 #include "ops/engram/kernels.h"
 #include "ops/engram/reference.h"
 #include "ops/hyper_connections/reference.h"

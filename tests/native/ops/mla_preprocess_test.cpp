@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "formats/floats.h"
-#include "gemm/sm90/plan.h"
+#include "kernels/gemm/sm90/plan.h"
 #include "support/harness.h"
 
 namespace narrows::test {

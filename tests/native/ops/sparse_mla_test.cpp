@@ -180,7 +180,7 @@ class HopperSparseMla : public SparseMla {
     const auto kernel = []([[maybe_unused]] const DeviceCall& on, [[maybe_unused]] const SparseMlaParams& params) {
       if constexpr (kBuiltWithCuda) {
         // So few SMs give each block several jobs.
-        const cuda::DeviceFacts gpu{.sm_count = 5, .shared_bytes = on.gpu().shared_bytes};
+        const cuda::DeviceProps gpu{.sm_count = 5, .shared_bytes = on.gpu().shared_bytes};
         mla_sm90::run(on, params, mla_sm90::divide(params, gpu, forced.first, forced.second));
       }
     };
@@ -218,7 +218,7 @@ TEST_P(HopperSparseMla, PairsOnFewEntries) {
 NARROWS_TEST_ON(HopperSparseMla, gpu_targets());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HopperSparseMla);
 
-constexpr cuda::DeviceFacts kH100 = {.sm_count = 132, .shared_bytes = 232448};
+constexpr cuda::DeviceProps kH100 = {.sm_count = 132, .shared_bytes = 232448};
 
 mla_sm90::Division division_for(int64_t rows, int32_t heads, int32_t dims, bool batch_invariant = false) {
   static const int32_t kIndex = 0;
@@ -242,7 +242,7 @@ TEST(HopperDivision, CoversTheWorkAndFitsAnSm) {
 
 TEST(HopperDivision, ALongRowAmongShortOnesTakesFurtherLapsOnOtherBlocks) {
   SparseMlaParams params;
-  params.work = {.rows = 132, .heads = 64, .dims = kMlaValueDims, .most_kv_terms = kMostKeys};
+  params.work = {.rows = 132, .heads = 64, .dims = kMlaValueDims, .most_kv_terms = kMaxKeys};
   params.kv.block_keys = 1 << 20;
   const mla_sm90::Division division = mla_sm90::choose_division(params, kH100);
   EXPECT_EQ(division.splits_of(10), 1);

@@ -7,8 +7,8 @@
 
 #include "core/check.h"
 #include "core/views.h"
-#include "device/call.h"
 #include "formats/codes.h"
+#include "runtime/device_call.h"
 #include "support/gpu/memory.h"
 
 namespace narrows::test {

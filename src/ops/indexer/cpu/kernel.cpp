@@ -66,49 +66,51 @@ class Winners {
     return Selection::memory_size(params.topk) + Selection::memory_size(params.num_candidates);
   }
 
-  Winners(const IndexerParams& params, Rank* memory)
+  Winners(const IndexerParams& params, SortKey* memory)
       : params_(params),
         keys_(params.topk, memory),
         candidates_(params.num_candidates, memory + Selection::memory_size(params.topk)) {}
 
   /// In a source, a batch is consecutive keys and holds all the visible ones of its candidates.
   void offer(const RowView& view, const KeyBatch& batch) {
-    keys_.offer(batch.count, [&](int64_t place) { return rank_of(batch.grades[place], batch.keys[place]); });
+    keys_.offer(batch.count, [&](int64_t place) { return sort_key(batch.grades[place], batch.keys[place]); });
     if (params_.num_candidates == 0) return;
     const int64_t size = params_.candidate_size;
     const int64_t first = batch.keys[0] / size;
     candidates_.offer(ceil_div(batch.count, size), [&](int64_t candidate) {
-      Grade best = 0;
+      OrderedScore best = 0;
       const int64_t end = smaller((candidate + 1) * size, batch.count);
       for (int64_t place = candidate * size; place < end; ++place) best = larger(best, batch.grades[place]);
       return params_.candidate_rank(view, first + candidate, best);
     });
   }
 
-  /// To topk + num_candidates ranks, with kNoRank in the empty slots.
-  void save(Rank* saved) {
-    std::fill_n(saved, params_.topk + params_.num_candidates, kNoRank);
+  /// To topk + num_candidates ranks, with kEmptySortKey in the empty slots.
+  void save(SortKey* saved) {
+    std::fill_n(saved, params_.topk + params_.num_candidates, kEmptySortKey);
     std::ranges::copy(keys_.best(), saved);
     std::ranges::copy(candidates_.best(), saved + params_.topk);
   }
 
-  void merge(const Rank* saved) {
+  void merge(const SortKey* saved) {
     keys_.offer(params_.topk, [&](int64_t slot) { return saved[slot]; });
     candidates_.offer(params_.num_candidates, [&](int64_t slot) { return saved[params_.topk + slot]; });
   }
 
   void write(int64_t row) {
-    const std::span<Rank> keys = keys_.best();
+    const std::span<SortKey> keys = keys_.best();
     if (params_.scores != nullptr) std::sort(keys.begin(), keys.end(), std::greater<>());
     for (int64_t slot = 0; slot < params_.topk; ++slot) params_.write_key(row, slot, at(keys, slot));
-    const std::span<Rank> candidates = candidates_.best();
+    const std::span<SortKey> candidates = candidates_.best();
     for (int64_t slot = 0; slot < params_.num_candidates; ++slot) {
       params_.write_candidate(row, slot, at(candidates, slot));
     }
   }
 
  private:
-  static Rank at(std::span<Rank> ranks, int64_t slot) { return slot < std::ssize(ranks) ? ranks[slot] : kNoRank; }
+  static SortKey at(std::span<SortKey> ranks, int64_t slot) {
+    return slot < std::ssize(ranks) ? ranks[slot] : kEmptySortKey;
+  }
 
   const IndexerParams& params_;
   Selection keys_;
@@ -119,7 +121,7 @@ class Winners {
 struct Workspace {
   PreparedQuery query;
   KeyBatch batch;
-  int32_t candidates[kMostCandidates];
+  int32_t candidates[kMaxCandidates];
 };
 
 /// Scores the eligible keys of one part in rising order, and offers them to `winners`.
@@ -133,7 +135,7 @@ class Scan {
     scorer_.prepare(params_, part_.row, space_.query);
     space_.batch.count = 0;
     if (params_.given_count == 0) {
-      static_assert(KeyBatch::kCapacity % kLargestCandidate == 0, "No candidate may straddle two batches.");
+      static_assert(KeyBatch::kCapacity % kMaxCandidate == 0, "No candidate may straddle two batches.");
       const int64_t batches = ceil_div(view_.visible, KeyBatch::kCapacity);
       add_keys(part_.begin(batches) * KeyBatch::kCapacity, part_.end(batches) * KeyBatch::kCapacity);
     } else {
@@ -202,7 +204,7 @@ void cpu_indexer(const DeviceCall& call, const IndexerParams& params) {
   const Tensor memory = call.scratch(DType::kInt64, {schedule.workers, Winners::memory_size(params)});
   const Tensor saved = call.scratch(DType::kInt64, {schedule.divided, params.topk + params.num_candidates});
   const auto ranks = [](const Tensor& table, int64_t row) {
-    return static_cast<Rank*>(table.data) + row * table.shape[1];
+    return static_cast<SortKey*>(table.data) + row * table.shape[1];
   };
   // How many parts of a divided row are done, at the place of its first.
   std::vector<std::atomic<int64_t>> done(schedule.divided);

@@ -187,7 +187,7 @@ void grade(const IndexerParams& params, const PreparedQuery& query, KeyBatch& ba
     }
     store(scores + first, sum_each<kLanes>(totals) * scales);
   }
-  for (int64_t key = 0; key < count; ++key) batch.grades[key] = grade_of(scores[key]);
+  for (int64_t key = 0; key < count; ++key) batch.grades[key] = ordered_score(scores[key]);
 }
 
 template <CodeType kType>

@@ -10,12 +10,12 @@ namespace narrows {
 
 /// One row's heads, laid out for the vectors of one instruction set. Heads that do not exist are zero.
 struct alignas(64) PreparedQuery {
-  uint32_t words[kMostHeads * kHeadSize];
+  uint32_t words[kMaxHeads * kHeadSize];
   /// What the sums of each group start from.
-  uint32_t starts[kMxGroups][kMostHeads];
-  float mx_scales[kMxGroups][kMostHeads];
+  uint32_t starts[kMxGroups][kMaxHeads];
+  float mx_scales[kMxGroups][kMaxHeads];
   /// With every factor that can leave the max.
-  float weights[kMostHeads];
+  float weights[kMaxHeads];
 };
 
 /// Keys of one row, from anywhere in the cache.
@@ -26,7 +26,7 @@ struct KeyBatch {
   int32_t keys[kCapacity];
   const uint8_t* codes[kCapacity];
   int64_t scale_indices[kCapacity];
-  Grade grades[kCapacity];
+  OrderedScore grades[kCapacity];
 };
 
 struct Scorer {

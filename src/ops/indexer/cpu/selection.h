@@ -15,7 +15,7 @@ class Selection {
   /// The ranks of memory that a selection works in.
   static int64_t memory_size(int64_t keep) { return 2 * capacity(keep); }
 
-  Selection(int64_t keep, Rank* memory) : keep_(keep), ranks_(memory) {}
+  Selection(int64_t keep, SortKey* memory) : keep_(keep), ranks_(memory) {}
 
   /// Offers rank_at(0) to rank_at(count - 1).
   template <class RankAt>
@@ -23,10 +23,10 @@ class Selection {
     for (int64_t next = 0; next < count;) {
       if (size_ == capacity(keep_)) cut();
       const int64_t last = smaller(count, next + capacity(keep_) - size_);
-      const Rank bar = bar_;
-      Rank* end = ranks_ + size_;
+      const SortKey bar = bar_;
+      SortKey* end = ranks_ + size_;
       for (; next < last; ++next) {
-        const Rank rank = rank_at(next);
+        const SortKey rank = rank_at(next);
         *end = rank;
         end += rank > bar ? 1 : 0;
       }
@@ -35,7 +35,7 @@ class Selection {
   }
 
   /// The best `keep` of all that were offered, or all of them if they are fewer.
-  std::span<Rank> best() {
+  std::span<SortKey> best() {
     cut();
     return {ranks_, static_cast<size_t>(size_)};
   }
@@ -47,9 +47,9 @@ class Selection {
   void cut();
 
   int64_t keep_;
-  Rank* ranks_;
+  SortKey* ranks_;
   int64_t size_ = 0;
-  Rank bar_ = kNoRank;
+  SortKey bar_ = kEmptySortKey;
 };
 
 }  // namespace narrows

@@ -5,6 +5,7 @@
 // memory. Where too many reach the bar, as when scores tie, it runs on the array itself.
 #pragma once
 
+#include "cuda/shared_memory.cuh"
 #include "ops/indexer/sm90/lister.cuh"
 
 namespace narrows::sm90 {
@@ -118,7 +119,7 @@ class Selector {
 
   __device__ __forceinline__ Cut raise_bar(const ListedOctets& listed, int wanted) {
     GradeRange range;
-    for_each_grade<kThreads>(listed, [&](Grade grade, bool exists) {
+    for_each_grade<kThreads>(listed, [&](OrderedScore grade, bool exists) {
       if (exists) range.include(grade);
     });
     range.lowest = max(range.lowest, bar_);
@@ -175,7 +176,7 @@ class Selector {
   Lister<kThreads> lister_;
   float* const scores_;
   const ListRoom room_;
-  Grade bar_ = 0;
+  OrderedScore bar_ = 0;
   float top_ = NAN;  // No contender that this thread has listed is higher.
 };
 

@@ -2,15 +2,16 @@
 #pragma once
 
 #include "cuda/scan.cuh"
+#include "cuda/warp.cuh"
 #include "ops/indexer/sm90/grades.cuh"
 
 namespace narrows::sm90 {
 
 struct GradeRange {
-  Grade lowest = kTopGrade;
-  Grade highest = 0;
+  OrderedScore lowest = kMaxOrderedScore;
+  OrderedScore highest = 0;
 
-  __device__ __forceinline__ void include(Grade grade) {
+  __device__ __forceinline__ void include(OrderedScore grade) {
     lowest = min(lowest, grade);
     highest = max(highest, grade);
   }
@@ -18,7 +19,7 @@ struct GradeRange {
 
 /// Keeps the grades from `lowest` up. If `ties` is not zero, only the first so many of those that equal it.
 struct Cut {
-  Grade lowest;
+  OrderedScore lowest;
   uint32_t ties;
 };
 
@@ -55,8 +56,8 @@ class CutFinder {
 
   /// The range that covers those of all threads. It holds a barrier.
   __device__ __forceinline__ GradeRange join(GradeRange own) {
-    const auto of_warp = [](Grade lowest, Grade highest) {
-      return uint2{__reduce_min_sync(cuda::kAllLanes, lowest), __reduce_max_sync(cuda::kAllLanes, highest)};
+    const auto of_warp = [](OrderedScore lowest, OrderedScore highest) {
+      return uint2{__reduce_min_sync(cuda::kFullMask, lowest), __reduce_max_sync(cuda::kFullMask, highest)};
     };
     const uint2 joined = of_warp(own.lowest, own.highest);
     uint2* of_warps = shared_.of_warps[join_turn_ ^= 1];
@@ -99,11 +100,11 @@ class CutFinder {
 
   /// Bins are 2^shift grades wide. A grade above `highest` wraps round to a bin behind those of all others.
   template <class Listed>
-  __device__ __forceinline__ const Histogram& count(const Listed& listed, Grade highest, int shift) {
+  __device__ __forceinline__ const Histogram& count(const Listed& listed, OrderedScore highest, int shift) {
     Histogram& histogram = shared_.histograms[turn_];
     turn_ = turn_ == 2 ? 0 : turn_ + 1;
     clear(turn_);
-    for_each_grade<kThreads>(listed, [&](Grade grade, bool exists) {
+    for_each_grade<kThreads>(listed, [&](OrderedScore grade, bool exists) {
       const uint32_t bin = exists ? min((highest - grade) >> shift, kBins) : kBins;
       atomicAdd(histogram.bins + bin, 1);
       atomicAdd(histogram.bands + bin / cuda::kWarpSize, 1);
@@ -115,10 +116,10 @@ class CutFinder {
   /// Each lane of a warp has a count, which follows the lower lanes' and `before` others. The number is 32 if they add
   /// up to less than `wanted`.
   __device__ __forceinline__ static Bin find_lane(uint32_t count, uint32_t before, uint32_t wanted) {
-    const uint32_t sum = before + cuda::sum_up_to_lane(count);
-    const uint32_t below = __reduce_max_sync(cuda::kAllLanes, sum < wanted ? sum : before);
-    const uint32_t reaching = __reduce_min_sync(cuda::kAllLanes, sum < wanted ? UINT32_MAX : sum);
-    return {static_cast<uint32_t>(__popc(__ballot_sync(cuda::kAllLanes, sum < wanted))), below, reaching - below};
+    const uint32_t sum = before + cuda::warp_inclusive_sum(count);
+    const uint32_t below = __reduce_max_sync(cuda::kFullMask, sum < wanted ? sum : before);
+    const uint32_t reaching = __reduce_min_sync(cuda::kFullMask, sum < wanted ? UINT32_MAX : sum);
+    return {static_cast<uint32_t>(__popc(__ballot_sync(cuda::kFullMask, sum < wanted))), below, reaching - below};
   }
 
   /// The bin that holds grade number `wanted`, counting from 1, or bin number kBins. Every warp searches for itself.

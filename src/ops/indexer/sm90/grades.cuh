@@ -5,15 +5,15 @@
 
 namespace narrows::sm90 {
 
-/// Ranks as grade_of does, in half the instructions. Adding zero turns -0 into +0, and every NaN into 0x7FFFFFFF, which
-/// the final increment wraps round to the lowest grade.
-__device__ __forceinline__ Grade quick_grade(float score) {
+/// Ranks as ordered_score does, in half the instructions. Adding zero turns -0 into +0, and every NaN into 0x7FFFFFFF,
+/// which the final increment wraps round to the lowest grade.
+__device__ __forceinline__ OrderedScore quick_grade(float score) {
   const uint32_t bits = float_bits(__fadd_rn(score, 0));
   return (bits ^ (static_cast<int32_t>(bits) >> 31 | kSignBit)) + 1;
 }
 
 /// NaN for the grades below that of -inf.
-__device__ __forceinline__ float score_of_quick_grade(Grade grade) {
+__device__ __forceinline__ float score_of_quick_grade(OrderedScore grade) {
   return bits_float((grade - 1) ^ (static_cast<int32_t>(-grade) >> 31 | kSignBit));
 }
 

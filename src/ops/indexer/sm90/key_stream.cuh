@@ -4,6 +4,8 @@
 // a key takes up to two dependent loads, its candidate and its page, so those run two and three steps ahead.
 #pragma once
 
+#include "cuda/global_memory.cuh"
+#include "cuda/warp.cuh"
 #include "ops/indexer/sm90/shares.cuh"
 #include "ops/indexer/sm90/vectors.cuh"
 
@@ -53,7 +55,7 @@ class KeyStream {
 
   template <class Value>
   __device__ __forceinline__ static Value from_lane(Value value, int lane_in_quad) {
-    return __shfl_sync(cuda::kAllLanes, value, lane_in_quad, kQuad);
+    return __shfl_sync(cuda::kFullMask, value, lane_in_quad, kQuad);
   }
 
  private:
@@ -93,7 +95,7 @@ class KeyStream {
   __device__ __forceinline__ void load_pair(int pair, bool exists) {
     // Keys that only one row reads would push the scores out of L2 before they are selected from.
     const bool once = kMode == ScoreMode::kRow && chunk_.layout.reads_keys_once;
-    const cuda::Reuse reuse = once ? cuda::Reuse::kNone : cuda::Reuse::kLikely;
+    const cuda::CacheHint reuse = once ? cuda::CacheHint::kEvictFirst : cuda::CacheHint::kEvictNormal;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const auto* from = reinterpret_cast<const uint8_t*>(from_lane(address_, 2 * pair + i)) + threadIdx.x % kQuad * 16;

@@ -1,8 +1,8 @@
 // The indexer's Hopper kernels, in the order in which a call runs them.
 #pragma once
 
-#include "device/call.h"
 #include "ops/indexer/sm90/plan.h"
+#include "runtime/device_call.h"
 
 namespace narrows::sm90 {
 

@@ -1,6 +1,7 @@
 // Lists the places that pass a test, in rising order. Nothing depends on the order in which threads run.
 #pragma once
 
+#include "cuda/warp.cuh"
 #include "ops/indexer/sm90/cut.cuh"
 
 namespace narrows::sm90 {
@@ -85,7 +86,7 @@ class Lister {
       load_four(loaded + i * kOctet + 4, octet + 4);
     }
     const uint32_t own = bits_where(loaded, [&](float score) { return score >= bar; });
-    const auto from = [&](int i) { return __shfl_sync(cuda::kAllLanes, own, 4 * lane + i); };
+    const auto from = [&](int i) { return __shfl_sync(cuda::kFullMask, own, 4 * lane + i); };
     const uint32_t selector = lane / 8 * 0x11 + 0x40;
     return __byte_perm(__byte_perm(from(0), from(1), selector), __byte_perm(from(2), from(3), selector), 0x5410);
   }

@@ -4,12 +4,12 @@ namespace narrows::sm90 {
 namespace {
 
 /// Every block of the scoring kernel reads the plan of the whole chunk.
-constexpr int64_t kMostChunkRows = 4096;
+constexpr int64_t kMaxChunkRows = 4096;
 
 /// The most keys that a row can score. The host does not know the lengths.
 int64_t most_keys(const IndexerParams& params) {
   const IndexerKeys& keys = params.keys;
-  const int64_t stored = keys.starts == nullptr ? keys.capacity(0) : smaller(keys.block_keys, kMostKeys);
+  const int64_t stored = keys.starts == nullptr ? keys.capacity(0) : smaller(keys.block_keys, kMaxKeys);
   return params.given_count == 0 ? stored : smaller(stored, params.given_count * params.candidate_size);
 }
 
@@ -37,9 +37,9 @@ ScoreMode choose_mode(const IndexerParams& params) {
 IndexerLayout lay_out_indexer(const IndexerParams& params) {
   IndexerLayout layout{.mode = choose_mode(params), .scratch = lay_out_scratch(params)};
   layout.reads_keys_once = params.rows <= params.sequences;
-  constexpr int64_t kLargestTeam = kTeamColumns / 32;
-  const auto fitting = clamped<int64_t>(kScratchBytes / (layout.scratch.end * 4), 1, kMostChunkRows);
-  const int64_t unit = fitting < kLargestTeam ? 1 : kLargestTeam;
+  constexpr int64_t kMaxTeam = kTeamColumns / 32;
+  const auto fitting = clamped<int64_t>(kScratchBytes / (layout.scratch.end * 4), 1, kMaxChunkRows);
+  const int64_t unit = fitting < kMaxTeam ? 1 : kMaxTeam;
   const int64_t chunks = ceil_div(params.rows, fitting / unit * unit);
   layout.chunk_rows = smaller(round_up(ceil_div(params.rows, chunks), unit), params.rows);
   return layout;

@@ -6,7 +6,12 @@
 #pragma once
 
 #include "cuda/launch.cuh"
-#include "cuda/tma.cuh"
+#include "cuda/registers.cuh"
+#include "cuda/shared_memory.cuh"
+#include "cuda/sm90/mbarrier.cuh"
+#include "cuda/sm90/tma.cuh"
+#include "cuda/sm90/wgmma.cuh"
+#include "cuda/warp.cuh"
 #include "ops/indexer/sm90/key_stream.cuh"
 #include "ops/indexer/sm90/launch.h"
 
@@ -107,7 +112,7 @@ class Scorer {
         reinterpret_cast<uint32_t*>(line)[(i ^ column) % 8 * kQuad + lane()] = operand.at[i];
       }
     }
-    cuda::publish_to_copy_engine();
+    cuda::fence_proxy_async();
     __syncthreads();
 #pragma unroll
     for (int own = 0; own < kLaneColumns; ++own) weights_[own] = weights[column_of(own)];
@@ -116,15 +121,15 @@ class Scorer {
   __device__ __forceinline__ void multiply_slab(Sums& sums, Operand (&pair)[2], int slab) const {
     using Instruction = typename Format::template Instruction<kSlabColumns>;
     const cuda::SharedOperand queries{cuda::shared_address(shared_)};
-    cuda::begin_mma_batch();
+    cuda::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < 4 * kPanels; ++step) {
       const int offset = step / 4 * kPanelBytes + slab * kSlabColumns * cuda::kSwizzleBytes;
       cuda::issue<Instruction>(sums, std::make_index_sequence<kSlabColumns / 2>(), step > 0, pair[0].at[2 * step],
                                pair[1].at[2 * step], pair[0].at[2 * step + 1], pair[1].at[2 * step + 1],
-                               queries.descriptor(offset / cuda::kMmaDepth + step % 4));
+                               queries.descriptor(offset / cuda::kWgmmaK + step % 4));
     }
-    cuda::end_mma_batch();
+    cuda::wgmma_commit();
   }
 
   __device__ __forceinline__ void add_heads(const Sums& sums, int pair, int slab,
@@ -149,11 +154,11 @@ class Scorer {
       for (int slab = 0; slab < kSlabs; ++slab) {
         if (!is_used(slab, rows)) continue;
         Sums sums = {};  // Left undefined, the sums of two products are taken for the same by ptxas 13.0.
-        cuda::pin(operands[0].at);
-        cuda::pin(operands[1].at);
+        cuda::fence_operand(operands[0].at);
+        cuda::fence_operand(operands[1].at);
         multiply_slab(sums, operands, slab);
-        cuda::wait_for_mma<0>();
-        cuda::pin(sums);
+        cuda::wgmma_wait<0>();
+        cuda::fence_operand(sums);
         add_heads(sums, pair, slab, totals);
       }
     }
@@ -175,7 +180,7 @@ class Scorer {
 
   /// fmaxf skips a NaN, which ranks last.
   __device__ __forceinline__ static float best_with(float score, int lane_distance) {
-    return fmaxf(score, __shfl_xor_sync(cuda::kAllLanes, score, lane_distance));
+    return fmaxf(score, __shfl_xor_sync(cuda::kFullMask, score, lane_distance));
   }
 
   __device__ __forceinline__ void store_team(const float (&totals)[kLaneRows][kQuad], float factor, int rows,
@@ -200,7 +205,7 @@ class Scorer {
   __device__ __forceinline__ void store_row(const float (&parts)[kQuad], float factor, int first_key) const {
     const auto fold = [](float low, float high, int bit) {
       const bool is_high = (threadIdx.x & bit) != 0;
-      return (is_high ? high : low) + __shfl_xor_sync(cuda::kAllLanes, is_high ? low : high, bit);
+      return (is_high ? high : low) + __shfl_xor_sync(cuda::kFullMask, is_high ? low : high, bit);
     };
     const float score = fold(fold(parts[0], parts[1], 1), fold(parts[2], parts[3], 1), 2) * Format::kUnit * factor;
     const uint32_t key = first_key + threadIdx.x;
@@ -220,8 +225,8 @@ __global__ void __launch_bounds__(kStepKeys, Score::kBlocksPerSm)
     score_kernel(const __grid_constant__ IndexerChunk chunk) {
   extern __shared__ __align__(1024) uint8_t queries[];
   // In this order, the selecting kernel may read the plan before it waits.
-  cuda::wait_for_previous_kernel();
-  cuda::release_next_kernel();
+  cuda::pdl_wait();
+  cuda::pdl_launch_dependents();
   for_each_in_share<Score::kRows>(chunk, Score(chunk, queries));
 }
 

@@ -1,6 +1,8 @@
 // The selecting kernel: a block for each row's keys, and in a source one more for its candidates.
+#include "cuda/global_memory.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/prefetch.cuh"
+#include "cuda/shared_memory.cuh"
+#include "cuda/warp.cuh"
 #include "ops/indexer/sm90/best.cuh"
 #include "ops/indexer/sm90/launch.h"
 
@@ -20,7 +22,7 @@ __device__ __forceinline__ ScoreArray rate_candidates(const IndexerChunk& chunk,
   for (int candidate = threadIdx.x; candidate < count; candidate += kThreads) {
     float best = NAN;
 #pragma unroll
-    for (int i = 0; i < kLargestCandidate / kOctet; ++i) {
+    for (int i = 0; i < kMaxCandidate / kOctet; ++i) {
       if (i < factor) best = fmaxf(best, fine[candidate * factor + i]);
     }
     ratings[candidate] = best;
@@ -32,7 +34,7 @@ __device__ __forceinline__ ScoreArray rate_candidates(const IndexerChunk& chunk,
 /// The same pointer into shared memory. Otherwise the assembler derives it anew at each use, from a slow register.
 template <class Type>
 __device__ __forceinline__ Type* held(Type* pointer) {
-  return static_cast<Type*>(__cvta_shared_to_generic(__shfl_sync(cuda::kAllLanes, cuda::shared_address(pointer), 0)));
+  return static_cast<Type*>(__cvta_shared_to_generic(__shfl_sync(cuda::kFullMask, cuda::shared_address(pointer), 0)));
 }
 
 /// Where a block's results go, and how a place becomes an index.
@@ -78,7 +80,7 @@ __global__ void __launch_bounds__(kThreads, kThreads >= 512 ? 1 : 768 / kThreads
     select_kernel(const __grid_constant__ IndexerChunk chunk, const ListRoom room) {
   extern __shared__ __align__(16) float lists[];
   __shared__ typename Selector<kThreads>::Shared shared;
-  cuda::release_next_kernel();
+  cuda::pdl_launch_dependents();
   Selector<kThreads> selector(*held(&shared), held(lists), room);
   const bool for_candidates = blockIdx.x >= chunk.rows;
   const int row = blockIdx.x - (for_candidates ? chunk.rows : 0);
@@ -89,7 +91,7 @@ __global__ void __launch_bounds__(kThreads, kThreads >= 512 ? 1 : 768 / kThreads
   if (results.runs != nullptr && kRunsInLine * threadIdx.x < chunk.params.given_count) {
     cuda::prefetch_to_l1(results.runs + kRunsInLine * threadIdx.x);
   }
-  cuda::wait_for_previous_kernel();
+  cuda::pdl_wait();
 
   const ScoreArray array = for_candidates ? rate_candidates<kThreads>(chunk, scratch, visible)
                                           : ScoreArray{scratch, visible, scratch + chunk.layout.scratch.maxima};

@@ -1,6 +1,6 @@
 // The kernels that sort each row, a block a row.
+#include "cuda/global_memory.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/prefetch.cuh"
 #include "cuda/scan.cuh"
 #include "cuda/sort.cuh"
 #include "ops/indexer/kernels.h"
@@ -9,12 +9,12 @@
 namespace narrows::sm90 {
 namespace {
 
-constexpr int kMostThreads = kMostTopK / cuda::kSortedPerThread;
+constexpr int kMaxThreads = kMaxTopK / cuda::kSortedPerThread;
 /// -1, which sorts last when it is read as unsigned.
 constexpr uint32_t kDropped = UINT32_MAX;
 
 template <class Word>
-cuda::LaunchShape sorting_shape(int64_t rows, int64_t width) {
+cuda::LaunchConfig sorting_shape(int64_t rows, int64_t width) {
   const int threads = cuda::sorting_threads(width);
   return {rows, threads, threads * static_cast<int>(sizeof(cuda::SortedRun<Word>))};
 }
@@ -39,11 +39,11 @@ __device__ __forceinline__ uint32_t* sort_kept(const int32_t* entries, int64_t c
   return sorted;
 }
 
-__global__ void __launch_bounds__(kMostThreads) prepare_kernel(const PrepareParams params) {
+__global__ void __launch_bounds__(kMaxThreads) prepare_kernel(const PrepareParams params) {
   const int64_t row = blockIdx.x;
   prefetch_entries(params.indices + row * params.width, params.width);
   if (threadIdx.x == 0) cuda::prefetch_to_l2(params.position_words(row));
-  cuda::enter_kernel();
+  cuda::pdl_launch_dependents_and_wait();
   const int64_t tokens = params.tokens(row);
   const uint32_t* sorted = sort_kept(params.indices + row * params.width, params.width,
                                      [&](int32_t key) { return params.is_visible(key, tokens); });
@@ -70,7 +70,7 @@ __device__ __forceinline__ void drop_repeats(uint32_t* sorted) {
   __syncthreads();
 }
 
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMaxThreads)
     candidates_kernel(const __grid_constant__ IndexerParams params, int32_t* const runs, RowView* const plan) {
   const int64_t row = blockIdx.x;
   const int count = static_cast<int>(params.given_count);
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kMostThreads)
   int32_t* const to = runs + row * count;
   prefetch_entries(given, count);
   if (threadIdx.x == 0) cuda::prefetch_to_l2(params.plan + row);
-  cuda::enter_kernel();
+  cuda::pdl_launch_dependents_and_wait();
   const RowView view = params.view(row);
   const int shift = __ffs(static_cast<int>(params.candidate_size)) - 1;
   const int newest = (view.visible - 1) >> shift;
@@ -110,17 +110,18 @@ __global__ void __launch_bounds__(kMostThreads)
 }
 
 /// All of a row has the same offset, so its indices still break ties.
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMaxThreads)
     rank_kernel(int32_t* const all_indices, float* const all_scores, const int topk) {
-  cuda::enter_kernel();
+  cuda::pdl_launch_dependents_and_wait();
   int32_t* indices = all_indices + int64_t{blockIdx.x} * topk;
   float* scores = all_scores + int64_t{blockIdx.x} * topk;
-  auto* sorted = sorting_room<Rank>();
-  cuda::load_sorted(sorted, topk,
-                    [&](int i) { return ~(indices[i] == -1 ? kNoRank : rank_of(grade_of(scores[i]), indices[i])); });
+  auto* sorted = sorting_room<SortKey>();
+  cuda::load_sorted(sorted, topk, [&](int i) {
+    return ~(indices[i] == -1 ? kEmptySortKey : sort_key(ordered_score(scores[i]), indices[i]));
+  });
   for (int i = threadIdx.x; i < topk; i += blockDim.x) {
-    indices[i] = ranked_index(~sorted[i]);
-    scores[i] = ranked_score(~sorted[i]);
+    indices[i] = index_of_sort_key(~sorted[i]);
+    scores[i] = score_of_sort_key(~sorted[i]);
   }
 }
 
@@ -132,8 +133,8 @@ void sort_candidates(const DeviceCall& call, const IndexerParams& params, int32_
 }
 
 void sort_by_rank(const DeviceCall& call, const IndexerParams& params) {
-  cuda::launch(rank_kernel, sorting_shape<Rank>(params.rows, params.topk), call.stream(), params.indices, params.scores,
-               static_cast<int>(params.topk));
+  cuda::launch(rank_kernel, sorting_shape<SortKey>(params.rows, params.topk), call.stream(), params.indices,
+               params.scores, static_cast<int>(params.topk));
 }
 
 }  // namespace narrows::sm90

@@ -4,9 +4,8 @@
 // product does not change if both of its vectors are permuted alike.
 #pragma once
 
-#include "cuda/pack.cuh"
-#include "cuda/tma.cuh"
-#include "cuda/wgmma.cuh"
+#include "cuda/convert.cuh"
+#include "cuda/global_memory.cuh"
 #include "ops/indexer/params.h"
 
 namespace narrows::sm90 {
@@ -25,7 +24,7 @@ __device__ __forceinline__ uint32_t load_four_bytes(const uint8_t* from) {
 /// Sixteen bytes of each 64, from `from` on. The assembler would move a weak load down to its first use.
 template <bool kAligned, int kWords>
 __device__ __forceinline__ void load_quarter(Words<kWords>& codes, const uint8_t* from,
-                                             cuda::Reuse reuse = cuda::Reuse::kLikely) {
+                                             cuda::CacheHint reuse = cuda::CacheHint::kEvictNormal) {
   if constexpr (kAligned) {
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
@@ -147,10 +146,10 @@ struct Vectors<CodeType::kMxFp4> : FloatVectors<4, 8> {
   /// A quarter is one group. Its eight magnitudes make a table for the byte permutation to look up, which gives zero
   /// for a negative code. A second table serves those, and holds half of each byte, so that its top bits stay clear.
   __device__ __forceinline__ static Operand decode(const Codes& codes, uint32_t drops, int quarter) {
-    constexpr uint32_t kLargestDrop = 26;
+    constexpr uint32_t kMaxDrop = 26;
     const uint32_t drop = __byte_perm(drops, 0, 0x4440 + quarter);
-    const uint32_t low = drop > kLargestDrop ? 0 : 0x72706C00U - drop * 0x04040400U;
-    const uint32_t high = drop > kLargestDrop ? 0 : 0x7A787674U - drop * 0x04040404U;
+    const uint32_t low = drop > kMaxDrop ? 0 : 0x72706C00U - drop * 0x04040400U;
+    const uint32_t high = drop > kMaxDrop ? 0 : 0x7A787674U - drop * 0x04040404U;
     const uint32_t negative_low = low / 2 + 0x40404040U;
     const uint32_t negative_high = high / 2 + 0x40404040U;
     const uint32_t two = gridDim.y + 1;  // A known factor would become a shift.

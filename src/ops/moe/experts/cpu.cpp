@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "core/views.h"
-#include "gemm/kernels.h"
-#include "gemm/operands.h"
+#include "kernels/gemm/kernels.h"
+#include "kernels/gemm/operands.h"
 #include "ops/moe/experts/cpu_rows.h"
 #include "ops/moe/experts/kernels.h"
 

@@ -1,9 +1,9 @@
 // The kernels of fused_moe.
 #pragma once
 
-#include "device/call.h"
 #include "narrows/moe.h"
 #include "ops/moe/experts/params.h"
+#include "runtime/device_call.h"
 
 namespace narrows {
 

@@ -1,6 +1,6 @@
 #include <limits>
 
-#include "gemm/kernels.h"
+#include "kernels/gemm/kernels.h"
 #include "ops/moe/experts/kernels.h"
 
 namespace narrows {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "gemm/experts.h"
+#include "kernels/gemm/experts.h"
 
 namespace narrows {
 

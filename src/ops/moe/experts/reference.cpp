@@ -1,7 +1,7 @@
 #include "ops/moe/experts/reference.h"
 
 #include "core/views.h"
-#include "gemm/operands.h"
+#include "kernels/gemm/operands.h"
 #include "ops/moe/experts/kernels.h"
 
 namespace narrows {

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "gemm/reference.h"
+#include "kernels/gemm/reference.h"
 #include "ops/moe/experts/params.h"
 
 namespace narrows {

@@ -32,10 +32,10 @@ class Row {
   }
 
  private:
-  static constexpr int64_t kMostVectors = kMaxRoutedExperts / kLanes;
+  static constexpr int64_t kMaxVectors = kMaxRoutedExperts / kLanes;
 
   float* scores() { return reinterpret_cast<float*>(scores_); }
-  Grade* grades() { return reinterpret_cast<Grade*>(grades_); }
+  OrderedScore* grades() { return reinterpret_cast<OrderedScore*>(grades_); }
   [[nodiscard]] int64_t whole_vectors() const { return params_.experts / kLanes; }
 
   void load_logits() {
@@ -82,11 +82,11 @@ class Row {
   }
 
   void drop_groups() {
-    Grade groups[kMaxRoutedExperts];
+    OrderedScore groups[kMaxRoutedExperts];
     for (int group = 0; group < params_.num_groups; ++group) groups[group] = params_.group_grade(grades(), group);
     for (int group = 0; group < params_.num_groups; ++group) {
       if (params_.keeps_group(groups, group)) continue;
-      memset(grades() + int64_t{group} * params_.group_size, kUnavailable, params_.group_size * sizeof(Grade));
+      memset(grades() + int64_t{group} * params_.group_size, kUnavailable, params_.group_size * sizeof(OrderedScore));
     }
   }
 
@@ -97,14 +97,14 @@ class Row {
       vectors = grades_[v] > bests ? simd::broadcast(v) : vectors;
       bests = grades_[v] > bests ? grades_[v] : bests;
     }
-    Rank best = kNoRank;
-    for (int lane = 0; lane < kLanes; ++lane) best = larger(best, rank_of(bests[lane], vectors[lane] * kLanes + lane));
-    grades()[ranked_index(best)] = kUnavailable;
-    return ranked_index(best);
+    SortKey best = kEmptySortKey;
+    for (int lane = 0; lane < kLanes; ++lane) best = larger(best, sort_key(bests[lane], vectors[lane] * kLanes + lane));
+    grades()[index_of_sort_key(best)] = kUnavailable;
+    return index_of_sort_key(best);
   }
 
-  F32 scores_[kMostVectors];
-  U32 grades_[kMostVectors];
+  F32 scores_[kMaxVectors];
+  U32 grades_[kMaxVectors];
   const RouteParams& params_;
   int64_t row_;
   int64_t vectors_;

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "device/inputs.h"
 #include "ops/moe/route/kernels.h"
+#include "runtime/inputs.h"
 
 namespace narrows {
 namespace {

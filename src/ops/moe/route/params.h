@@ -13,10 +13,10 @@ inline constexpr int kMaxRoutedExperts = 2048;
 inline constexpr int kMaxTopK = 32;
 
 /// The grade of an expert that is taken already, or whose group was dropped.
-inline constexpr Grade kUnavailable = 0;
+inline constexpr OrderedScore kUnavailable = 0;
 
 /// Even NaN is available, so that a row always has enough different experts.
-NARROWS_INLINE Grade choice_grade(float value) { return larger<Grade>(grade_of(value), 1); }
+NARROWS_INLINE OrderedScore choice_grade(float value) { return larger<OrderedScore>(ordered_score(value), 1); }
 
 struct RouteParams {
   int64_t rows = 0;
@@ -73,22 +73,22 @@ struct RouteParams {
   }
 
   /// `grades` are those of all the experts. Any `start` below the group's size gives the same result.
-  [[nodiscard]] NARROWS_INLINE Grade group_grade(const Grade* grades, int group, int start = 0) const {
-    Grade best = kUnavailable;
-    Grade second = kUnavailable;
+  [[nodiscard]] NARROWS_INLINE OrderedScore group_grade(const OrderedScore* grades, int group, int start = 0) const {
+    OrderedScore best = kUnavailable;
+    OrderedScore second = kUnavailable;
     for (int i = start; i < start + group_size; ++i) {
-      const Grade grade = grades[group * group_size + (i < group_size ? i : i - group_size)];
+      const OrderedScore grade = grades[group * group_size + (i < group_size ? i : i - group_size)];
       second = larger(second, smaller(best, grade));
       best = larger(best, grade);
     }
     if (group_score == GroupScore::kMax) return best;
-    return grade_of(ranked_score(rank_of(best, 0)) + ranked_score(rank_of(second, 0)));
+    return ordered_score(score_of_sort_key(sort_key(best, 0)) + score_of_sort_key(sort_key(second, 0)));
   }
 
-  [[nodiscard]] NARROWS_INLINE bool keeps_group(const Grade* group_grades, int group) const {
-    const Rank own = rank_of(group_grades[group], group);
+  [[nodiscard]] NARROWS_INLINE bool keeps_group(const OrderedScore* group_grades, int group) const {
+    const SortKey own = sort_key(group_grades[group], group);
     int ahead = 0;
-    for (int other = 0; other < num_groups; ++other) ahead += rank_of(group_grades[other], other) > own ? 1 : 0;
+    for (int other = 0; other < num_groups; ++other) ahead += sort_key(group_grades[other], other) > own ? 1 : 0;
     return ahead < top_groups;
   }
 

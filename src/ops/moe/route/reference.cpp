@@ -21,16 +21,17 @@ std::vector<float> row_scores(const RouteParams& params, int64_t row) {
 }
 
 /// The experts of the kept groups, the best first.
-std::vector<Rank> ranked_experts(const RouteParams& params, const std::vector<float>& scores, const float* bias) {
-  std::vector<Grade> grades(params.experts);
+std::vector<SortKey> ranked_experts(const RouteParams& params, const std::vector<float>& scores, const float* bias) {
+  std::vector<OrderedScore> grades(params.experts);
   for (int expert = 0; expert < params.experts; ++expert) {
     grades[expert] = choice_grade(scores[expert] + (bias == nullptr ? 0 : bias[expert]));
   }
-  std::vector<Grade> groups(params.num_groups);
+  std::vector<OrderedScore> groups(params.num_groups);
   for (int group = 0; group < params.num_groups; ++group) groups[group] = params.group_grade(grades.data(), group);
-  std::vector<Rank> ranks;
+  std::vector<SortKey> ranks;
   for (int expert = 0; expert < params.experts; ++expert) {
-    if (params.keeps_group(groups.data(), expert / params.group_size)) ranks.push_back(rank_of(grades[expert], expert));
+    if (params.keeps_group(groups.data(), expert / params.group_size))
+      ranks.push_back(sort_key(grades[expert], expert));
   }
   std::sort(ranks.begin(), ranks.end(), std::greater());
   return ranks;
@@ -40,10 +41,10 @@ std::vector<Rank> ranked_experts(const RouteParams& params, const std::vector<fl
 
 void route_row_reference(const RouteParams& params, int64_t row) {
   const std::vector<float> scores = row_scores(params, row);
-  const std::vector<Rank> ranks = ranked_experts(params, scores, params.bias_of(row));
+  const std::vector<SortKey> ranks = ranked_experts(params, scores, params.bias_of(row));
   for (int place = 0; place < params.top_k; ++place) {
     params.ids[row * params.top_k + place] =
-        params.is_hashed(row) ? params.hashed_expert(row, place) : ranked_index(ranks[place]);
+        params.is_hashed(row) ? params.hashed_expert(row, place) : index_of_sort_key(ranks[place]);
   }
   params.store_weights(row, scores.data());
 }

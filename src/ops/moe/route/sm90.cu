@@ -1,23 +1,23 @@
 // A warp routes a row, which it keeps in shared memory. Lane l looks after the experts l, l + 32 and so on, and ends
 // with the row's choice number l.
 #include "cuda/launch.cuh"
-#include "cuda/sync.cuh"
+#include "cuda/warp.cuh"
 #include "ops/moe/route/kernels.h"
 
 namespace narrows {
 namespace {
 
-using cuda::kAllLanes;
+using cuda::kFullMask;
 using cuda::kWarpSize;
 
-constexpr int kMostWarps = 4;
+constexpr int kMaxWarps = 4;
 static_assert(kMaxTopK <= kWarpSize);
 
 NARROWS_INLINE int words_per_row(const RouteParams& params) { return 2 * params.experts + params.num_groups; }
 
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
-  for (int step = 1; step < kWarpSize; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
+  for (int step = 1; step < kWarpSize; step *= 2) value += __shfl_xor_sync(kFullMask, value, step);
   return value;
 }
 
@@ -26,7 +26,7 @@ struct Row {
   int64_t row;
   int lane;
   float* scores;
-  Grade* grades;  // They hold the bits of the bias at first.
+  OrderedScore* grades;  // They hold the bits of the bias at first.
 
   template <class Body>
   __device__ __forceinline__ void for_each_expert(Body body) const {
@@ -66,7 +66,7 @@ struct Row {
         largest = fmaxf(largest, logits[i]);
       }
     }
-    return ranked_score(rank_of(__reduce_max_sync(kAllLanes, grade_of(largest)), 0));
+    return score_of_sort_key(sort_key(__reduce_max_sync(kFullMask, ordered_score(largest)), 0));
   }
 
   __device__ __forceinline__ void score_and_grade() const {
@@ -83,7 +83,7 @@ struct Row {
 
   /// A lane takes a group. Lanes start at different places, and so in different banks.
   __device__ __forceinline__ void drop_groups() const {
-    Grade* groups = grades + params.experts;
+    OrderedScore* groups = grades + params.experts;
     const int start = lane < params.group_size ? lane : 0;
     for (int group = lane; group < params.num_groups; group += kWarpSize) {
       groups[group] = params.group_grade(grades, group, start);
@@ -91,8 +91,8 @@ struct Row {
     __syncwarp();
     for (int first = 0; first < params.num_groups; first += kWarpSize) {
       const bool drops = first + lane < params.num_groups && !params.keeps_group(groups, first + lane);
-      for (unsigned left = __ballot_sync(kAllLanes, drops); left != 0; left &= left - 1) {
-        Grade* dropped = grades + (first + __ffs(left) - 1) * params.group_size;
+      for (unsigned left = __ballot_sync(kFullMask, drops); left != 0; left &= left - 1) {
+        OrderedScore* dropped = grades + (first + __ffs(left) - 1) * params.group_size;
 #pragma unroll 1
         for (int i = lane; i < params.group_size; i += kWarpSize) dropped[i] = kUnavailable;
       }
@@ -105,13 +105,13 @@ struct Row {
     int chosen = -1;
 #pragma unroll 1
     for (int place = 0; place < params.top_k; ++place) {
-      Grade own_grade = kUnavailable;
+      OrderedScore own_grade = kUnavailable;
       int own = 0;
       for_each_expert([&](int expert) {
         if (grades[expert] > own_grade) own_grade = grades[expert], own = expert;
       });
-      const bool leads = own_grade == __reduce_max_sync(kAllLanes, own_grade);
-      const int best = __reduce_min_sync(kAllLanes, leads ? own : INT32_MAX);
+      const bool leads = own_grade == __reduce_max_sync(kFullMask, own_grade);
+      const int best = __reduce_min_sync(kFullMask, leads ? own : INT32_MAX);
       if (lane == best % kWarpSize) grades[best] = kUnavailable;
       if (lane == place) chosen = best;
     }
@@ -119,9 +119,9 @@ struct Row {
   }
 };
 
-__global__ void __launch_bounds__(kMostWarps* kWarpSize) route_kernel(const __grid_constant__ RouteParams params) {
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize) route_kernel(const __grid_constant__ RouteParams params) {
   extern __shared__ uint32_t words[];
-  cuda::enter_kernel();
+  cuda::pdl_launch_dependents_and_wait();
   const int warp = static_cast<int>(threadIdx.x) / kWarpSize;
   uint32_t* own = words + warp * words_per_row(params);
   const Row row = {params, int64_t{blockIdx.x} * (blockDim.x / kWarpSize) + warp,
@@ -141,12 +141,12 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize) route_kernel(const __gr
 }  // namespace
 
 void route_sm90(const DeviceCall& call, const RouteParams& params) {
-  const auto warps = static_cast<int>(smaller<int64_t>(ceil_div(params.rows, call.gpu().sm_count), kMostWarps));
+  const auto warps = static_cast<int>(smaller<int64_t>(ceil_div(params.rows, call.gpu().sm_count), kMaxWarps));
   cuda::launch(route_kernel,
                {.blocks = ceil_div(params.rows, warps),
                 .threads = warps * kWarpSize,
                 .shared_bytes = warps * words_per_row(params) * 4,
-                .mostly_shared = true},
+                .max_shared_carveout = true},
                call.stream(), params);
 }
 

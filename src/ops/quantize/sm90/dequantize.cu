@@ -1,3 +1,4 @@
+#include "cuda/launch.cuh"
 #include "ops/quantize/kernels.h"
 #include "ops/quantize/sm90/vectors.cuh"
 
@@ -8,10 +9,10 @@ namespace {
 template <DType kFloat, CodeType kCode>
 __global__ void __maxnreg__(48)
     dequantize_kernel(const __grid_constant__ QuantizeParams params, const __grid_constant__ Walk walk) {
-  cuda::release_next_kernel();
+  cuda::pdl_launch_dependents();
   const Team team(params, walk, walk.pieces);
   const Share share = team.share();
-  cuda::wait_for_previous_kernel();
+  cuda::pdl_wait();
 
   CodeVector<kCode> codes[Walk::kMaxPerLane] = {};
 #pragma unroll
@@ -44,7 +45,7 @@ __global__ void __maxnreg__(48)
 void dequantize_sm90(const DeviceCall& call, const QuantizeParams& original) {
   const QuantizeParams params = sm90::as_unit_rows(original);
   const sm90::Walk walk = sm90::plan_walk(params, call.gpu().sm_count);
-  const cuda::LaunchShape shape{walk.blocks(params.grid.units() * walk.pieces), walk.threads()};
+  const cuda::LaunchConfig shape{walk.blocks(params.grid.units() * walk.pieces), walk.threads()};
   sm90::with_types(params, [&](auto floats, auto code) {
     cuda::launch(sm90::dequantize_kernel<decltype(floats)::value, decltype(code)::value>, shape, call.stream(), params,
                  walk);

@@ -1,9 +1,11 @@
 // The quantizer in front of the products. With few rows, its time is that of the instructions between the previous
 // kernel's end and its last store, and with many, those keep its threads from loading. So it serves only the dynamic
 // formats of `linear`, and leaves out every branch that the general kernel needs for the others.
-#include "core/divisor.h"
+#include "core/fast_divmod.h"
 #include "cuda/encode.cuh"
-#include "cuda/tma.cuh"
+#include "cuda/global_memory.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/warp.cuh"
 #include "ops/quantize/sm90/layer_input.h"
 #include "ops/quantize/sm90/vectors.cuh"
 
@@ -15,7 +17,7 @@ constexpr int64_t kFewRows = 512;
 constexpr int64_t kLongRow = 4096;
 constexpr int kGroupColumns = 128;
 constexpr int kGroupLanes = kGroupColumns / cuda::kVector;
-constexpr int kMostGroupThreads = 256;
+constexpr int kMaxGroupThreads = 256;
 
 /// Strides and sizes count vectors, but for those of the scales.
 struct Rows {
@@ -27,7 +29,7 @@ struct Rows {
   int64_t scale_row_stride;
   int64_t scale_group_stride;
   int vectors;
-  cuda::Reuse reuse;
+  cuda::CacheHint reuse;
 };
 
 /// A thread's vectors. Those of a warp are consecutive, so that the offsets between them are constants.
@@ -53,7 +55,7 @@ struct Lane {
 
   __device__ bool has(int i) const { return i * cuda::kWarpSize < left; }
 
-  __device__ __forceinline__ void load(cuda::Reuse reuse) {
+  __device__ __forceinline__ void load(cuda::CacheHint reuse) {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       uint32_t(&words)[4] = vectors[i].words;
@@ -115,44 +117,44 @@ struct Lane {
 template <DType kFloat, CodeType kCode, int kPerLane>
 __global__ void __maxnreg__(24 + 4 * kPerLane) by_row_kernel(const __grid_constant__ Rows rows) {
   __shared__ uint32_t by_warp[cuda::kWarpSize];
-  cuda::release_next_kernel();
+  cuda::pdl_launch_dependents();
   using Own = Lane<kFloat, kPerLane>;
   Own own(rows, blockIdx.x, Own::first_vector(threadIdx.x));
-  cuda::wait_for_previous_kernel();
+  cuda::pdl_wait();
 
   own.load(rows.reuse);
   uint32_t largest = 0;
 #pragma unroll
-  for (const FloatVector<kFloat>& vector : own.vectors) largest = max(largest, vector.largest());
-  largest = __reduce_max_sync(cuda::kAllLanes, largest);
+  for (const FloatVector<kFloat>& vector : own.vectors) largest = max(largest, vector.amax());
+  largest = __reduce_max_sync(cuda::kFullMask, largest);
   const unsigned lane = threadIdx.x % cuda::kWarpSize;
   if (lane == 0) by_warp[threadIdx.x / cuda::kWarpSize] = largest;
   __syncthreads();
-  largest = __reduce_max_sync(cuda::kAllLanes, lane * cuda::kWarpSize < blockDim.x ? by_warp[lane] : 0);
+  largest = __reduce_max_sync(cuda::kFullMask, lane * cuda::kWarpSize < blockDim.x ? by_warp[lane] : 0);
   const float scale = own.template encode<kCode, 0, kPerLane>(largest);
   if (threadIdx.x == 0) rows.scales[blockIdx.x * rows.scale_row_stride] = scale;
 }
 
 /// FP8, with half a warp for each group.
 template <DType kFloat>
-__global__ void __maxnreg__(32) by_group_kernel(const __grid_constant__ Rows rows, const Divisor blocks_per_row) {
-  cuda::release_next_kernel();
+__global__ void __maxnreg__(32) by_group_kernel(const __grid_constant__ Rows rows, const FastDivmod blocks_per_row) {
+  cuda::pdl_launch_dependents();
   using Own = Lane<kFloat, 2>;
   const int row = blocks_per_row.divide(blockIdx.x);
   const int first = Own::first_vector((blockIdx.x - row * blocks_per_row.value()) * blockDim.x + threadIdx.x);
   Own own(rows, row, first);
   float* scales = rows.scales + row * rows.scale_row_stride + first / kGroupLanes * rows.scale_group_stride;
-  cuda::wait_for_previous_kernel();
+  cuda::pdl_wait();
 
   own.load(rows.reuse);
-  const auto largest_of = [&](int i) {
+  const auto amax = [&](int i) {
     const bool is_lower = threadIdx.x % cuda::kWarpSize < kGroupLanes;
-    const uint32_t largest = own.vectors[i].largest();
-    const uint32_t lower = __reduce_max_sync(cuda::kAllLanes, is_lower ? largest : 0);
-    const uint32_t upper = __reduce_max_sync(cuda::kAllLanes, is_lower ? 0 : largest);
+    const uint32_t largest = own.vectors[i].amax();
+    const uint32_t lower = __reduce_max_sync(cuda::kFullMask, is_lower ? largest : 0);
+    const uint32_t upper = __reduce_max_sync(cuda::kFullMask, is_lower ? 0 : largest);
     return is_lower ? lower : upper;
   };
-  const uint32_t largest[2] = {largest_of(0), largest_of(1)};
+  const uint32_t largest[2] = {amax(0), amax(1)};
   const float scale[2] = {own.template encode<CodeType::kFp8, 0, 1>(largest[0]),
                           own.template encode<CodeType::kFp8, 1, 2>(largest[1])};
   if (threadIdx.x % kGroupLanes != 0) return;
@@ -166,8 +168,11 @@ int count_threads(const Rows& rows, int vectors) {
 }
 
 /// Few rows run beside the products. Many want L1 for their loads in flight.
-cuda::LaunchShape shape_for(int64_t rows, int blocks_per_row, int threads) {
-  return {.blocks = rows * blocks_per_row, .threads = threads, .mostly_shared = rows <= kFewRows, .blocks_per_sm = 16};
+cuda::LaunchConfig shape_for(int64_t rows, int blocks_per_row, int threads) {
+  return {.blocks = rows * blocks_per_row,
+          .threads = threads,
+          .max_shared_carveout = rows <= kFewRows,
+          .blocks_per_sm = 16};
 }
 
 template <DType kFloat, CodeType kCode>
@@ -189,9 +194,9 @@ void launch(const DeviceCall& call, const QuantizeParams& params) {
                      .scale_group_stride = grid.scale_unit_stride,
                      .vectors = static_cast<int>(grid.columns / cuda::kVector),
                      // A large input leaves L2 to its codes, which a product reads next.
-                     .reuse = grid.rows > kFewRows ? cuda::Reuse::kNone : cuda::Reuse::kLikely};
+                     .reuse = grid.rows > kFewRows ? cuda::CacheHint::kEvictFirst : cuda::CacheHint::kEvictNormal};
   if (grid.units_per_band > 1) {
-    const Divisor blocks_per_row(static_cast<int>(ceil_div(rows.vectors, 2 * kMostGroupThreads)));
+    const FastDivmod blocks_per_row(static_cast<int>(ceil_div(rows.vectors, 2 * kMaxGroupThreads)));
     const int threads = count_threads(rows, 2 * blocks_per_row.value());
     cuda::launch(by_group_kernel<kFloat>, shape_for(grid.rows, blocks_per_row.value(), threads), call.stream(), rows,
                  blocks_per_row);

@@ -1,8 +1,8 @@
 // A shorter kernel for the inputs of `linear`.
 #pragma once
 
-#include "device/call.h"
 #include "ops/quantize/params.h"
+#include "runtime/device_call.h"
 
 namespace narrows::sm90 {
 

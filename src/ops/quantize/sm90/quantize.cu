@@ -1,5 +1,7 @@
+#include "cuda/convert.cuh"
 #include "cuda/encode.cuh"
-#include "cuda/swiglu.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/math.cuh"
 #include "ops/quantize/kernels.h"
 #include "ops/quantize/sm90/layer_input.h"
 #include "ops/quantize/sm90/vectors.cuh"
@@ -29,7 +31,7 @@ struct Input {
     for (int i = 0; i < Walk::kMaxPerLane; ++i) {
       if (!team.is_whole(share) || i >= share.vectors) continue;
       const FloatVector<kFloat>& vector = floats_at<kFloat>(params, walk, share, i);
-      vectors[i] = kLast && kFloat != DType::kFloat32 ? vector.last_read() : vector;
+      vectors[i] = kLast && kFloat != DType::kFloat32 ? vector.load_evict_first() : vector;
     }
     if constexpr (kGated) activate(walk);
   }
@@ -67,14 +69,14 @@ struct Input {
     }
   }
 
-  __device__ __forceinline__ uint32_t largest() const {
+  __device__ __forceinline__ uint32_t amax() const {
     uint32_t top = 0;
     if (!team.is_whole(share)) {
       team.for_each_element(share,
                             [&](int64_t index, uint8_t*, int) { top = max(top, magnitude_bits(element(index))); });
     }
 #pragma unroll
-    for (const FloatVector<kFloat>& vector : vectors) top = max(top, vector.largest());
+    for (const FloatVector<kFloat>& vector : vectors) top = max(top, vector.amax());
     return top;
   }
 };
@@ -84,13 +86,13 @@ __global__ void __launch_bounds__(Walk::kMaxLanes)
     measure_kernel(const __grid_constant__ QuantizeParams params, const __grid_constant__ Walk walk,
                    const Measurements measurements) {
   Team team(params, walk, measurements.count);
-  cuda::enter_kernel();
+  cuda::pdl_launch_dependents_and_wait();
   uint32_t largest = 0;
   for (; team.piece < walk.pieces; team.piece += measurements.count) {
     const Share share = team.share();
     Input<kFloat, kGated> input{params, team, share};
     input.template load<false>(walk);
-    largest = max(largest, input.largest());
+    largest = max(largest, input.amax());
   }
   largest = team.largest(largest);
   if (team.lane == 0) measurements.largest[blockIdx.x] = largest;
@@ -130,18 +132,18 @@ template <DType kFloat, CodeType kCode, bool kDynamic, bool kGated = false>
 __global__ void __maxnreg__((kRegisters<kFloat, kCode, kDynamic> + (kGated ? 8 : 0)))
     quantize_kernel(const __grid_constant__ QuantizeParams params, const __grid_constant__ Walk walk,
                     const Measurements measurements) {
-  cuda::release_next_kernel();
+  cuda::pdl_launch_dependents();
   const Team team(params, walk, walk.pieces);
   const Share share = team.share();
   const bool stores_scale = team.lane == 0 && team.piece == 0 && share.vectors > 0;
-  cuda::wait_for_previous_kernel();
+  cuda::pdl_wait();
 
   Input<kFloat, kGated> input{params, team, share};
   input.template load<true>(walk);
   float scale;
   float zero_point = 0;
   if constexpr (kDynamic) {
-    uint32_t largest = input.largest();
+    uint32_t largest = input.amax();
 #pragma unroll 1
     for (int i = team.lane; i < measurements.count; i += walk.lanes) {
       largest =
@@ -174,8 +176,8 @@ void quantize_sm90(const DeviceCall& call, const QuantizeParams& original) {
   const QuantizeParams params = sm90::as_unit_rows(original);
   const sm90::Walk walk = sm90::plan_walk(params, call.gpu().sm_count);
   const int64_t units = params.grid.units();
-  cuda::LaunchShape shape{walk.blocks(units * walk.pieces), walk.threads()};
-  shape.mostly_shared = shape.blocks <= 4 * call.gpu().sm_count;
+  cuda::LaunchConfig shape{walk.blocks(units * walk.pieces), walk.threads()};
+  shape.max_shared_carveout = shape.blocks <= 4 * call.gpu().sm_count;
 
   sm90::Measurements measurements;
   Tensor scratch;

@@ -4,8 +4,8 @@
 #include <type_traits>
 
 #include "cuda/launch.cuh"
-#include "cuda/sync.cuh"
 #include "cuda/vectors.cuh"
+#include "cuda/warp.cuh"
 #include "ops/quantize/sm90/walk.h"
 
 namespace narrows::sm90 {
@@ -53,16 +53,16 @@ class Team {
   __device__ uint32_t largest(uint32_t value) const {
     if (walk_.lanes < cuda::kWarpSize) {
       for (int step = 1; step < walk_.lanes; step *= 2)
-        value = max(value, __shfl_xor_sync(cuda::kAllLanes, value, step));
+        value = max(value, __shfl_xor_sync(cuda::kFullMask, value, step));
       return value;
     }
-    value = __reduce_max_sync(cuda::kAllLanes, value);
+    value = __reduce_max_sync(cuda::kFullMask, value);
     if (walk_.lanes == cuda::kWarpSize) return value;
     __shared__ uint32_t by_warp[Walk::kMaxLanes / cuda::kWarpSize];
     const int place = lane % cuda::kWarpSize;
     if (place == 0) by_warp[lane / cuda::kWarpSize] = value;
     __syncthreads();
-    return __reduce_max_sync(cuda::kAllLanes, place < walk_.lanes / cuda::kWarpSize ? by_warp[place] : 0);
+    return __reduce_max_sync(cuda::kFullMask, place < walk_.lanes / cuda::kWarpSize ? by_warp[place] : 0);
   }
 
   Unit unit;

@@ -16,7 +16,7 @@ class Segments {
  public:
   Segments(const SparseMlaParams& params, const MlaRowView& view)
       : terms_(int64_t{params.kv.terms(view.kv)} + params.compressed.terms(view.compressed)),
-        count_(clamped<int64_t>(terms_ / kFewestTerms, 1, kMostSegments)),
+        count_(clamped<int64_t>(terms_ / kFewestTerms, 1, kMaxSegments)),
         length_(round_up(ceil_div(terms_, count_), kRegisterSums)) {}
 
   [[nodiscard]] int64_t count() const { return count_; }
@@ -24,7 +24,7 @@ class Segments {
 
  private:
   static constexpr int64_t kFewestTerms = 256;
-  static constexpr int64_t kMostSegments = 64;
+  static constexpr int64_t kMaxSegments = 64;
 
   int64_t terms_;
   int64_t count_;

@@ -6,6 +6,16 @@
 #include <atomic>
 #include <type_traits>
 
+#include "cuda/global_memory.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/named_barrier.cuh"
+#include "cuda/registers.cuh"
+#include "cuda/sm90/cluster.cuh"
+#include "cuda/sm90/mbarrier.cuh"
+#include "cuda/sm90/tma.cuh"
+#include "cuda/sm90/warp_specialization.cuh"
+#include "cuda/sm90/wgmma.cuh"
+#include "cuda/sm90/wgmma_f16.cuh"
 #include "ops/sparse_mla/sm90/loader.cuh"
 #include "ops/sparse_mla/sm90/narrow.cuh"
 #include "ops/sparse_mla/sm90/scout.cuh"
@@ -18,7 +28,7 @@ inline constexpr int kScoutWarp = 12;
 /// The loaders keep the registers that every thread starts with, and the summers take theirs from the scorers.
 inline constexpr int kStartRegisters = 128;
 inline constexpr int kExtraRegisters = 32;
-inline constexpr int kStepsPerBox = kBoxDims / cuda::kMma16Depth;
+inline constexpr int kStepsPerBox = kBoxDims / cuda::kWgmmaF16K;
 
 template <class Variant>
 using Scorer = std::conditional_t<Variant::kHeads == kWideHeads, WideScorer<Variant::kType>,
@@ -32,13 +42,13 @@ template <int kHeads>
 __device__ __forceinline__ void request_queries(const Arguments& arguments, int line) {
   constexpr int kBytes = kHeads * kBoxRowBytes;
   const int boxes = arguments.params.work.dims / kBoxDims;
-  const int warp = __shfl_sync(kAllLanes, warp_in_group(), 0);
+  const int warp = __shfl_sync(kFullMask, warp_in_group(), 0);
   if (cuda::elect_one()) {
-    if (warp == 0) queries_loaded().arrive_expecting(boxes * kBytes);
+    if (warp == 0) queries_loaded().arrive_and_expect_tx(boxes * kBytes);
 #pragma unroll 1
     for (int box = warp; box < boxes; box += 4) {
-      cuda::load_box(queries_address() + box * kBytes, {&arguments.queries, line, box * kBoxDims}, queries_loaded(),
-                     cuda::Reuse::kNone);
+      cuda::tma_load(queries_address() + box * kBytes, {&arguments.queries, line, box * kBoxDims}, queries_loaded(),
+                     cuda::CacheHint::kEvictFirst);
     }
   }
   __syncwarp();
@@ -57,20 +67,20 @@ __device__ __forceinline__ void multiply_keys(typename Scorer<Variant>::Scores& 
   };
   const auto multiply_part = [&](Phase filled, auto takes) {
     tile.wait(filled);
-    cuda::publish_to_copy_engine();  // On the loaders' behalf: there it would wait for their next loads.
-    cuda::begin_mma_batch();
+    cuda::fence_proxy_async();  // On the loaders' behalf: there it would wait for their next loads.
+    cuda::wgmma_fence();
 #pragma unroll
     for (int box = 0; box < kValueBoxes; ++box) {
       if (takes(box)) multiply_box(box);
     }
-    cuda::end_mma_batch();
+    cuda::wgmma_commit();
   };
   if constexpr (Variant::kInParts) multiply_part(Phase::kEarlyFilled, [](int box) { return is_early(box); });
   multiply_part(Phase::kFilled, [](int box) { return !Variant::kInParts || !is_early(box); });
   if (has_tail) {
-    cuda::begin_mma_batch();
+    cuda::wgmma_fence();
     multiply_box(kValueBoxes);
-    cuda::end_mma_batch();
+    cuda::wgmma_commit();
   }
 }
 
@@ -99,18 +109,18 @@ __device__ __forceinline__ void score_tiles(const Arguments& arguments) {
     if constexpr (Variant::kInParts) tile.report(Phase::kScored);
     const Tile next{tile.number + 1};
     const TileHeader next_header = next.read_header();
-    cuda::wait_for_mma<0>();
-    cuda::pin(scores);
+    cuda::wgmma_wait<0>();
+    cuda::fence_operand(scores);
     if (next_header.kind.has(TileKind::kFirst)) {
-      cuda::sync_named<3>(kWarpgroupSize);
+      cuda::named_barrier_sync<3>(kWarpgroupSize);
       request_queries<Variant::kHeads>(arguments, next.note().job.line);
     }
     const TileScale scale(arguments.params.softmax_scale, header.kind);
     scorer.weigh(scores, header.valid, scale, note, weights_address<Variant::kHeads>(arguments, header.stage));
-    cuda::publish_to_copy_engine();
+    cuda::fence_proxy_async();
     if (header.kind.has(TileKind::kLast)) scorer.conclude(arguments, note, sink);
     __syncwarp();
-    cuda::arrive_named(tile.handover(), kHandoverThreads<Variant>);
+    cuda::named_barrier_arrive(tile.handover(), kHandoverThreads<Variant>);
     tile = next, header = next_header;
   }
 }
@@ -124,7 +134,7 @@ __device__ __forceinline__ void sum_tiles(const Arguments& arguments, int warpgr
     const TileHeader header = tile.read_header();
     if (header.kind.has(TileKind::kStop)) return;
     const bool first = header.kind.has(TileKind::kFirst);
-    cuda::sync_named(tile.handover(), kHandoverThreads<Variant>);
+    cuda::named_barrier_sync(tile.handover(), kHandoverThreads<Variant>);
     if (!first) summer.rescale(summer.read(note.rescale));
     summer.pin();
     const cuda::SharedOperand weights{weights_address<Variant::kHeads>(arguments, header.stage)};
@@ -133,7 +143,7 @@ __device__ __forceinline__ void sum_tiles(const Arguments& arguments, int warpgr
       summer.multiply(weights, header.stage, !first, 1);
     } else if constexpr (Variant::kInParts) {
       summer.multiply(weights, header.stage, !first, 0);
-      cuda::wait_for_mma<0>();
+      cuda::wgmma_wait<0>();
       tile.report(Phase::kEarlyDone);
       // The next tile's softmax needs other work for the tensor cores to hide behind, so the rest waits for its scores.
       // Tiles that are decoded come too late for that.
@@ -146,7 +156,7 @@ __device__ __forceinline__ void sum_tiles(const Arguments& arguments, int warpgr
     }
     const Job job = note.job;
     const auto factors = summer.read(note.normalize);
-    cuda::wait_for_mma<0>();
+    cuda::wgmma_wait<0>();
     summer.pin();
     Variant::kPaired ? tile.report_to_pair(Phase::kDone) : tile.report(Phase::kDone);
     if (!header.kind.has(TileKind::kLast)) continue;
@@ -169,14 +179,14 @@ __device__ __forceinline__ void prepare(const Arguments& arguments, int warp, in
     tile.barrier(Phase::kEarlyFilled).init(kLoaderArrivals<Variant>);
     tile.barrier(Phase::kScored).init(4);
     tile.barrier(Phase::kEarlyDone).init(summer_warps);
-    if (Variant::kPaired) cuda::publish_barriers();
+    if (Variant::kPaired) cuda::fence_barrier_init();
   } else if (warp == kNotes && cuda::elect_one()) {
-    cuda::prefetch_map(&arguments.queries);
+    cuda::prefetch_tensor_map(&arguments.queries);
     queries_loaded().init(1);
-    cuda::publish_barriers();
+    cuda::fence_barrier_init();
   }
   __syncthreads();
-  if (Variant::kPaired) cuda::meet_cluster();
+  if (Variant::kPaired) cuda::cluster_sync();
 }
 
 template <class Variant>
@@ -185,14 +195,14 @@ __global__ void __launch_bounds__(kWarpgroups* kWarpgroupSize, 1)
   constexpr int kSummers = Summer<Variant>::kWarpgroups;
   constexpr int kFirstLoader = 4 * (1 + kSummers);
   constexpr int kLoaders = 4 * kWarpgroups - kFirstLoader - 1;
-  cuda::release_next_kernel();
-  const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
+  cuda::pdl_launch_dependents();
+  const int warp = __shfl_sync(kFullMask, static_cast<int>(threadIdx.x / kWarpSize), 0);
   prepare<Variant>(arguments, warp, 4 * kSummers);
   if (warp < 4) {
-    cuda::give_up_registers<kStartRegisters - kSummers * kExtraRegisters>();
+    cuda::warpgroup_reg_dealloc<kStartRegisters - kSummers * kExtraRegisters>();
     score_tiles<Variant>(arguments);
   } else if (warp < kFirstLoader) {
-    cuda::claim_registers<kStartRegisters + kExtraRegisters>();
+    cuda::warpgroup_reg_alloc<kStartRegisters + kExtraRegisters>();
     sum_tiles<Variant>(arguments, warp / 4 - 1);
   } else if (warp == kScoutWarp) {
     Scout(arguments).run();

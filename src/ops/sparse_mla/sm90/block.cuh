@@ -4,12 +4,15 @@
 #include <cmath>
 #include <cstddef>
 
-#include "cuda/tma.cuh"
+#include "cuda/shared_memory.cuh"
+#include "cuda/sm90/cluster.cuh"
+#include "cuda/sm90/mbarrier.cuh"
+#include "cuda/warp.cuh"
 #include "ops/sparse_mla/sm90/launch.h"
 
 namespace narrows::mla_sm90 {
 
-using cuda::kAllLanes;
+using cuda::kFullMask;
 using cuda::kWarpgroupSize;
 using cuda::kWarpSize;
 
@@ -99,14 +102,14 @@ extern __shared__ __align__(1024) uint8_t shared_memory[];
 
 __device__ __forceinline__ Control& control() { return *reinterpret_cast<Control*>(shared_memory); }
 __device__ __forceinline__ uint32_t queries_address() { return cuda::shared_address(shared_memory) + kControlBytes; }
-__device__ __forceinline__ cuda::Barrier queries_loaded() { return {cuda::shared_address(&control().queries_loaded)}; }
+__device__ __forceinline__ cuda::Mbarrier queries_loaded() { return {cuda::shared_address(&control().queries_loaded)}; }
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 __device__ __forceinline__ int warp_in_group() { return static_cast<int>(threadIdx.x % kWarpgroupSize / kWarpSize); }
 
 /// The two blocks of a pair have the same tiles, for different heads. Each decodes half of the terms for both.
 __device__ __forceinline__ int half_in_pair() { return static_cast<int>(blockIdx.x % 2); }
 __device__ __forceinline__ uint32_t in_partner(uint32_t address) {
-  return cuda::address_in_block(address, half_in_pair() ^ 1);
+  return cuda::map_shared_rank(address, half_in_pair() ^ 1);
 }
 
 /// The number-th tile of a block, counted over all its jobs.
@@ -115,7 +118,7 @@ struct Tile {
 
   __device__ __forceinline__ Note& note() const { return control().notes[number % kNotes]; }
 
-  __device__ __forceinline__ cuda::Barrier barrier(Phase phase) const {
+  __device__ __forceinline__ cuda::Mbarrier barrier(Phase phase) const {
     return {cuda::shared_address(&control().barriers[static_cast<int>(phase)][number % kNotes])};
   }
 
@@ -134,15 +137,14 @@ struct Tile {
 
   __device__ __forceinline__ void report_to_pair(Phase phase) const {
     __syncwarp();
-    if (lane_index() < 2)
-      cuda::Barrier{cuda::address_in_block(barrier(phase).address, lane_index())}.arrive_in_cluster();
+    if (lane_index() < 2) cuda::Mbarrier{cuda::map_shared_rank(barrier(phase).address, lane_index())}.arrive_remote();
   }
 
   /// Waits for the note, and tells the compiler that the kind and the stage are the same in all lanes.
   __device__ __forceinline__ TileHeader read_header() const {
     wait(Phase::kNoted);
     const TileHeader header = note().header;
-    return {{__shfl_sync(kAllLanes, header.kind.bits, 0)}, __shfl_sync(kAllLanes, header.stage, 0), header.valid};
+    return {{__shfl_sync(kFullMask, header.kind.bits, 0)}, __shfl_sync(kFullMask, header.stage, 0), header.valid};
   }
 };
 

@@ -7,10 +7,10 @@ namespace narrows::mla_sm90 {
 namespace {
 
 constexpr int kPrefetchingLookahead = 3;
-constexpr int64_t kMostSplits = 64;
-constexpr int64_t kMostLaps = 4;
+constexpr int64_t kMaxSplits = 64;
+constexpr int64_t kMaxLaps = 4;
 /// Rows are split only while that leaves no more jobs than this for each SM, which bounds the scratch memory.
-constexpr int64_t kMostRounds = 4;
+constexpr int64_t kMaxRounds = 4;
 
 SharedLayout lay_out(const SparseMlaParams& params, int group_size, int shared_bytes) {
   // Quantized records pass through L1, which is what shared memory leaves over, and need that more than a third stage.
@@ -40,10 +40,10 @@ int64_t count_tiles(const SparseMlaParams& params, int64_t dense_limit) {
 int64_t expected_tiles(const SparseMlaParams& params) { return count_tiles(params, 2 * int64_t{Division::kLongJob}); }
 
 int count_laps(const SparseMlaParams& params, int sm_count, int64_t lap_jobs, int64_t lap_splits) {
-  const int64_t most_tiles = count_tiles(params, kMostKeys);
+  const int64_t most_tiles = count_tiles(params, kMaxKeys);
   if (params.work.batch_invariant || most_tiles == expected_tiles(params)) return 1;
   const int64_t wanted = ceil_div(most_tiles, lap_splits * Division::kLongJob);
-  return static_cast<int>(std::clamp<int64_t>(kMostRounds * sm_count / lap_jobs, 1, std::min(wanted, kMostLaps)));
+  return static_cast<int>(std::clamp<int64_t>(kMaxRounds * sm_count / lap_jobs, 1, std::min(wanted, kMaxLaps)));
 }
 
 bool works_in_pairs(const SparseMlaParams& params, int group_size) {
@@ -73,7 +73,7 @@ double microseconds(const MlaWork& work, int sm_count, int64_t tiles, size_t siz
 
 }  // namespace
 
-Division divide(const SparseMlaParams& params, const cuda::DeviceFacts& gpu, int group_size, int lap_splits) {
+Division divide(const SparseMlaParams& params, const cuda::DeviceProps& gpu, int group_size, int lap_splits) {
   const MlaWork& work = params.work;
   const auto groups = static_cast<int>(ceil_div(work.heads, group_size));
   const auto lap_jobs = static_cast<int>(work.rows * groups * lap_splits);
@@ -86,8 +86,8 @@ Division divide(const SparseMlaParams& params, const cuda::DeviceFacts& gpu, int
                         expected_tiles(params) >= int64_t{Division::kLongJob} * lap_splits;
   return {.group_size = group_size,
           .paired = paired,
-          .groups = Divisor(groups),
-          .lap_splits = Divisor(lap_splits),
+          .groups = FastDivmod(groups),
+          .lap_splits = FastDivmod(lap_splits),
           .lap_jobs = lap_jobs,
           .laps = laps,
           .blocks = blocks,
@@ -97,7 +97,7 @@ Division divide(const SparseMlaParams& params, const cuda::DeviceFacts& gpu, int
           .prefetch_records = prefetch};
 }
 
-Division choose_division(const SparseMlaParams& params, const cuda::DeviceFacts& gpu) {
+Division choose_division(const SparseMlaParams& params, const cuda::DeviceProps& gpu) {
   const MlaWork& work = params.work;
   const auto* const fitting = std::ranges::lower_bound(kGroupSizes, std::min(work.heads, kWideHeads));
   int best_size = *fitting;
@@ -109,8 +109,8 @@ Division choose_division(const SparseMlaParams& params, const cuda::DeviceFacts&
   for (size_t index = 0; index < kGroupSizes.size() && kGroupSizes[index] <= *fitting; ++index) {
     const int64_t unsplit_jobs = work.rows * ceil_div(work.heads, kGroupSizes[index]);
     // No splits, and then as many as fill half of the SMs, all of them, and so on.
-    for (int64_t halves = 0; halves <= 2 * kMostRounds; halves += halves < 2 ? 1 : 2) {
-      const int64_t most = std::clamp<int64_t>(halves * gpu.sm_count / 2 / unsplit_jobs, 1, kMostSplits);
+    for (int64_t halves = 0; halves <= 2 * kMaxRounds; halves += halves < 2 ? 1 : 2) {
+      const int64_t most = std::clamp<int64_t>(halves * gpu.sm_count / 2 / unsplit_jobs, 1, kMaxSplits);
       const int64_t splits = ceil_div(tiles, ceil_div(tiles, most));
       if (const double time = microseconds(work, gpu.sm_count, tiles, index, splits); time < least) {
         least = time;

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "core/divisor.h"
+#include "core/fast_divmod.h"
 #include "cuda/runtime.h"
 #include "ops/sparse_mla/params.h"
 
@@ -60,8 +60,8 @@ struct Division {
   int group_size = 0;
   /// Blocks 2i and 2i + 1 are a cluster. They take the two groups of a row, and share the decoding of its records.
   bool paired = false;
-  Divisor groups;
-  Divisor lap_splits;
+  FastDivmod groups;
+  FastDivmod lap_splits;
   int lap_jobs = 0;
   int laps = 1;
   int blocks = 0;
@@ -86,9 +86,9 @@ struct Division {
   }
 };
 
-Division divide(const SparseMlaParams& params, const cuda::DeviceFacts& gpu, int group_size, int lap_splits);
+Division divide(const SparseMlaParams& params, const cuda::DeviceProps& gpu, int group_size, int lap_splits);
 
 /// The division that a cost model expects to be the fastest. With batch_invariant, the heads alone decide.
-Division choose_division(const SparseMlaParams& params, const cuda::DeviceFacts& gpu);
+Division choose_division(const SparseMlaParams& params, const cuda::DeviceProps& gpu);
 
 }  // namespace narrows::mla_sm90

@@ -1,8 +1,8 @@
 // The entry to the Hopper kernels. Each group size is compiled in a file of its own.
 #pragma once
 
-#include "device/call.h"
 #include "ops/sparse_mla/sm90/division.h"
+#include "runtime/device_call.h"
 
 namespace narrows::mla_sm90 {
 

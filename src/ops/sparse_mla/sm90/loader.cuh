@@ -1,6 +1,11 @@
 // The loaders: warps that fill the stages with 16-bit entries, and with zeros for skipped terms.
 #pragma once
 
+#include "cuda/cp_async.cuh"
+#include "cuda/shared_memory.cuh"
+#include "cuda/sm90/cluster.cuh"
+#include "cuda/sm90/mbarrier.cuh"
+#include "cuda/sm90/warp_specialization.cuh"
 #include "ops/sparse_mla/sm90/records.cuh"
 
 namespace narrows::mla_sm90 {
@@ -40,7 +45,7 @@ class Loader {
   }
 
  private:
-  static constexpr int kMostStrips = (kStripsPerTile + kWarps - 1) / kWarps;
+  static constexpr int kMaxStrips = (kStripsPerTile + kWarps - 1) / kWarps;
 
   struct Strip {
     uint32_t number;
@@ -113,25 +118,25 @@ class Loader {
   /// Copies a decoded strip from this block's stage, and announces the bytes of the one that comes in return.
   template <CacheEncoding kEncoding>
   __device__ __forceinline__ static void send_to_partner(const RecordPart& part, const Strip& strip) {
-    const cuda::Barrier filled = strip.tile().barrier(Phase::kFilled);
-    const cuda::Barrier partner_filled{in_partner(filled.address)};
+    const cuda::Mbarrier filled = strip.tile().barrier(Phase::kFilled);
+    const cuda::Mbarrier partner_filled{in_partner(filled.address)};
     const uint32_t to_partner = partner_filled.address - filled.address;
     if constexpr (cache_record(kEncoding).dims > kMlaValueDims) {
       // From registers: the weights replace this box, which the copy engine might then have yet to read.
       const uint32_t low = swizzled(strip.stage + kValueBoxes * kBoxBytes, strip.own_term(), 2 * record_quarter());
-      cuda::send_to_block(low + to_partner, part.extra[0], partner_filled);
-      cuda::send_to_block((low ^ 16) + to_partner, part.extra[1], partner_filled);
+      cuda::st_async(low + to_partner, part.extra[0], partner_filled);
+      cuda::st_async((low ^ 16) + to_partner, part.extra[1], partner_filled);
     }
-    cuda::publish_to_copy_engine();
+    cuda::fence_proxy_async();
     __syncwarp();
-    const uint32_t first = __shfl_sync(kAllLanes, strip.stage + strip.first_term() * kBoxRowBytes, 0);
+    const uint32_t first = __shfl_sync(kFullMask, strip.stage + strip.first_term() * kBoxRowBytes, 0);
     if (!cuda::elect_one()) return;
 #pragma unroll
     for (int box = 0; box < kValueBoxes; ++box) {
       const uint32_t from = first + box * kBoxBytes;
-      cuda::copy_to_block(from + to_partner, from, kStripTerms * kBoxRowBytes, partner_filled);
+      cuda::bulk_copy_to_cluster(from + to_partner, from, kStripTerms * kBoxRowBytes, partner_filled);
     }
-    filled.arrive_expecting(kStripTerms * 2 * cache_record(kEncoding).dims);
+    filled.arrive_and_expect_tx(kStripTerms * 2 * cache_record(kEncoding).dims);
   }
 
   /// Copies all of this warp's strips of a tile, and returns the number of its next one. Eight lanes share an entry, so
@@ -140,24 +145,24 @@ class Loader {
     const auto term_of = [&](int i) {
       return strip.first_term() + i / 2 * kWarps * kStripTerms + i % 2 * 4 + lane_index() / 8;
     };
-    const uint8_t* entries[2 * kMostStrips];
+    const uint8_t* entries[2 * kMaxStrips];
 #pragma unroll
-    for (int i = 0; i < 2 * kMostStrips; ++i) entries[i] = strip.tile().note().records[term_of(i) % kTileTerms];
+    for (int i = 0; i < 2 * kMaxStrips; ++i) entries[i] = strip.tile().note().records[term_of(i) % kTileTerms];
     const int piece = lane_index() % 8;
     const auto copy_part = [&](Phase done, Phase filled, auto takes) {
       strip.tile().earlier(arguments_.division.shared.stages).wait(done);
       uint32_t number = strip.number;
 #pragma unroll
-      for (int i = 0; i < 2 * kMostStrips; ++i) {
+      for (int i = 0; i < 2 * kMaxStrips; ++i) {
         if (i % 2 == 0 && i > 0 && opens_tile(number)) break;
         const uint32_t to = swizzled(strip.stage, term_of(i), piece);
 #pragma unroll
         for (int box = 0; box < kMlaMostDims / kBoxDims; ++box) {
           if (!takes(box) || (box == kValueBoxes && arguments_.params.work.dims == kMlaValueDims)) continue;
-          cuda::copy_piece(to + box * kBoxBytes, entries[i] + 16 * piece + box * kBoxRowBytes, entries[i] != nullptr);
+          cuda::cp_async_16(to + box * kBoxBytes, entries[i] + 16 * piece + box * kBoxRowBytes, entries[i] != nullptr);
         }
         if (i % 2 == 1) {
-          cuda::arrive_after_pieces(strip.tile().barrier(filled));
+          cuda::cp_async_mbarrier_arrive(strip.tile().barrier(filled));
           number += kWarps;
         }
       }

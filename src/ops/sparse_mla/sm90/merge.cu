@@ -1,9 +1,9 @@
 // Merges the splits of each line by their log-sum-exp, in a fixed order.
 #include <cfloat>
 
+#include "cuda/convert.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/pack.cuh"
-#include "cuda/sync.cuh"
+#include "cuda/warp.cuh"
 #include "ops/sparse_mla/sm90/launch.h"
 
 namespace narrows::mla_sm90 {
@@ -13,7 +13,7 @@ constexpr int kThreads = 128;
 constexpr int kBlocksPerSm = 8;
 constexpr int kQuadsPerLine = kMlaValueDims / 4;
 constexpr int kSplitsAtOnce = 8;
-constexpr int kMostLaneBits = 3;
+constexpr int kMaxLaneBits = 3;
 
 /// A block merges one line at a time, or a 2^lane_bits-th of it. All its lines belong to one row.
 struct MergeArguments {
@@ -21,7 +21,7 @@ struct MergeArguments {
   Division division;
   Partials partials;
   int lane_bits;  // 2^lane_bits lanes of a warp share four dimensions, and take the splits in turn.
-  Divisor blocks_per_row;
+  FastDivmod blocks_per_row;
 };
 
 /// Four dimensions of Σ exp(lse - peak) × out over some splits, and the sum of those weights.
@@ -42,9 +42,9 @@ struct Merged {
   }
 
   __device__ __forceinline__ void join_lane(int bit) {
-    raise_peak(fmaxf(peak, __shfl_xor_sync(cuda::kAllLanes, peak, bit)));
+    raise_peak(fmaxf(peak, __shfl_xor_sync(cuda::kFullMask, peak, bit)));
     for (float* value : {&weight, &sums.x, &sums.y, &sums.z, &sums.w}) {
-      *value += __shfl_xor_sync(cuda::kAllLanes, *value, bit);
+      *value += __shfl_xor_sync(cuda::kFullMask, *value, bit);
     }
   }
 };
@@ -104,7 +104,7 @@ __device__ __forceinline__ void merge_quad(const MergeArguments& arguments, int 
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     merge_kernel(const __grid_constant__ MergeArguments arguments) {
   const SparseMlaParams& params = arguments.params;
-  cuda::release_next_kernel();
+  cuda::pdl_launch_dependents();
   const int row = arguments.blocks_per_row.divide(blockIdx.x);
   const int blocks = arguments.blocks_per_row.value();
   const int lane = threadIdx.x % cuda::kWarpSize;
@@ -112,9 +112,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const int warp = ((blockIdx.x - row * blocks) * kThreads + threadIdx.x) / cuda::kWarpSize;
   const int turn = (lane << arguments.lane_bits) / cuda::kWarpSize;
   const int row_quads = params.work.heads * kQuadsPerLine;
-  if (!params.work.slot_mode) cuda::wait_for_previous_kernel();
+  if (!params.work.slot_mode) cuda::pdl_wait();
   const int splits = arguments.division.splits_of(RowTiles::of(params, params.view(row)).all);
-  cuda::wait_for_previous_kernel();
+  cuda::pdl_wait();
   if (splits == 1) return;
   for (int quad = warp * quads_in_warp + (lane & (quads_in_warp - 1)); quad < row_quads;
        quad += blocks * kThreads >> arguments.lane_bits) {
@@ -128,11 +128,11 @@ void merge_splits(const DeviceCall& call, const SparseMlaParams& params, const D
                   const Partials& partials) {
   const MlaWork& work = params.work;
   int lane_bits = 0;
-  while (lane_bits < kMostLaneBits && kSplitsAtOnce << lane_bits < division.lap_splits.value()) ++lane_bits;
+  while (lane_bits < kMaxLaneBits && kSplitsAtOnce << lane_bits < division.lap_splits.value()) ++lane_bits;
   const int resident = kBlocksPerSm * call.gpu().sm_count;
   const int blocks_per_row = clamped(static_cast<int>(resident / work.rows), 1, work.heads << lane_bits);
   cuda::launch(merge_kernel, {.blocks = work.rows * blocks_per_row, .threads = kThreads}, call.stream(),
-               MergeArguments{params, division, partials, lane_bits, Divisor(blocks_per_row)});
+               MergeArguments{params, division, partials, lane_bits, FastDivmod(blocks_per_row)});
 }
 
 }  // namespace narrows::mla_sm90

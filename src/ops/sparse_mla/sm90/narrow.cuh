@@ -2,8 +2,12 @@
 // takes as few as 8. Lane 4r + q has the heads 8j + 2q and that + 1, and in warp w the rows 16w + r and that + 8.
 #pragma once
 
-#include "cuda/pack.cuh"
-#include "cuda/wgmma16.cuh"
+#include "cuda/convert.cuh"
+#include "cuda/named_barrier.cuh"
+#include "cuda/registers.cuh"
+#include "cuda/sm90/stmatrix.cuh"
+#include "cuda/sm90/wgmma.cuh"
+#include "cuda/sm90/wgmma_f16.cuh"
 #include "ops/sparse_mla/sm90/softmax.cuh"
 
 namespace narrows::mla_sm90 {
@@ -19,7 +23,7 @@ class NarrowScorer {
 
   __device__ __forceinline__ static void multiply(Scores& scores, cuda::BoxOperand queries, cuda::BoxOperand keys,
                                                   int step, bool add) {
-    cuda::mma16<kType>(scores, keys, queries, step, add);
+    cuda::wgmma_f16<kType>(scores, keys, queries, step, add);
   }
 
   /// Each row of lanes in the first warp concludes another of its heads.
@@ -42,7 +46,7 @@ class NarrowScorer {
             cuda::pack_pair<kType>(heads_[2 * j].weigh(pair[0], scale), heads_[2 * j + 1].weigh(pair[1], scale));
       }
       const int piece = 2 * warp_in_group() + lane_index() / 8 % 2;
-      cuda::store_transposed(swizzled(weights, 8 * j + lane_index() % 8, piece), pairs);
+      cuda::stmatrix_x2_trans(swizzled(weights, 8 * j + lane_index() % 8, piece), pairs);
     }
   }
 
@@ -50,7 +54,7 @@ class NarrowScorer {
     float sums[kOwnHeads];
 #pragma unroll
     for (int i = 0; i < kOwnHeads; ++i) sums[i] = heads_[i].sum;
-    cuda::sync_named<2>(kWarpgroupSize);
+    cuda::named_barrier_sync<2>(kWarpgroupSize);
     reduce_over_terms(sums, note.exchange, [](float a, float b) { return a + b; });
     RunningSoftmax own;
 #pragma unroll
@@ -72,7 +76,7 @@ class NarrowScorer {
       tops[i] = fmaxf(scores[first_sum_of(i)], scores[first_sum_of(i) + 2]) * scale;
       passed |= heads_[i].is_passed_by(tops[i]);
     }
-    if (cuda::any_named<1>(passed, kWarpgroupSize)) {
+    if (cuda::named_barrier_any<1>(passed, kWarpgroupSize)) {
       reduce_over_terms(tops, note.exchange, [](float a, float b) { return fmaxf(a, b); });
     }
 #pragma unroll
@@ -90,13 +94,13 @@ class NarrowScorer {
     for (int i = 0; i < kOwnHeads; ++i) {
 #pragma unroll
       for (int bit = 4; bit < kWarpSize; bit *= 2)
-        values[i] = combine(values[i], __shfl_xor_sync(kAllLanes, values[i], bit));
+        values[i] = combine(values[i], __shfl_xor_sync(kFullMask, values[i], bit));
     }
 #pragma unroll
     for (int i = 0; i < kOwnHeads; ++i) {
       if (lane_index() < 4) reinterpret_cast<float*>(exchange + narrow_head(i))[warp_in_group()] = values[i];
     }
-    cuda::sync_named<2>(kWarpgroupSize);
+    cuda::named_barrier_sync<2>(kWarpgroupSize);
 #pragma unroll
     for (int i = 0; i < kOwnHeads; ++i) {
       const float4 warps = exchange[narrow_head(i)];
@@ -132,7 +136,7 @@ class NarrowSummer {
     bool unchanged = true;
 #pragma unroll
     for (const float factor : factors.of_head) unchanged &= factor == 1;
-    if (__all_sync(kAllLanes, unchanged)) return;
+    if (__all_sync(kFullMask, unchanged)) return;
 #pragma unroll
     for (auto& box : sums_) {
 #pragma unroll
@@ -142,19 +146,20 @@ class NarrowSummer {
 
   __device__ __forceinline__ void pin() {
 #pragma unroll
-    for (auto& box : sums_) cuda::pin(box);
+    for (auto& box : sums_) cuda::fence_operand(box);
   }
 
   __device__ __forceinline__ void multiply(cuda::SharedOperand weights, uint32_t stage, bool add) {
-    cuda::begin_mma_batch();
+    cuda::wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kTileTerms / cuda::kMma16Depth; ++step) {
+    for (int step = 0; step < kTileTerms / cuda::kWgmmaF16K; ++step) {
 #pragma unroll
       for (int box = 0; box < kValueBoxes; ++box) {
-        cuda::mma16<kType>(sums_[box], cuda::TransposedOperand{stage, kBoxBytes, box}, weights, step, add || step > 0);
+        cuda::wgmma_f16<kType>(sums_[box], cuda::TransposedOperand{stage, kBoxBytes, box}, weights, step,
+                               add || step > 0);
       }
     }
-    cuda::end_mma_batch();
+    cuda::wgmma_commit();
   }
 
   /// After the transposition, lane 4r + q has two neighbouring dimensions of a head that quad lane r / 2 had.
@@ -166,7 +171,7 @@ class NarrowSummer {
 #pragma unroll
       for (int box = 0; box < kValueBoxes; ++box) {
         const float2 pair = scaled_pair(box, i, factors);
-        const uint32_t neighbours = cuda::transpose_matrix(cuda::pack_pair<kType>(pair.x, pair.y));
+        const uint32_t neighbours = cuda::movmatrix_trans(cuda::pack_pair<kType>(pair.x, pair.y));
         if (head < heads) to[box * kBoxDims / 2] = neighbours;
       }
     }

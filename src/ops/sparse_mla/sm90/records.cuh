@@ -1,8 +1,9 @@
 // Quantized records on their way through registers. Four lanes share a record, and each takes 16 of every 64 bytes.
 #pragma once
 
-#include "cuda/gather.cuh"
-#include "cuda/pack.cuh"
+#include "cuda/convert.cuh"
+#include "cuda/global_memory.cuh"
+#include "cuda/shared_memory.cuh"
 #include "ops/sparse_mla/sm90/block.cuh"
 
 namespace narrows::mla_sm90 {
@@ -39,8 +40,8 @@ __device__ __forceinline__ void for_each_piece(RecordPart& part, EntryAddress ad
 
 template <CacheEncoding kEncoding>
 __device__ __forceinline__ void load_aligned_part_if(bool condition, RecordPart& part, EntryAddress address) {
-  for_each_piece<kEncoding>(part, address,
-                            [=](auto& words, const uint8_t* from) { cuda::load_once_if(condition, words, from); });
+  for_each_piece<kEncoding>(
+      part, address, [=](auto& words, const uint8_t* from) { cuda::load_evict_first_if(condition, words, from); });
 }
 
 template <CacheEncoding kEncoding>
@@ -93,8 +94,8 @@ __device__ __forceinline__ uint4 decode_e4m3(uint32_t low, uint32_t high, uint32
     }
     return cuda::multiply_bfloat16(cuda::pack_pair<DType::kBFloat16>(values.x, values.y), scale);
   };
-  const ushort2 first = cuda::halves_of(low);
-  const ushort2 second = cuda::halves_of(high);
+  const ushort2 first = cuda::split_word(low);
+  const ushort2 second = cuda::split_word(high);
   return {pair(first.x), pair(first.y), pair(second.x), pair(second.y)};
 }
 

@@ -1,8 +1,9 @@
 // The scout: one warp that runs ahead of the others, and turns jobs into notes. Only it knows of masks and addressing.
 #pragma once
 
+#include "cuda/global_memory.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/prefetch.cuh"
+#include "cuda/shared_memory.cuh"
 #include "ops/sparse_mla/sm90/block.cuh"
 
 namespace narrows::mla_sm90 {
@@ -80,14 +81,14 @@ class Scout {
     prefetch_indices(params_.kv);
     prefetch_indices(params_.compressed);
     // No other warp touches global memory before its first note, so this one waits for all. Slot mode has no masks.
-    if (!params_.work.slot_mode) cuda::wait_for_previous_kernel();
+    if (!params_.work.slot_mode) cuda::pdl_wait();
     const MlaRowView seen = params_.view(row_);
     const RowTiles tiles = RowTiles::of(params_, seen);
     splits_ = division_.splits_of(tiles.all);
     job_ = {row_ * params_.work.heads + first_head, min(params_.work.heads - first_head, division_.group_size),
             first_head, splits_ == 1 ? -1 : split};
     flags_ = TileKind::kFirst | (seen.is_padding() ? TileKind::kPaddingRow : 0);
-    cuda::wait_for_previous_kernel();
+    cuda::pdl_wait();
     if (split >= splits_) return;
 
     // An empty row gets one tile, of skipped terms.
@@ -130,7 +131,7 @@ class Scout {
       addresses[i] = seen ? address : EntryAddress{};
       note.records[i * kWarpSize + lane_index()] = addresses[i].data;
       note.scale_offsets[i * kWarpSize + lane_index()] = static_cast<int>(addresses[i].scales - addresses[i].data);
-      valid |= uint64_t{__ballot_sync(kAllLanes, seen)} << i * kWarpSize;
+      valid |= uint64_t{__ballot_sync(kFullMask, seen)} << i * kWarpSize;
     }
     if (valid == 0 && !last) return;
 
@@ -138,7 +139,7 @@ class Scout {
         (reinterpret_cast<uintptr_t>(source.data) | source.block_stride | source.layout.data_stride) % 16 == 0;
     const uint32_t kind = static_cast<uint32_t>(source.encoding) | (aligned ? 0 : TileKind::kUnaligned);
     const SharedLayout& shared = division_.shared;
-    const uint32_t stage = cuda::shared_address(shared_memory) + shared.first_stage + stage_.slot * shared.stage_bytes;
+    const uint32_t stage = cuda::shared_address(shared_memory) + shared.first_stage + stage_.index * shared.stage_bytes;
     if (lane_index() == 0) {
       note.header = {{kind | flags_ | (last ? TileKind::kLast : 0)}, stage, valid};
       note.job = job_;
@@ -182,7 +183,7 @@ class Scout {
   const SparseMlaParams& params_;
   const Division& division_;
   Tile tile_;
-  cuda::RingPosition stage_;
+  cuda::PipelineState stage_;
   uint32_t previous_kind_ = 0;
   // Of the present job.
   int row_ = 0;

@@ -2,8 +2,12 @@
 // + 8.
 #pragma once
 
-#include "cuda/pack.cuh"
-#include "cuda/wgmma16.cuh"
+#include "cuda/convert.cuh"
+#include "cuda/named_barrier.cuh"
+#include "cuda/registers.cuh"
+#include "cuda/sm90/stmatrix.cuh"
+#include "cuda/sm90/wgmma.cuh"
+#include "cuda/sm90/wgmma_f16.cuh"
 #include "ops/sparse_mla/sm90/softmax.cuh"
 
 namespace narrows::mla_sm90 {
@@ -17,7 +21,7 @@ class WideScorer {
 
   __device__ __forceinline__ static void multiply(Scores& scores, cuda::BoxOperand queries, cuda::BoxOperand keys,
                                                   int step, bool add) {
-    cuda::mma16<kType>(scores, queries, keys, step, add);
+    cuda::wgmma_f16<kType>(scores, queries, keys, step, add);
   }
 
   /// Lanes 0 and 1 of a quad conclude one of its heads each.
@@ -31,12 +35,12 @@ class WideScorer {
 #pragma unroll
       for (int j = 0; j < kTileTerms / 8; ++j)
         top = fmaxf(top, fmaxf(scores[4 * j + 2 * half], scores[4 * j + 2 * half + 1]));
-      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
+      top = fmaxf(top, __shfl_xor_sync(kFullMask, top, 1));
+      top = fmaxf(top, __shfl_xor_sync(kFullMask, top, 2));
       note.rescale[wide_head(half)] = heads_[half].follow(top * scale.logit);
     }
     // The weights replace keys that the other warps may still be reading.
-    cuda::sync_named<1>(kWarpgroupSize);
+    cuda::named_barrier_sync<1>(kWarpgroupSize);
     const uint32_t first = swizzled(weights, 16 * warp_in_group() + lane_index() % 16, lane_index() / 16);
 #pragma unroll
     for (int step = 0; step < kTileTerms / 16; ++step) {
@@ -46,15 +50,15 @@ class WideScorer {
         const float low = heads_[i % 2].weigh(scores[8 * step + 2 * i], scale);
         pairs[i] = cuda::pack_pair<kType>(low, heads_[i % 2].weigh(scores[8 * step + 2 * i + 1], scale));
       }
-      cuda::store_matrices<false>(first ^ 32 * step, pairs);
+      cuda::stmatrix_x4<false>(first ^ 32 * step, pairs);
     }
   }
 
   __device__ __forceinline__ void conclude(const Arguments& arguments, Note& note, float sink) {
 #pragma unroll
     for (RunningSoftmax& head : heads_) {
-      head.sum += __shfl_xor_sync(kAllLanes, head.sum, 1);
-      head.sum += __shfl_xor_sync(kAllLanes, head.sum, 2);
+      head.sum += __shfl_xor_sync(kFullMask, head.sum, 1);
+      head.sum += __shfl_xor_sync(kFullMask, head.sum, 2);
     }
     const bool second = lane_index() % 2 == 1;
     const RunningSoftmax own{second ? heads_[1].peak : heads_[0].peak, second ? heads_[1].sum : heads_[0].sum};
@@ -89,24 +93,24 @@ class WideSummer {
   }
 
   __device__ __forceinline__ void rescale(const Factors& factors) {
-    if (__all_sync(kAllLanes, factors.of_half[0] == 1 && factors.of_half[1] == 1)) return;
+    if (__all_sync(kFullMask, factors.of_half[0] == 1 && factors.of_half[1] == 1)) return;
 #pragma unroll
     for (int i = 0; i < kDims / 2; ++i) sums_[i] *= factors.of_half[i / 2 % 2];
   }
 
-  __device__ __forceinline__ void pin() { cuda::pin(sums_); }
+  __device__ __forceinline__ void pin() { cuda::fence_operand(sums_); }
 
   /// Starts a batch on the early boxes, which are part 0, or on the others.
   __device__ __forceinline__ void multiply(cuda::SharedOperand weights, uint32_t stage, bool add, int part) {
     using Half = float[kDims / 4];
     const cuda::TransposedOperand values{stage + first_dim_ / kBoxDims * kBoxBytes, kBoxBytes,
                                          part * kDims / 2 / kBoxDims};
-    cuda::begin_mma_batch();
+    cuda::wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kTileTerms / cuda::kMma16Depth; ++step) {
-      cuda::mma16<kType>(reinterpret_cast<Half*>(sums_)[part], weights, values, step, add || step > 0);
+    for (int step = 0; step < kTileTerms / cuda::kWgmmaF16K; ++step) {
+      cuda::wgmma_f16<kType>(reinterpret_cast<Half*>(sums_)[part], weights, values, step, add || step > 0);
     }
-    cuda::end_mma_batch();
+    cuda::wgmma_commit();
   }
 
   __device__ __forceinline__ void store_results(uint16_t* out, int heads, const Factors& factors) const {
@@ -153,7 +157,7 @@ class WideSummer {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if ((i & bit) != 0) continue;
-        const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? words[i] : words[i + bit], bit);
+        const uint32_t received = __shfl_xor_sync(kFullMask, upper ? words[i] : words[i + bit], bit);
         words[i] = upper ? received : words[i];
         words[i + bit] = upper ? words[i + bit] : received;
       }

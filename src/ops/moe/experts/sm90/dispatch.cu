@@ -1,14 +1,16 @@
 // Three kinds of blocks, none of which waits for another. The first lists the groups. The next ones sort a range of
 // slots each: they count all the slots for themselves, which tells them where their own go. The rest quantize tokens.
-#include "core/divisor.h"
+#include "core/fast_divmod.h"
+#include "cuda/launch.cuh"
 #include "cuda/scan.cuh"
+#include "cuda/warp.cuh"
 #include "ops/moe/experts/sm90/rows.cuh"
 
 namespace narrows::sm90 {
 namespace {
 
-constexpr int kMostThreads = 512;
-constexpr int kMostSorters = 32;
+constexpr int kMaxThreads = 512;
+constexpr int kMaxSorters = 32;
 /// Groups are listed by size, in classes of this many tokens.
 constexpr int kSizeStep = 16;
 static_assert(kGroupWidths.back() / kSizeStep < cuda::kWarpSize);
@@ -21,7 +23,7 @@ struct Work {
   int sorters;
   int sorter_slots;
   int team_shift;
-  Divisor top_k;
+  FastDivmod top_k;
 };
 
 /// Adds the slots `first` to last - 1 to their experts' counts.
@@ -120,7 +122,7 @@ __device__ __forceinline__ void sort_slots(const Work& work) {
   const int first = max(static_cast<int>(blockIdx.x) - 1, 0) * work.sorter_slots;
   const int last = min(first + work.sorter_slots, static_cast<int>(params.slots()));
   __syncthreads();
-  cuda::wait_for_previous_kernel();
+  cuda::pdl_wait();
   find_rows(params, first, tally);
   if (blockIdx.x == 0) return list_groups(work, tally, counters + 2 * experts);
   // The order of an expert's rows varies from run to run, and no result depends on it.
@@ -133,13 +135,13 @@ __device__ __forceinline__ void sort_slots(const Work& work) {
 }
 
 template <DType kType, bool kAligned>
-__global__ void __launch_bounds__(kMostThreads, 2) dispatch_kernel(const __grid_constant__ Work work) {
-  cuda::release_next_kernel();
+__global__ void __launch_bounds__(kMaxThreads, 2) dispatch_kernel(const __grid_constant__ Work work) {
+  cuda::pdl_launch_dependents();
   if (blockIdx.x <= work.sorters) return sort_slots(work);
   RowQuantizer quantizer(work.to, work.team_shift);
   const int token = (static_cast<int>(blockIdx.x) - work.sorters - 1) * quantizer.teams() + quantizer.team();
   const bool live = token < work.params.tokens;
-  cuda::wait_for_previous_kernel();
+  cuda::pdl_wait();
   quantizer.quantize(live ? token : -1, [&](int pass) {
     return quantizer.load<kType, kAligned>(work.x, token * work.x.stride, pass, live);
   });
@@ -149,8 +151,8 @@ __global__ void __launch_bounds__(kMostThreads, 2) dispatch_kernel(const __grid_
 
 void dispatch_tokens(const DeviceCall& call, const MoeParams& params, const Dispatch& dispatch, const FloatRows& x,
                      const CodeRows& to) {
-  const int threads = params.slots() > 2 * kMostThreads ? kMostThreads : kMostTeamLanes;
-  const int64_t sorter_slots = round_up(ceil_div(params.slots(), kMostSorters), threads);
+  const int threads = params.slots() > 2 * kMaxThreads ? kMaxThreads : kMaxTeamLanes;
+  const int64_t sorter_slots = round_up(ceil_div(params.slots(), kMaxSorters), threads);
   const Work work = {params,
                      dispatch,
                      x,
@@ -158,12 +160,12 @@ void dispatch_tokens(const DeviceCall& call, const MoeParams& params, const Disp
                      static_cast<int>(ceil_div(params.slots(), sorter_slots)),
                      static_cast<int>(sorter_slots),
                      team_shift(params.tokens, to.columns, call.gpu()),
-                     Divisor(static_cast<int>(params.top_k))};
-  const cuda::LaunchShape shape = {.blocks = 1 + work.sorters + ceil_div(params.tokens, threads >> work.team_shift),
-                                   .threads = threads,
-                                   .shared_bytes = static_cast<int>(2 * params.experts + cuda::kWarpSize) * 4,
-                                   .mostly_shared = threads < kMostThreads,
-                                   .blocks_per_sm = 2};
+                     FastDivmod(static_cast<int>(params.top_k))};
+  const cuda::LaunchConfig shape = {.blocks = 1 + work.sorters + ceil_div(params.tokens, threads >> work.team_shift),
+                                    .threads = threads,
+                                    .shared_bytes = static_cast<int>(2 * params.experts + cuda::kWarpSize) * 4,
+                                    .max_shared_carveout = threads < kMaxThreads,
+                                    .blocks_per_sm = 2};
   with_float_type(params.dtype, [&](auto type) {
     constexpr DType kType = decltype(type)::value;
     cuda::launch(x.aligned ? dispatch_kernel<kType, true> : dispatch_kernel<kType, false>, shape, call.stream(), work);

@@ -1,7 +1,7 @@
 // Up to five launches, each overlapping the one before it. docs/ops/moe.md explains the design.
 #include <algorithm>
 
-#include "gemm/operands.h"
+#include "kernels/gemm/operands.h"
 #include "ops/moe/experts/kernels.h"
 #include "ops/moe/experts/sm90/steps.h"
 

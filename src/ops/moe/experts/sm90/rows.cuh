@@ -7,7 +7,7 @@
 #include "cuda/encode.cuh"
 #include "cuda/float_types.h"
 #include "cuda/launch.cuh"
-#include "cuda/sync.cuh"
+#include "cuda/warp.cuh"
 #include "ops/moe/experts/sm90/steps.h"
 
 namespace narrows::sm90 {
@@ -41,13 +41,13 @@ __device__ __forceinline__ cuda::FloatVector<kType> load_vector(const FloatRows&
 
 /// A team is a power of two of whole warps, which holds a row, or one pass over it, in registers.
 inline constexpr int kHeldVectors = 4;
-inline constexpr int kMostTeamLanes = 256;
+inline constexpr int kMaxTeamLanes = 256;
 
 /// log2 of a team's lanes. Few rows are bound by latency, and take as many threads as they can use.
-inline int team_shift(int64_t rows, int columns, const cuda::DeviceFacts& gpu) {
+inline int team_shift(int64_t rows, int columns, const cuda::DeviceProps& gpu) {
   const int64_t vectors = ceil_div(columns, kVector);
   const int64_t lanes = rows * vectors <= gpu.sm_count * 1024 ? vectors : ceil_div(vectors, kHeldVectors);
-  return std::bit_width(static_cast<unsigned>(clamped<int64_t>(lanes, cuda::kWarpSize, kMostTeamLanes)) - 1);
+  return std::bit_width(static_cast<unsigned>(clamped<int64_t>(lanes, cuda::kWarpSize, kMaxTeamLanes)) - 1);
 }
 
 struct RowPass {
@@ -97,7 +97,7 @@ class RowQuantizer {
       RowPass pass = read(abs(step));
       if (!by_blocks && step <= 0) {
 #pragma unroll
-        for (const auto& vector : pass.values) largest = max(largest, cuda::largest_of(vector));
+        for (const auto& vector : pass.values) largest = max(largest, cuda::amax(vector));
         if (step < 0) continue;
         largest = team_largest(largest);
       }
@@ -106,7 +106,7 @@ class RowQuantizer {
       for (int i = 0; i < kHeldVectors; ++i) {
         if (!is_used(step, i)) break;
         if (by_blocks) {
-          encoder = {to_.type, cuda::largest_in_lanes<kBlockLanes>(cuda::largest_of(pass.values[i]))};
+          encoder = {to_.type, cuda::max_in_lanes<kBlockLanes>(cuda::amax(pass.values[i]))};
         }
         store(row, column(step, i), encoder.encode(to_.type, pass.values[i]), encoder.scale);
       }
@@ -117,7 +117,7 @@ class RowQuantizer {
   static constexpr int kBlockLanes = kScaleBlock / kVector;
 
   __device__ __forceinline__ uint32_t team_largest(uint32_t value) {
-    value = __reduce_max_sync(cuda::kAllLanes, value);
+    value = __reduce_max_sync(cuda::kFullMask, value);
     const unsigned warps = (1U << shift_) / cuda::kWarpSize;
     if (warps == 1) return value;
     // Calls take turns between the halves, so that a fast warp cannot overwrite what a slow one has yet to read.
@@ -125,7 +125,7 @@ class RowQuantizer {
     uint32_t* by_warp = halves[turn_ ^= 1];
     if (lane_ % cuda::kWarpSize == 0) by_warp[threadIdx.x / cuda::kWarpSize] = value;
     __syncthreads();
-    return __reduce_max_sync(cuda::kAllLanes, by_warp[team() * warps + (lane_ & (warps - 1))]);
+    return __reduce_max_sync(cuda::kFullMask, by_warp[team() * warps + (lane_ & (warps - 1))]);
   }
 
   __device__ __forceinline__ void store(int64_t row, int first, uint64_t codes, float scale) const {

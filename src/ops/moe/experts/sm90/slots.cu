@@ -1,6 +1,8 @@
 // What follows each product: the activation of each slot, and the sum over a token's slots.
-#include "core/divisor.h"
-#include "cuda/swiglu.cuh"
+#include "core/fast_divmod.h"
+#include "cuda/launch.cuh"
+#include "cuda/math.cuh"
+#include "cuda/warp.cuh"
 #include "ops/moe/experts/sm90/rows.cuh"
 
 namespace narrows::sm90 {
@@ -18,12 +20,12 @@ struct Activation {
 };
 
 template <DType kType, bool kAligned, bool kIsActivated>
-__global__ void __launch_bounds__(kMostTeamLanes) activate_kernel(const __grid_constant__ Activation work) {
-  cuda::release_next_kernel();
+__global__ void __launch_bounds__(kMaxTeamLanes) activate_kernel(const __grid_constant__ Activation work) {
+  cuda::pdl_launch_dependents();
   RowQuantizer quantizer(work.to, work.team_shift);
   const int slot = static_cast<int>(blockIdx.x) * quantizer.teams() + quantizer.team();
   const int row = slot < work.slots ? __ldcg(work.row_of_slot + slot) : -1;
-  cuda::wait_for_previous_kernel();
+  cuda::pdl_wait();
   if (row < 0 && (quantizer.teams() == 1 || (1 << work.team_shift) == cuda::kWarpSize)) return;
 
   quantizer.quantize(row, [&](int pass) {
@@ -47,7 +49,7 @@ struct Combination {
   MoeParams params;
   const int32_t* row_of_slot;
   FloatRows results;
-  Divisor token_blocks;
+  FastDivmod token_blocks;
 };
 
 /// A thread's slots, this many at a time.
@@ -63,8 +65,8 @@ struct SlotBatch {
     const float weight = slot < last ? work.params.weight(slot) : 0;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      rows[i] = __shfl_sync(cuda::kAllLanes, row, i);
-      weights[i] = __shfl_sync(cuda::kAllLanes, row < 0 ? 0 : weight, i);
+      rows[i] = __shfl_sync(cuda::kFullMask, row, i);
+      weights[i] = __shfl_sync(cuda::kFullMask, row < 0 ? 0 : weight, i);
     }
   }
 };
@@ -88,7 +90,7 @@ __device__ __forceinline__ void store_sums(const MoeParams& params, int token, i
 
 template <DType kType, bool kAligned>
 __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Combination work) {
-  cuda::release_next_kernel();
+  cuda::pdl_launch_dependents();
   const int token = work.token_blocks.divide(static_cast<int>(blockIdx.x));
   const int column = ((blockIdx.x - token * work.token_blocks.value()) * kThreads + threadIdx.x) * kVector;
   const int top_k = static_cast<int>(work.params.top_k);
@@ -96,7 +98,7 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
 #pragma unroll 1
   for (int first = token * top_k; first < (token + 1) * top_k; first += kBatch) {
     const SlotBatch batch(work, first, (token + 1) * top_k);
-    cuda::wait_for_previous_kernel();
+    cuda::pdl_wait();
     cuda::FloatVector<kType> vectors[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -116,9 +118,11 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
 }
 
 /// A small launch waits beside the product before it. A large one wants L1 for its loads in flight.
-cuda::LaunchShape shape_of(const DeviceCall& call, int64_t blocks, int threads) {
-  return {
-      .blocks = blocks, .threads = threads, .mostly_shared = blocks <= 16 * call.gpu().sm_count, .blocks_per_sm = 16};
+cuda::LaunchConfig shape_of(const DeviceCall& call, int64_t blocks, int threads) {
+  return {.blocks = blocks,
+          .threads = threads,
+          .max_shared_carveout = blocks <= 16 * call.gpu().sm_count,
+          .blocks_per_sm = 16};
 }
 
 }  // namespace
@@ -141,7 +145,7 @@ void activate_slots(const DeviceCall& call, const MoeParams& params, const int32
 void combine_slots(const DeviceCall& call, const MoeParams& params, const int32_t* row_of_slot,
                    const FloatRows& results) {
   const int64_t token_blocks = ceil_div(params.hidden, kThreads * kVector);
-  const Combination work = {params, row_of_slot, results, Divisor(static_cast<int>(token_blocks))};
+  const Combination work = {params, row_of_slot, results, FastDivmod(static_cast<int>(token_blocks))};
   const bool aligned = results.aligned && is_aligned(params.out, 16);
   with_float_type(params.dtype, [&](auto type) {
     constexpr DType kType = decltype(type)::value;

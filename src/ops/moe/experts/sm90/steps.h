@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "gemm/sm90/experts/plan.h"
+#include "kernels/gemm/sm90/experts/plan.h"
 #include "ops/moe/experts/params.h"
 
 namespace narrows::sm90 {

@@ -1,0 +1,87 @@
+// Conversions and arithmetic on several 8-bit or 16-bit values packed in one register.
+#pragma once
+
+#include <cstdint>
+
+#include "formats/floats.h"
+
+namespace narrows::cuda {
+
+/// Two bfloat16 or float16 values in a word, `low` first in memory.
+template <DType kType>
+__device__ __forceinline__ uint32_t pack_pair(float low, float high) {
+  uint32_t word;
+  if constexpr (kType == DType::kBFloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+__device__ __forceinline__ uint32_t pack_pair(DType type, float low, float high) {
+  return type == DType::kBFloat16 ? pack_pair<DType::kBFloat16>(low, high) : pack_pair<DType::kFloat16>(low, high);
+}
+
+template <DType kType>
+__device__ __forceinline__ float2 unpack_pair(uint32_t word) {
+  if constexpr (kType == DType::kBFloat16) {
+    return {bits_float(word << 16), bits_float(word & 0xFFFF0000U)};
+  } else {
+    return {decode_float16(static_cast<uint16_t>(word)), decode_float16(static_cast<uint16_t>(word >> 16))};
+  }
+}
+
+/// The same bytes as encode_e4m3 gives.
+__device__ __forceinline__ uint32_t pack_e4m3_pair(float low, float high) {
+  uint16_t codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+  return codes;
+}
+
+__device__ __forceinline__ float2 unpack_e4m3_pair(uint16_t codes) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return unpack_pair<DType::kFloat16>(pair);
+}
+
+/// Unlike a shift, this costs nothing before an instruction that can read either half of a register.
+__device__ __forceinline__ ushort2 split_word(uint32_t word) {
+  ushort2 halves;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves.x), "=h"(halves.y) : "r"(word));
+  return halves;
+}
+
+/// Arithmetic on both halves of a word, rounded once. Denormals are kept.
+__device__ __forceinline__ uint32_t multiply_bfloat16(uint32_t a, uint32_t b) {
+  uint32_t product;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+__device__ __forceinline__ uint32_t multiply_add_bfloat16(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t sum;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  return sum;
+}
+
+/// a · b + c as one IMAD, where the compiler would otherwise refactor the expression.
+__device__ __forceinline__ uint32_t multiply_add_u32(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+/// As __byte_perm, but a selector with 8 added gives the sign of its byte in all bits.
+__device__ __forceinline__ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selectors) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+  return bytes;
+}
+
+/// Transposes an 8 × 8 matrix of 16-bit elements that a warp holds in the accumulator layout, a pair in each lane.
+__device__ __forceinline__ uint32_t movmatrix_trans(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+}  // namespace narrows::cuda

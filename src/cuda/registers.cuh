@@ -1,0 +1,32 @@
+// Empty asm statements that keep the compiler from moving or rematerializing a computation.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+namespace narrows::cuda {
+
+/// Makes the compiler compute `value` here, and forget how it was derived.
+template <class T>
+__device__ __forceinline__ void make_opaque(T& value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+}
+
+/// No use of these registers moves across this point. Asynchronous MMAs need that for their operands and accumulators.
+template <class Word, int kWords>
+__device__ __forceinline__ void fence_operand(Word (&words)[kWords]) {
+#pragma unroll
+  for (Word& word : words) {
+    if constexpr (std::is_same_v<Word, float>) {
+      asm volatile("" : "+f"(word)::"memory");
+    } else {
+      asm volatile("" : "+r"(word)::"memory");
+    }
+  }
+}
+
+}  // namespace narrows::cuda

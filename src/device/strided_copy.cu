@@ -1,5 +1,0 @@
-#include "device/strided_copy.h"
-
-#include "cuda/for_each.cuh"
-
-template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::StridedCopy&);

@@ -1,5 +1,0 @@
-#include "gemm/cublaslt/finish.h"
-
-#include "cuda/for_each.cuh"
-
-template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::cublaslt::FinishElement&);

@@ -1,5 +1,0 @@
-#include "gemm/reference.h"
-
-#include "cuda/for_each.cuh"
-
-template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::ReferenceDot&);

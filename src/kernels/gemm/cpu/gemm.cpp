@@ -1,0 +1,126 @@
+#include "kernels/gemm/cpu/gemm.h"
+
+#include "core/parallel.h"
+#include "cpu/vector_formats.h"
+#include "kernels/gemm/cpu/driver.h"
+
+namespace narrows {
+namespace {
+
+namespace simd = cpu::NARROWS_ISA;
+using simd::kLanes;
+
+/// GemmParams::finish for the rows of one strip, with the same roundings.
+class StripOutput {
+ public:
+  StripOutput(const GemmParams& params, const simd::Strip& strip)
+      : params_(params), first_row_(strip.first_row), vectors_(strip.rows / kLanes), rows_(strip.rows) {
+    for (int64_t v = 0; v < vectors_; ++v) {
+      const int64_t row = first_row_ + v * kLanes;
+      scales_[v] = row_scales(row);
+      if (params.bias != nullptr) bias_[v] = simd::load_floats(params.bias, params.bias_dtype, row);
+    }
+  }
+
+  void operator()(int64_t token, const simd::StripSums& sums) const {
+    const float token_scale = params_.b.block_scaled ? 1 : params_.a_scale[token * params_.a_scale_stride];
+    for (int64_t v = 0; v < vectors_; ++v) {
+      simd::store_floats(params_.out, params_.out_dtype, token * params_.n + first_row_ + v * kLanes,
+                         sums[v] * scales_[v] * token_scale + bias_[v]);
+    }
+    for (int64_t row = vectors_ * kLanes; row < rows_; ++row) {
+      params_.finish(token, first_row_ + row, sums[row / kLanes][row % kLanes]);
+    }
+  }
+
+ private:
+  [[nodiscard]] simd::F32 row_scales(int64_t row) const {
+    const PackedMatrix& b = params_.b;
+    if (b.block_scaled) return simd::broadcast(1.0F);
+    return b.scale_row_stride == 0 ? simd::broadcast(*b.scale) : simd::load<simd::F32>(b.scale + row);
+  }
+
+  simd::StripSums scales_ = {};
+  simd::StripSums bias_ = {};
+  const GemmParams& params_;
+  int64_t first_row_;
+  int64_t vectors_;  // Those whose rows all exist.
+  int64_t rows_;
+};
+
+simd::Activations activations(const GemmParams& params) {
+  return {.codes = params.a,
+          .stride = params.a_stride,
+          .tokens = params.m,
+          .depth = params.k,
+          .zero_point = params.a_zero_point == nullptr ? 0 : static_cast<int32_t>(*params.a_zero_point),
+          .block_scale = params.a_scale,
+          .scale_token_stride = params.a_scale_stride,
+          .scale_block_stride = params.a_scale_block_stride};
+}
+
+/// Calls body(product, its number, the offset of its prepared tiles) for each product in turn.
+template <class Body>
+void for_each_product(CpuProducts products, const Body& body) {
+  int64_t offset = 0;
+  for (int64_t index = 0; index < products.count; ++index) {
+    const GemmParams& params = products.list[index];
+    simd::with_product(activations(params), params.b, params.n, [&](const auto& product) {
+      body(product, index, offset);
+      offset += product.prepared_bytes();
+    });
+  }
+}
+
+/// Tiles are numbered through all the products.
+void prepare_tiles(CpuProducts products, int64_t first, int64_t last, uint8_t* scratch) {
+  for_each_product(products, [&](const auto& product, int64_t /*index*/, int64_t offset) {
+    product.prepare(larger<int64_t>(first, 0), smaller(last, product.tiles()), scratch + offset);
+    first -= product.tiles();
+    last -= product.tiles();
+  });
+}
+
+/// A worker takes a share of every product, which balances any mix of sizes. The shares rotate, as they may be unequal.
+void run_shares(CpuProducts products, const CpuGemmPlan& plan, int64_t worker, uint8_t* scratch) {
+  uint8_t* own = scratch + plan.prepared_bytes + worker * plan.worker_bytes;
+  for_each_product(products, [&](const auto& product, int64_t index, int64_t offset) {
+    const int64_t share = (worker + index) % plan.workers;
+    product.run(share * product.tasks() / plan.workers, (share + 1) * product.tasks() / plan.workers, scratch + offset,
+                own, [&](const simd::Strip& strip) { return StripOutput(products.list[index], strip); });
+  });
+}
+
+}  // namespace
+
+template <>
+CpuGemmPlan plan_cpu_gemm<cpu::Isa::NARROWS_ISA>(const Context& context, CpuProducts products) {
+  constexpr double kProductsWorthAThread = 32768;
+  CpuGemmPlan plan;
+  int64_t tasks = 0;
+  double wanted = 0;
+  for_each_product(products, [&](const auto& product, int64_t index, int64_t offset) {
+    const GemmParams& params = products.list[index];
+    plan.tiles += product.tiles();
+    plan.prepared_bytes = offset + product.prepared_bytes();
+    plan.worker_bytes = larger(plan.worker_bytes, product.worker_bytes());
+    tasks += product.tasks();
+    wanted += static_cast<double>(params.n * params.k) * static_cast<double>(params.m) / kProductsWorthAThread;
+  });
+  plan.workers = static_cast<int64_t>(
+      clamped<double>(wanted, 1, static_cast<double>(smaller<int64_t>(num_threads(context), tasks))));
+  return plan;
+}
+
+template <>
+void run_cpu_gemm<cpu::Isa::NARROWS_ISA>(const Context& context, CpuProducts products, const CpuGemmPlan& plan,
+                                         uint8_t* scratch) {
+  constexpr int64_t kTileColumnsWorthAThread = 8192;
+  for_each_range(context, plan.tiles, ceil_div(kTileColumnsWorthAThread, products.list->k),
+                 [&](int64_t first, int64_t last) { prepare_tiles(products, first, last, scratch); });
+  for_each_range(context, plan.workers, 1, [&](int64_t first, int64_t last) {
+    for (int64_t worker = first; worker < last; ++worker) run_shares(products, plan, worker, scratch);
+  });
+}
+
+}  // namespace narrows
