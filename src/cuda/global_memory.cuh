@@ -1,4 +1,4 @@
-// Prefetches, and loads from global memory with cache hints.
+// Prefetches, and loads and stores of global memory with cache hints or predicates.
 #pragma once
 
 #include <cstdint>
@@ -30,6 +30,27 @@ __device__ __forceinline__ void load_evict_first_if(bool condition, uint2& words
   asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %4, 0;\n@p ld.global.nc.L2::cache_hint.v2.b32 {%0, %1}, [%2], %3;\n}"
                : "+r"(words.x), "+r"(words.y)
                : "l"(from), "l"(static_cast<uint64_t>(CacheHint::kEvictFirst)), "r"(static_cast<int>(condition)));
+}
+
+/// Loads 16 aligned bytes without allocating in L1. The load is relaxed, not weak, because ptxas would sink a weak one
+/// to its first use and so undo a software prefetch.
+__device__ __forceinline__ void load_relaxed_no_allocate(uint32_t* words, const void* from, CacheHint hint) {
+  asm volatile("ld.relaxed.cta.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from), "l"(static_cast<uint64_t>(hint)));
+}
+
+/// Predicated stores. The compiler would branch around a plain one, and recompute its address behind the branch.
+__device__ __forceinline__ void store_global_if(bool condition, float* to, float value) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.b32 [%1], %2;\n}" ::"r"(int{condition}), "l"(to),
+               "f"(value)
+               : "memory");
+}
+__device__ __forceinline__ void store_global_if(bool condition, float* to, const float4& values) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.v4.b32 [%1], {%2, %3, %4, %5};\n}" ::"r"(int{condition}),
+      "l"(to), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w)
+      : "memory");
 }
 
 /// Holds back the thread's later memory operations for one round trip to `address`. `above_255` is any number over 255

@@ -29,6 +29,20 @@ __device__ __forceinline__ float min_nan(float a, float b) {
   return a;
 }
 
+/// max(value, 0). Propagates NaN.
+__device__ __forceinline__ float relu_nan(float value) {
+  float result;
+  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(result) : "f"(value));
+  return result;
+}
+
+/// clamp(a · b, 0, 1), where NaN gives 0. Denormals are kept.
+__device__ __forceinline__ float multiply_saturate(float a, float b) {
+  float result;
+  asm("mul.rn.sat.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
 /// clamp(value, -limit, limit) for a positive limit. Propagates NaN.
 __device__ __forceinline__ float clamp_magnitude(float value, float limit) {
   asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));

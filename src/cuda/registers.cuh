@@ -1,4 +1,4 @@
-// Empty asm statements that keep the compiler from moving or rematerializing a computation.
+// Asm statements that keep the compiler from moving or rematerializing a computation.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +14,12 @@ __device__ __forceinline__ void make_opaque(T& value) {
   } else {
     asm volatile("" : "+r"(value));
   }
+}
+
+/// An addition that stays where it is written. With an addend of zero that ptxas cannot know, it is a register copy at
+/// a fixed point of the instruction schedule.
+__device__ __forceinline__ void add_volatile(uint32_t& word, uint32_t addend) {
+  asm volatile("add.u32 %0, %0, %1;" : "+r"(word) : "r"(addend));
 }
 
 /// No use of these registers moves across this point. Asynchronous MMAs need that for their operands and accumulators.

@@ -26,6 +26,18 @@ __device__ __forceinline__ void store_shared_if(bool condition, uint32_t address
                : "memory");
 }
 
+/// If `condition` is not zero, appends to two parallel arrays and advances both addresses. The compiler would branch
+/// around the pair of stores.
+__device__ __forceinline__ void append_shared_if(uint32_t condition, uint32_t& value_address, float value,
+                                                 uint32_t& index_address, int index) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p st.shared.f32 [%0], %3;\n@p st.shared.b32 [%1], %4;\n"
+      "@p add.u32 %0, %0, 4;\n@p add.u32 %1, %1, 4;\n}"
+      : "+r"(value_address), "+r"(index_address)
+      : "r"(condition), "f"(value), "r"(index)
+      : "memory");
+}
+
 /// A stage of a circular buffer, and the phase bit that flips each time the buffer wraps.
 struct PipelineState {
   int index = 0;
