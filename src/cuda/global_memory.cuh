@@ -62,4 +62,37 @@ __device__ __forceinline__ void wait_for_round_trip(const uint8_t* address, int 
                : "memory");
 }
 
+/// Plain loads that the compiler issues where they stand, where it would otherwise sink them to their first use.
+__device__ __forceinline__ void load_in_order(int32_t& word, const void* from) {
+  asm volatile("ld.global.b32 %0, [%1];" : "=r"(word) : "l"(from));
+}
+__device__ __forceinline__ void load_16_in_order(uint32_t* words, const void* from) {
+  asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from));
+}
+__device__ __forceinline__ void load_16_in_order(uint32_t* words, const void* from, CacheHint hint) {
+  asm volatile("ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from), "l"(static_cast<uint64_t>(hint)));
+}
+
+enum class L1Policy { kNoAllocate, kAllocate };
+
+/// A predicated 16-byte load that also has L2 fetch the 256 bytes around it.
+template <L1Policy kPolicy>
+__device__ __forceinline__ void load_16_prefetch_256_if(bool condition, uint32_t* words, const void* from) {
+#define NARROWS_LOAD_IF(hints)                                                                                    \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p ld.global" hints ".v4.b32 {%0, %1, %2, %3}, [%4];\n}" \
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])                                   \
+               : "l"(from), "r"(static_cast<int>(condition))                                                      \
+               : "memory")
+  if constexpr (kPolicy == L1Policy::kNoAllocate) {
+    NARROWS_LOAD_IF(".L1::no_allocate.L2::256B");
+  } else {
+    NARROWS_LOAD_IF(".L2::256B");
+  }
+#undef NARROWS_LOAD_IF
+}
+
 }  // namespace narrows::cuda

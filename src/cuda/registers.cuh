@@ -35,4 +35,10 @@ __device__ __forceinline__ void fence_operand(Word (&words)[kWords]) {
   }
 }
 
+/// make_opaque for a pointer, except that the compiler is still free to schedule the computation.
+template <class T>
+__device__ __forceinline__ void make_opaque_movable(T*& pointer) {
+  asm("" : "+l"(pointer));
+}
+
 }  // namespace narrows::cuda
