@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.utils import SafetensorsFileMetadata  # type: ignore[attr-defined]
@@ -36,11 +36,25 @@ def refuse_lfs_pointer(path: Path) -> None:
             raise ValueError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`") from None
 
 
+class HubOptions(NamedTuple):
+    """The options of `hf_hub_download` that users of transformers know."""
+
+    revision: str | None = None
+    subfolder: str = ""
+    token: str | bool | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+    local_files_only: bool = False
+    force_download: bool = False
+
+
 class Files:
     """A local folder, or one revision of a repository on the Hub, whose files are downloaded when first asked for."""
 
-    def __init__(self, path_or_hub_id: str | os.PathLike[str]) -> None:
+    def __init__(self, path_or_hub_id: str | os.PathLike[str], hub: HubOptions | None = None) -> None:
         self.name = os.fspath(path_or_hub_id)
+        self._hub = hub = hub or HubOptions()
+        self._prefix = "".join(f"{part}/" for part in Path(hub.subfolder).parts)
+        self._downloaded = {CONFIG}
         self._folder = Path(self.name).expanduser()
         self._revision: str | None = None
         self._unreachable = False
@@ -49,7 +63,13 @@ class Files:
         if not self.name or not self._folder.is_dir():
             # The Hub's cache names a snapshot's folder after its commit.
             self._folder = self._download_config().parent
-            self._revision = self._folder.name
+            self._revision = self._folder.parts[-1 - self._prefix.count("/")]
+        elif hub.revision not in (None, "main"):
+            raise ValueError(f"{self.name} is a folder, so it has no revision {hub.revision!r}")
+        elif not (folder := self._folder / self._prefix).is_dir():
+            raise ValueError(f"{self.name} has no subfolder {hub.subfolder!r}")
+        else:
+            self._folder = folder
 
     def matching(self, *patterns: str) -> list[str]:
         """The files whose names match one of the glob patterns. Downloads nothing."""
@@ -57,12 +77,14 @@ class Files:
         return sorted({file for pattern in patterns for file in fnmatch.filter(near, pattern)})
 
     def is_remote(self, file: str) -> bool:
-        return self._revision is not None and not (self._folder / file).is_file() and file in self._names
+        is_cached = file in self._downloaded if self._hub.force_download else (self._folder / file).is_file()
+        return self._revision is not None and not is_cached and file in self._names
 
     def remote_header(self, file: str) -> SafetensorsFileMetadata:
         """The header of a safetensors file on the Hub, without the rest of it."""
         try:
-            return HfApi().parse_safetensors_file_metadata(self.name, file, revision=self._revision)
+            api = HfApi(token=self._hub.token)
+            return api.parse_safetensors_file_metadata(self.name, self._prefix + file, revision=self._revision)
         except Exception as error:  # The errors of the HTTP client come through as they are.
             raise ValueError(f"cannot read the header of {file} of {self.name}: {error}") from error
 
@@ -71,7 +93,7 @@ class Files:
         path = self._folder / file
         if self.is_remote(file):
             try:
-                return Path(hf_hub_download(self.name, file, revision=self._revision))
+                return self._download(file)
             except errors.EntryNotFoundError as error:
                 self._unreachable = isinstance(error, errors.LocalEntryNotFoundError)
         return path if path.is_file() else None
@@ -111,20 +133,30 @@ class Files:
 
     @functools.cached_property
     def _names(self) -> set[str]:
-        if self._revision is not None:
+        if self._revision is not None and not self._hub.local_files_only:
             try:
-                model = HfApi().model_info(self.name, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-                return {file.rfilename for file in model.siblings or ()}
+                api = HfApi(token=self._hub.token)
+                model = api.model_info(self.name, revision=self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+                listed = (file.rfilename for file in model.siblings or ())
+                return {file.removeprefix(self._prefix) for file in listed if file.startswith(self._prefix)}
             except Exception:  # Whatever keeps the Hub away, the cache may still hold the model.
                 self._unreachable = True
         paths = [*self._folder.iterdir(), *self._folder.glob(f"{_TEMPLATES}/*")]
         return {path.relative_to(self._folder).as_posix() for path in paths if not path.is_dir()}
 
+    def _download(self, file: str) -> Path:
+        options = self._hub._asdict() | {"revision": self._revision or self._hub.revision, "subfolder": None}
+        path = hf_hub_download(self.name, self._prefix + file, **options)
+        self._downloaded.add(file)
+        return Path(path)
+
     def _download_config(self) -> Path:
         try:
-            return Path(hf_hub_download(self.name, CONFIG))
+            return self._download(CONFIG)
         except errors.HFValidationError:
             reason = "nor is it the name of a model on the Hugging Face Hub"
+        except errors.RevisionNotFoundError:
+            reason = f"and the model on the Hugging Face Hub has no revision {self._hub.revision!r}"
         except errors.GatedRepoError:
             reason = "and the Hugging Face Hub gives it only to users who accept its terms and run `hf auth login`"
         except (errors.RepositoryNotFoundError, errors.RemoteEntryNotFoundError):
