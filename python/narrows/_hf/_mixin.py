@@ -16,20 +16,22 @@ class Mixin:
 
 def mix_in(module: Any, mixin: type) -> None:
     if not isinstance(module, mixin):
-        module.__class__ = _subclass(mixin, module.__class__)
+        bases = type(module).__bases__ if isinstance(module, Mixin) else (type(module),)
+        module.__class__ = _subclass(mixin, *bases)
 
 
 def original_class(module: Any) -> Any:
-    return type(module).__bases__[1] if isinstance(module, Mixin) else type(module)
+    return type(module).__bases__[-1] if isinstance(module, Mixin) else type(module)
 
 
 @functools.cache
-def _subclass(mixin: type, base: type) -> Any:
-    """transformers looks classes up by their names, so those stay."""
+def _subclass(*bases: type) -> Any:
+    """Of mixins and, last, the original class. transformers looks classes up by their names, so those stay."""
+    base = bases[-1]
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    return type(base.__name__, (mixin, base), names)
+    return type(base.__name__, bases, names)
 
 
-def _new(mixin: type, base: type) -> Any:
+def _new(*bases: type) -> Any:
     """Pickles refer to this function by name."""
-    return object.__new__(_subclass(mixin, base))
+    return object.__new__(_subclass(*bases))
