@@ -1,51 +1,15 @@
-"""The compiled library, and the registration that lets torch.compile trace calls into it."""
+"""The compiled library, and the checks that turn Python arguments into what it takes."""
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from importlib import resources
 from numbers import Real
 from operator import index
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import tvm_ffi
-from torch.compiler import is_compiling
 
 library: Any = tvm_ffi.load_module(str(resources.files("narrows") / "libnarrows_ffi.so"))
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_torch_library = torch.library.Library("narrows", "DEF")
-
-
-def traceable(schema: str, allocate: Callable[..., Any]) -> Callable[[_Function], _Function]:
-    """Registers a function as the torch operator `schema`, whose results `allocate` makes from the same arguments.
-
-    Eager calls skip torch's dispatcher, which would cost more than the rest of the call's host time. For the same
-    reason, a tensor argument that cannot be handed to the library is looked for only after a call has failed.
-    """
-
-    def decorate(function: _Function) -> _Function:
-        name = _torch_library.define(schema)
-        _torch_library.impl(name, function, "CompositeExplicitAutograd")
-        _torch_library.impl(name, torch.library.fallthrough_kernel, "Autograd")
-        torch.library.register_fake(f"narrows::{name}", allocate, lib=_torch_library)
-        operator = getattr(torch.ops.narrows, name).default
-
-        @functools.wraps(function)
-        def call(*arguments: Any) -> Any:
-            if is_compiling():
-                return operator(*arguments)
-            try:
-                return function(*arguments)
-            except Exception:
-                for parameter, argument in zip(operator._schema.arguments, arguments, strict=True):
-                    if check := _TENSOR_CHECKS.get(str(parameter.type)):
-                        check(**{parameter.name: argument})
-                raise
-
-        return call  # type: ignore[return-value]
-
-    return decorate
 
 
 def check_tensors(**arguments: object) -> None:
@@ -61,18 +25,6 @@ def check_tensors(**arguments: object) -> None:
 
 def check_optional_tensors(**arguments: object) -> None:
     check_tensors(**{name: argument for name, argument in arguments.items() if argument is not None})
-
-
-_TENSOR_CHECKS = {"Tensor": check_tensors, "Optional[Tensor]": check_optional_tensors}
-
-
-def check_traceable_targets(name: str, target: torch.Tensor, other_name: str, other: torch.Tensor | None) -> None:
-    """Refuses to trace writes through two such views, in one of which torch 2.11's Inductor leaves garbage."""
-    if other is not None and other.dtype != target.dtype and other.untyped_storage() is target.untyped_storage():
-        raise ValueError(
-            f"under torch.compile, {name} and {other_name} cannot be views of one buffer with different types: "
-            "allocate them apart, or make this call outside the compiled function"
-        )
 
 
 def integer(name: str, argument: Any) -> int:

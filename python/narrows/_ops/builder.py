@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from narrows._devices import resolve_device
-from narrows._native import check_tensors, integer, integers
+from narrows._native import integer, integers
+from narrows._ops.dispatch import load_time_tensor
 from narrows._ops.weight import QuantizedWeight, join, quantize_weight
 
 _LISTED_PIECES = 8
@@ -58,7 +60,7 @@ class WeightBuilder:
 
     def add(self, w: Tensor, part: int = 0, *, expert: int | None = None) -> None:
         """Supplies a copy of the float `[splits[part], in_features]` piece `w`."""
-        check_tensors(w=w)
+        w = load_time_tensor("w", w)
         # These become keys, and a tensor that holds an index is hashed by its identity.
         part = integer("part", part)
         expert = None if expert is None else integer("expert", expert)
@@ -96,6 +98,16 @@ class WeightBuilder:
                 self._result = weights[0] if None in self._done else join(weights, stack=True)
                 self._done.clear()
             return self._result
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            if any(len(pieces) == len(self._splits) for pieces in self._waiting.values()):
+                raise ValueError("WeightBuilder: it cannot be copied while another thread is still in add()")
+            waiting = {expert: dict(pieces) for expert, pieces in self._waiting.items()}
+            return vars(self) | {"_lock": None, "_waiting": waiting, "_done": dict(self._done)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
 
     def _present(self, expert: int | None) -> Sequence[int]:
         if self._result is not None or expert in self._done:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from narrows._native import check_traceable_targets, flag, library, optional_name, real, traceable
+from narrows._native import flag, library, optional_name, real
+from narrows._ops.dispatch import check_traceable_targets, traceable
 
 
 def _empty_rotated(x: Tensor, *_: object) -> Tensor:

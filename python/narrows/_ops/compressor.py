@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrows._native import flag, integer, library, real, traceable
+from narrows._native import flag, integer, library, real
+from narrows._ops.dispatch import traceable
 
 
 class CompressedKV(NamedTuple):

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrows._native import integer, library, real, traceable
+from narrows._native import integer, library, real
+from narrows._ops.dispatch import traceable
 
 
 def _empty_hashes(token_ids: Tensor, _cu_seqlens_q: Tensor, _multipliers: Tensor, sizes: Tensor, *_: Any) -> Tensor:
@@ -54,14 +55,28 @@ def _empty_rows(ids: Tensor, table: Tensor, *_: Any) -> Tensor:
 def _engram_lookup(ids: Tensor, table: Tensor, scales: Tensor | None) -> Tensor:
     out = _empty_rows(ids, table)
     library.engram_lookup(ids, table, scales, out)
+    if ids.is_cuda:
+        for part in (table, scales):
+            if part is not None and part.is_cpu:
+                _hold_until_read(part, ids.device)
     return out
+
+
+def _hold_until_read(pinned: Tensor, device: torch.device) -> None:
+    """Keeps torch from reusing pinned memory that is freed before the stream has run.
+
+    Its allocator learns of a use only through an asynchronous copy. The inputs of a CUDA graph outlive it anyway.
+    """
+    with torch.cuda.device(device):
+        if not torch.cuda.is_current_stream_capturing():
+            pinned[:1, :1].to(device, non_blocking=True)
 
 
 def engram_lookup(ids: Tensor, table: Tensor, scales: Tensor | None = None) -> Tensor:
     """Returns the decoded rows at `ids`, bfloat16 `[..., D]` on the device of `ids`.
 
-    The table is read in place. With `ids` on a GPU it may be in pinned host memory, and must then stay alive and
-    unchanged until the kernel has run. On the CPU it may be a mapped file.
+    The table is read in place. With `ids` on a GPU it may be in pinned host memory, and must then stay unchanged
+    until the kernel has run. On the CPU it may be a mapped file.
 
     Args:
         ids: int32 or int64 of any shape. One outside the table gives zeros.

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrows._native import flag, integer, library, traceable
+from narrows._native import flag, integer, library
+from narrows._ops.dispatch import traceable
 from narrows._ops.plan import Plan, plan_arguments
 
 _FP4_HEAD_BYTES = 64

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrows._native import check_optional_tensors, check_tensors, float_type, library, traceable
+from narrows._native import check_optional_tensors, check_tensors, float_type, library
+from narrows._ops.dispatch import traceable
 from narrows._ops.weight import QuantizedWeight, weight_arguments
 
 _thread = threading.local()
@@ -61,6 +62,7 @@ def _empty_output(x: Tensor, out_features: int) -> Tensor:
 @traceable(
     "linear(Tensor x, Tensor storage, SymInt[] descriptor, SymInt out_features, Tensor? bias) -> Tensor",
     lambda x, _storage, _descriptor, out_features, _bias: _empty_output(x, out_features),
+    internal=["storage"],
 )
 def _linear(x: Tensor, storage: Tensor, descriptor: Sequence[int], out_features: int, bias: Tensor | None) -> Tensor:
     out = _empty_output(x, out_features)
@@ -72,7 +74,7 @@ def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Te
     """Quantizes `x` as the weight's scheme says, and returns x · Wᵀ + bias.
 
     `x` is a float `[..., K]`, and the result is `[..., N]` of the same type. A row's result never depends on the
-    values in other rows. No gradient flows through it.
+    values in other rows.
     """
     return _linear(x, *weight_arguments("linear: weight", weight), weight._shape[-2], bias)
 
@@ -80,6 +82,7 @@ def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Te
 @traceable(
     "swiglu_linear(Tensor x, Tensor storage, SymInt[] descriptor, SymInt out_features, Tensor? bias) -> Tensor",
     lambda x, _storage, _descriptor, out_features, _bias: _empty_output(x, out_features),
+    internal=["storage"],
 )
 def _swiglu_linear(
     x: Tensor, storage: Tensor, descriptor: Sequence[int], out_features: int, bias: Tensor | None

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import tvm_ffi
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from narrows._native import (
-    check_optional_tensors,
-    check_tensors,
-    check_traceable_targets,
-    flag,
-    integer,
-    library,
-    real,
-    traceable,
-)
+from narrows._native import flag, integer, library, real
+from narrows._ops.dispatch import check_traceable_targets, load_time_tensor, optional_load_time_tensors, traceable
 from narrows._ops.weight import QuantizedWeight
 
 _Projection = Tensor | QuantizedWeight
@@ -71,8 +64,9 @@ class MlaWeights:
         eps: float = 1e-6,
         rope_interleaved: bool = True,
     ) -> None:
-        down = _fuse(qkv_down) if isinstance(qkv_down, Sequence) else qkv_down
-        heads = integer("num_heads", num_heads)
+        down = _projection("qkv_down", _fuse(qkv_down) if isinstance(qkv_down, Sequence) else qkv_down)
+        q_up = _projection("q_up", q_up)
+        q_norm, kv_norm, kv_up = map(load_time_tensor, ("q_norm", "kv_norm", "kv_up"), (q_norm, kv_norm, kv_up))
         optional = {
             "q_norm_bias": q_norm_bias,
             "qkv_down_bias": qkv_down_bias,
@@ -80,15 +74,21 @@ class MlaWeights:
             "kv_cache_scale": kv_cache_scale,
             "q_scale": q_scale,
         }
-        check_tensors(q_norm=q_norm, kv_norm=kv_norm, kv_up=kv_up)
-        check_optional_tensors(**optional)
+        heads = integer("num_heads", num_heads)
+        eps, rope_interleaved = real("eps", eps), flag("rope_interleaved", rope_interleaved)
         storage, descriptor = library.pack_mla_weights(
-            *_projection_arguments("qkv_down", down),
-            *_projection_arguments("q_up", q_up),
-            *(q_norm, kv_norm, kv_up, heads, *optional.values()),
-            *(real("eps", eps), flag("rope_interleaved", rope_interleaved)),
+            *(*_projection_arguments(down), *_projection_arguments(q_up), q_norm, kv_norm, kv_up, heads),
+            *(*optional_load_time_tensors(**optional), eps, rope_interleaved),
         )
-        self._sizes = (heads, len(q_norm), len(kv_norm), down.shape[0] - len(q_norm) - len(kv_norm))
+        rotary = down.shape[0] - len(q_norm) - len(kv_norm)
+        self._sizes = (heads, len(q_norm), len(kv_norm), rotary)
+        # Pickles must not hold a packed layout, so the float arguments are kept, in host memory.
+        key_rows = kv_up.unflatten(0, (heads, -1))[:, : q_up.shape[0] // heads - rotary].flatten(0, 1)
+        arguments: dict[str, Any] = {"qkv_down": down, "q_norm": q_norm, "q_up": q_up, "kv_norm": kv_norm, **optional}
+        arguments |= {"kv_up": key_rows, "num_heads": heads, "eps": eps, "rope_interleaved": rope_interleaved}
+        self._arguments = {
+            name: x.detach().to("cpu", copy=True) if isinstance(x, Tensor) else x for name, x in arguments.items()
+        }
         # As in QuantizedWeight, torch.compile gets plain tuples, and eager calls what the library reads directly.
         self._traced = (torch.from_dlpack(storage), tuple(descriptor), *_if_quantized(down), *_if_quantized(q_up))
         self._native = tuple(tvm_ffi.Shape(part) if isinstance(part, tuple) else part for part in self._traced)
@@ -99,8 +99,15 @@ class MlaWeights:
     def __deepcopy__(self, memo: dict[int, Any]) -> MlaWeights:
         return self
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("MlaWeights is packed for one device and release: save the arguments that it was made from")
+    def __reduce__(self) -> tuple[Callable[..., MlaWeights], tuple[Any, ...]]:
+        # The empty tensor stands for the device, so that torch.load's map_location can move it.
+        return _repack, (self._arguments, self._traced[0].new_empty(0))
+
+
+def _repack(arguments: dict[str, Any], like: Tensor) -> MlaWeights:
+    """Pickles refer to this function by name."""
+    moved: dict[str, Any] = {name: x.to(like.device) for name, x in arguments.items() if isinstance(x, _Projection)}
+    return MlaWeights(**arguments | moved)
 
 
 def _fuse(pair: Sequence[_Projection]) -> _Projection:
@@ -121,10 +128,13 @@ def _fuse(pair: Sequence[_Projection]) -> _Projection:
     )
 
 
-def _projection_arguments(name: str, projection: _Projection) -> tuple[Tensor, Sequence[int] | None]:
+def _projection(name: str, projection: _Projection) -> _Projection:
+    return projection if isinstance(projection, QuantizedWeight) else load_time_tensor(name, projection)
+
+
+def _projection_arguments(projection: _Projection) -> tuple[Tensor, Sequence[int] | None]:
     if isinstance(projection, QuantizedWeight):
         return projection._storage, projection._native_descriptor
-    check_tensors(**{name: projection})
     return projection, None
 
 
@@ -132,29 +142,15 @@ def _if_quantized(projection: _Projection) -> tuple[Tensor | None, tuple[int, ..
     return (projection._storage, projection._descriptor) if isinstance(projection, QuantizedWeight) else (None, ())
 
 
-def _empty_results(
-    weights: MlaWeights, hidden: Tensor, kv_cache: Tensor, split: bool, return_q_down: bool
-) -> MlaPreprocessResult:
-    heads, rank, latent, rotary = weights._sizes
-    tokens = hidden.shape[0] if hidden.ndim == 2 else 0
-    dtype = torch.int8 if kv_cache.dtype == torch.int8 else None
-    return MlaPreprocessResult(
-        hidden.new_empty((tokens, heads, latent if split else latent + rotary), dtype=dtype),
-        hidden.new_empty((tokens, heads, rotary)) if split else None,
-        hidden.new_empty((tokens, rank)) if return_q_down else None,
-    )
-
-
 # The results are arguments, because torch.compile lets no operator both change a tensor and return an optional one.
-@traceable(
+_mla_preprocess = traceable(
     "mla_preprocess(Tensor hidden, Tensor(a!) kv_cache, Tensor(b!)? rope_cache, Tensor? cos, Tensor? sin, "
     "Tensor slot_mapping, str cache_layout, Tensor storage, SymInt[] descriptor, Tensor? qkv_down, "
     "SymInt[] down_descriptor, Tensor? q_up, SymInt[] up_descriptor, Tensor(c!) q, Tensor(d!)? q_rope, "
     "Tensor(e!)? q_down) -> ()",
     lambda _hidden, kv_cache, rope_cache, *_: check_traceable_targets("kv_cache", kv_cache, "rope_cache", rope_cache),
-)
-def _mla_preprocess(*arguments: Any) -> None:
-    library.mla_preprocess(*arguments)
+    internal=["storage", "qkv_down", "q_up", "q", "q_rope", "q_down"],
+)(library.mla_preprocess)
 
 
 def mla_preprocess(
@@ -196,7 +192,15 @@ def mla_preprocess(
     if not (isinstance(hidden, Tensor) and isinstance(kv_cache, Tensor)):
         name, value = ("kv_cache", kv_cache) if isinstance(hidden, Tensor) else ("hidden", hidden)
         raise ValueError(f"mla_preprocess: {name} must be a tensor, got {type(value).__name__}")
-    packed = weights._traced if torch.compiler.is_compiling() else weights._native
-    results = _empty_results(weights, hidden, kv_cache, rope_cache is not None, flag("return_q_down", return_q_down))
-    _mla_preprocess(hidden, kv_cache, rope_cache, cos, sin, slot_mapping, str(cache_layout), *packed, *results)
-    return results
+    heads, rank, latent, rotary = weights._sizes
+    shape = hidden.shape
+    tokens = shape[0] if len(shape) == 2 else 0
+    if rope_cache is None:
+        q, q_rope = hidden.new_empty(tokens, heads, latent + rotary), None
+    else:
+        q = hidden.new_empty(tokens, heads, latent, dtype=torch.int8 if kv_cache.dtype is torch.int8 else None)
+        q_rope = hidden.new_empty(tokens, heads, rotary)
+    q_down = hidden.new_empty(tokens, rank) if flag("return_q_down", return_q_down) else None
+    packed = weights._traced if is_dynamo_compiling() else weights._native
+    _mla_preprocess(hidden, kv_cache, rope_cache, cos, sin, slot_mapping, str(cache_layout), *packed, q, q_rope, q_down)
+    return MlaPreprocessResult(q, q_rope, q_down)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrows._native import flag, integer, library, real, traceable
+from narrows._native import flag, integer, library, real
+from narrows._ops.dispatch import traceable
 from narrows._ops.weight import QuantizedWeight, weight_arguments
 
 _MAX_TOP_K = 32
@@ -86,6 +87,7 @@ def _empty_output(x: Tensor, *_: Any) -> Tensor:
     "fused_moe(Tensor x, Tensor w_gate_up, SymInt[] gate_up_descriptor, Tensor w_down, SymInt[] down_descriptor, "
     "Tensor topk_weights, Tensor topk_ids, float swiglu_limit) -> Tensor",
     _empty_output,
+    internal=["w_gate_up", "w_down"],
 )
 def _fused_moe(x: Tensor, *rest: Any) -> Tensor:
     out = _empty_output(x)
@@ -104,7 +106,7 @@ def fused_moe(
 ) -> Tensor:
     """Returns each token's weighted sum of down(silu(gate(x)) · up(x)) over its experts, in the shape and type of `x`.
 
-    Both projections quantize their input as `linear` does. Runs repeat bit for bit, and no gradient flows through it.
+    Both projections quantize their input as `linear` does. Runs repeat bit for bit.
 
     Args:
         x: A float `[T, H]`.

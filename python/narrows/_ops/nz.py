@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from narrows._native import check_tensors, integers, library, traceable
+from narrows._native import check_tensors, integers, library
+from narrows._ops.dispatch import traceable
 
 _TILE_ROWS = 16
 _TILE_BYTES = 32
@@ -37,6 +38,13 @@ def _from_nz(x: Tensor, rows: int, columns: int) -> Tensor:
     return out
 
 
+def _is_symbolic(shape: Sequence[int]) -> bool:
+    """Whether a tracer follows these sizes, which must then not be turned into constants."""
+    if torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing():
+        return True
+    return isinstance(shape, tuple | list) and any(isinstance(size, torch.SymInt) for size in shape)
+
+
 def to_nz(x: Tensor) -> Tensor:
     """Copies matrices `[..., R, C]` into tiles `[..., ceil(C/c0), ceil(R/16), 16, c0]`, padded with zero bytes.
 
@@ -49,7 +57,7 @@ def from_nz(x: Tensor, *, shape: Sequence[int]) -> Tensor:
     """The inverse of `to_nz`. `shape` is the `(R, C)` of the matrices."""
     if not isinstance(x, Tensor):
         check_tensors(x=x)
-    if not torch.compiler.is_compiling():  # Symbolic sizes must stay so.
+    if not _is_symbolic(shape):
         shape = integers("shape", shape)
     if len(shape) != 2 or shape[0] < 0 or shape[1] < 0 or shape[0] * shape[1] > x.numel() > 0:
         raise ValueError(f"from_nz: shape must be the (R, C) of the matrices in x, {tuple(x.shape)}, got {shape}")

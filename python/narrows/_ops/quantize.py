@@ -1,11 +1,14 @@
 """Conversion between floats and low-bit codes with scales."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from narrows._native import flag, float_type, library, traceable
+from narrows._native import flag, float_type, library
+from narrows._ops.dispatch import traceable
+from narrows._ops.pickling import to_bytes
 
 Granularity = str | int | tuple[int, int] | None
 
@@ -23,6 +26,16 @@ class Quantized(NamedTuple):
 
     values: Tensor
     scale: Tensor
+
+    def __reduce__(self) -> tuple[Callable[..., "Quantized"], tuple[Any, ...]]:
+        if all(to_bytes(tensor)[0] is tensor for tensor in self):
+            return Quantized, tuple(self)
+        return _from_bytes, (*to_bytes(self.values), *to_bytes(self.scale))
+
+
+def _from_bytes(values: Tensor, values_dtype: torch.dtype, scale: Tensor, scale_dtype: torch.dtype) -> Quantized:
+    """Pickles refer to this function by name."""
+    return Quantized(values.view(values_dtype), scale.view(scale_dtype))
 
 
 def _unit(granularity: Granularity) -> tuple[int, int, int]:

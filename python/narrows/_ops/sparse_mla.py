@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrows._native import flag, integer, library, optional_name, real, traceable
+from narrows._native import flag, integer, library, optional_name, real
+from narrows._ops.dispatch import traceable
 from narrows._ops.plan import Plan, plan_arguments
 
 _VALUE_DIMS = 512

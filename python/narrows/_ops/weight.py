@@ -10,7 +10,9 @@ import tvm_ffi
 from torch import Tensor
 
 from narrows._devices import resolve_device
-from narrows._native import check_optional_tensors, check_tensors, integer, integers, library
+from narrows._native import integer, integers, library
+from narrows._ops.dispatch import load_time_tensor, optional_load_time_tensors, traceable
+from narrows._ops.pickling import to_bytes
 
 # The schemes that need no calibration data.
 DYNAMIC_SCHEMES = ("w8a8_dynamic", "w4a8_dynamic", "fp8_per_tensor", "fp8_per_channel", "fp8_block")
@@ -51,9 +53,7 @@ class QuantizedWeight:
 
     def dequantize(self) -> Tensor:
         """The real values, in float32."""
-        out = self._storage.new_empty(self._shape, dtype=torch.float32)
-        library.dequantize_weight(self._storage, self._native_descriptor, out)
-        return out
+        return _dequantize_weight(*weight_arguments("weight", self), self._shape)
 
     def unpack(self) -> dict[str, Any]:
         """The arguments of `pack_weight` that give this weight: `scheme`, and tensors for the rest."""
@@ -107,19 +107,32 @@ class QuantizedWeight:
         return self
 
     def __reduce__(self) -> tuple[Callable[..., QuantizedWeight], tuple[Any, ...]]:
-        return _repack, (self.unpack(),)
+        parts = self.unpack()
+        parts["values"], values_dtype = to_bytes(parts["values"])
+        return _repack, (parts, values_dtype)
 
 
-def _repack(parts: dict[str, Any]) -> QuantizedWeight:
+def _repack(parts: dict[str, Any], values_dtype: torch.dtype | None = None) -> QuantizedWeight:
     """Pickles refer to this function by name, and hold only the public form of a weight."""
-    return pack_weight(**parts)
+    return pack_weight(**(parts if values_dtype is None else parts | {"values": parts["values"].view(values_dtype)}))
+
+
+def _empty_floats(storage: Tensor, _descriptor: Sequence[int], shape: Sequence[int]) -> Tensor:
+    return storage.new_empty(shape, dtype=torch.float32)
+
+
+@traceable("dequantize_weight(Tensor storage, SymInt[] descriptor, SymInt[] shape) -> Tensor", _empty_floats)
+def _dequantize_weight(storage: Tensor, descriptor: Sequence[int], shape: Sequence[int]) -> Tensor:
+    out = _empty_floats(storage, descriptor, shape)
+    library.dequantize_weight(storage, descriptor, out)
+    return out
 
 
 def weight_arguments(name: str, weight: object) -> tuple[Tensor, Sequence[int]]:
     """The storage and the descriptor by which a traceable operator takes a weight."""
     if not isinstance(weight, QuantizedWeight):
         raise ValueError(f"{name} must be a QuantizedWeight, got {type(weight).__name__}")
-    return weight._storage, weight._descriptor if torch.compiler.is_compiling() else weight._native_descriptor
+    return weight._storage, weight._descriptor if torch.compiler.is_dynamo_compiling() else weight._native_descriptor
 
 
 def join(parts: list[QuantizedWeight], *, stack: bool) -> QuantizedWeight:
@@ -143,7 +156,7 @@ def quantize_weight(w: Tensor, scheme: str, *, group_size: int | None = 128) -> 
         scheme: "w8a8_dynamic", "w4a8_dynamic", "fp8_per_tensor", "fp8_per_channel" or "fp8_block".
         group_size: For "w4a8_dynamic": 32, 64, 128 or 256, dividing K, or None for one scale an output channel.
     """
-    check_tensors(w=w)
+    w = load_time_tensor("w", w)
     group_size = None if group_size is None else integer("group_size", group_size)
     return QuantizedWeight(library.quantize_weight(w, str(scheme), group_size))
 
@@ -171,8 +184,8 @@ def pack_weight(
         columns: Two integers, from `unpack` of a shard that was cut inside a group or block: the weight is
             `values[:, first:last]`, and the other columns only pad it to the edges.
     """
-    check_tensors(values=values, scale=scale)
-    check_optional_tensors(
+    values, scale = load_time_tensor("values", values), load_time_tensor("scale", scale)
+    group_scale, input_scale, input_zero_point, columns = optional_load_time_tensors(
         group_scale=group_scale, input_scale=input_scale, input_zero_point=input_zero_point, columns=columns
     )
     if columns is not None and (columns.shape != (2,) or columns.is_floating_point()):

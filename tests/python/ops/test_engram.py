@@ -121,6 +121,17 @@ def test_pinned_tables_are_read_in_place(gpu, types):
     check_side_stream_and_graph(lambda rows: [narrows.engram_lookup(rows, table, *scales)], [ids[0]], [ids[1]])
 
 
+def test_a_pinned_table_may_be_freed_before_the_kernel_runs(gpu):
+    ids, table = torch.arange(64, device=gpu), torch.ones(64, 256, dtype=torch.bfloat16).pin_memory()
+    narrows.engram_lookup(ids, table)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(200_000_000)
+    rows = narrows.engram_lookup(ids, table)
+    del table
+    torch.zeros(64, 256, dtype=torch.bfloat16).pin_memory()
+    assert (rows == 1).all()
+
+
 def test_a_table_that_the_device_cannot_read_is_refused(gpu):
     table, scales = draw_table(4, 32, TABLES[0], "cpu")
     ids = torch.arange(4, device=gpu)

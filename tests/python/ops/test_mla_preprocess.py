@@ -219,8 +219,8 @@ def test_weights_are_copied_from_any_strides(device):
     for part in filter(torch.is_tensor, layer.values()):
         part.zero_()
     assert_same(call.run()[0].q, want)
-    with pytest.raises(TypeError, match="save the arguments"):
-        pickle.dumps(call.weights)
+    call.weights = pickle.loads(pickle.dumps(call.weights))
+    assert_same(call.run()[0].q, want)
 
 
 def test_offsets_past_32_bits(device):

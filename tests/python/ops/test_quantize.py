@@ -252,13 +252,6 @@ def test_offsets_past_32_bits(device):
         check(x, "int8", granularity=granularity)
 
 
-def test_inputs_that_need_gradients(device):
-    x = activations((3, 64), device).requires_grad_()
-    values, scale = narrows.quantize(x, "int8")
-    assert_same(values, formats.quantize(x.detach(), "int8")[0])
-    assert not scale.requires_grad
-
-
 @given(
     rule=st.sampled_from(RULES),
     leading=st.lists(st.integers(1, 9), min_size=1, max_size=3),

@@ -135,6 +135,4 @@ def test_copies_and_pickles(device, kind):
     parts = random_parts(kind, (5, 128), device)
     weight = narrows.pack_weight(**parts)
     assert_same_parts(copy.deepcopy(weight).unpack(), parts)
-    rebuild, arguments = weight.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-    assert_same_parts(arguments[0], parts)
-    assert_same_parts(rebuild(*arguments).unpack(), parts)
+    assert_same_parts(pickle.loads(pickle.dumps(weight)).unpack(), parts)

@@ -1,9 +1,10 @@
 """Notices a write outside an operator's results."""
 
+import contextlib
 import math
+from unittest import mock
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from support.tensors import bits
 
@@ -16,7 +17,7 @@ def _memory(tensor):
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-class Guards(TorchFunctionMode):
+class Guards(contextlib.ExitStack):
     """Inside the block, results lie between bands of poison. `check` looks at those, and at the arguments' memory."""
 
     def __init__(self, arguments):
@@ -25,14 +26,22 @@ class Guards(TorchFunctionMode):
         self._before = {name: _memory(tensor).clone() for name, tensor in self._tensors.items()}
         self._results = []
 
-    def __torch_function__(self, function, _types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if function not in (torch.Tensor.new_empty, torch.empty_like, torch.empty) or result.is_meta:
+    def __enter__(self):
+        # A TorchFunctionMode would send the operators through the dispatcher, and then not see their allocations.
+        for owner, name in ((torch.Tensor, "new_empty"), (torch, "empty_like"), (torch, "empty")):
+            self.enter_context(mock.patch.object(owner, name, self._guarded(getattr(owner, name))))
+        return self
+
+    def _guarded(self, allocate):
+        return lambda *arguments, **options: self._between_bands(allocate(*arguments, **options))
+
+    def _between_bands(self, result):
+        if result.is_meta:
             return result
         size = math.prod(result.shape) * result.element_size()
         memory = torch.full([size + 2 * _BAND_BYTES], _POISON, dtype=torch.uint8, device=result.device)
         self._results.append(memory)
-        return memory[_BAND_BYTES:-_BAND_BYTES].view(result.dtype).view(result.shape)
+        return memory[_BAND_BYTES:-_BAND_BYTES].view(result.dtype).view(result.shape).detach()
 
     def check(self, written=()):
         """The elements of the `written` arguments may have changed, and nothing else."""
