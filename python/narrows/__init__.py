@@ -1,5 +1,7 @@
 """Precompiled, exact operators for low-bit LLM inference on Hopper GPUs and on CPUs."""
 
+import typing as _typing
+
 from narrows import _native, nn
 from narrows._hf._convert import quantize_model
 from narrows._hf.loading._load import load_model
@@ -18,6 +20,19 @@ from narrows._ops.sparse_mla import SparseMlaPlan, SparseMlaResult, sparse_mla, 
 from narrows._ops.weight import QuantizedWeight, pack_weight, quantize_weight
 from narrows.checkpoint._load import load_weights
 
+if _typing.TYPE_CHECKING:
+    from narrows._hf._quantizer import NarrowsConfig
+else:
+
+    def __getattr__(name: str) -> object:
+        """NarrowsConfig extends a class of transformers, which takes seconds to import."""
+        if name != "NarrowsConfig":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from narrows._hf._quantizer import NarrowsConfig
+
+        return NarrowsConfig
+
+
 __version__: str = _native.library.version()
 
 __all__ = [
@@ -27,6 +42,7 @@ __all__ = [
     "IndexerResult",
     "MlaPreprocessResult",
     "MlaWeights",
+    "NarrowsConfig",
     "Quantized",
     "QuantizedWeight",
     "Routing",

@@ -1,15 +1,23 @@
 """Replaces a model's float layers with quantized ones."""
 
-from collections.abc import Iterable
-from typing import TypeVar
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from narrows._hf._experts import ExpertStack, build_experts, expert_stacks, rejoin_experts
 from narrows._hf._fusion import fuse_projections
-from narrows._hf._replace import replace_module
-from narrows._hf._select import float_weight, is_linear, select_layers, swiglu_limit
+from narrows._hf._mixin import mix_in, original_class
+from narrows._hf._model_methods import ModelMethods, is_pretrained_model
+from narrows._hf._replaceable import CALL_HOOKS, has_call_hooks
+from narrows._hf._select import Selection, float_weight, is_linear, select_layers
+from narrows._hf._skip import parse_skip
 from narrows._ops.quant_config import QuantConfig
-from narrows.nn._experts import Experts, join_rows
+from narrows._ops.weight import QuantizedWeight
+from narrows.nn._experts import SeparateExperts
 from narrows.nn._linear import Linear
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -18,43 +26,83 @@ _Model = TypeVar("_Model", bound=nn.Module)
 def quantize_model(model: _Model, scheme: str, *, group_size: int | None = 128, skip: Iterable[str] = ()) -> _Model:
     """Replaces the linear layers and experts of a model's decoder blocks in place, and returns the model.
 
-    They become `narrows.nn.Linear` and `narrows.nn.Experts`, and keep their forward hooks. Embeddings, `lm_head` and
-    MoE routers stay float. A module that is not a transformers model counts as one block. Each float weight is
-    released as soon as its layer is done. In transformers' models, q, k and v then share one product, and so do gate
-    and up.
+    They become `narrows.nn.Linear` and `narrows.nn.Experts`, and keep their hooks. Embeddings, `lm_head` and MoE
+    routers stay float. A module that is not a transformers model counts as one block. Each float weight is released
+    as soon as its layer is done. In transformers' models, q, k and v then share one GEMM, and so do gate and up.
 
     Args:
-        model: On the CPU or a CUDA device, where it stays.
+        model: On the CPU or CUDA devices, where it stays.
         scheme: As for `quantize_weight`.
         group_size: For "w4a8_dynamic". A layer whose K is no multiple of it takes the largest smaller group that
             divides K, or else one scale an output channel, which None asks for everywhere.
-        skip: Glob patterns for the full names of modules to leave alone, such as "*.down_proj" or "*.experts".
+        skip: Glob patterns for the names of layers or modules to leave float, such as "*.down_proj" or "*.experts".
     """
-    recipe = QuantConfig(scheme, group_size)
-    names = select_layers(model, [skip] if isinstance(skip, str) else list(skip))
-    for group in sharing_weights(model, names):
-        first = model.get_submodule(group[0])
-        if is_linear(first):
-            weight = recipe.quantize(group[0], float_weight(first))
-            for name in group:
-                replace_module(model, name, Linear(weight, model.get_submodule(name)._parameters.get("bias")))
-        else:
-            experts = _quantize_experts(group[0], first, recipe)
-            for name in group:
-                replace_module(model, name, experts)
-    fuse_projections(model)
+    config, patterns = QuantConfig(scheme, group_size), parse_skip(skip)
+    with without_device_hooks(model):
+        selection = select_layers(model, patterns, _stored_names(model)) if patterns else select_layers(model)
+        _check_weights(model, selection)
+        for group in sharing_weights(model, selection):
+            _quantize_group(model, group, selection, config)
+        _rejoin_experts(model, selection)
+        fuse_projections(model)
     return model
 
 
-def _quantize_experts(name: str, experts: nn.Module, recipe: QuantConfig) -> Experts:
-    joined = experts.get_parameter("gate_up_proj").detach()
-    if recipe.scheme == "fp8_block":
-        # Checkpoints store the gate and the up projection apart, so no block may span the two.
-        gate_up = join_rows(*(recipe.quantize(f"{name}.gate_up_proj", half) for half in joined.chunk(2, dim=1)))
+def replace_module(model: nn.Module, name: str, new: nn.Module) -> None:
+    """Puts a quantized module in the place of a float one, whose mode and hooks it takes."""
+    old = model.get_submodule(name)
+    for hooks in (*CALL_HOOKS, "_is_full_backward_hook"):
+        # The same dicts, so that the hooks' handles still remove them.
+        setattr(new, hooks, getattr(old, hooks))
+    model.set_submodule(name, new.train(old.training))
+    while name:
+        name = name.rpartition(".")[0]
+        if is_pretrained_model(owner := model.get_submodule(name)):
+            mix_in(owner, ModelMethods)
+
+
+def add_bias(module: nn.Module, bias: Tensor) -> None:
+    """Gives a bias to a module for which `takes_bias` holds."""
+    if isinstance(module, nn.Linear | nn.LayerNorm):
+        bias = bias.to(module.weight.dtype)
     else:
-        gate_up = recipe.quantize(f"{name}.gate_up_proj", joined)
-    down = recipe.quantize(f"{name}.down_proj", experts.get_parameter("down_proj").detach())
-    return Experts(gate_up, down, swiglu_limit=swiglu_limit(experts))
+        module.register_forward_hook(_add_bias, prepend=True)
+    vars(module).pop("bias", None)
+    module.register_parameter("bias", nn.Parameter(bias, requires_grad=False))
+
+
+def float_layer(weight: Tensor) -> nn.Linear:
+    """A layer of an expert that stays float. It copies `weight`, which may be a view of all the experts."""
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
+    layer.weight = nn.Parameter(weight.clone(memory_format=torch.contiguous_format))
+    return layer
+
+
+def quantize_stack(config: QuantConfig, stack: ExpertStack, stacked: Tensor, chosen: set[str]) -> dict[str, nn.Module]:
+    """A module for each layer of the experts in one parameter. Those that are not `chosen` stay float."""
+    read = partial(stack.view, stacked.detach())
+    return {
+        layer: Linear(quantize_expert(config, stack, layer, read, chosen))
+        if layer in chosen
+        else float_layer(read(layer))
+        for layer in stack.layers
+    }
+
+
+def quantize_expert(
+    config: QuantConfig, stack: ExpertStack, layer: str, read: Callable[[str], Tensor], chosen: set[str]
+) -> QuantizedWeight:
+    """Quantizes one layer of one expert. Checkpoints store gate and up apart, so they share only a per-tensor scale."""
+    joined = stack.joined_with(layer)
+    if config.scheme != "fp8_per_tensor" or len(joined) == 1 or not chosen.issuperset(joined):
+        return config.quantize(layer, read(layer))
+    both = config.quantize(layer, torch.cat([read(name) for name in joined]))
+    return both.shard("column", joined.index(layer), len(joined))
+
+
+def experts_from(original: nn.Module, name: str, layers: Mapping[str, nn.Module]) -> nn.Module:
+    """As `build_experts`, from layers under their full names."""
+    return build_experts(original, {layer.removeprefix(f"{name}."): module for layer, module in layers.items()})
 
 
 def sharing_weights(model: nn.Module, names: Iterable[str]) -> list[list[str]]:
@@ -64,3 +112,85 @@ def sharing_weights(model: nn.Module, names: Iterable[str]) -> list[list[str]]:
         module = model.get_submodule(name)
         groups.setdefault(id(module.weight if is_linear(module) else module), []).append(name)
     return list(groups.values())
+
+
+@contextlib.contextmanager
+def without_device_hooks(model: nn.Module) -> Iterator[None]:
+    """Takes off the hooks by which accelerate runs a model on several devices, and puts them back by module name.
+
+    They wrap each module's `forward`, and would otherwise be lost with a layer or keep it from being replaced.
+    """
+    modules: dict[str, Any] = dict(model.named_modules())
+    # A `forward` that the user has wrapped around accelerate's is a patch, and stays.
+    hooks = {
+        name: module._hf_hook
+        for name, module in modules.items()
+        if getattr(getattr(vars(module).get("forward"), "func", None), "__module__", None) == "accelerate.hooks"
+    }
+    if any(getattr(hook, "offload", False) for hook in hooks.values()):
+        raise ValueError("narrows cannot quantize a model whose weights are offloaded to the CPU or the disk")
+    if hooks:
+        from accelerate.hooks import add_hook_to_module, remove_hook_from_module
+    for name in hooks:
+        module = modules[name]
+        remove_hook_from_module(module)
+        if getattr(module.forward, "__func__", None) is type(module).forward:
+            del module.forward
+    # The float modules must be freed as they are replaced.
+    modules = module = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        for name, hook in hooks.items():
+            add_hook_to_module(model.get_submodule(name), hook)
+
+
+def _stored_names(model: nn.Module) -> Callable[[str], Iterable[str]]:
+    """What the architecture's checkpoints call each tensor, which `narrows inspect` prints."""
+    if not is_pretrained_model(model) or not type(model).__module__.startswith("transformers."):
+        return lambda _key: ()
+    from narrows._hf.loading._meta_model import MetaModel
+    from narrows._hf.loading._origin import origin_of
+
+    meta, origin = MetaModel.build(original_class(model), model.config, torch.float32), origin_of(model)
+    return lambda key: [name for name in (origin.names.get(key), meta.stored_name(key)) if name]
+
+
+def _check_weights(model: nn.Module, selection: Selection) -> None:
+    """A fault that showed only halfway would leave the model partly quantized."""
+    for name in selection:
+        for key, weight in model.get_submodule(name).named_parameters(name, recurse=False):
+            if weight.device.type not in ("cpu", "cuda"):
+                raise ValueError(f"cannot quantize {key}: it is on the {weight.device.type} device")
+            if weight.ndim > 1 and weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all():
+                raise ValueError(f"cannot quantize {key}: it must be finite, and has a NaN or an infinity")
+
+
+def _quantize_group(model: nn.Module, group: list[str], selection: Selection, config: QuantConfig) -> None:
+    first = model.get_submodule(group[0])
+    if is_linear(first):
+        weight = config.quantize(group[0], float_weight(first))
+        for name in group:
+            replace_module(model, name, Linear(weight, model.get_submodule(name)._parameters.get("bias")))
+        return
+    layers: dict[str, nn.Module] = {}
+    for stack in expert_stacks(group[0], first):
+        layers |= quantize_stack(config, stack, first.get_parameter(stack.parameter), set(selection[group[0]]))
+    experts = experts_from(first, group[0], layers)
+    for name in group:
+        replace_module(model, name, experts)
+
+
+def _rejoin_experts(model: nn.Module, selection: Selection) -> None:
+    """An earlier call may have left some layers of the experts float, which this one has quantized."""
+    for name in {layer.rsplit(".", 2)[0] for layer in selection if layer.count(".") >= 2}:
+        experts = model.get_submodule(name)
+        if isinstance(experts, SeparateExperts):
+            inner = [module for module in experts.modules() if module is not experts]
+            if not any(has_call_hooks(module) or "forward" in vars(module) for module in inner):
+                replace_module(model, name, rejoin_experts(experts))
+
+
+def _add_bias(norm: nn.Module, _inputs: object, output: Tensor) -> Tensor:
+    """The bias may be float32 in a 16-bit model. Pickles refer to this function by name."""
+    return (output + norm.get_parameter("bias")).to(output.dtype)

@@ -1,15 +1,15 @@
-"""Decides which layers of a model are quantized. Knows transformers' models by their names alone."""
+"""Decides which layers of a model are quantized. Knows transformers' and PEFT's modules without importing them."""
 
-import fnmatch
-import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from narrows.nn._experts import PROJECTIONS, swiglu
+from narrows._hf._experts import expert_stacks
+from narrows._hf._replaceable import is_customized, layers_read_as_tensors
+from narrows._hf._skip import skipped_layers
+from narrows.checkpoint._entries import layer_of, some
 from narrows.nn._module import QuantizedModule
 
 # Exact classes: another subclass of nn.Linear may compute something else.
@@ -18,6 +18,7 @@ _LINEAR_CLASSES = {
     "transformers.models.falcon.modeling_falcon.FalconLinear",
     "transformers.pytorch_utils.Conv1D",
 }
+_LORA_LINEAR = "peft.tuners.lora.layer.Linear"
 # The output head, routers, and small layers that attention variants read as plain matrices.
 FLOAT_NAMES = {
     "correction_coefs",
@@ -28,10 +29,83 @@ FLOAT_NAMES = {
     "shared_expert_gate",
     "weights_proj",
 }
+_TOWER_CONFIGS = ("vision_config", "audio_config")
+
+# By the name of a module, its layers to quantize: a linear layer's own name, or such as "mlp.experts.3.up_proj".
+Selection = dict[str, list[str]]
+# A module's name, the module, and whether one of the modules around it reads its weight as a tensor.
+_Found = tuple[str, nn.Module, bool]
+
+
+def select_layers(
+    model: nn.Module, skip: Sequence[str] = (), stored_names: Callable[[str], Iterable[str]] = lambda _key: ()
+) -> Selection:
+    """Chooses among the layers of the decoder blocks, and warns of those that have to stay float.
+
+    Args:
+        skip: Patterns for the model's names of layers, or for those in its checkpoints.
+        stored_names: What checkpoints call one of the model's tensors.
+    """
+    skipped = skipped_layers(skip, _layer_names(model, stored_names)) if skip else set()
+    selection: Selection = {}
+    unsupported, irreplaceable = set(), []
+    for name, module, is_read in _block_modules(model):
+        layers = [name] if is_linear(module) else [x for stack in expert_stacks(name, module) for x in stack.layers]
+        wanted = [] if name in skipped else [layer for layer in layers if layer not in skipped]
+        if wanted and (is_read or not _is_replaceable(module)):
+            irreplaceable.append(name)
+        elif wanted:
+            selection[name] = wanted
+        elif not layers and name not in skipped and _is_unsupported(module):
+            unsupported.add(type(module).__name__)
+    selection = {name: selection[name] for name in without_float_ties(model, selection)}
+    reason = "each has a patched forward, extra state, or a weight that the model reads as a tensor"
+    if not selection:
+        detail = f" besides {some(irreplaceable)}: {reason}" if irreplaceable else ""
+        raise ValueError(f"this {type(model).__name__} has no float linear layer that can be quantized{detail}")
+    if unsupported:
+        kinds = " or ".join(sorted(unsupported))
+        warnings.warn(f"narrows cannot quantize {kinds} modules, so they stay float", stacklevel=3)
+    if irreplaceable:
+        warnings.warn(f"narrows cannot quantize {some(irreplaceable)}, which stay float: {reason}", stacklevel=3)
+    return selection
+
+
+def quantizable_layers(model: Any) -> list[str]:
+    """Names the linear layers of a transformers model that can stay quantized if a checkpoint has them so."""
+    head = model.get_output_embeddings()
+    found = [
+        *_block_modules(model),
+        *((name, module, False) for name, module in model.named_modules() if module is head),
+    ]
+    return [name for name, module, is_read in found if is_linear(module) and not is_read and _is_replaceable(module)]
+
+
+def without_float_ties(model: nn.Module, names: Iterable[str], stored: Iterable[str] = ()) -> list[str]:
+    """Leaves out the modules whose weight transformers ties to a tensor that stays float and is not among `stored`."""
+    ties = getattr(model, "all_tied_weights_keys", {})
+    keys = {f"{name}.weight": name for name in names}
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    floats = ({*ties, *ties.values()} & parameters.keys()) - keys.keys() - set(stored)
+    sources = {ties.get(key, key) for key in floats}
+    return [name for key, name in keys.items() if ties.get(key, key) not in sources]
+
+
+def decoder_lists(model: Any) -> list[nn.ModuleList]:
+    """The lists of modules in a transformers model's text decoder, among which is that of its blocks."""
+    decoder = model.get_decoder()
+    if decoder is model.get_output_embeddings():  # Which ModernBERT calls `decoder`.
+        decoder = model.base_model
+    in_towers = {inner for module in decoder.modules() if _is_tower(module) for inner in module.modules()}
+    return [module for module in decoder.modules() if isinstance(module, nn.ModuleList) and module not in in_towers]
+
+
+def is_linear(module: nn.Module) -> bool:
+    return _class_path(module) in _LINEAR_CLASSES
 
 
 def float_weight(layer: nn.Module) -> Tensor:
-    """The `[N, K]` weight of a layer that `select_layers` chose."""
+    """The `[N, K]` weight of a linear layer."""
     return as_rows(layer, layer.get_parameter("weight"))
 
 
@@ -40,96 +114,80 @@ def as_rows(layer: nn.Module, weight: Tensor) -> Tensor:
     return weight.detach() if isinstance(layer, nn.Linear) else weight.detach().T
 
 
-def select_layers(model: nn.Module, skip: Sequence[str] = ()) -> list[str]:
-    """Names the linear layers and blocks of experts to quantize, and warns of large weights that have to stay float."""
-    modules = dict(_block_modules(model))
-    # Matching a mere container, such as a block, leaves nothing out.
-    skippable = [name for name, module in model.named_modules(remove_duplicate=False) if _holds_weights(module)]
-    for pattern in skip:
-        if not any(fnmatch.fnmatchcase(name, pattern) for name in skippable):
-            warnings.warn(f"the skip pattern {pattern!r} matches no layer's full name", stacklevel=3)
-    wanted = {name: module for name, module in modules.items() if not _matches(name, skip)}
-    layers = [name for name, module in wanted.items() if is_linear(module) or is_experts(module)]
-    if not layers:
-        raise ValueError(f"this {type(model).__name__} has no float linear layer that can be quantized")
-    unsupported = sorted({type(module).__name__ for module in wanted.values() if _is_unsupported(module)})
-    if unsupported:
-        warnings.warn(f"narrows cannot quantize {' or '.join(unsupported)} modules, so they stay float", stacklevel=3)
-    return layers
+def takes_bias(module: nn.Module) -> bool:
+    """Whether outlier smoothing can add a bias to a module: a linear layer or a norm that has none."""
+    weight, kind = module._parameters.get("weight"), type(module).__name__
+    is_norm = "Norm" in kind and "Gated" not in kind and weight is not None and weight.ndim == 1
+    return (isinstance(module, nn.Linear) or is_norm) and getattr(module, "bias", None) is None
 
 
-def quantizable_layers(model: Any) -> list[str]:
-    """Names the linear layers of a transformers model that can stay quantized if a checkpoint has them so."""
-    head = model.get_output_embeddings()
-    modules = [*_block_modules(model), *((name, module) for name, module in model.named_modules() if module is head)]
-    return [name for name, module in modules if is_linear(module)]
+def _layer_names(model: nn.Module, stored_names: Callable[[str], Iterable[str]]) -> dict[str, list[str]]:
+    """Every name of each module that holds weights, and of each expert's layers."""
+
+    def names_of(*keys: str) -> list[str]:
+        return [name.removesuffix(".weight") for key in keys for name in (key, *stored_names(key))]
+
+    names = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if stacks := expert_stacks(name, module):
+            names |= {layer: names_of(f"{layer}.weight", stack.key) for stack in stacks for layer in stack.layers}
+        elif module._parameters or isinstance(module, QuantizedModule):
+            names[name] = [name, *(layer_of(stored) for stored in stored_names(f"{name}.weight"))]
+    return names
 
 
-def decoder_lists(model: Any) -> list[nn.ModuleList]:
-    """The lists of modules in a transformers model's decoder, among which is that of its blocks."""
-    decoder = model.get_decoder()
-    if decoder is model.get_output_embeddings():  # Which ModernBERT calls `decoder`.
-        decoder = model.base_model
-    return [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
-
-
-def _holds_weights(module: nn.Module) -> bool:
-    return bool(module._parameters) or isinstance(module, QuantizedModule)
-
-
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
-
-
-def _block_modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
+def _block_modules(model: Any) -> Iterator[_Found]:
     """What lies in the decoder blocks of a transformers model, or anywhere in another model."""
     if not hasattr(model, "get_decoder"):
-        return _descendants(model, "")
+        return _descendants(model, "", frozenset())
     in_blocks = {module for blocks in decoder_lists(model) for module in blocks.modules()}
-    return ((name, module) for name, module in _descendants(model, "") if module in in_blocks)
+    return (found for found in _descendants(model, "", frozenset()) if found[1] in in_blocks)
 
 
-def _descendants(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+def _descendants(parent: nn.Module, prefix: str, read: frozenset[str]) -> Iterator[_Found]:
     """Leaves out what stays float by design. A module that the model uses twice comes under both names."""
+    # BLOOM reads its weights only in a mode that is off by default.
+    if getattr(parent, "slow_but_exact", True):
+        read |= layers_read_as_tensors(type(parent))
     # `gate` is a router only beside experts. Elsewhere it is half of a SwiGLU.
     has_experts = any("expert" in name for name in parent._modules)
     for name, child in parent._modules.items():
         if child is None or name in FLOAT_NAMES or (name == "gate" and has_experts):
             continue
-        yield prefix + name, child
-        if not _reads_child_weights(child):
-            yield from _descendants(child, f"{prefix}{name}.")
+        if _is_plain_lora(child):
+            yield f"{prefix}{name}.base_layer", child.get_submodule("base_layer"), name in read
+            continue
+        yield prefix + name, child, name in read
+        if not _uses_child_weights(child):
+            yield from _descendants(child, f"{prefix}{name}.", read)
 
 
-def _reads_child_weights(module: nn.Module) -> bool:
-    """State-space mixers and torch's own attention use their layers' matrices without calling the layers."""
-    return (hasattr(module, "A_log") and type(module).__name__.endswith("Mixer")) or isinstance(
-        module, nn.MultiheadAttention | nn.TransformerEncoderLayer
-    )
+def _is_plain_lora(module: Any) -> bool:
+    """Such a module only calls its base layer, which can be quantized while the adapters stay float. DoRA reads it."""
+    return _class_path(module) == _LORA_LINEAR and not getattr(module, "lora_variant", None)
 
 
-def is_linear(module: nn.Module) -> bool:
-    return f"{type(module).__module__}.{type(module).__name__}" in _LINEAR_CLASSES
+def _uses_child_weights(module: nn.Module) -> bool:
+    """State-space mixers, PEFT's adapters and torch's own attention hand their layers' matrices to other code."""
+    is_mixer = hasattr(module, "A_log") and type(module).__name__.endswith("Mixer")
+    is_adapter = hasattr(type(module), "adapter_layer_names")
+    return is_mixer or is_adapter or isinstance(module, nn.MultiheadAttention | nn.TransformerEncoderLayer)
 
 
-def is_experts(module: Any) -> bool:
-    """Whether this is one of transformers' blocks of float experts, and computes what `fused_moe` does."""
-    layout = [getattr(module, flag, None) for flag in ("has_gate", "is_concatenated", "is_transposed", "has_bias")]
-    if layout != [True, True, False, False] or dict(module.named_parameters()).keys() != PROJECTIONS.keys():
-        return False
-    # Each family writes its own activation, so it is tried out, on both sides of any limit.
-    values = torch.tensor([-1e4, -3, -0.5, 0.25, 2, 1e4], dtype=torch.float64, device="cpu")
-    gate_up = torch.cartesian_prod(values, values)
-    want = swiglu(gate_up[:, :1], gate_up[:, 1:], swiglu_limit(module))
-    return torch.allclose(module._apply_gate(gate_up), want, rtol=1e-9)
-
-
-def swiglu_limit(experts: nn.Module) -> float | None:
-    limit = getattr(experts, "swiglu_limit", getattr(experts, "limit", None))
-    return None if limit in (None, math.inf) else limit
+def _is_replaceable(module: nn.Module) -> bool:
+    """Pruning and weight normalization, for example, give a linear layer other tensors than its weight and bias."""
+    has_other_state = is_linear(module) and (module.state_dict().keys() - {"bias"} != {"weight"} or module._modules)
+    return not has_other_state and not is_customized(module)
 
 
 def _is_unsupported(module: nn.Module) -> bool:
-    fused_experts = "Expert" in type(module).__name__ and any(p.ndim > 1 for p in module.parameters(recurse=False))
-    other_linear = isinstance(module, nn.Linear) and not is_linear(module)
-    return (fused_experts and not is_experts(module)) or _reads_child_weights(module) or other_linear
+    is_stacked = "Expert" in type(module).__name__ and any(p.ndim > 1 for p in module.parameters(recurse=False))
+    return is_stacked or _uses_child_weights(module) or isinstance(module, nn.Linear)
+
+
+def _is_tower(module: nn.Module) -> bool:
+    return getattr(vars(module).get("config"), "base_config_key", None) in _TOWER_CONFIGS
+
+
+def _class_path(module: nn.Module) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"

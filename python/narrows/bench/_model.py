@@ -88,7 +88,7 @@ def _works(device: torch.device) -> list[_Work]:
 def _fitting(works: list[_Work], name: str) -> list[_Work]:
     if name in _shapes.MODELS:
         return works
-    from narrows._hf.loading._meta_model import context_length, read_config
+    from narrows._hf.loading._config import context_length, read_config
     from narrows.checkpoint._files import Files
     from narrows.checkpoint._read import Checkpoint
 

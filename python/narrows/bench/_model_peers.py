@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from narrows._hf._convert import replace_module
 from narrows._hf._fusion import fuse_projections
-from narrows._hf._replace import replace_module
 from narrows._hf._select import float_weight, is_linear, select_layers
 from narrows.nn._fused_linear import Projection
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import Entries, LazyWeight
-from narrows.checkpoint._files import Files
+from narrows.checkpoint._files import CONFIG, Files
 from narrows.checkpoint._layer import StoredLayer
 from narrows.checkpoint._tensors import standard_weights
 
@@ -68,3 +68,17 @@ class Writer(ABC):
     @abstractmethod
     def describe(self) -> dict[str, dict[str, Any]]:
         """The JSON files by name, config.json among them, once every layer has been encoded."""
+
+
+class FloatWriter(Writer):
+    """Writes a model that has no quantized layer, as transformers does."""
+
+    name = Reader.name
+    stem = "model"
+    schemes = ()
+
+    def encode(self, layer: str, weight: QuantizedWeight, parts: dict[str, Any]) -> dict[str, Tensor]:
+        raise ValueError("it is quantized")
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        return {CONFIG: self.draft.config}

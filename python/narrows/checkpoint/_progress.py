@@ -11,17 +11,23 @@ _Item = TypeVar("_Item")
 _SECONDS_BETWEEN_TRIMS = 0.1
 # Only glibc has it.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_last_trim = 0.0
 
 
 def progress(items: Collection[_Item], title: str) -> Iterator[_Item]:
-    """Shows a bar, which follows the switch of transformers' own, and hands freed memory back as it goes.
+    """Shows a bar, which follows the switch of transformers' own, and hands freed memory back as it goes."""
+    for item in tqdm(items, desc=title) if items else ():  # type: ignore[no-untyped-call]
+        yield item
+        release_freed_memory()
+
+
+def release_freed_memory() -> None:
+    """Call this after each layer. It does nothing if it has just run.
 
     Each layer's temporaries leave holes in the heap between the weights that stay. glibc keeps those resident, and
     they can add up to most of a model's size.
     """
-    trimmed = time.monotonic()
-    for item in tqdm(items, desc=title) if items else ():  # type: ignore[no-untyped-call]
-        yield item
-        if _malloc_trim is not None and time.monotonic() - trimmed > _SECONDS_BETWEEN_TRIMS:
-            _malloc_trim(ctypes.c_size_t(0))
-            trimmed = time.monotonic()
+    global _last_trim
+    if _malloc_trim is not None and time.monotonic() - _last_trim > _SECONDS_BETWEEN_TRIMS:
+        _malloc_trim(ctypes.c_size_t(0))
+        _last_trim = time.monotonic()

@@ -61,10 +61,8 @@ def _report(model: str) -> dict[str, Any]:
 
 def _examine(checkpoint: Checkpoint) -> tuple[Entries, list[str]]:
     """Goes as far as it can: the layers of an architecture that transformers lacks are still shown."""
-    from transformers.core_model_loading import dot_natural_key
-
-    from narrows._hf.loading._load_plan import LoadPlan
-    from narrows._hf.loading._meta_model import MetaModel
+    from narrows._hf._compat import dot_natural_key
+    from narrows._hf.loading._load_plan import plan_load
 
     try:
         contents = checkpoint.contents(download=False)
@@ -72,7 +70,7 @@ def _examine(checkpoint: Checkpoint) -> tuple[Entries, list[str]]:
         return {}, [str(error)]
     entries = {name: contents.entries[name] for name in sorted(contents.entries, key=dot_natural_key)}
     try:
-        return entries, LoadPlan(MetaModel.of(checkpoint), contents).problems
+        return entries, plan_load(checkpoint.config, checkpoint.files.name, contents).problems
     except ValueError as error:
         return entries, [str(error), *contents.faults.values()]
 

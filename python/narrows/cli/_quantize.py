@@ -58,8 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace) -> LoadPlan:
-    from narrows._hf.loading._load_plan import LoadPlan
-    from narrows._hf.loading._meta_model import MetaModel
+    from narrows._hf.loading._load_plan import plan_load
     from narrows._hf.loading._quantize_on_load import quantize_lazily
     from narrows.checkpoint._entries import schemes_of
     from narrows.checkpoint._read import raise_first
@@ -70,8 +69,8 @@ def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace) -> LoadPlan:
     if checkpoint.is_quantized and arguments.skip:
         raise ValueError(f"{name} is already quantized, and converting it changes no code; leave --skip out")
     recipe = None if checkpoint.is_quantized else QuantConfig(arguments.scheme, arguments.group_size)
-    architecture, contents = MetaModel.of(checkpoint), checkpoint.contents()
-    placement = LoadPlan(architecture, contents)
+    contents = checkpoint.contents()
+    placement = plan_load(checkpoint.config, name, contents)
     # Layers that the model leaves out are copied too, so they must be sound as well.
     raise_first([*contents.faults.values(), *placement.problems])
     if recipe is not None:

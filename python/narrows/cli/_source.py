@@ -37,7 +37,7 @@ class Source:
         self._dtype: str | None = arguments.dtype or ("float32" if self.device.type == "cpu" else None)
 
         # Imported here, since these take seconds and `--help` and `info` do not need them.
-        from narrows._hf.loading._meta_model import context_length, read_config
+        from narrows._hf.loading._config import context_length, read_config
 
         checkpoint = open_checkpoint(self._name)
         if schemes:

@@ -68,9 +68,14 @@ class Experts(QuantizedModule):
 
 
 class SeparateExperts(nn.Module):
-    """Experts that cannot be stacked, run one at a time. Its children have the names that checkpoints give them."""
+    """Experts that `fused_moe` cannot serve, run one at a time. Its children have the names that checkpoints use.
 
-    def __init__(self, layers: Mapping[str, nn.Module], swiglu_limit: float | None) -> None:
+    Without an `activation` they compute SwiGLU. With one, an expert may also lack its `gate_proj`.
+    """
+
+    def __init__(
+        self, layers: Mapping[str, nn.Module], swiglu_limit: float | None, activation: nn.Module | None = None
+    ) -> None:
         super().__init__()
         for name, layer in layers.items():
             expert, projection = name.split(".")
@@ -78,6 +83,7 @@ class SeparateExperts(nn.Module):
                 self.add_module(expert, nn.Module())
             self.get_submodule(expert).add_module(projection, layer)
         self.swiglu_limit = swiglu_limit
+        self.act_fn = activation
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         by_slot = hidden_states.new_zeros(*top_k_index.shape, hidden_states.shape[-1], dtype=torch.float32)
@@ -85,10 +91,16 @@ class SeparateExperts(nn.Module):
             expert: Any = self._modules.get(str(index))
             if expert is not None:
                 tokens, slots = (top_k_index == index).nonzero(as_tuple=True)
-                x = hidden_states[tokens]
-                h = swiglu(expert.gate_proj(x), expert.up_proj(x), self.swiglu_limit)
+                h = self._activate(expert, hidden_states[tokens])
                 by_slot[tokens, slots] = top_k_weights[tokens, slots, None].float() * expert.down_proj(h)
         return by_slot.sum(1).to(hidden_states.dtype)
+
+    def _activate(self, expert: Any, x: Tensor) -> Tensor:
+        up = expert.up_proj(x)
+        if self.act_fn is None:
+            return swiglu(expert.gate_proj(x), up, self.swiglu_limit)
+        h: Tensor = self.act_fn(expert.gate_proj(x)) * up if hasattr(expert, "gate_proj") else self.act_fn(up)
+        return h
 
 
 def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:

@@ -50,6 +50,8 @@ class Linear(QuantizedModule, Projection):
 
     @weight.setter
     def weight(self, weight: QuantizedWeight) -> None:
+        if not isinstance(weight, QuantizedWeight):
+            raise ValueError(f"Linear: weight must be a QuantizedWeight, got {type(weight).__name__}")
         self._matrix, self._rows, self._scheme = weight, None, weight.scheme
 
     def _stored(self, name: str) -> QuantizedWeight:

@@ -245,12 +245,6 @@ def test_experts_that_cannot_be_stacked_run_one_at_a_time(encoder_of, has_bias, 
     assert relative_error(logits(load(tmp_path / "out", device=device)), logits(model)) < 1e-5
 
 
-def test_quantized_experts_with_another_activation_are_refused(tmp_path):
-    write_variant(tmp_path, "int8", family="mixtral", hidden_act="gelu")
-    with pytest.raises(ValueError, match=r"cannot run model.layers.0.block_sparse_moe.experts.0.w1.weight"):
-        load(tmp_path)
-
-
 def test_a_layer_that_the_model_reads_as_a_matrix_is_dequantized(tmp_path):
     written = write_variant(tmp_path, "fp8 blocks", family="deepseek_v3")
     name = "model.layers.0.self_attn.kv_b_proj.weight"
@@ -281,7 +275,11 @@ def test_a_prediction_head_may_have_any_type(tmp_path):
     name = "model.layers.2.mlp.up_proj.weight"
     write_variant(tmp_path, "W8A8_DYNAMIC", extra={name: torch.ones(2, 2, dtype=torch.int8)})
     edit_json(tmp_path / DESCRIPTION, **{name: "W8A16"})
-    assert len(load(tmp_path).model.layers) == 2
+    edit_json(tmp_path / "config.json", num_nextn_predict_layers=1)
+    model = load(tmp_path)
+    assert len(model.model.layers) == 2
+    with pytest.raises(ValueError, match=r"saving would lose a layer .* W8A16"):
+        model.save_pretrained(tmp_path / "out")
     with pytest.raises(ValueError, match="W8A16"):
         narrows.load_weights(tmp_path)
 

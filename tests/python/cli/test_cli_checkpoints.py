@@ -177,7 +177,7 @@ def test_inspect_reports_broken_files_and_unknown_architectures(run, folder):
         assert status == 1
         return json.loads(text)
 
-    edit_json(folder / "config.json", model_type="custom")
+    edit_json(folder / "config.json", model_type="custom", architectures=None)
     assert len(report()["layers"]) == 16
     assert "'custom'" in report()["problems"][0]
     (folder / "model.safetensors").write_bytes(b"version https://git-lfs.github.com/spec/v1\n")

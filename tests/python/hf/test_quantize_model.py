@@ -103,10 +103,25 @@ def test_skipped_layers_can_take_another_scheme():
     assert {name for name, layer in layers.items() if layer.weight.scheme == "w4a8_dynamic"} == first
 
 
-@pytest.mark.parametrize("pattern", ["down_proj", "model.layers.0"])
-def test_a_pattern_that_skips_nothing_warns(pattern):
-    with pytest.warns(UserWarning, match=f"'{pattern}' matches no layer"):
-        narrows.quantize_model(tiny_model(), "w8a8_dynamic", skip=pattern)
+@pytest.mark.parametrize(
+    ("pattern", "floats"),
+    [
+        ("down_proj", in_both_blocks("model.layers", {"mlp.down_proj"})),
+        ("model.layers.0", {f"model.layers.0.{name}" for name in ATTENTION | MLP}),
+        ("*.mlp", in_both_blocks("model.layers", MLP)),
+        ("model.layers.1.mlp.up_proj.weight", {"model.layers.1.mlp.up_proj"}),
+        ("model.layers.{0-1,7}.mlp.up_proj", in_both_blocks("model.layers", {"mlp.up_proj"})),
+        ("model.layers.{1,10}.mlp.up_proj", {"model.layers.1.mlp.up_proj"}),
+    ],
+)
+def test_skip_matches_layers_and_the_modules_around_them(pattern, floats):
+    model = narrows.quantize_model(tiny_model(), "w8a8_dynamic", skip=pattern)
+    assert in_both_blocks("model.layers", ATTENTION | MLP) - quantized_layers(model).keys() == floats
+
+
+def test_a_pattern_that_skips_nothing_warns():
+    with pytest.warns(UserWarning, match=r"'\*.fc1' matches no layer"):
+        narrows.quantize_model(tiny_model(), "w8a8_dynamic", skip="*.fc1")
 
 
 @pytest.mark.parametrize(
@@ -136,6 +151,7 @@ def test_a_weight_that_is_not_finite_is_named():
     model.model.layers[1].mlp.up_proj.weight.data[3, 4] = torch.nan
     with pytest.raises(ValueError, match=r"model\.layers\.1\.mlp\.up_proj.*finite"):
         narrows.quantize_model(model, "w8a8_dynamic")
+    assert not quantized_layers(model)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

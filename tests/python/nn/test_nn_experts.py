@@ -69,10 +69,9 @@ def test_routers_stay_float_and_shared_experts_are_linear_layers():
     assert modules_of(block, narrows.nn.Linear) == {f"shared_expert.{name}_proj" for name in ("gate", "up", "down")}
 
 
-@pytest.mark.parametrize(("family", "options"), [("gpt_oss", {}), ("mixtral", {"hidden_act": "gelu"})])
-def test_experts_that_compute_something_else_stay_float(family, options):
+def test_experts_that_compute_something_else_stay_float():
     with pytest.warns(UserWarning, match="Experts modules, so they stay float"):
-        model = narrows.quantize_model(tiny_model(family, **options), "w8a8_dynamic")
+        model = narrows.quantize_model(tiny_model("gpt_oss"), "w8a8_dynamic")
     assert not modules_of(model, narrows.nn.Experts)
 
 

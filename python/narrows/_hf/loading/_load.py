@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, cast
 
 import torch
 
 from narrows._devices import resolve_device
+from narrows._hf._skip import parse_skip
 from narrows._native import float_type
 from narrows._ops.quant_config import QuantConfig
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+
+_Device = torch.device | str | int
+# The names by which transformers spreads a model over the devices.
+_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 def load_model(
@@ -21,28 +27,80 @@ def load_model(
     scheme: str | None = None,
     group_size: int | None = 128,
     dtype: torch.dtype | str | None = None,
-    device: torch.device | str | int | None = None,
+    device: _Device | None = None,
+    skip: Iterable[str] = (),
+    device_map: _Device | Mapping[str, _Device] | None = None,
+    max_memory: Mapping[int | str, int | str] | None = None,
+    attn_implementation: str | Mapping[str, str] | None = None,
+    revision: str | None = None,
+    subfolder: str = "",
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    local_files_only: bool = False,
+    force_download: bool = False,
 ) -> PreTrainedModel:
-    """Loads a causal language model in eval mode, layer by layer, so that the float model is never in memory.
+    """Loads a causal or multimodal language model in eval mode, layer by layer, so the float model is never in memory.
 
     The checkpoint is float, or quantized in a format that `load_weights` reads. Only safetensors weights are read, and
     no code from the checkpoint runs. A missing, unused, misshapen or unsupported tensor raises ValueError.
 
     Args:
         path_or_hub_id: A folder, or the name of a model on the Hugging Face Hub.
-        scheme: For a float checkpoint: gives the same bits as `quantize_model` with this and `group_size`.
+        scheme: For a float checkpoint: gives the same bits as `quantize_model` with this, `group_size` and `skip`.
         dtype: Of the activations and the layers that stay float. None means the one in the model's config.
         device: None means CUDA if there is a GPU, and otherwise the CPU.
+        device_map: In place of `device`. This and the later arguments are those of transformers' `from_pretrained`,
+            except that no layer can be offloaded.
     """
-    recipe = None if scheme is None else QuantConfig(scheme, group_size)
-    dtype = None if dtype is None else float_type("dtype", dtype)
+    config, patterns = None if scheme is None else QuantConfig(scheme, group_size), parse_skip(skip)
+    if patterns and config is None:
+        raise ValueError("skip needs a scheme: without one, the model stays as it is stored")
+    dtype = None if dtype in (None, "auto") else float_type("dtype", dtype)
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(f"dtype must be float32, bfloat16 or float16, got {dtype}")
-    device = resolve_device(device)
+    target, spread = _placement(device, device_map)
 
     # Imported here, since these take seconds and the operators do not need them.
-    from narrows._hf.loading._pretrained import load_pretrained
-    from narrows.checkpoint._files import Files
-    from narrows.checkpoint._read import Checkpoint
+    from narrows._hf.loading._config import read_config, read_generation_config, refuse_adapter
+    from narrows._hf.loading._from_plan import load_from_plan
+    from narrows._hf.loading._load_plan import plan_load
+    from narrows._hf.loading._origin import record_origin
+    from narrows._hf.loading._quantize_on_load import quantize_lazily
+    from narrows.checkpoint._files import Files, HubOptions
+    from narrows.checkpoint._read import Checkpoint, raise_first
 
-    return load_pretrained(Checkpoint(Files(path_or_hub_id)), recipe, dtype, device)
+    files = Files(path_or_hub_id, HubOptions(revision, subfolder, token, cache_dir, local_files_only, force_download))
+    checkpoint = Checkpoint(files)
+    # What the JSON files can show comes before any weight is downloaded.
+    if config is not None:
+        checkpoint.require_float()
+    refuse_adapter(files)
+    read_config(checkpoint)
+    generation_config = read_generation_config(checkpoint)
+
+    plan = plan_load(checkpoint.config, files.name, checkpoint.contents(), dtype)
+    raise_first(plan.problems)
+    model = load_from_plan(
+        plan if config is None else quantize_lazily(plan, config, patterns),
+        target,
+        device_map=spread,
+        max_memory=max_memory and dict(max_memory),
+        attn_implementation=attn_implementation,
+        generation_config=generation_config,
+    )
+    model.name_or_path = model.config.name_or_path = files.name
+    record_origin(model, plan, checkpoint.format, checkpoint.config)
+    return cast("PreTrainedModel", model)
+
+
+def _placement(
+    device: _Device | None, device_map: _Device | Mapping[str, _Device] | None
+) -> tuple[torch.device | None, object]:
+    """The one device for the model, or else the map for transformers."""
+    if device_map is None:
+        return resolve_device(device), None
+    if device is not None:
+        raise ValueError("give either device or device_map, not both")
+    if isinstance(device_map, Mapping):
+        return (resolve_device(device_map[""]), None) if device_map.keys() == {""} else (None, dict(device_map))
+    return (None, device_map) if device_map in _STRATEGIES else (resolve_device(device_map), None)

@@ -1,108 +1,201 @@
 """Matches what a checkpoint holds with what a model needs, from names and shapes alone."""
 
-import copy
-from collections.abc import Callable, Iterator
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import dot_natural_key
 
+from narrows._hf._compat import dot_natural_key
+from narrows._hf._experts import ExpertStack
+from narrows._hf.loading._config import model_classes, parse_config
 from narrows._hf.loading._meta_model import MetaModel
-from narrows.checkpoint._entries import FLOATS, Contents, LazyTensor, LazyWeight, layer_of, schemes_of, some, type_name
+from narrows.checkpoint._entries import (
+    FLOATS,
+    Contents,
+    Entries,
+    Latest,
+    LazyTensor,
+    LazyWeight,
+    layer_of,
+    schemes_of,
+    some,
+    type_name,
+)
 from narrows.checkpoint._files import CONFIG
 from narrows.checkpoint._format import Draft
-from narrows.nn._experts import PROJECTIONS
+
+
+def plan_load(settings: Mapping[str, Any], name: str, contents: Contents, dtype: torch.dtype | None = None) -> LoadPlan:
+    """The plan for the model that a config describes. Raises ValueError if the config itself is at fault.
+
+    Args:
+        settings: What config.json holds, without its quantization settings.
+        name: The checkpoint's, for messages.
+        dtype: None means the config's.
+    """
+    config: Any = parse_config(settings, name)
+    dtype = dtype or config.dtype or config.get_text_config().dtype or torch.float32
+    stored = len(contents.entries) + len(contents.faults)
+
+    def plans() -> Iterator[LoadPlan]:
+        try:
+            for model_class, part in model_classes(config):
+                yield LoadPlan(MetaModel.build(model_class, part, dtype, stored), contents)
+        except Exception as error:
+            raise ValueError(f"{CONFIG} of {name} is not valid: {error}") from error
+
+    candidates = plans()
+    whole = next(candidates)
+    # A checkpoint of the text part alone may still have the config of the multimodal model.
+    if whole.missing and (text := next(candidates, None)) and not text.problems:
+        return text if text.unused.keys() <= whole.unused.keys() else whole
+    return whole
 
 
 class LoadPlan:
     """Where each entry of a checkpoint goes, and in `problems`, whatever would stop it from loading."""
 
-    def __init__(self, architecture: MetaModel, contents: Contents) -> None:
-        self.architecture = architecture
-        self.entries = contents.entries
-        # What fills each slot, and the names of the entries that it comes from: one, unless transformers converts them.
-        self.slots: dict[str, LazyTensor | LazyWeight] = {}
+    def __init__(self, meta: MetaModel, contents: Contents) -> None:
+        self.meta = meta
+        self.contents = contents
+        # What fills each key, and the names of the entries that it comes from: one, unless transformers converts them.
+        self.placed: Entries = {}
         self.sources: dict[str, list[str]] = {}
-        self.problems: list[str] = []
-        # Slots that a problem already accounts for.
+        # The parameters of experts that the checkpoint holds with their last two axes swapped.
+        self.transposed: set[str] = set()
+        # What the model does not run, such as prediction heads, and why some such layers cannot be read.
+        self.unused: Entries = {}
+        self.unused_faults: list[str] = []
+        # The problems: entries that cannot fill their keys, keys without an entry, and entries without a key.
+        self.mismatches: list[str] = []
+        self.missing: list[str] = []
+        self.surplus: list[str] = []
+        # Keys that a problem already accounts for.
         self._faulty: set[str] = set()
+        self._latest: Latest[Tensor] = Latest()
 
-        for layer, fault in contents.faults.items():
-            slot, _ = architecture.locate(f"{layer}.weight")
-            if slot in architecture.shapes or architecture.without_excused(unused=[slot]):
-                self.problems.append(fault)
-                self._faulty |= {slot, f"{layer_of(slot)}.bias"}
+        faults = {layer: meta.locate(f"{layer}.weight")[0] for layer in contents.faults}
+        self._faulty |= {*faults.values(), *(f"{layer_of(key)}.bias" for key in faults.values())}
         unused = self._place_all()
-        if missing := architecture.without_excused(missing=self._missing()):
-            self.problems.append(f"the checkpoint lacks {some(architecture.stored_name(s) or s for s in missing)}")
-        if surplus := [unused[slot] for slot in architecture.without_excused(unused=unused)]:
-            self.problems.append(f"the checkpoint holds {some(surplus)}, which the model in its {CONFIG} does not use")
+        unexplained = meta.unexplained({*unused.values(), *(key for key in faults.values() if key not in meta.shapes)})
+        needed = {layer for layer, key in faults.items() if key in meta.shapes or key in unexplained}
+        self.mismatches[:0] = [fault for layer, fault in contents.faults.items() if layer in needed]
+        self.unused_faults = [fault for layer, fault in contents.faults.items() if layer not in needed]
+        self.unused = {name: contents.entries[name] for name in unused}
+        if missing := meta.required(self._missing_keys()):
+            self.missing.append(f"the checkpoint lacks {some(meta.stored_name(key) or key for key in missing)}")
+        if surplus := [name for name, key in unused.items() if key in unexplained]:
+            self.surplus.append(f"the checkpoint holds {some(surplus)}, which the model in its {CONFIG} does not use")
 
-    def has_separate(self, experts: str) -> bool:
-        """Whether the checkpoint stores a block's experts one by one, and not stacked."""
-        weights = (f"{layer}.weight" for layer, *_ in self.architecture.experts[experts])
-        return any(slot in self.slots or slot in self._faulty for slot in weights)
+    @property
+    def problems(self) -> list[str]:
+        return [*self.mismatches, *self.missing, *self.surplus]
 
-    def draft(self, config: dict[str, object]) -> Draft:
-        names = {slot: sources[0] for slot, sources in self.sources.items()}
-        layers = {
-            name: layer_of(names.get(f"{name}.weight", f"{name}.weight"))
-            for name, module in self.architecture.model.named_modules()
-            if isinstance(module, torch.nn.Linear)
+    def stored_names(self, key: str) -> list[str]:
+        return self.sources.get(key, [])
+
+    def direct_names(self) -> dict[str, str]:
+        """The names of the entries that fill a key without being split or joined."""
+        entries = self.contents.entries
+        firsts = {key: sources[0] for key, sources in self.sources.items()}
+        return {
+            key: name for key, name in firsts.items() if key in self.transposed or self.placed[key] is entries[name]
         }
-        return Draft(
-            config, self.entries, layers, {names[slot] for slot in names.keys() & self.architecture.added_biases}
+
+    def expert_weight(self, stack: ExpertStack, layer: str) -> LazyTensor | LazyWeight:
+        """The `[N, K]` weight of one expert's layer, however the checkpoint holds it."""
+        if stack.key not in self.placed:
+            return self.placed[f"{layer}.weight"]
+        whole = cast(LazyTensor, self.placed[stack.key])
+        # safetensors would read all of a tensor for each slice of it.
+        return LazyTensor(
+            stack.layer_shape, whole.dtype, lambda: stack.view(self._latest.get(whole, whole.read), layer)
         )
 
+    def stacked(self, key: str) -> LazyTensor:
+        """A parameter of float experts, however the checkpoint holds it."""
+        if key in self.placed:
+            return cast(LazyTensor, self.placed[key])
+        stack = self.meta.stacks[key]
+        layers = {layer: cast(LazyTensor, self.placed[f"{layer}.weight"]) for layer in stack.layers}
+
+        def read() -> Tensor:
+            whole = torch.empty(stack.shape, dtype=self.meta.dtype, device="cpu")
+            for layer, weight in layers.items():
+                stack.view(whole, layer).copy_(weight.read())
+            return whole
+
+        return LazyTensor(stack.shape, self.meta.dtype, read)
+
+    def draft(self, config: dict[str, Any]) -> Draft:
+        names = {key: sources[0] for key, sources in self.sources.items()}
+        layers = {
+            name: layer_of(names.get(f"{name}.weight", f"{name}.weight"))
+            for name, module in self.meta.model.named_modules()
+            if isinstance(module, torch.nn.Linear)
+        }
+        added_biases = {names[key] for key in names.keys() & self.meta.added_biases}
+        return Draft(config, self.contents.entries, layers, added_biases)
+
     def _place_all(self) -> dict[str, str]:
-        """Returns the entries that have no slot, by the model's names for them."""
+        """Returns the keys that the model lacks, by the names of their entries."""
+        meta, entries = self.meta, self.contents.entries
         unused = {}
+        direct: list[tuple[str, str]] = []
         conversions: dict[str, dict[str, str]] = {}
-        is_quantized = bool(schemes_of(self.entries))
-        for name in sorted(self.entries, key=dot_natural_key):
-            slot, pattern = self.architecture.locate(name)
-            if slot not in self.architecture.shapes or (slot in self.architecture.added_biases and not is_quantized):
-                unused[slot] = name
+        is_quantized = bool(schemes_of(entries))
+        for name in sorted(entries, key=dot_natural_key):
+            key, pattern = meta.locate(name)
+            if key not in meta.shapes or (key in meta.added_biases and not is_quantized):
+                unused[name] = key
             elif pattern is not None:
-                conversions.setdefault(slot, {})[name] = pattern
+                conversions.setdefault(key, {})[name] = pattern
             else:
-                self._place(slot, self.entries[name], [name])
-        for slot, patterns in conversions.items():
-            self._place_converted(slot, patterns)
-        for experts in filter(self.has_separate, self.architecture.experts):
-            stacked = (f"{experts}.{parameter}" for parameter in PROJECTIONS)
-            unused |= {slot: self.sources[slot][0] for slot in stacked if slot in self.sources}
+                direct.append((key, name))
+        self.transposed = self._find_transposed(
+            {key: entries[name].shape for key, name in direct if key in meta.stacks}
+        )
+        for key, name in direct:
+            self._place(key, _transpose(entries[name]) if key in self.transposed else entries[name], [name])
+        for key, patterns in conversions.items():
+            self._place_converted(key, patterns)
+        for key, stack in meta.stacks.items():
+            if key in self.placed and self._has_separate(stack):
+                self.mismatches.append(f"the checkpoint holds {self.sources[key][0]} both stacked and one by one")
         return unused
 
-    def _place(self, slot: str, entry: LazyTensor | LazyWeight, sources: list[str]) -> None:
-        name = sources[0] if len(sources) == 1 else f"{slot}, made of {some(sources)},"
-        own = self.architecture.tensors.get(slot)
-        is_weight = isinstance(entry, LazyWeight)
-        shape = self.architecture.quantized_shape(slot) if is_weight else self.architecture.shapes[slot]
-        if slot in self.slots:
-            self.problems.append(f"the checkpoint holds both {name} and {self.sources[slot][0]}, which are one tensor")
-        elif entry.shape != shape:
-            self.problems.append(f"{name} has shape {entry.shape}, but the config calls for {shape}")
-        elif isinstance(entry, LazyTensor) and entry.dtype not in FLOATS and (own is None or own.is_floating_point()):
-            self.problems.append(f"{name} has the type {type_name(entry.dtype)}, but the model calls for floats")
-        self.slots[slot], self.sources[slot] = entry, sources
+    def _find_transposed(self, shapes: dict[str, tuple[int, ...]]) -> set[str]:
+        """A square parameter does not show its order, so it takes that of its module's other parameter."""
+        swapped = {key for key, shape in shapes.items() if _swap(shape) == self.meta.shapes[key]}
+        modules = {layer_of(key) for key in swapped if shapes[key] != self.meta.shapes[key]}
+        return {key for key in swapped if layer_of(key) in modules}
 
-    def _place_converted(self, slot: str, patterns: dict[str, str]) -> None:
+    def _place(self, key: str, entry: LazyTensor | LazyWeight, sources: list[str]) -> None:
+        name = sources[0] if len(sources) == 1 else f"{key}, made of {some(sources)},"
+        own = self.meta.tensors.get(key)
+        shape = self.meta.quantized_shape(key) if isinstance(entry, LazyWeight) else self.meta.shapes[key]
+        if key in self.placed:
+            self.mismatches.append(f"the checkpoint holds both {name} and {self.sources[key][0]}, which are one tensor")
+        elif entry.shape != shape:
+            self.mismatches.append(f"{name} has shape {entry.shape}, but the config calls for {shape}")
+        elif isinstance(entry, LazyTensor) and entry.dtype not in FLOATS and (own is None or own.is_floating_point()):
+            self.mismatches.append(f"{name} has the type {type_name(entry.dtype)}, but the model calls for floats")
+        self.placed[key], self.sources[key] = entry, sources
+
+    def _place_converted(self, key: str, patterns: dict[str, str]) -> None:
         """For entries that transformers splits or joins. A trial on the meta device shows what comes of them."""
-        tensors = {name: entry for name in patterns if isinstance(entry := self.entries[name], LazyTensor)}
+        tensors = {name: entry for name in patterns if isinstance(entry := self.contents.entries[name], LazyTensor)}
         if quantized := patterns.keys() - tensors.keys():
-            self._refuse(slot, f"narrows cannot run {some(quantized)} quantized, as part of the model's {slot}")
+            self._refuse(key, f"narrows cannot run {some(quantized)} quantized, as part of the model's {key}")
             return
-        first = next(iter(patterns.values()))
-        template = next(converter for converter in self.architecture.converters if first in converter.source_patterns)
 
         def convert(read: Callable[[LazyTensor], Tensor]) -> dict[str, Tensor]:
-            converter, model = copy.deepcopy(template), self.architecture.model
-            for name, pattern in patterns.items():
-                converter.add_tensor(slot, name, pattern, partial(read, tensors[name]))  # type: ignore[arg-type]
-            results: dict[str, Tensor] = converter.convert(slot, model=model, config=model.config)
-            return results
+            sources = ((name, pattern, partial(read, tensors[name])) for name, pattern in patterns.items())
+            return self.meta.conversions.convert(key, sources)
 
         def read_one(target: str) -> Tensor:
             return convert(lambda tensor: tensor.read())[target]
@@ -110,24 +203,42 @@ class LoadPlan:
         try:
             trial = convert(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
         except (RuntimeError, ValueError, IndexError):
-            self._refuse(slot, f"{slot} has missing or misshapen parts among {some(patterns)}")
+            self._refuse(key, f"{key} has missing or misshapen parts among {some(patterns)}")
             return
         for target, tensor in trial.items():
-            self._place(
-                target, LazyTensor(tuple(tensor.shape), tensor.dtype, partial(read_one, target)), list(patterns)
-            )
+            entry = LazyTensor(tuple(tensor.shape), tensor.dtype, partial(read_one, target))
+            self._place(target, entry, list(patterns))
 
-    def _refuse(self, slot: str, problem: str) -> None:
-        self.problems.append(problem)
-        self._faulty.add(slot)
+    def _refuse(self, key: str, problem: str) -> None:
+        self.mismatches.append(problem)
+        self._faulty.add(key)
 
-    def _missing(self) -> Iterator[str]:
-        needed = set(self.architecture.tensors)
-        for experts, layers in self.architecture.experts.items():
-            if self.has_separate(experts):
-                needed -= {f"{experts}.{parameter}" for parameter in PROJECTIONS}
-                needed |= {f"{layer}.weight" for layer, *_ in layers}
+    def _has_separate(self, stack: ExpertStack) -> bool:
+        return any(f"{layer}.weight" in self.placed or f"{layer}.weight" in self._faulty for layer in stack.layers)
+
+    def _missing_keys(self) -> list[str]:
+        needed = set(self.meta.tensors)
+        for key, stack in self.meta.stacks.items():
+            if key not in self.placed and self._has_separate(stack):
+                needed.remove(key)
+                needed.update(f"{layer}.weight" for layer in stack.layers)
         # Any one of the tensors that are tied together fills the others.
-        ties = self.architecture.ties
-        filled = {ties.get(slot, slot) for slot in self.slots.keys() | self._faulty}
-        return (slot for slot in needed if ties.get(slot, slot) not in filled)
+        ties = self.meta.ties
+        filled = {ties.get(key, key) for key in self.placed.keys() | self._faulty}
+        return [key for key in needed if ties.get(key, key) not in filled]
+
+
+def expert_layer_name(stack: ExpertStack, layer: str, stored_stack: str | None) -> str:
+    """What to call an expert's layer that comes out of the stacked tensor `stored_stack`, in the same naming."""
+    if stored_stack is None or not stored_stack.endswith(f".{stack.parameter}"):
+        return layer
+    return layer_of(stored_stack) + layer.removeprefix(stack.experts)
+
+
+def _swap(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:1], *shape[:0:-1])
+
+
+def _transpose(entry: LazyTensor | LazyWeight) -> LazyTensor:
+    tensor = cast(LazyTensor, entry)
+    return LazyTensor(_swap(tensor.shape), tensor.dtype, lambda: tensor.read().mT.contiguous())

@@ -1,151 +1,148 @@
 """A model without its weights: which tensors it needs, and what checkpoints call them."""
 
-import copy
+from __future__ import annotations
+
+import contextlib
 import functools
-import json
 import re
-import sys
-import tempfile
-from collections.abc import Iterable, Mapping
-from pathlib import Path
-from types import SimpleNamespace
+import threading
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
-from transformers.initialization import meta_device_safe_creation_ops
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
-from narrows._hf._replace import takes_bias
-from narrows._hf._select import float_weight, is_experts, is_linear
+from narrows._hf._compat import Conversions, build_on_meta, drop_ignored_keys
+from narrows._hf._experts import expert_stacks
+from narrows._hf._select import decoder_lists, float_weight, is_linear, takes_bias
 from narrows.checkpoint._entries import layer_of
-from narrows.checkpoint._files import CONFIG
-from narrows.checkpoint._read import Checkpoint
-from narrows.nn._experts import PROJECTIONS, expert_layers
 
-# A config can name a kernel repository on the Hub in either of these.
-OWN_KERNELS = {"attn_implementation": None, "experts_implementation": None}
-_CAUSAL_MODELS: Any = MODEL_FOR_CAUSAL_LM_MAPPING
 _NUMBERED_PROJECTION = re.compile(r"(?<=\d\.)w[123](?=\.\w+$)")
 _PROJECTION_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-
-
-def read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
-    """The config of the causal language model in a checkpoint."""
-    name, model_type = checkpoint.files.name, checkpoint.config.get("model_type")
-    known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
-    if not known or CONFIG_MAPPING[str(model_type)] not in _CAUSAL_MODELS:
-        raise ValueError(
-            f"{name} has the model_type {model_type!r}, which is not a causal language model of transformers; "
-            "narrows runs no code from a checkpoint"
-        )
-    # AutoConfig applies its rules for older configs only to a file, and only to one without a byte-order mark.
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, CONFIG).write_text(json.dumps(checkpoint.config))
-        try:
-            config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:
-            raise ValueError(f"{CONFIG} of {name} is not valid: {error}") from error
-    # Of a model that also takes images or sound, the causal LM may be the text part alone.
-    if _CAUSAL_MODELS[type(config)].config_class is config.sub_configs.get("text_config"):
-        return config.get_text_config()
-    return config
-
-
-def context_length(config: PreTrainedConfig) -> int:
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-    return positions if positions > 0 else sys.maxsize
+# Multi-token prediction heads: the settings that count them, the layers that only they have, and other names for
+# them. msmodelslim stores the rotation of their input as rot.weight.
+_HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules", "mtp_num_hidden_layers")
+_HEAD_LAYERS = {"eh_proj", "enorm", "hnorm", "shared_head"}
+_HEAD_NAMES = re.compile(r"(^|\.)mtp(_\w+)?\.|^rot\.weight$")
+# Masks and tables that a model computes from its config, and that no tensor of a checkpoint bounds.
+_MAX_BUFFER_BYTES = 2**32
 
 
 class MetaModel:
     """A model on the meta device.
 
-    A slot is the model's name for a tensor that a checkpoint may fill: one of its own, the weight of one expert's
-    layer as in "mlp.experts.3.up_proj.weight", or a bias that outlier smoothing can add.
+    A key is the model's name for a tensor that a checkpoint may fill: one of its `state_dict()`, the weight of one
+    expert's layer as in "mlp.experts.3.up_proj.weight", or a bias that outlier smoothing can add.
     """
 
-    def __init__(self, model_class: Any, config: PreTrainedConfig, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        with torch.device("meta"), meta_device_safe_creation_ops():
-            self.model = model_class._from_config(copy.deepcopy(config), dtype=dtype, **OWN_KERNELS)
-        self.tensors: dict[str, Tensor] = self.model.state_dict()
-        self.ties: dict[str, str] = self.model.all_tied_weights_keys
-        modules = dict(self.model.named_modules(remove_duplicate=False))
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.tensors: dict[str, Tensor] = model.state_dict()
+        self.ties: dict[str, str] = dict(model.all_tied_weights_keys)
+        self.conversions = Conversions(model)
+        modules = dict(model.named_modules(remove_duplicate=False))
         self.linear_layers = {name: module for name, module in modules.items() if is_linear(module)}
-        self.experts = {
-            name: list(expert_layers(len(module.down_proj), f"{name}."))
-            for name, module in modules.items()
-            if is_experts(module)
-        }
-        self._expert_weights = self._expert_slots()
-        weights = {f"{name}.weight": module.weight for name, module in modules.items() if takes_bias(module)}
-        biases = {f"{layer_of(slot)}.bias": weight for slot, weight in (weights | self._expert_weights).items()}
-        self.added_biases = biases.keys()
-        self.shapes = {slot: tuple(tensor.shape) for slot, tensor in (self.tensors | self._expert_weights).items()}
-        self.shapes |= {slot: tuple(weight.shape[:1]) for slot, weight in biases.items()}
+        self.stacks = {stack.key: stack for name, module in modules.items() for stack in expert_stacks(name, module)}
+        self._stack_of = {f"{layer}.weight": stack for stack in self.stacks.values() for layer in stack.layers}
 
-        transforms = get_model_conversion_mapping(self.model)
-        self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-        self.converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        self.shapes = {key: tuple(tensor.shape) for key, tensor in self.tensors.items()}
+        self.shapes |= {key: stack.layer_shape for key, stack in self._stack_of.items()}
+        biased = [*(name for name, module in modules.items() if takes_bias(module)), *map(layer_of, self._stack_of)]
+        biases = {f"{layer}.bias": self.shapes[f"{layer}.weight"][:1] for layer in biased}
+        self.added_biases = biases.keys()
+        self.shapes |= biases
 
     @staticmethod
-    def of(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> "MetaModel":
-        config: Any = read_config(checkpoint)
-        try:
-            return MetaModel(_CAUSAL_MODELS[type(config)], config, dtype or config.dtype or torch.float32)
-        except Exception as error:
-            raise ValueError(f"{CONFIG} of {checkpoint.files.name} is not valid: {error}") from error
+    def build(model_class: Any, config: PreTrainedConfig, dtype: torch.dtype, stored: int | None = None) -> MetaModel:
+        """`stored` is the number of tensors in the checkpoint. A model that needs far more is not built to its end."""
+        with contextlib.nullcontext() if stored is None else _parameter_limit(stored):
+            model = build_on_meta(model_class, config, dtype)
+        meta = MetaModel(model)
+        computed = sum(buffer.nbytes for key, buffer in model.named_buffers() if key not in meta.tensors)
+        if computed > _MAX_BUFFER_BYTES:
+            raise ValueError(f"it calls for {computed} bytes of masks and tables, and narrows takes at most 4 GiB")
+        return meta
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.model.config.dtype
+        return dtype
 
     def locate(self, name: str) -> tuple[str, str | None]:
-        """The model's name for a stored tensor, and the pattern of the converter that it has to pass, if any."""
-        renamed, _ = rename_source_key(name, self._renamings, [])
-        prefix = self.model.base_model_prefix
+        """The key for a stored tensor, and the pattern of the converter that it has to pass, if any."""
+        conversions = self.conversions
+        renamed = conversions.rename(name)
         spelled_out = _NUMBERED_PROJECTION.sub(lambda match: _PROJECTION_NAMES[match[0]], renamed)
-        slot, _ = rename_source_key(spelled_out, [], [], prefix, self.shapes)
-        if f"{layer_of(slot)}.weight" in self._expert_weights:
-            return slot, None
-        slot, pattern = rename_source_key(renamed, [], self.converters, prefix, self.shapes)
-        return (name, None) if slot not in self.shapes and name in self.shapes else (slot, pattern)
+        key = conversions.fix_prefix(spelled_out, self.shapes)
+        if f"{layer_of(key)}.weight" in self._stack_of:
+            return key, None
+        key, pattern = conversions.match(renamed)
+        key = conversions.fix_prefix(key, self.shapes)
+        # The load plan transposes experts itself.
+        if key in self.stacks and pattern is not None and conversions.only_transposes(pattern):
+            return key, None
+        return (name, None) if key not in self.shapes and name in self.shapes else (key, pattern)
 
-    def stored_name(self, slot: str) -> str | None:
-        """What the architecture's checkpoints call a slot, or None if they hold it in another form."""
-        if slot in self.added_biases:
-            weight = self._stored_names.get(f"{layer_of(slot)}.weight")
+    def stored_name(self, key: str) -> str | None:
+        """What the architecture's checkpoints call a key, or None if they hold it in another form."""
+        if key in self.added_biases:
+            weight = self._stored_names.get(f"{layer_of(key)}.weight")
             return weight and f"{layer_of(weight)}.bias"
-        return self._stored_names.get(slot)
+        return self._stored_names.get(key)
 
-    def stored_forms(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Some of the model's tensors, renamed, split or joined as its checkpoints hold them."""
-        forms: dict[str, Tensor] = revert_weight_conversion(self.model, dict(tensors))
-        return forms
+    def quantized_shape(self, key: str) -> tuple[int, ...]:
+        layer = self.linear_layers.get(layer_of(key))
+        return self.shapes[key] if layer is None else tuple(float_weight(layer).shape)
 
-    def quantized_shape(self, slot: str) -> tuple[int, ...]:
-        layer = self.linear_layers.get(layer_of(slot))
-        return self.shapes[slot] if layer is None else tuple(float_weight(layer).shape)
+    def required(self, missing: Collection[str]) -> set[str]:
+        """Those of the `missing` keys that the architecture cannot do without."""
+        return drop_ignored_keys(self.model, missing=missing)
 
-    def without_excused(self, missing: Iterable[str] = (), unused: Iterable[str] = ()) -> set[str]:
-        """Drops the tensors that the architecture can do without, or knows to be surplus."""
-        report = SimpleNamespace(missing_keys=set(missing), unexpected_keys=set(unused))
-        self.model._adjust_missing_and_unexpected_keys(report)
-        return {*report.missing_keys, *(name for name in report.unexpected_keys if not self._predicts_ahead(name))}
+    def unexplained(self, unused: Collection[str]) -> set[str]:
+        """Those of the `unused` keys that belong to no prediction head, and that the architecture does not expect.
 
-    def _predicts_ahead(self, name: str) -> bool:
-        """Layers past the last one are multi-token prediction heads."""
-        layer = re.search(r"\blayers\.(\d+)\.", name)
-        count = getattr(self.model.config.get_text_config(), "num_hidden_layers", None)
-        return bool(layer and count and int(layer[1]) >= count)
+        Some architectures number their prediction heads after their blocks. Any other block beyond the config's depth
+        is part of the model, and leaving it out would give wrong logits.
+        """
+        config = self.model.config.get_text_config()
+        counts = (getattr(config, setting, None) for setting in _HEAD_COUNTS)
+        declared = max((count for count in counts if isinstance(count, int)), default=0)
+        beyond = {key: place for key in unused if (place := self._beyond_depth(key))}
+        heads = {offset for offset, part in beyond.values() if offset < declared or part in _HEAD_LAYERS}
+        others = [key for key in unused if key not in beyond and not _HEAD_NAMES.search(key)]
+        blocks = {key for key, (offset, _) in beyond.items() if offset not in heads}
+        return blocks | drop_ignored_keys(self.model, unexpected=others)
 
-    def _expert_slots(self) -> dict[str, Tensor]:
-        slots: dict[str, Tensor] = {}
-        for name, layers in self.experts.items():
-            one = {key: self.tensors[f"{name}.{key}"][0].chunk(len(parts))[0] for key, parts in PROJECTIONS.items()}
-            slots |= {f"{layer}.weight": one[parameter] for layer, parameter, *_ in layers}
-        return slots
+    def _beyond_depth(self, key: str) -> tuple[int, str] | None:
+        """For a key in a block past the last: 0 for the first such block, and the name of the block's child."""
+        if match := re.match(r"(.*?)\.(\d{1,9})\.([^.]*)", key):
+            prefix = self.model.base_model_prefix
+            for name in (match[1], f"{prefix}.{match[1]}", match[1].removeprefix(f"{prefix}.")):
+                if int(match[2]) >= self._depths.get(name, float("inf")):
+                    return int(match[2]) - self._depths[name], match[3]
+        return None
+
+    @functools.cached_property
+    def _depths(self) -> dict[str, int]:
+        lists = set(decoder_lists(self.model))
+        return {name: len(module) for name, module in self.model.named_modules() if module in lists}
 
     @functools.cached_property
     def _stored_names(self) -> dict[str, str]:
-        places = {name: self.locate(name) for name in self.stored_forms(self.tensors)}
-        return {slot: name for name, (slot, pattern) in places.items() if pattern is None}
+        places = {name: self.locate(name) for name in self.conversions.revert(self.tensors)}
+        return {key: name for name, (key, pattern) in places.items() if pattern is None}
+
+
+@contextlib.contextmanager
+def _parameter_limit(stored: int) -> Iterator[None]:
+    """The margin is for tensors that are tied, split on loading, or simply missing, which get better messages later."""
+    remaining, thread = 8 * stored + 2000, threading.get_ident()
+
+    def count(*_arguments: object) -> None:
+        nonlocal remaining
+        if threading.get_ident() == thread and (remaining := remaining - 1) < 0:
+            raise ValueError(f"it calls for far more tensors than the {stored} that the checkpoint holds")
+
+    with nn.modules.module.register_module_parameter_registration_hook(count):
+        yield

@@ -1,0 +1,141 @@
+"""Recognizes transformers' modules of routed experts, and builds their quantized counterparts."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from narrows._hf._mixin import Mixin, mix_in
+from narrows.nn._experts import PROJECTIONS, SeparateExperts, join_experts, swiglu
+
+_UNGATED_PROJECTIONS = {"up_proj": ("up_proj",), "down_proj": ("down_proj",)}
+_LLAMA4 = "Llama4TextExperts"
+
+
+class ExpertStack(NamedTuple):
+    """A 3-D parameter that holds one layer of each expert, or its gate and its up projection."""
+
+    # The module's name.
+    experts: str
+    parameter: str
+    projections: tuple[str, ...]
+    # The parameter's shape: `[E, K, N]` if transposed, and otherwise `[E, N, K]`.
+    shape: tuple[int, ...]
+    is_transposed: bool
+
+    @property
+    def key(self) -> str:
+        return f"{self.experts}.{self.parameter}"
+
+    @property
+    def layers(self) -> list[str]:
+        """Names such as "mlp.experts.3.up_proj", in the order of the parameter's rows."""
+        return [f"{self.experts}.{expert}.{name}" for expert in range(self.shape[0]) for name in self.projections]
+
+    @property
+    def layer_shape(self) -> tuple[int, int]:
+        rows, columns = self.shape[:0:-1] if self.is_transposed else self.shape[1:]
+        return rows // len(self.projections), columns
+
+    def view(self, stacked: Tensor, layer: str) -> Tensor:
+        """The `[N, K]` weight of one of `layers`."""
+        _, expert, name = layer.rsplit(".", 2)
+        matrix = stacked[int(expert)].T if self.is_transposed else stacked[int(expert)]
+        return matrix.chunk(len(self.projections))[self.projections.index(name)]
+
+    def joined_with(self, layer: str) -> list[str]:
+        """The layers of one expert in this parameter, `layer` among them."""
+        return [f"{layer.rpartition('.')[0]}.{name}" for name in self.projections]
+
+
+def expert_stacks(name: str, module: Any) -> list[ExpertStack]:
+    """The parameters of a module of float experts that narrows can run. Empty for any other module."""
+    if "down_proj" not in module._parameters:
+        return []
+    if type(module).__name__ == _LLAMA4:
+        has_gate, is_transposed = True, True
+    elif getattr(module, "is_concatenated", False):
+        has_gate, is_transposed = module.has_gate, module.is_transposed
+    else:
+        return []
+    projections: Mapping[str, tuple[str, ...]] = PROJECTIONS if has_gate else _UNGATED_PROJECTIONS
+    # Any other tensor or module, such as a bias or a norm, takes part in some way of its own.
+    if module.state_dict().keys() != projections.keys() or not module._modules.keys() <= {"act_fn"}:
+        return []
+    if not (_is_swiglu(module) or _applies_act_fn(module)):
+        return []
+    return [
+        ExpertStack(name, parameter, parts, tuple(module._parameters[parameter].shape), is_transposed)
+        for parameter, parts in projections.items()
+    ]
+
+
+def build_experts(original: Any, layers: Mapping[str, nn.Module]) -> nn.Module:
+    """What takes the place of a module of float experts, given its layers by names such as "3.up_proj"."""
+    if _is_swiglu(original):
+        experts = join_experts(layers, swiglu_limit(original))
+    else:
+        experts = SeparateExperts(layers, None, original.act_fn)
+    if type(original).__name__ == _LLAMA4:
+        mix_in(experts, RowsByExpert)
+        vars(experts)["_count"] = len(layers) // 3
+    return experts
+
+
+def rejoin_experts(experts: SeparateExperts) -> nn.Module:
+    """Stacks experts that were partly float until now, if they can be stacked."""
+    if experts.act_fn is not None:
+        return experts
+    layers = {name: module for name, module in experts.named_modules() if name.count(".") == 1}
+    joined = join_experts(layers, experts.swiglu_limit)
+    if isinstance(experts, RowsByExpert):
+        mix_in(joined, RowsByExpert)
+        vars(joined)["_count"] = experts._count
+    return joined
+
+
+class RowsByExpert(Mixin):
+    """Llama 4's call: `[E * T, H]`, a copy of every token for each expert, already scaled by its routing weight.
+
+    The copies for the experts that a token did not choose are zero. They get the id -1, so no work is spent on them.
+    """
+
+    _count: int
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        owners = torch.arange(self._count, device=hidden_states.device)[:, None]
+        ids = torch.where(hidden_states.ne(0).any(-1).view(self._count, -1), owners, -1).view(-1, 1)
+        out: Tensor = super().forward(hidden_states, ids, torch.ones_like(ids, dtype=torch.float32))  # type: ignore[misc]
+        return out
+
+
+def swiglu_limit(experts: nn.Module) -> float | None:
+    limit = getattr(experts, "swiglu_limit", getattr(experts, "limit", None))
+    return None if limit in (None, math.inf) else limit
+
+
+def _probe(experts: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Gate and up values on both sides of any limit, and what the module's activation makes of them.
+
+    Each family writes its own activation, so only a trial tells which one it is.
+    """
+    values = torch.tensor([-1e4, -3, -0.5, 0.25, 2, 1e4], dtype=torch.float64, device="cpu")
+    gate_up = torch.cartesian_prod(values, values)
+    gate, up = gate_up.chunk(2, dim=1)
+    return gate, up, experts._apply_gate(gate_up) if hasattr(experts, "_apply_gate") else experts.act_fn(gate) * up
+
+
+def _is_swiglu(experts: Any) -> bool:
+    if "gate_up_proj" not in experts._parameters:
+        return False
+    gate, up, result = _probe(experts)
+    return torch.allclose(result, swiglu(gate, up, swiglu_limit(experts)), rtol=1e-9)
+
+
+def _applies_act_fn(experts: Any) -> bool:
+    if "act_fn" not in experts._modules or "gate_up_proj" not in experts._parameters:
+        return "act_fn" in experts._modules
+    gate, up, result = _probe(experts)
+    return torch.allclose(result, experts.act_fn(gate) * up, rtol=1e-9)

@@ -1,0 +1,48 @@
+"""Matches the patterns of `skip` with the names of layers."""
+
+import fnmatch
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+
+# Numbers as `narrows inspect` abbreviates them, such as {0-2,5}, after `fnmatch.translate` has escaped them.
+_NUMBERS = re.compile(r"\\\{(\d{1,4}(?:(?:\\-|,)\d{1,4})*)\\\}")
+
+
+def parse_skip(skip: str | Iterable[str]) -> tuple[str, ...]:
+    patterns = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise ValueError(f"skip must be a string or several strings, got {skip!r}")
+    return patterns
+
+
+def skipped_layers(patterns: Iterable[str], names: Mapping[str, Iterable[str]]) -> set[str]:
+    """The layers that have a name which a pattern matches, or that lie in a module which it matches.
+
+    Args:
+        patterns: Glob patterns. One that matches no name from its start, such as "down_proj", matches after a dot.
+        names: Each layer's names, in the model and in checkpoints.
+    """
+    layers_under: dict[str, list[str]] = {}
+    for layer, aliases in names.items():
+        for name in aliases:
+            while name:
+                layers_under.setdefault(name, []).append(layer)
+                name = name.rpartition(".")[0]
+    skipped: set[str] = set()
+    for pattern in patterns:
+        glob = pattern.removesuffix(".weight")
+        found = _matching(glob, layers_under) or _matching(f"*.{glob}", layers_under)
+        if not found:
+            warnings.warn(f"the skip pattern {pattern!r} matches no layer", stacklevel=4)
+        skipped.update(layer for name in found for layer in layers_under[name])
+    return skipped
+
+
+def _matching(glob: str, names: Iterable[str]) -> list[str]:
+    return list(filter(re.compile(_NUMBERS.sub(_any_number, fnmatch.translate(glob))).match, names))
+
+
+def _any_number(match: re.Match[str]) -> str:
+    runs = [[int(end) for end in run.split(r"\-")] for run in match[1].split(",")]
+    return "(?:" + "|".join(str(number) for run in runs for number in range(run[0], run[-1] + 1)) + ")"
