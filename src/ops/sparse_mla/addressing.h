@@ -1,4 +1,8 @@
-// Which entries a row attends to, and where they lie, for the host and the GPU. All of it is safe on wild values.
+// Which KV tokens a query row attends to, and their addresses, for the host and the GPU. Lengths, indices and page
+// numbers are clamped or tested where they are read, so no value causes an out-of-bounds access.
+//
+// A row has a KV list in each cache: its top-k indices or, without indices, all its visible tokens in order. A listed
+// token that is not visible, such as -1, is masked.
 #pragma once
 
 #include <cstdint>
@@ -8,36 +12,36 @@
 
 namespace narrows {
 
-/// The entries from `first` up to `end`, with 0 ≤ first ≤ end.
-struct EntryRange {
+/// The KV tokens in [first, end), with 0 ≤ first ≤ end.
+struct TokenRange {
   int32_t first = 0;
   int32_t end = 0;
 
   [[nodiscard]] NARROWS_INLINE int32_t size() const { return end - first; }
-  [[nodiscard]] NARROWS_INLINE bool contains(int32_t entry) const { return first <= entry && entry < end; }
+  [[nodiscard]] NARROWS_INLINE bool contains(int32_t token) const { return first <= token && token < end; }
 
-  [[nodiscard]] NARROWS_INLINE static EntryRange within(int64_t first, int64_t end, int64_t capacity) {
+  [[nodiscard]] NARROWS_INLINE static TokenRange within(int64_t first, int64_t end, int64_t capacity) {
     const auto last = clamped<int64_t>(end, 0, capacity);
     return {static_cast<int32_t>(clamped<int64_t>(first, 0, last)), static_cast<int32_t>(last)};
   }
 };
 
-/// What a row may see, whatever the caches can hold. A plan is one of these for each row.
+/// A row's attention mask, before it is cut to the caches' capacity. sparse_mla_plan writes one for each row.
 struct alignas(16) MlaRowMask {
   int32_t sequence = -1;  // -1 in a padding row.
-  EntryRange kv;
+  TokenRange kv;
   int32_t compressed_end = 0;
 };
 
-struct EntryAddress {
+struct TokenAddress {
   const uint8_t* data;
-  const uint8_t* scales;  // Equal to `data` in a plain cache.
+  const uint8_t* scales;  // Equal to `data` in a 16-bit cache.
 };
 
-/// One of the two caches, and the indices into it. An absent one has no blocks, so no row sees any of it.
+/// One of the two caches, and the top-k indices into it. An absent cache has no blocks, so none of it is visible.
 ///
-/// In slot mode it is paged and has no table, and there a cache [entries, W] has pages of one entry. Addresses are
-/// only known to be multiples of 2 bytes in a plain cache, and of 4 bytes in a quantized one.
+/// In slot mode it is paged with no block table, and a 2-D cache has pages of one token. Addresses are only known to be
+/// 2-byte aligned in a 16-bit cache, and 4-byte aligned in a quantized one.
 struct MlaSource : KeyBlocks {
   const uint8_t* data = nullptr;
   int64_t block_stride = 0;  // In bytes.
@@ -47,31 +51,31 @@ struct MlaSource : KeyBlocks {
   const int32_t* indices = nullptr;  // [rows, topk], or null.
   int32_t topk = 0;
 
-  /// The length of a row's list of terms, the skipped ones included.
-  [[nodiscard]] NARROWS_INLINE int32_t terms(const EntryRange& visible) const {
+  /// The length of a row's KV list, masked tokens included.
+  [[nodiscard]] NARROWS_INLINE int32_t list_length(const TokenRange& visible) const {
     return indices == nullptr || visible.size() == 0 ? visible.size() : topk;
   }
 
-  /// The entry of one of those terms, or -1 if it is skipped.
-  [[nodiscard]] NARROWS_INLINE int32_t entry(int64_t row, const EntryRange& visible, int32_t term) const {
-    if (indices == nullptr) return visible.first + term;
-    const int32_t index = indices[row * topk + term];
+  /// The token at `list_index` of that list, or -1 if it is masked.
+  [[nodiscard]] NARROWS_INLINE int32_t token_at(int64_t row, const TokenRange& visible, int32_t list_index) const {
+    if (indices == nullptr) return visible.first + list_index;
+    const int32_t index = indices[row * topk + list_index];
     return visible.contains(index) ? index : -1;
   }
 
-  /// `entry` is visible.
-  [[nodiscard]] NARROWS_INLINE EntryAddress address(int32_t sequence, int32_t entry) const {
-    return address(locate(sequence, entry));
+  /// `token` must be visible.
+  [[nodiscard]] NARROWS_INLINE TokenAddress address(int32_t sequence, int32_t token) const {
+    return address(locate(sequence, token));
   }
 
-  [[nodiscard]] NARROWS_INLINE EntryAddress address(const KeyLocation& at) const {
+  [[nodiscard]] NARROWS_INLINE TokenAddress address(const KeyLocation& at) const {
     const uint8_t* block = data + at.block * block_stride;
     return {block + layout.data(at.offset), block + layout.scales(at.offset)};
   }
 };
 
-/// Writes the masks of a call with sequences, a row at a time.
-struct MlaMasks {
+/// The loop body of sparse_mla_plan: call i writes row i's mask. Slot mode has no masks.
+struct MlaMaskWriter {
   SequenceRows queries;
   const int32_t* seq_lens = nullptr;  // Null means as many tokens as `kv` can hold.
   KeyBlocks kv;
@@ -91,7 +95,7 @@ struct MlaMasks {
     const int64_t position = at.position(tokens);
     const int64_t first = window_left < 0 ? 0 : position - window_left;
     const int64_t end = window_right < 0 ? tokens : smaller(tokens, position + window_right + 1);
-    return {static_cast<int32_t>(at.sequence), EntryRange::within(first, end, kMaxKeys), compressed_end(at, tokens)};
+    return {static_cast<int32_t>(at.sequence), TokenRange::within(first, end, kMaxKeys), compressed_end(at, tokens)};
   }
 
   [[nodiscard]] NARROWS_INLINE int32_t compressed_end(const RowLocation& at, int64_t tokens) const {

@@ -27,9 +27,9 @@ void check_slot_rows(const Check& check, const SparseMlaLengths& lengths, const 
 
 void check_rows(const SequenceCheck& check, const Tensor& q, const SparseMlaLengths& lengths,
                 const SparseMlaOptions& options) {
-  check.that((q.rank() == 3 || q.rank() == 4) && (q.shape[-1] == kMlaValueDims || q.shape[-1] == kMlaMostDims),
+  check.that((q.rank() == 3 || q.rank() == 4) && (q.shape[-1] == kMlaValueDims || q.shape[-1] == kMlaMaxDims),
              "q must be [T, H, D] or [B, S, H, D] with D = 512 or 576, got ", q.shape);
-  check.range("the number of heads in q", q.shape[-2], 1, kMlaMostHeads);
+  check.range("the number of heads in q", q.shape[-2], 1, kMlaMaxHeads);
   if (is_slot_mode(q, lengths)) return check_slot_rows(check, lengths, options);
   check.lengths(q, lengths.cu_seqlens_q, lengths.q_lens, lengths.seq_lens);
   check.integers("compressed_seq_lens", lengths.compressed_seq_lens, {count_sequences(q, lengths.cu_seqlens_q)});
@@ -43,12 +43,12 @@ void check_slot_layout(const SequenceCheck& check, const CacheArguments& cache) 
   check_absent(check, cache.starts_name, cache.starts, kInSlotMode);
   check.that(cache.indices.has_value(), cache.indices_name, " must be given", kInSlotMode);
   if (cache.keys.rank() == 2) return;
-  check.that(cache.keys.rank() == 3, cache.name, " must be [entries, W] or [blocks, P, W]", kInSlotMode, ", got ",
+  check.that(cache.keys.rank() == 3, cache.name, " must be [slots, W] or [blocks, P, W]", kInSlotMode, ", got ",
              cache.keys.shape);
   check.pages(cache.name, cache.keys);
 }
 
-void check_plain_entries(const SequenceCheck& check, const CacheArguments& cache, const Tensor& q) {
+void check_16_bit_cache(const SequenceCheck& check, const CacheArguments& cache, const Tensor& q) {
   const Tensor& keys = cache.keys;
   check.that(keys.dtype != DType::kUInt8, cache.format_name, " must be given, as ", cache.name, " is uint8");
   check.that(keys.dtype == q.dtype, cache.name, " must be uint8 or, like q, ", q.dtype, ", got ", keys.dtype);
@@ -56,7 +56,7 @@ void check_plain_entries(const SequenceCheck& check, const CacheArguments& cache
   check.that(has_dense_blocks(keys), cache.name, " must be contiguous but for axis 0, got strides ", keys.strides);
 }
 
-void check_quantized_entries(const SequenceCheck& check, const CacheArguments& cache, const Tensor& q) {
+void check_quantized_cache(const SequenceCheck& check, const CacheArguments& cache, const Tensor& q) {
   const CacheFormat& format = parse_cache_format(check, cache.format_name, *cache.format);
   check.that(cache.keys.dtype == DType::kUInt8, cache.format_name, " is only for a uint8 cache, but ", cache.name,
              " is ", cache.keys.dtype);
@@ -74,10 +74,10 @@ void check_cache(const SequenceCheck& check, const CacheArguments& cache, const 
     check_slot_layout(check, cache);
   }
   check.device(cache.name, cache.keys, a.q.device);
-  (cache.format ? check_quantized_entries : check_plain_entries)(check, cache, a.q);
+  (cache.format ? check_quantized_cache : check_16_bit_cache)(check, cache, a.q);
   if (!cache.indices) return;
   const int64_t topk = check.integer_rows(cache.indices_name, *cache.indices, replace_last(a.q.shape, 2));
-  check.that(topk >= 1 && topk <= kMlaMostTopK, "the last axis of ", cache.indices_name, " must be 1 to ", kMlaMostTopK,
+  check.that(topk >= 1 && topk <= kMlaMaxTopK, "the last axis of ", cache.indices_name, " must be 1 to ", kMlaMaxTopK,
              ", got ", topk);
 }
 
@@ -121,7 +121,7 @@ void check_plan(const SequenceCheck& check, const SparseMlaArguments& a, const S
 
 void check_width(const SequenceCheck& check, std::string_view name, std::optional<int64_t> topk, bool slot_mode) {
   check.that(topk || !slot_mode, name, " must be given", kInSlotMode);
-  if (topk) check.range(name, *topk, 1, kMlaMostTopK);
+  if (topk) check.range(name, *topk, 1, kMlaMaxTopK);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Sparse MLA's kernels, and the front with a choice among them.
+// Sparse MLA's kernels, and the entry point with a choice among them.
 #pragma once
 
 #include "narrows/sparse_mla.h"

@@ -19,18 +19,18 @@ int64_t window_width(const SparseMlaOptions& options) {
   return smaller(window_side(options.window_left) + window_side(options.window_right) + 1, kMaxKeys);
 }
 
-MlaWork describe_work(const SparseMlaArguments& a) {
+MlaProblem describe_problem(const SparseMlaArguments& a) {
   const std::optional<int64_t> sequences = sequences_of(a.q, a.lengths);
   const SparseMlaSources sources = sources_of(a);
-  const int64_t compressed_terms = sources.has_compressed_kv ? sources.compressed_topk.value_or(kMaxKeys) : 0;
+  const int64_t compressed_tokens = sources.has_compressed_kv ? sources.compressed_topk.value_or(kMaxKeys) : 0;
   return {.rows = count_query_rows(a.q.shape),
           .sequences = sequences.value_or(1),
           .heads = static_cast<int32_t>(a.q.shape[-2]),
           .dims = static_cast<int32_t>(a.q.shape[-1]),
           .slot_mode = !sequences,
           .batch_invariant = a.options.batch_invariant,
-          .most_kv_terms = static_cast<int32_t>(sources.topk.value_or(window_width(a.options))),
-          .most_compressed_terms = static_cast<int32_t>(compressed_terms)};
+          .max_kv_tokens = static_cast<int32_t>(sources.topk.value_or(window_width(a.options))),
+          .max_compressed_tokens = static_cast<int32_t>(compressed_tokens)};
 }
 
 KeyBlocks slot_blocks(const Shape& cache) {
@@ -65,15 +65,15 @@ void write_plan(const DeviceCall& call, const Tensor& q, const SparseMlaLengths&
                 const SparseMlaOptions& options, const KeyBlocks& kv, const Tensor& storage) {
   constexpr int64_t kRowCost = 16;
   Inputs inputs(call);
-  const MlaMasks body{.queries = inputs.rows(q, lengths.cu_seqlens_q, lengths.q_lens),
-                      .seq_lens = inputs.integers(lengths.seq_lens),
-                      .kv = kv,
-                      .window_left = window_side(options.window_left),
-                      .window_right = window_side(options.window_right),
-                      .compressed_seq_lens = inputs.integers(lengths.compressed_seq_lens),
-                      .compress_ratio = options.compress_ratio,
-                      .compressed_causal = options.compressed_causal,
-                      .masks = static_cast<MlaRowMask*>(storage.data)};
+  const MlaMaskWriter body{.queries = inputs.rows(q, lengths.cu_seqlens_q, lengths.q_lens),
+                           .seq_lens = inputs.integers(lengths.seq_lens),
+                           .kv = kv,
+                           .window_left = window_side(options.window_left),
+                           .window_right = window_side(options.window_right),
+                           .compressed_seq_lens = inputs.integers(lengths.compressed_seq_lens),
+                           .compress_ratio = options.compress_ratio,
+                           .compressed_causal = options.compressed_causal,
+                           .masks = static_cast<MlaRowMask*>(storage.data)};
   call.for_each_index(body.queries.rows, kRowCost, body);
 }
 
@@ -93,22 +93,22 @@ void sparse_mla_with(SparseMlaKernel kernel, const Context& context, const Spars
   if (result.lse.numel() == 0) return;
   const DeviceCall call(context, a.q.device);
   Inputs inputs(call);
-  const MlaWork work = describe_work(a);
+  const MlaProblem problem = describe_problem(a);
   const Tensor q = aligned_queries(call, a.q);
-  const MlaSource kv = locate_source(inputs, kv_arguments(a), work.slot_mode);
+  const MlaSource kv = locate_source(inputs, kv_arguments(a), problem.slot_mode);
   Tensor plan = a.plan ? a.plan->storage : Tensor{};
-  if (!a.plan && !work.slot_mode) {
+  if (!a.plan && !problem.slot_mode) {
     plan = call.scratch(DType::kUInt8, {sparse_mla_plan_bytes(q.shape)});
     write_plan(call, q, a.lengths, a.options, kv, plan);
   }
   const SparseMlaParams params{
-      .work = work,
+      .problem = problem,
       .dtype = q.dtype,
       .q = static_cast<const uint16_t*>(q.data),
       .softmax_scale = a.softmax_scale,
       .sinks = a.sinks ? static_cast<const float*>(inputs.keep(*a.sinks).data) : nullptr,
       .kv = kv,
-      .compressed = a.compressed_kv ? locate_source(inputs, compressed_arguments(a), work.slot_mode) : MlaSource{},
+      .compressed = a.compressed_kv ? locate_source(inputs, compressed_arguments(a), problem.slot_mode) : MlaSource{},
       .masks = static_cast<const MlaRowMask*>(plan.data),
       .out = static_cast<uint16_t*>(result.out.data),
       .lse = static_cast<float*>(result.lse.data)};

@@ -5,9 +5,9 @@
 namespace narrows {
 
 void reference_sparse_mla(const DeviceCall& call, const SparseMlaParams& params) {
-  const MlaWork& work = params.work;
-  const int64_t cost = (int64_t{work.most_kv_terms} + work.most_compressed_terms) * work.dims;
-  call.for_each_index(work.rows * work.heads * ReferenceSlice::kPerHead, cost, ReferenceSlice{params});
+  const MlaProblem& problem = params.problem;
+  const int64_t cost = (int64_t{problem.max_kv_tokens} + problem.max_compressed_tokens) * problem.dims;
+  call.for_each_index(problem.rows * problem.heads * SparseMlaReference::kPerHead, cost, SparseMlaReference{params});
 }
 
 }  // namespace narrows

@@ -7,16 +7,16 @@
 
 namespace narrows {
 
-/// Computes one slice of one head's output. A whole head's sums would be too much for a GPU thread's stack.
-struct ReferenceSlice {
+/// Call i computes 64 dimensions of one head's output. An accumulator for all 512 would overflow a GPU thread's stack.
+struct SparseMlaReference {
   static constexpr int kDims = 64;
   static constexpr int kPerHead = kMlaValueDims / kDims;
 
-  /// Both sums are relative to exp(largest).
+  /// An online softmax: `row_sum` and `acc` are relative to exp(row_max).
   struct Softmax {
-    double largest;
-    double total;
-    double sums[kDims];
+    double row_max;
+    double row_sum;
+    double acc[kDims];
   };
 
   SparseMlaParams params;
@@ -24,44 +24,44 @@ struct ReferenceSlice {
   NARROWS_INLINE void operator()(int64_t slice) const {
     const int64_t query = slice / kPerHead;
     const int first_dim = static_cast<int>(slice % kPerHead) * kDims;
-    const int64_t row = query / params.work.heads;
+    const int64_t row = query / params.problem.heads;
     const MlaRowView view = params.view(row);
-    // A sink of -inf loses its weight with the first entry.
-    Softmax softmax{params.sink(view, static_cast<int>(query % params.work.heads)), 1, {}};
+    // The sink is the first logit. If it is -inf, the first token rescales its contribution to 0.
+    Softmax softmax{params.sink(view, static_cast<int>(query % params.problem.heads)), 1, {}};
     for (int cache = 0; cache < 2; ++cache) {
       const MlaSource& source = cache == 0 ? params.kv : params.compressed;
-      const EntryRange visible = cache == 0 ? view.kv : view.compressed;
-      for (int32_t term = 0; term < source.terms(visible); ++term) {
-        const int32_t entry = source.entry(row, visible, term);
-        if (entry >= 0) add(softmax, query, first_dim, source.encoding, source.address(view.sequence, entry));
+      const TokenRange visible = cache == 0 ? view.kv : view.compressed;
+      for (int32_t list_index = 0; list_index < source.list_length(visible); ++list_index) {
+        const int32_t token = source.token_at(row, visible, list_index);
+        if (token >= 0) add(softmax, query, first_dim, source.encoding, source.address(view.sequence, token));
       }
     }
     for (int d = 0; d < kDims; ++d) {
-      store_float(params.out, params.dtype, slice * kDims + d, static_cast<float>(softmax.sums[d] / softmax.total));
+      store_float(params.out, params.dtype, slice * kDims + d, static_cast<float>(softmax.acc[d] / softmax.row_sum));
     }
-    if (first_dim == 0) params.lse[query] = static_cast<float>(softmax.largest + log(softmax.total));
+    if (first_dim == 0) params.lse[query] = static_cast<float>(softmax.row_max + log(softmax.row_sum));
   }
 
   NARROWS_INLINE void add(Softmax& softmax, int64_t query, int first_dim, CacheEncoding encoding,
-                          const EntryAddress& entry) const {
+                          const TokenAddress& token) const {
     double logit = 0;
-    for (int d = 0; d < params.work.dims; ++d) {
-      logit += load_float(params.q, params.dtype, query * params.work.dims + d) * element(encoding, entry, d);
+    for (int d = 0; d < params.problem.dims; ++d) {
+      logit += load_float(params.q, params.dtype, query * params.problem.dims + d) * element(encoding, token, d);
     }
     logit *= params.softmax_scale;
-    const double largest = larger(softmax.largest, logit);
-    const double decay = exp(softmax.largest - largest);
-    const double weight = exp(logit - largest);
-    softmax.largest = largest;
-    softmax.total = softmax.total * decay + weight;
+    const double row_max = larger(softmax.row_max, logit);
+    const double rescale = exp(softmax.row_max - row_max);
+    const double prob = exp(logit - row_max);
+    softmax.row_max = row_max;
+    softmax.row_sum = softmax.row_sum * rescale + prob;
     for (int d = 0; d < kDims; ++d) {
-      softmax.sums[d] = softmax.sums[d] * decay + weight * element(encoding, entry, first_dim + d);
+      softmax.acc[d] = softmax.acc[d] * rescale + prob * element(encoding, token, first_dim + d);
     }
   }
 
-  [[nodiscard]] NARROWS_INLINE double element(CacheEncoding encoding, const EntryAddress& entry, int dim) const {
-    if (encoding == CacheEncoding::kPlain) return load_float(entry.data, params.dtype, dim);
-    return decode_bfloat16(decode_cache_value(cache_record(encoding), entry.data, entry.scales, dim));
+  [[nodiscard]] NARROWS_INLINE double element(CacheEncoding encoding, const TokenAddress& token, int dim) const {
+    if (encoding == CacheEncoding::kPlain) return load_float(token.data, params.dtype, dim);
+    return decode_bfloat16(decode_cache_value(cache_record(encoding), token.data, token.scales, dim));
   }
 };
 

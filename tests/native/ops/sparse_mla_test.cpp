@@ -17,16 +17,16 @@ constexpr int32_t kPage = 7;
 constexpr int32_t kPages = 9;
 constexpr int32_t kSlots = kPage * kPages;
 
-/// Indices from -1 to one past the last of `entries`.
-Tensor random_indices(const Shape& shape, int32_t entries) {
-  std::vector<int32_t> choices(entries + 2);
+/// Indices from -1 to `tokens`, so both ends are out of range.
+Tensor random_indices(const Shape& shape, int32_t tokens) {
+  std::vector<int32_t> choices(tokens + 2);
   std::iota(choices.begin(), choices.end(), -1);
   return drawn_from(choices, shape);
 }
 
 class SparseMla : public TargetTest {
  protected:
-  /// Plain if `format` is null.
+  /// A 16-bit cache if `format` is null.
   static Tensor random_cache(const CacheFormat* format, DType dtype, int64_t dims) {
     const Tensor values = random_floats(dtype, {kSlots, dims});
     if (format == nullptr) return upload(reshape(values, {kPages, kPage, dims}));
@@ -42,7 +42,7 @@ class SparseMla : public TargetTest {
 
   /// Two rows that see all pages, the last one first, and a short sequence with a padding row.
   static SparseMlaArguments paged_call(const CacheFormat* format, int64_t heads, DType dtype = DType::kBFloat16) {
-    const int64_t dims = format == nullptr ? kMlaMostDims : format->record().dims;
+    const int64_t dims = format == nullptr ? kMlaMaxDims : format->record().dims;
     SparseMlaArguments call;
     call.q = upload(random_floats(dtype, {kRows, heads, dims}));
     call.softmax_scale = 0.3F;
@@ -75,10 +75,10 @@ class SparseMla : public TargetTest {
   /// As float32 on the host, with -1 in place of -inf.
   static Tensor comparable(const Tensor& tensor) {
     const Context context;
-    Tensor wide = DeviceCall(context, {}).contiguous(download(tensor), DType::kFloat32);
-    auto* values = static_cast<float*>(wide.data);
-    std::replace(values, values + wide.numel(), -INFINITY, -1.0F);
-    return wide;
+    Tensor floats = DeviceCall(context, {}).contiguous(download(tensor), DType::kFloat32);
+    auto* values = static_cast<float*>(floats.data);
+    std::replace(values, values + floats.numel(), -INFINITY, -1.0F);
+    return floats;
   }
 
   static SparseMlaResult run_kernel(SparseMlaKernel kernel, const SparseMlaArguments& call) {
@@ -88,7 +88,7 @@ class SparseMla : public TargetTest {
   }
 
   static void expect_close(const SparseMlaResult& got, const SparseMlaResult& want) {
-    // The reference's own rounding, and that of the weights.
+    // The reference's own rounding, and that of the probabilities.
     EXPECT_TRUE(close_to(got.out, comparable(want.out), got.out.dtype == DType::kBFloat16 ? 0x1p-7F : 0x1p-10F));
     EXPECT_TRUE(close_to(comparable(got.lse), comparable(want.lse), 1e-5F));
   }
@@ -105,7 +105,7 @@ TEST_P(SparseMla, EveryFormatMatchesTheReference) {
   }
 }
 
-TEST_P(SparseMla, EveryGroupingOfHeadsMatchesTheReference) {
+TEST_P(SparseMla, EveryHeadBlockSizeMatchesTheReference) {
   for (const int64_t heads : {8, 13, 33, 81}) {
     SCOPED_TRACE(heads);
     SparseMlaArguments call = paged_call(nullptr, heads, heads == 13 ? DType::kFloat16 : DType::kBFloat16);
@@ -114,7 +114,7 @@ TEST_P(SparseMla, EveryGroupingOfHeadsMatchesTheReference) {
   }
 }
 
-TEST_P(SparseMla, ALongRowHasTheSameBitsHoweverThreadsShareIt) {
+TEST_P(SparseMla, ALongRowHasTheSameBitsOnAnyNumberOfThreads) {
   SparseMlaArguments call;
   call.q = upload(random_floats(DType::kBFloat16, {1, 2, kMlaValueDims}));
   call.kv = random_cache(nullptr, call.q.dtype, kMlaValueDims);
@@ -124,9 +124,9 @@ TEST_P(SparseMla, ALongRowHasTheSameBitsHoweverThreadsShareIt) {
   for (const int64_t heads : {2, 20, 100}) {
     call.q = upload(random_floats(DType::kBFloat16, {1, heads, kMlaValueDims}));
     const SparseMlaResult alone = run(call, {});
-    const SparseMlaResult shared = run(call);
-    EXPECT_TRUE(same_bits(shared.out, alone.out));
-    EXPECT_TRUE(same_bits(shared.lse, alone.lse));
+    const SparseMlaResult threaded = run(call);
+    EXPECT_TRUE(same_bits(threaded.out, alone.out));
+    EXPECT_TRUE(same_bits(threaded.lse, alone.lse));
   }
 }
 
@@ -145,7 +145,7 @@ TEST_P(SparseMla, BadValuesStayInBounds) {
     if (draw % 2 == 0) {
       call.compressed_block_table.reset();
       call.cu_seqlens_compressed = wild({3});
-      call.compressed_kv = reshape(call.kv, {kSlots, kMlaMostDims});
+      call.compressed_kv = reshape(call.kv, {kSlots, kMlaMaxDims});
     }
     expect_as_reference(call);
 
@@ -171,48 +171,49 @@ TEST_P(SparseMla, RefusesResultsThatDoNotFit) {
 
 NARROWS_TEST_ON(SparseMla, all_targets());
 
-/// The Hopper kernels under divisions that the cost model may never pick.
+/// The Hopper kernels under plans that the cost model may never pick.
 class HopperSparseMla : public SparseMla {
  protected:
-  static SparseMlaResult run_divided(const SparseMlaArguments& call, int group_size, int splits) {
+  static SparseMlaResult run_with_plan(const SparseMlaArguments& call, int block_heads, int splits) {
     static std::pair<int, int> forced;
-    forced = {group_size, splits};
+    forced = {block_heads, splits};
     const auto kernel = []([[maybe_unused]] const DeviceCall& on, [[maybe_unused]] const SparseMlaParams& params) {
       if constexpr (kBuiltWithCuda) {
-        // So few SMs give each block several jobs.
+        // So few SMs give each CTA several work items.
         const cuda::DeviceProps gpu{.sm_count = 5, .shared_bytes = on.gpu().shared_bytes};
-        mla_sm90::run(on, params, mla_sm90::divide(params, gpu, forced.first, forced.second));
+        mla::sm90::run(on, params, mla::make_plan(params, gpu, forced.first, forced.second));
       }
     };
     return run_kernel(kernel, call);
   }
 };
 
-TEST_P(HopperSparseMla, EveryDivisionMatchesTheReference) {
+TEST_P(HopperSparseMla, EveryPlanMatchesTheReference) {
   for (const char* format : {"", "v32_fp8", "v41_fp4"}) {
     SparseMlaArguments call = paged_call(find_cache_format(format), 67);
     call.compressed_indices = upload(random_indices({kRows, 600}, kSlots / 2));
     const SparseMlaResult want = run_kernel(reference_sparse_mla, call);
-    for (const int group_size : mla_sm90::kGroupSizes) {
+    for (const int block_heads : mla::kBlockHeadSizes) {
       for (const int splits : {1, 3, 20}) {
-        SCOPED_TRACE(testing::Message() << format << " in groups of " << group_size << ", " << splits << " splits");
-        expect_close(run_divided(call, group_size, splits), want);
+        SCOPED_TRACE(testing::Message() << format << " in head blocks of " << block_heads << ", " << splits
+                                        << " splits");
+        expect_close(run_with_plan(call, block_heads, splits), want);
       }
     }
   }
 }
 
-TEST_P(HopperSparseMla, EveryKernelOnFewEntries) {
+TEST_P(HopperSparseMla, EveryKernelOnFewTokens) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     const SparseMlaArguments call = paged_call(nullptr, 7, dtype);
     const SparseMlaResult want = run_kernel(reference_sparse_mla, call);
-    for (const int group_size : mla_sm90::kGroupSizes) expect_close(run_divided(call, group_size, 2), want);
+    for (const int block_heads : mla::kBlockHeadSizes) expect_close(run_with_plan(call, block_heads, 2), want);
   }
 }
 
-TEST_P(HopperSparseMla, PairsOnFewEntries) {
+TEST_P(HopperSparseMla, CrossoverOnFewTokens) {
   const SparseMlaArguments call = paged_call(find_cache_format("v32_fp8"), 67);
-  expect_close(run_divided(call, mla_sm90::kWideHeads, 2), run_kernel(reference_sparse_mla, call));
+  expect_close(run_with_plan(call, mla::kMaxBlockHeads, 2), run_kernel(reference_sparse_mla, call));
 }
 
 NARROWS_TEST_ON(HopperSparseMla, gpu_targets());
@@ -220,49 +221,50 @@ GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HopperSparseMla);
 
 constexpr cuda::DeviceProps kH100 = {.sm_count = 132, .shared_bytes = 232448};
 
-mla_sm90::Division division_for(int64_t rows, int32_t heads, int32_t dims, bool batch_invariant = false) {
+mla::SplitKvPlan plan_for(int64_t rows, int32_t heads, int32_t dims, bool batch_invariant = false) {
   static const int32_t kIndex = 0;
   SparseMlaParams params;
-  params.work = {.rows = rows, .heads = heads, .dims = dims, .batch_invariant = batch_invariant, .most_kv_terms = 2048};
+  params.problem = {
+      .rows = rows, .heads = heads, .dims = dims, .batch_invariant = batch_invariant, .max_kv_tokens = 2048};
   params.kv.indices = &kIndex;
-  return mla_sm90::choose_division(params, kH100);
+  return mla::choose_plan(params, kH100);
 }
 
-TEST(HopperDivision, CoversTheWorkAndFitsAnSm) {
+TEST(SplitKvPlan, CoversTheWorkAndFitsAnSm) {
   for (const int64_t rows : {1, 7, 133, 4096}) {
-    for (int32_t heads = 1; heads <= kMlaMostHeads; ++heads) {
-      const mla_sm90::Division division = division_for(rows, heads, heads % 2 == 0 ? kMlaValueDims : kMlaMostDims);
-      EXPECT_EQ(division.groups.value(), ceil_div(heads, division.group_size));
-      EXPECT_EQ(division.lap_jobs, rows * division.groups.value() * division.lap_splits.value());
-      EXPECT_LE(division.shared.end(), kH100.shared_bytes);
-      EXPECT_GE(division.shared.stages, 2);
+    for (int32_t heads = 1; heads <= kMlaMaxHeads; ++heads) {
+      const mla::SplitKvPlan plan = plan_for(rows, heads, heads % 2 == 0 ? kMlaValueDims : kMlaMaxDims);
+      EXPECT_EQ(plan.head_blocks.value(), ceil_div(heads, plan.block_heads));
+      EXPECT_EQ(plan.items_per_pass, rows * plan.head_blocks.value() * plan.splits_per_pass.value());
+      EXPECT_LE(plan.shared.end(), kH100.shared_bytes);
+      EXPECT_GE(plan.shared.stages, 2);
     }
   }
 }
 
-TEST(HopperDivision, ALongRowAmongShortOnesTakesFurtherLapsOnOtherBlocks) {
+TEST(SplitKvPlan, ALongRowAmongShortOnesTakesFurtherPassesOnOtherCtas) {
   SparseMlaParams params;
-  params.work = {.rows = 132, .heads = 64, .dims = kMlaValueDims, .most_kv_terms = kMaxKeys};
+  params.problem = {.rows = 132, .heads = 64, .dims = kMlaValueDims, .max_kv_tokens = kMaxKeys};
   params.kv.block_keys = 1 << 20;
-  const mla_sm90::Division division = mla_sm90::choose_division(params, kH100);
-  EXPECT_EQ(division.splits_of(10), 1);
-  EXPECT_EQ(division.splits_of(1000), 4);
-  std::set<int> blocks_with_job_5;
-  for (int lap = 0; lap < division.laps; ++lap) {
-    for (int block = 0; block < division.blocks; ++block) {
-      if (division.first_job(block, lap) == 5) blocks_with_job_5.insert(block);
+  const mla::SplitKvPlan plan = mla::choose_plan(params, kH100);
+  EXPECT_EQ(plan.splits_of(10), 1);
+  EXPECT_EQ(plan.splits_of(1000), 4);
+  std::set<int> ctas_with_item_5;
+  for (int pass = 0; pass < plan.passes; ++pass) {
+    for (int cta = 0; cta < plan.blocks; ++cta) {
+      if (plan.first_item(cta, pass) == 5) ctas_with_item_5.insert(cta);
     }
   }
-  EXPECT_EQ(blocks_with_job_5.size(), 4);
+  EXPECT_EQ(ctas_with_item_5.size(), 4);
 }
 
-TEST(HopperDivision, SplitsOnlyFewRowsAndNeverInvariantOnes) {
-  EXPECT_GE(division_for(1, 16, kMlaMostDims).lap_jobs, 32);
-  EXPECT_EQ(division_for(4096, 128, kMlaMostDims).most_splits(), 1);
+TEST(SplitKvPlan, SplitsOnlyFewRowsAndNeverInvariantOnes) {
+  EXPECT_GE(plan_for(1, 16, kMlaMaxDims).items_per_pass, 32);
+  EXPECT_EQ(plan_for(4096, 128, kMlaMaxDims).max_splits(), 1);
   for (const int64_t rows : {1, 16, 4096}) {
-    const mla_sm90::Division division = division_for(rows, 64, kMlaMostDims, true);
-    EXPECT_EQ(division.most_splits(), 1);
-    EXPECT_EQ(division.group_size, 64);
+    const mla::SplitKvPlan plan = plan_for(rows, 64, kMlaMaxDims, true);
+    EXPECT_EQ(plan.max_splits(), 1);
+    EXPECT_EQ(plan.block_heads, 64);
   }
 }
 

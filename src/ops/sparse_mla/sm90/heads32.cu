@@ -1,7 +1,7 @@
-#include "ops/sparse_mla/sm90/attend.cuh"
+#include "ops/sparse_mla/sm90/kernel.cuh"
 
-namespace narrows::mla_sm90 {
+namespace narrows::mla::sm90 {
 
-template void attend<32>(const DeviceCall&, const SparseMlaParams&, const Division&, const Partials&);
+template void launch_attention_for<32>(const DeviceCall&, const SparseMlaParams&, const SplitKvPlan&, const Partials&);
 
-}  // namespace narrows::mla_sm90
+}  // namespace narrows::mla::sm90

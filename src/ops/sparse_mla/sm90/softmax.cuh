@@ -1,84 +1,83 @@
-// The running softmax of one head, in base 2.
+// The online softmax of one head, in base 2.
 #pragma once
 
 #include <cfloat>
 
-#include "ops/sparse_mla/sm90/block.cuh"
+#include "cuda/math.cuh"
+#include "ops/sparse_mla/sm90/pipeline.cuh"
 
-namespace narrows::mla_sm90 {
+namespace narrows::mla::sm90 {
 
-inline constexpr float kLog2E = 1.4426950408889634F;
+using cuda::fast_exp2;
+using cuda::kLog2E;
+
 inline constexpr float kLn2 = 0.6931471805599453F;
 
-__device__ __forceinline__ float fast_exp2(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
-
-/// What turns a tile's scores into logits, and its weights into those for its entries as they are stored.
+/// A tile's softmax constants. An FP4 tile holds K and V × 2^-kFp4Shift, so its scores and its probabilities are both
+/// scaled up by that much, while the softmax's denominator is not.
 struct TileScale {
-  float logit;
-  float shortfall = 0;
-  float share = 1;  // 2^-shortfall
+  float logit;  // From a score to a base-2 logit.
+  float log2_boost = 0;
+  float sum_scale = 1;  // 2^-log2_boost
 
-  __device__ __forceinline__ TileScale(float softmax_scale, TileKind kind) : logit(softmax_scale * kLog2E) {
-    if (kind.encoding() != CacheEncoding::kV41Fp4) return;
-    logit *= 1 << kFp4Shortfall;
-    shortfall = kFp4Shortfall;
-    share = 1.0F / (1 << kFp4Shortfall);
+  __device__ __forceinline__ TileScale(float softmax_scale, TileFlags flags) : logit(softmax_scale * kLog2E) {
+    if (flags.encoding() != CacheEncoding::kV41Fp4) return;
+    logit *= 1 << kFp4Shift;
+    log2_boost = kFp4Shift;
+    sum_scale = 1.0F / (1 << kFp4Shift);
   }
 };
 
-struct RunningSoftmax {
-  /// The peak follows the largest logit only once that has passed it by this much. The weights then stay below 2^8, and
-  /// after a job's first tile the sums seldom have to be rescaled.
-  static constexpr float kSlack = 8;
+struct OnlineSoftmax {
+  /// Lazy rescaling, as in FlashAttention-4: row_max moves only when a logit exceeds it by more than this.
+  /// Probabilities then stay within 2^8, and the accumulator is seldom rescaled after a work item's first tile.
+  static constexpr float kRescaleThreshold = 8;
 
-  float peak = -FLT_MAX;
-  float sum = 0;  // Of this thread's weights.
+  float row_max = -FLT_MAX;
+  float row_sum = 0;  // Over this thread's probabilities only.
 
-  __device__ __forceinline__ bool is_passed_by(float logit) const { return logit > peak + kSlack; }
+  __device__ __forceinline__ bool needs_rescale(float logit) const { return logit > row_max + kRescaleThreshold; }
 
-  /// Takes the largest logit of a tile, and returns the factor on what was summed before it.
-  __device__ __forceinline__ float follow(float logit) {
-    if (!is_passed_by(logit)) return 1;
-    const float factor = fast_exp2(peak - logit);
-    peak = logit;
-    sum *= factor;
+  /// Takes a tile's largest logit, and returns the factor that rescales the accumulator.
+  __device__ __forceinline__ float update_max(float logit) {
+    if (!needs_rescale(logit)) return 1;
+    const float factor = fast_exp2(row_max - logit);
+    row_max = logit;
+    row_sum *= factor;
     return factor;
   }
 
-  __device__ __forceinline__ float weigh(float score, TileScale scale) {
-    const float weight = fast_exp2(fmaf(score, scale.logit, scale.shortfall - peak));
-    sum = fmaf(weight, scale.share, sum);
-    return weight;
+  __device__ __forceinline__ float probability(float score, TileScale scale) {
+    const float prob = fast_exp2(fmaf(score, scale.logit, scale.log2_boost - row_max));
+    row_sum = fmaf(prob, scale.sum_scale, row_sum);
+    return prob;
   }
 };
 
-/// A job's sink for one of its heads. It is fetched at the start, to be there by the end.
-__device__ __forceinline__ float fetch_sink(const Arguments& arguments, const Job& job, int head) {
-  const float* sinks = arguments.params.sinks;
-  return sinks != nullptr && job.split <= 0 && head < job.heads ? __ldg(sinks + job.first_head + head) : -INFINITY;
+/// A head's sink, which only the first split counts. It is loaded when the work item starts, to hide the latency.
+__device__ __forceinline__ float load_sink(const KernelArgs& args, const WorkItem& item, int head) {
+  const float* sinks = args.params.sinks;
+  return sinks != nullptr && item.split <= 0 && head < item.heads ? __ldg(sinks + item.first_head + head) : -INFINITY;
 }
 
-/// Adds the sink to a head's softmax, whose sum is now that of all threads. Writes its `lse` and its last factor.
-__device__ __forceinline__ void conclude_head(const Arguments& arguments, Note& note, int head, RunningSoftmax softmax,
-                                              float sink) {
-  const Job job = note.job;
-  float lse = note.header.kind.has(TileKind::kPaddingRow) ? -INFINITY : sink;
+/// Adds the sink to a head's softmax, whose row_sum has been reduced over all threads. Writes the head's `lse`, and the
+/// factor that normalizes its accumulator.
+__device__ __forceinline__ void finalize_head(const KernelArgs& args, TileDescriptor& descriptor, int head,
+                                              OnlineSoftmax softmax, float sink) {
+  const WorkItem item = descriptor.item;
+  float lse = descriptor.header.flags.has(TileFlags::kPaddingRow) ? -INFINITY : sink;
   float factor = 0;
-  if (softmax.sum != 0) {
-    const float top = fmaxf(softmax.peak, fminf(sink * kLog2E, FLT_MAX));
-    const float share = fast_exp2(softmax.peak - top);
-    const float total = softmax.sum * share + fast_exp2(fminf(sink * kLog2E - top, 0));
-    factor = __fdividef(share, total);
-    lse = fmaxf(softmax.peak * kLn2, sink) + __logf(total);
+  if (softmax.row_sum != 0) {
+    const float max_with_sink = fmaxf(softmax.row_max, fminf(sink * kLog2E, FLT_MAX));
+    const float rescale = fast_exp2(softmax.row_max - max_with_sink);
+    const float total = softmax.row_sum * rescale + fast_exp2(fminf(sink * kLog2E - max_with_sink, 0));
+    factor = __fdividef(rescale, total);
+    lse = fmaxf(softmax.row_max * kLn2, sink) + __logf(total);
   }
-  note.normalize[head] = factor;
+  descriptor.normalize[head] = factor;
   float* first =
-      job.has_whole_row() ? arguments.params.lse + job.line : arguments.partials.lse + partial_line(arguments, job);
-  if (head < job.heads) first[head] = lse;
+      item.has_whole_row() ? args.params.lse + item.first_query : args.partials.lse + partial_query(args, item);
+  if (head < item.heads) first[head] = lse;
 }
 
-}  // namespace narrows::mla_sm90
+}  // namespace narrows::mla::sm90

@@ -1,5 +1,0 @@
-#include "cuda/for_each.cuh"
-#include "ops/sparse_mla/reference.h"
-
-template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::MlaMasks&);
-template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::ReferenceSlice&);
