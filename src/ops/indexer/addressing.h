@@ -1,4 +1,4 @@
-// Which keys a row sees, and where they lie, for the host and the GPU.
+// Which keys a query row sees, and their addresses, for the host and the GPU.
 #pragma once
 
 #include <cstdint>
@@ -8,16 +8,16 @@
 
 namespace narrows {
 
-/// A row sees the first `visible` keys of its sequence. A plan is one of these for each row.
+/// A row sees the first `visible` keys of its sequence. indexer_plan writes one of these for each row.
 struct alignas(16) RowView {
   int32_t sequence = 0;
   int32_t visible = 0;
-  /// The other used rows of the sequence, which the GPU scores together.
+  /// The sequence's used rows before and after this one. The GPU forms its query tiles from them.
   int32_t earlier_rows = 0;
   int32_t later_rows = 0;
 };
 
-/// Consecutive keys.
+/// Keys that are consecutive in memory.
 struct KeyRun {
   const uint8_t* codes;
   int64_t scale_index;
@@ -37,14 +37,15 @@ struct IndexerKeys : KeyBlocks {
 
   /// From `key`, which is below the sequence's capacity, to the end of its block.
   [[nodiscard]] NARROWS_INLINE KeyRun run(int64_t sequence, int64_t key) const {
-    const auto [block, place] = locate(sequence, key);
-    return {codes + block * block_stride + place * key_bytes, block * scale_block_stride + place * scale_key_stride,
-            block_keys - place};
+    const auto [block, offset] = locate(sequence, key);
+    return {codes + block * block_stride + offset * key_bytes, block * scale_block_stride + offset * scale_key_stride,
+            block_keys - offset};
   }
 };
 
-/// Writes the plan, a row at a time. Capacities are left to the kernels, as a plan is made without the keys.
-struct PlanRow {
+/// The loop body of indexer_plan: call i writes row i's view. A plan is made without the keys, so the kernels cut it to
+/// their capacity.
+struct IndexerPlanWriter {
   SequenceRows queries;
   const int32_t* seq_lens = nullptr;  // Null means as many tokens as `keys` can hold.
   IndexerKeys keys;

@@ -48,7 +48,7 @@ void check_selection(const SequenceCheck& check, const IndexerArguments& a, cons
   const Shape rows = replace_last(a.q.shape, 2);
   check.range("topk", a.topk, 1, kMaxTopK);
   check.range("num_candidates", a.num_candidates, 0, kMaxCandidates);
-  check.that(a.candidate_size <= kMaxCandidate && a.candidate_size > 0 &&
+  check.that(a.candidate_size <= kMaxCandidateSize && a.candidate_size > 0 &&
                  std::has_single_bit(static_cast<uint64_t>(a.candidate_size)),
              "candidate_size must be 1, 2, 4, 8, 16, 32 or 64, got ", a.candidate_size);
   if (a.candidates) {

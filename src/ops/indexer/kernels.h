@@ -1,4 +1,4 @@
-// The indexer's kernels, and the front with a choice among them.
+// The indexer's kernels, and the entry point with a choice among them.
 #pragma once
 
 #include "narrows/indexer.h"
@@ -13,7 +13,7 @@ void reference_indexer(const DeviceCall& call, const IndexerParams& params);
 void cpu_indexer(const DeviceCall& call, const IndexerParams& params);
 /// These two exist only in a build with CUDA.
 void sm90_indexer(const DeviceCall& call, const IndexerParams& params);
-void sm90_prepare_indices(const DeviceCall& call, const PrepareParams& params);
+void cuda_prepare_indices(const DeviceCall& call, const PrepareIndicesParams& params);
 
 void indexer_topk_with(IndexerKernel kernel, const Context& context, const IndexerArguments& arguments,
                        const IndexerResult& out);

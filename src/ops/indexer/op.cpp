@@ -30,12 +30,12 @@ void write_plan(const DeviceCall& call, const Tensor& q, const IndexerLengths& l
                 const Tensor& storage) {
   constexpr int64_t kRowCost = 16;
   Inputs inputs(call);
-  const PlanRow body{.queries = inputs.rows(q, lengths.cu_seqlens_q, lengths.q_lens),
-                     .seq_lens = inputs.integers(lengths.seq_lens),
-                     .keys = keys,
-                     .causal = lengths.causal,
-                     .compress_ratio = lengths.compress_ratio,
-                     .plan = static_cast<RowView*>(storage.data)};
+  const IndexerPlanWriter body{.queries = inputs.rows(q, lengths.cu_seqlens_q, lengths.q_lens),
+                               .seq_lens = inputs.integers(lengths.seq_lens),
+                               .keys = keys,
+                               .causal = lengths.causal,
+                               .compress_ratio = lengths.compress_ratio,
+                               .plan = static_cast<RowView*>(storage.data)};
   call.for_each_index(body.queries.rows, kRowCost, body);
 }
 

@@ -1,4 +1,7 @@
 // What every indexer kernel receives, and the definition of a score.
+//
+// A candidate is an aligned block of `candidate_size` keys. In DeepSeek V4.1's two-level selection, a source call also
+// selects the best candidates, and a consumer call scores only the keys of the candidates that it is given.
 #pragma once
 
 #include <cstdint>
@@ -14,9 +17,9 @@ inline constexpr int64_t kMxGroups = kHeadSize / kMxBlock;
 inline constexpr int64_t kMaxHeads = 64;
 inline constexpr int64_t kMaxTopK = 8192;
 inline constexpr int64_t kMaxCandidates = 2048;
-inline constexpr int64_t kMaxCandidate = 64;
+inline constexpr int64_t kMaxCandidateSize = 64;
 
-/// The scales of one key or query head.
+/// The number of scale groups in one key or query head.
 NARROWS_INLINE constexpr int64_t scale_groups(CodeType type) { return is_mx(type) ? kMxGroups : 1; }
 
 /// All arrays but the keys' are contiguous, with the row axes merged. E8M0 scales have the type uint8.
@@ -35,7 +38,7 @@ struct IndexerParams {
   IndexerKeys keys;
   const RowView* plan = nullptr;  // Read it through `view`.
 
-  /// A consumer's [rows, given_count], or null.
+  /// A consumer call's [rows, given_count], or null.
   const int32_t* given_candidates = nullptr;
   int64_t given_count = 0;
   int64_t candidate_size = 0;
@@ -43,11 +46,11 @@ struct IndexerParams {
 
   int64_t topk = 0;
   int32_t* indices = nullptr;
-  float* scores = nullptr;     // If not null, rows are written in rank order.
-  int64_t num_candidates = 0;  // Above 0 in a source.
+  float* scores = nullptr;     // If not null, each row is sorted by descending score.
+  int64_t num_candidates = 0;  // Above 0 in a source call.
   int32_t* candidates = nullptr;
 
-  /// Within the keys' bounds, whatever the plan holds.
+  /// The row's plan, cut to the keys' capacity. A caller may pass any bytes as a plan.
   [[nodiscard]] NARROWS_INLINE RowView view(int64_t row) const {
     RowView planned = plan[row];
     if (planned.sequence < 0 || planned.sequence >= sequences) return {};
@@ -70,7 +73,7 @@ struct IndexerParams {
   /// Σ_h weights[h] · max(0, q[h] · k) for the first key of a run, rounded once. A NaN passes through the max.
   [[nodiscard]] NARROWS_INLINE float score(int64_t row, const KeyRun& key) const {
     const int64_t group_size = kHeadSize / scale_groups(type);
-    double total = 0;
+    double score_sum = 0;
     for (int64_t head = 0; head < heads; ++head) {
       double dot = 0;
       for (int64_t group = 0; group < scale_groups(type); ++group) {
@@ -80,30 +83,31 @@ struct IndexerParams {
         }
         dot += sum * query_scale(row, head, group) * load_scale(keys.scale, keys.scale_dtype, key.scale_index + group);
       }
-      total += weight(row, head) * larger(dot, 0.0);
+      score_sum += weight(row, head) * larger(dot, 0.0);
     }
-    return static_cast<float>(total);
+    return static_cast<float>(score_sum);
   }
 
-  /// The rank of a candidate, given the best grade among its visible keys.
-  [[nodiscard]] NARROWS_INLINE SortKey candidate_rank(const RowView& seen, int64_t candidate, OrderedScore best) const {
-    return sort_key((candidate + 1) * candidate_size >= seen.visible ? kMaxOrderedScore : best, candidate);
+  /// A candidate's sort key, given the best score among its visible keys. The newest candidate always wins.
+  [[nodiscard]] NARROWS_INLINE SortKey candidate_sort_key(const RowView& row_view, int64_t candidate,
+                                                          OrderedScore best) const {
+    return sort_key((candidate + 1) * candidate_size >= row_view.visible ? kMaxOrderedScore : best, candidate);
   }
 
-  /// These two take kEmptySortKey for an empty slot.
-  NARROWS_INLINE void write_key(int64_t row, int64_t slot, SortKey rank) const {
-    const int64_t offset = index_offset == nullptr || rank == kEmptySortKey ? 0 : index_offset[row];
-    indices[row * topk + slot] = static_cast<int32_t>(index_of_sort_key(rank) + offset);
-    if (scores != nullptr) scores[row * topk + slot] = score_of_sort_key(rank);
+  /// For these two, kEmptySortKey writes the padding: -1, and a score of -inf.
+  NARROWS_INLINE void write_key(int64_t row, int64_t out_index, SortKey key) const {
+    const int64_t offset = index_offset == nullptr || key == kEmptySortKey ? 0 : index_offset[row];
+    indices[row * topk + out_index] = static_cast<int32_t>(index_of_sort_key(key) + offset);
+    if (scores != nullptr) scores[row * topk + out_index] = score_of_sort_key(key);
   }
 
-  NARROWS_INLINE void write_candidate(int64_t row, int64_t slot, SortKey rank) const {
-    candidates[row * num_candidates + slot] = index_of_sort_key(rank);
+  NARROWS_INLINE void write_candidate(int64_t row, int64_t out_index, SortKey key) const {
+    candidates[row * num_candidates + out_index] = index_of_sort_key(key);
   }
 };
 
 /// What the kernels of prepare_indices receive. All arrays are contiguous.
-struct PrepareParams {
+struct PrepareIndicesParams {
   int64_t rows = 0;
   int64_t width = 0;
   const int32_t* indices = nullptr;
@@ -116,7 +120,7 @@ struct PrepareParams {
     return static_cast<const int32_t*>(positions) + (positions_dtype == DType::kInt64 ? 2 * row : row);
   }
 
-  /// The tokens up to the row's own.
+  /// The number of tokens up to and including the row's own.
   [[nodiscard]] NARROWS_INLINE int64_t tokens(int64_t row) const {
     return keys_up_to(
         positions_dtype == DType::kInt64 ? static_cast<const int64_t*>(positions)[row] : *position_words(row), 1);

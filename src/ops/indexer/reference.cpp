@@ -5,10 +5,10 @@
 namespace narrows {
 
 void reference_indexer(const DeviceCall& call, const IndexerParams& params) {
-  const Tensor ranks = call.scratch(DType::kInt64, {params.rows, params.topk + params.num_candidates});
-  call.fill_zero(ranks);
+  const Tensor sort_keys = call.scratch(DType::kInt64, {params.rows, params.topk + params.num_candidates});
+  call.fill_zero(sort_keys);
   call.for_each_on_host(params.rows, params.topk * params.heads * kHeadSize,
-                        ReferenceRow{params, static_cast<SortKey*>(ranks.data)});
+                        IndexerReference{params, static_cast<SortKey*>(sort_keys.data)});
 }
 
 }  // namespace narrows

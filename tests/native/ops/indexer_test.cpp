@@ -3,8 +3,8 @@
 #include <cstring>
 
 #include "core/views.h"
+#include "ops/indexer/cuda/chunk.h"
 #include "ops/indexer/kernels.h"
-#include "ops/indexer/sm90/plan.h"
 #include "support/harness.h"
 #include "support/integers.h"
 
@@ -73,7 +73,7 @@ class Indexer : public TargetTest {
     const IndexerResult want = results_for(call, host_tensor);
     indexer_topk_with(reference_indexer, {}, call, want);
     EXPECT_TRUE(same_bits(*got.scores, *run(call, {}).scores));
-    // FP8 tensor cores keep about 14 bits of a sum, which may swap close keys.
+    // FP8 tensor cores accumulate with about 14 bits, which may swap close keys.
     const bool coarse = GetParam().device.is_cuda() && call.q.dtype == DType::kFloat8E4M3;
     EXPECT_TRUE(close_to(without_infinities(*got.scores), without_infinities(*want.scores), coarse ? 2e-3F : 1e-5F));
     if (coarse) return got.candidates.value_or(Tensor{});
@@ -90,9 +90,9 @@ class Indexer : public TargetTest {
   }
 
   static Tensor sorted_rows(const Tensor& table) {
-    auto* entries = static_cast<int32_t*>(table.data);
+    auto* values = static_cast<int32_t*>(table.data);
     for (int64_t at = 0; at < table.numel(); at += table.shape[-1])
-      std::sort(entries + at, entries + at + table.shape[-1]);
+      std::sort(values + at, values + at + table.shape[-1]);
     return table;
   }
 };
@@ -117,7 +117,7 @@ TEST_P(Indexer, KeysMayStartAnywhere) {
   }
 }
 
-TEST_P(Indexer, ThreadsShareALongRow) {
+TEST_P(Indexer, ALongRowIsSplitAmongThreads) {
   IndexerArguments call = paged_call(CodeType::kInt8, 2, 201);
   call.num_candidates = 400;
   call.candidates = expect_as_reference(call);
@@ -125,7 +125,7 @@ TEST_P(Indexer, ThreadsShareALongRow) {
   expect_as_reference(call);
 }
 
-TEST_P(Indexer, RowsShareAnSm) {
+TEST_P(Indexer, SeveralRowsOnEachSm) {
   const IndexerArguments call = paged_call(CodeType::kInt8, 2, 12, 280);
   const IndexerResult want = results_for(call, host_tensor);
   indexer_topk_with(reference_indexer, {}, call, want);
@@ -168,16 +168,16 @@ TEST_P(Indexer, PrepareIndicesFiltersAndSorts) {
 
 NARROWS_TEST_ON(Indexer, all_targets());
 
-TEST(IndexerLayout, ALongPrefillFitsTheScratchMemory) {
+TEST(ChunkLayout, ALongPrefillFitsTheScratchMemory) {
   IndexerParams params{
       .rows = 8192, .heads = 64, .sequences = 1, .keys = {}, .candidate_size = 2, .num_candidates = 2048};
   params.keys.blocks = 1;
   for (params.keys.block_keys = 1; params.keys.block_keys <= 1 << 24; params.keys.block_keys *= 2) {
-    const sm90::IndexerLayout layout = sm90::lay_out_indexer(params);
-    EXPECT_EQ(layout.mode, sm90::ScoreMode::kTeam);
+    const indexer::ChunkLayout layout = indexer::chunk_layout(params);
+    EXPECT_EQ(layout.mode, indexer::ScoreMode::kQueryTile);
     EXPECT_GE(layout.chunk_rows, 1);
-    EXPECT_GE(layout.scratch.end - layout.scratch.ratings, params.keys.block_keys / 2);
-    EXPECT_LE(layout.chunk_rows * layout.scratch.end * 4, sm90::kScratchBytes);
+    EXPECT_GE(layout.scratch.end - layout.scratch.candidate_max, params.keys.block_keys / 2);
+    EXPECT_LE(layout.chunk_rows * layout.scratch.end * 4, indexer::kScratchBytes);
   }
 }
 

@@ -1,25 +1,26 @@
-// Divides the rows among threads, which select as they score.
+// Parallelizes the indexer over the CPU's threads, by rows and by splits of a long row. Scoring and top-k are fused, so
+// no row of scores is ever stored.
 //
-// Keys are offered in rising order, selections keep that order, and the parts of a divided row are merged from first to
-// last. So a row's result is the same list however it was divided.
+// Keys are pushed in ascending order of index, top-k keeps that order, and a row's splits are merged from first to
+// last. So a row's result is the same list however it was split.
 #include <algorithm>
 #include <atomic>
 #include <functional>
 #include <vector>
 
 #include "core/tasks.h"
-#include "ops/indexer/cpu/scores.h"
-#include "ops/indexer/cpu/selection.h"
+#include "ops/indexer/cpu/microkernel.h"
+#include "ops/indexer/cpu/topk.h"
 #include "ops/indexer/kernels.h"
 
 namespace narrows {
 namespace {
 
 constexpr int64_t kKeysWorthAThread = 2048;
-constexpr int64_t kPartsPerThread = 4;
+constexpr int64_t kSplitsPerThread = 4;
 
-/// Part `number` of the `count` equal parts of a row.
-struct Part {
+/// Split `number` of the `count` equal splits of a row's keys.
+struct RowSplit {
   int64_t row;
   int64_t number;
   int64_t count;
@@ -29,9 +30,10 @@ struct Part {
 };
 
 struct Schedule {
-  /// Those of divided rows come first. There are at most 2 · kPartsPerThread of them a thread.
-  std::vector<Part> parts;
-  int64_t divided = 0;
+  /// The first `partial_count` belong to rows with several splits, at most 2 · kSplitsPerThread a thread. Whole rows
+  /// follow.
+  std::vector<RowSplit> splits;
+  int64_t partial_count = 0;
   int64_t workers = 1;
 };
 
@@ -42,50 +44,51 @@ Schedule make_schedule(const IndexerParams& params, int64_t threads) {
   };
   int64_t total = 0;
   for (int64_t row = 0; row < params.rows; ++row) total += keys_of(row);
-  const int64_t most = larger(kKeysWorthAThread, threads == 1 ? total : ceil_div(total, threads * kPartsPerThread));
+  const int64_t max_keys =
+      larger(kKeysWorthAThread, threads == 1 ? total : ceil_div(total, threads * kSplitsPerThread));
 
   Schedule schedule;
   for (int64_t row = 0; row < params.rows; ++row) {
-    const int64_t count = ceil_div(keys_of(row), most);
-    for (int64_t number = 0; count > 1 && number < count; ++number) schedule.parts.push_back({row, number, count});
+    const int64_t count = ceil_div(keys_of(row), max_keys);
+    for (int64_t number = 0; count > 1 && number < count; ++number) schedule.splits.push_back({row, number, count});
   }
-  schedule.divided = std::ssize(schedule.parts);
+  schedule.partial_count = std::ssize(schedule.splits);
   // Backwards, because the later rows of a causal prefill are the longer ones.
   for (int64_t row = params.rows - 1; row >= 0; --row) {
-    if (keys_of(row) <= most) schedule.parts.push_back({row, 0, 1});
+    if (keys_of(row) <= max_keys) schedule.splits.push_back({row, 0, 1});
   }
   const int64_t work = total + params.rows * params.heads;
-  schedule.workers = std::min({threads, ceil_div(work, kKeysWorthAThread), int64_t{std::ssize(schedule.parts)}});
+  schedule.workers = std::min({threads, ceil_div(work, kKeysWorthAThread), int64_t{std::ssize(schedule.splits)}});
   return schedule;
 }
 
-/// The best keys and candidates of a row, or of a part of it.
-class Winners {
+/// The best keys and candidates of a row, or of one of its splits.
+class RowTopK {
  public:
   static int64_t memory_size(const IndexerParams& params) {
-    return Selection::memory_size(params.topk) + Selection::memory_size(params.num_candidates);
+    return StreamingTopK::memory_size(params.topk) + StreamingTopK::memory_size(params.num_candidates);
   }
 
-  Winners(const IndexerParams& params, SortKey* memory)
+  RowTopK(const IndexerParams& params, SortKey* memory)
       : params_(params),
         keys_(params.topk, memory),
-        candidates_(params.num_candidates, memory + Selection::memory_size(params.topk)) {}
+        candidates_(params.num_candidates, memory + StreamingTopK::memory_size(params.topk)) {}
 
-  /// In a source, a batch is consecutive keys and holds all the visible ones of its candidates.
-  void offer(const RowView& view, const KeyBatch& batch) {
-    keys_.offer(batch.count, [&](int64_t place) { return sort_key(batch.grades[place], batch.keys[place]); });
+  /// In a source call, a batch must be consecutive keys, and hold all the visible keys of its candidates.
+  void push(const RowView& view, const KeyBatch& batch) {
+    keys_.push(batch.count, [&](int64_t i) { return sort_key(batch.scores[i], batch.keys[i]); });
     if (params_.num_candidates == 0) return;
     const int64_t size = params_.candidate_size;
     const int64_t first = batch.keys[0] / size;
-    candidates_.offer(ceil_div(batch.count, size), [&](int64_t candidate) {
+    candidates_.push(ceil_div(batch.count, size), [&](int64_t candidate) {
       OrderedScore best = 0;
       const int64_t end = smaller((candidate + 1) * size, batch.count);
-      for (int64_t place = candidate * size; place < end; ++place) best = larger(best, batch.grades[place]);
-      return params_.candidate_rank(view, first + candidate, best);
+      for (int64_t i = candidate * size; i < end; ++i) best = larger(best, batch.scores[i]);
+      return params_.candidate_sort_key(view, first + candidate, best);
     });
   }
 
-  /// To topk + num_candidates ranks, with kEmptySortKey in the empty slots.
+  /// Writes topk + num_candidates sort keys, padded with kEmptySortKey.
   void save(SortKey* saved) {
     std::fill_n(saved, params_.topk + params_.num_candidates, kEmptySortKey);
     std::ranges::copy(keys_.best(), saved);
@@ -93,51 +96,57 @@ class Winners {
   }
 
   void merge(const SortKey* saved) {
-    keys_.offer(params_.topk, [&](int64_t slot) { return saved[slot]; });
-    candidates_.offer(params_.num_candidates, [&](int64_t slot) { return saved[params_.topk + slot]; });
+    keys_.push(params_.topk, [&](int64_t i) { return saved[i]; });
+    candidates_.push(params_.num_candidates, [&](int64_t i) { return saved[params_.topk + i]; });
   }
 
   void write(int64_t row) {
     const std::span<SortKey> keys = keys_.best();
     if (params_.scores != nullptr) std::sort(keys.begin(), keys.end(), std::greater<>());
-    for (int64_t slot = 0; slot < params_.topk; ++slot) params_.write_key(row, slot, at(keys, slot));
+    for (int64_t i = 0; i < params_.topk; ++i) params_.write_key(row, i, at(keys, i));
     const std::span<SortKey> candidates = candidates_.best();
-    for (int64_t slot = 0; slot < params_.num_candidates; ++slot) {
-      params_.write_candidate(row, slot, at(candidates, slot));
+    for (int64_t i = 0; i < params_.num_candidates; ++i) {
+      params_.write_candidate(row, i, at(candidates, i));
     }
   }
 
  private:
-  static SortKey at(std::span<SortKey> ranks, int64_t slot) {
-    return slot < std::ssize(ranks) ? ranks[slot] : kEmptySortKey;
+  static SortKey at(std::span<SortKey> sort_keys, int64_t i) {
+    return i < std::ssize(sort_keys) ? sort_keys[i] : kEmptySortKey;
   }
 
   const IndexerParams& params_;
-  Selection keys_;
-  Selection candidates_;
+  StreamingTopK keys_;
+  StreamingTopK candidates_;
 };
 
-/// What one thread scores in.
+/// One thread's memory.
 struct Workspace {
   PreparedQuery query;
   KeyBatch batch;
   int32_t candidates[kMaxCandidates];
 };
 
-/// Scores the eligible keys of one part in rising order, and offers them to `winners`.
-class Scan {
+/// Scores the keys of one split in ascending order of index, and pushes them to `topk`.
+class KeyScan {
  public:
-  Scan(const IndexerParams& params, const Scorer& scorer, const Part& part, Workspace& space, Winners& winners)
-      : params_(params), scorer_(scorer), part_(part), view_(params.view(part.row)), space_(space), winners_(winners) {}
+  KeyScan(const IndexerParams& params, const IndexerMicrokernels& kernels, const RowSplit& split, Workspace& workspace,
+          RowTopK& topk)
+      : params_(params),
+        kernels_(kernels),
+        split_(split),
+        view_(params.view(split.row)),
+        workspace_(workspace),
+        topk_(topk) {}
 
   void run() {
     if (view_.visible == 0) return;
-    scorer_.prepare(params_, part_.row, space_.query);
-    space_.batch.count = 0;
+    kernels_.prepare(params_, split_.row, workspace_.query);
+    workspace_.batch.count = 0;
     if (params_.given_count == 0) {
-      static_assert(KeyBatch::kCapacity % kMaxCandidate == 0, "No candidate may straddle two batches.");
+      static_assert(KeyBatch::kCapacity % kMaxCandidateSize == 0, "No candidate may straddle two batches.");
       const int64_t batches = ceil_div(view_.visible, KeyBatch::kCapacity);
-      add_keys(part_.begin(batches) * KeyBatch::kCapacity, part_.end(batches) * KeyBatch::kCapacity);
+      add_keys(split_.begin(batches) * KeyBatch::kCapacity, split_.end(batches) * KeyBatch::kCapacity);
     } else {
       add_candidates();
     }
@@ -147,22 +156,22 @@ class Scan {
  private:
   void add_candidates() {
     const int64_t size = params_.candidate_size;
-    const int32_t* given = params_.given_candidates + part_.row * params_.given_count;
-    int32_t* list = space_.candidates;
+    const int32_t* given = params_.given_candidates + split_.row * params_.given_count;
+    int32_t* list = workspace_.candidates;
     int32_t* end = std::copy_if(given, given + params_.given_count, list,
                                 [&](int32_t candidate) { return candidate >= 0 && candidate * size < view_.visible; });
     if (!std::is_sorted(list, end)) std::sort(list, end);
     const int64_t count = std::unique(list, end) - list;
-    const int64_t last = part_.end(count);
-    for (int64_t entry = part_.begin(count); entry < last; ++entry) {
-      add_keys(list[entry] * size, list[entry] * size + size);
+    const int64_t last = split_.end(count);
+    for (int64_t i = split_.begin(count); i < last; ++i) {
+      add_keys(list[i] * size, list[i] * size + size);
     }
   }
 
   /// The visible ones among keys `first` to `last - 1`.
   void add_keys(int64_t first, int64_t last) {
     const IndexerKeys keys = params_.keys;
-    KeyBatch& batch = space_.batch;
+    KeyBatch& batch = workspace_.batch;
     last = smaller<int64_t>(last, view_.visible);
     while (first < last) {
       const KeyRun run = keys.run(view_.sequence, first);
@@ -180,48 +189,48 @@ class Scan {
   }
 
   void flush() {
-    if (space_.batch.count == 0) return;
-    scorer_.grade(params_, space_.query, space_.batch);
-    winners_.offer(view_, space_.batch);
-    space_.batch.count = 0;
+    if (workspace_.batch.count == 0) return;
+    kernels_.score(params_, workspace_.query, workspace_.batch);
+    topk_.push(view_, workspace_.batch);
+    workspace_.batch.count = 0;
   }
 
   const IndexerParams& params_;
-  const Scorer& scorer_;
-  Part part_;
+  const IndexerMicrokernels& kernels_;
+  RowSplit split_;
   RowView view_;
-  Workspace& space_;
-  Winners& winners_;
+  Workspace& workspace_;
+  RowTopK& topk_;
 };
 
 }  // namespace
 
 void cpu_indexer(const DeviceCall& call, const IndexerParams& params) {
-  Scorer scorer{};
-  cpu::with_current_dot_isa([&](auto isa) { scorer = cpu_scorer<decltype(isa)::value>(params.type); });
+  IndexerMicrokernels kernels{};
+  cpu::with_current_dot_isa([&](auto isa) { kernels = indexer_microkernels<decltype(isa)::value>(params.type); });
   const Schedule schedule = make_schedule(params, num_threads(call.context()));
-  const Tensor spaces = call.scratch(DType::kUInt8, {schedule.workers, int64_t{sizeof(Workspace)}});
-  const Tensor memory = call.scratch(DType::kInt64, {schedule.workers, Winners::memory_size(params)});
-  const Tensor saved = call.scratch(DType::kInt64, {schedule.divided, params.topk + params.num_candidates});
-  const auto ranks = [](const Tensor& table, int64_t row) {
+  const Tensor workspaces = call.scratch(DType::kUInt8, {schedule.workers, int64_t{sizeof(Workspace)}});
+  const Tensor memory = call.scratch(DType::kInt64, {schedule.workers, RowTopK::memory_size(params)});
+  const Tensor saved = call.scratch(DType::kInt64, {schedule.partial_count, params.topk + params.num_candidates});
+  const auto sort_keys = [](const Tensor& table, int64_t row) {
     return static_cast<SortKey*>(table.data) + row * table.shape[1];
   };
-  // How many parts of a divided row are done, at the place of its first.
-  std::vector<std::atomic<int64_t>> done(schedule.divided);
+  // How many of a row's splits are done, at the index of its first. The thread that finishes the last merges them.
+  std::vector<std::atomic<int64_t>> done(schedule.partial_count);
 
-  const auto run_part = [&](int64_t worker, int64_t index) {
-    const Part& part = schedule.parts[index];
-    Winners winners(params, ranks(memory, worker));
-    Scan(params, scorer, part, static_cast<Workspace*>(spaces.data)[worker], winners).run();
-    if (part.count == 1) return winners.write(part.row);
-    winners.save(ranks(saved, index));
-    const int64_t first = index - part.number;
-    if (++done[first] < part.count) return;
-    Winners merged(params, ranks(memory, worker));
-    for (int64_t number = 0; number < part.count; ++number) merged.merge(ranks(saved, first + number));
-    merged.write(part.row);
+  const auto run_split = [&](int64_t worker, int64_t index) {
+    const RowSplit& split = schedule.splits[index];
+    RowTopK topk(params, sort_keys(memory, worker));
+    KeyScan(params, kernels, split, static_cast<Workspace*>(workspaces.data)[worker], topk).run();
+    if (split.count == 1) return topk.write(split.row);
+    topk.save(sort_keys(saved, index));
+    const int64_t first = index - split.number;
+    if (++done[first] < split.count) return;
+    RowTopK merged(params, sort_keys(memory, worker));
+    for (int64_t number = 0; number < split.count; ++number) merged.merge(sort_keys(saved, first + number));
+    merged.write(split.row);
   };
-  for_each_task(call.context(), schedule.workers, std::ssize(schedule.parts), run_part);
+  for_each_task(call.context(), schedule.workers, std::ssize(schedule.splits), run_split);
 }
 
 }  // namespace narrows

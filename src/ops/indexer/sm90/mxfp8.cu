@@ -1,7 +1,7 @@
-#include "ops/indexer/sm90/scores.cuh"
+#include "ops/indexer/sm90/kernel.cuh"
 
-namespace narrows::sm90 {
+namespace narrows::indexer::sm90 {
 
 template void score_chunk<CodeType::kMxFp8>(const DeviceCall&, const IndexerChunk&);
 
-}  // namespace narrows::sm90
+}  // namespace narrows::indexer::sm90

@@ -1,6 +1,7 @@
-// Each lane holds a head. Codes are widened to 32-bit words of four bytes, two int16 or one float, and a key's words
-// are broadcast in turn. So keys need no transposing, and every key goes through the same operations in the same order.
-#include "ops/indexer/cpu/scores.h"
+// Each SIMD lane holds one head. Codes are converted to 32-bit words (four int8, two int16 or one float), and a key's
+// words are broadcast one after another. So keys need no transpose, and every key goes through the same operations in
+// the same order, which makes equal keys tie exactly.
+#include "ops/indexer/cpu/microkernel.h"
 
 #include <utility>
 
@@ -27,8 +28,9 @@ NARROWS_INLINE U32 double_e2m1(const uint8_t* pairs) {
 
 /// The arithmetic of one format.
 template <CodeType kType>
-struct Products {
-  /// The instruction wants one unsigned operand, so keys get 128 added and sums start at -128 · Σ q.
+struct DotProduct {
+  /// Whether it uses the u8 × s8 dot product. Keys get 128 added to make them unsigned, and the accumulator starts at
+  /// -128 · Σ q to cancel that.
   static constexpr bool kBytes = kType == CodeType::kMxFp4 || (kType == CodeType::kInt8 && !kNarrowPartials);
   static constexpr bool kFloats = kType != CodeType::kMxFp4 && kType != CodeType::kInt8;
   static constexpr int64_t kWords = kFloats ? kHeadSize : kHeadSize / (kBytes ? 4 : 2);
@@ -36,35 +38,35 @@ struct Products {
   static constexpr int64_t kGroupWords = kWords / kGroups;
   static constexpr uint32_t kKeyOffset = kBytes ? 0x80808080U : 0;
 
-  /// Words `first` and up of a head or key.
-  NARROWS_INLINE static U32 widen(const uint8_t* codes, int64_t first) {
+  /// One vector of the words of a head or key, from word `first` on.
+  NARROWS_INLINE static U32 upconvert(const uint8_t* codes, int64_t first) {
     if (kFloats) return bits_as<U32>(decode_lanes(kType, load_bytes(codes + first)));
     if (kType == CodeType::kMxFp4) return double_e2m1(codes + first * 2);
     return kBytes ? load<U32>(codes + first * 4) : bits_as<U32>(load_bytes_as_words(codes + first * 2));
   }
 
-  NARROWS_INLINE static U32 add(U32 sums, U32 key, U32 heads) {
-    if (kFloats) return bits_as<U32>(multiply_add(bits_as<F32>(key), bits_as<F32>(heads), bits_as<F32>(sums)));
-    return kBytes ? add_quads(sums, key, heads) : add_pairs(sums, key, heads);
+  NARROWS_INLINE static U32 add(U32 acc, U32 key, U32 heads) {
+    if (kFloats) return bits_as<U32>(multiply_add(bits_as<F32>(key), bits_as<F32>(heads), bits_as<F32>(acc)));
+    return kBytes ? add_quads(acc, key, heads) : add_pairs(acc, key, heads);
   }
 
-  NARROWS_INLINE static F32 finish(U32 sums) { return kFloats ? bits_as<F32>(sums) : to_floats(sums); }
+  NARROWS_INLINE static F32 finish(U32 acc) { return kFloats ? bits_as<F32>(acc) : to_floats(acc); }
 };
 
 template <CodeType kType>
 void prepare_head(const IndexerParams& params, int64_t row, int64_t head, PreparedQuery& query) {
-  using P = Products<kType>;
-  uint32_t words[P::kWords];
-  for (int64_t first = 0; first < P::kWords; first += kLanes) {
-    store(words + first, P::widen(params.query(row, head), first));
+  using Dot = DotProduct<kType>;
+  uint32_t words[Dot::kWords];
+  for (int64_t first = 0; first < Dot::kWords; first += kLanes) {
+    store(words + first, Dot::upconvert(params.query(row, head), first));
   }
-  uint32_t* column = query.words + head / kTileHeads * kTileHeads * P::kWords + head % kTileHeads;
-  for (int64_t word = 0; word < P::kWords; ++word) column[word * kTileHeads] = words[word];
-  for (int64_t group = 0; group < P::kGroups; ++group) {
-    const auto* bytes = reinterpret_cast<const int8_t*>(words + group * P::kGroupWords);
+  uint32_t* column = query.words + head / kTileHeads * kTileHeads * Dot::kWords + head % kTileHeads;
+  for (int64_t word = 0; word < Dot::kWords; ++word) column[word * kTileHeads] = words[word];
+  for (int64_t group = 0; group < Dot::kGroups; ++group) {
+    const auto* bytes = reinterpret_cast<const int8_t*>(words + group * Dot::kGroupWords);
     int32_t sum = 0;
-    for (int64_t index = 0; P::kBytes && index < P::kGroupWords * 4; ++index) sum += bytes[index];
-    query.starts[group][head] = static_cast<uint32_t>(sum * -128);
+    for (int64_t index = 0; Dot::kBytes && index < Dot::kGroupWords * 4; ++index) sum += bytes[index];
+    query.initial_acc[group][head] = static_cast<uint32_t>(sum * -128);
     query.mx_scales[group][head] = params.query_scale(row, head, group);
   }
   constexpr float kUndoDoubling = kType == CodeType::kMxFp4 ? 0.25F : 1;
@@ -79,31 +81,31 @@ void prepare(const IndexerParams& params, int64_t row, PreparedQuery& query) {
 
 template <CodeType kType>
 class KeyTile {
-  using P = Products<kType>;
+  using Dot = DotProduct<kType>;
   using Dots = F32[kTileKeys][kTileVectors];
 
  public:
-  /// Widens the keys from `first` on. Past the end of the batch it repeats the last one.
+  /// Converts the keys from `first` on. Past the end of the batch it repeats the last one.
   NARROWS_INLINE KeyTile(const IndexerKeys& keys, const KeyBatch& batch, int64_t first) {
     for (int64_t key = 0; key < kTileKeys; ++key) {
-      const int64_t place = smaller(first + key, batch.count - 1);
-      const uint8_t* ahead = batch.codes[smaller(place + kPrefetchKeys, batch.count - 1)];
+      const int64_t index = smaller(first + key, batch.count - 1);
+      const uint8_t* ahead = batch.codes[smaller(index + kPrefetchKeys, batch.count - 1)];
       __builtin_prefetch(ahead);
       __builtin_prefetch(ahead + kHeadSize / codes_per_byte(kType) - 1);
-      const uint8_t* codes = batch.codes[place];
-      for (int64_t word = 0; word < P::kWords; word += kLanes) {
-        store(words_[key] + word, P::widen(codes, word) ^ P::kKeyOffset);
+      const uint8_t* codes = batch.codes[index];
+      for (int64_t word = 0; word < Dot::kWords; word += kLanes) {
+        store(words_[key] + word, Dot::upconvert(codes, word) ^ Dot::kKeyOffset);
       }
       for (int64_t group = 0; is_mx(kType) && group < kMxGroups; ++group) {
-        mx_scales_[key][group] = load_scale(keys.scale, DType::kUInt8, batch.scale_indices[place] + group);
+        mx_scales_[key][group] = load_scale(keys.scale, DType::kUInt8, batch.scale_indices[index] + group);
       }
     }
   }
 
-  /// Adds the terms of kTileHeads heads to the lanes of each key's total.
+  /// Adds weight · ReLU(q · k) for kTileHeads heads to each key's vector of totals.
   NARROWS_KERNEL void add_heads(const PreparedQuery& query, int64_t first_head, int64_t heads, F32* totals) const {
     Dots dots = {};
-    for (int64_t group = 0; group < P::kGroups; ++group) add_group(query, first_head, group, dots);
+    for (int64_t group = 0; group < Dot::kGroups; ++group) add_group(query, first_head, group, dots);
     NARROWS_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
       const int64_t head = first_head + v * kLanes;
       const auto weights = load<F32>(query.weights + head);
@@ -117,28 +119,29 @@ class KeyTile {
 
  private:
   NARROWS_INLINE void add_group(const PreparedQuery& query, int64_t first_head, int64_t group, Dots& dots) const {
-    U32 sums[kTileKeys][kTileVectors];
+    U32 acc[kTileKeys][kTileVectors];
     NARROWS_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
-      NARROWS_UNROLL for (auto& sum : sums) sum[v] = load<U32>(query.starts[group] + first_head + v * kLanes);
+      NARROWS_UNROLL for (auto& sum : acc) sum[v] = load<U32>(query.initial_acc[group] + first_head + v * kLanes);
     }
-    _Pragma("GCC unroll 1") for (int64_t word = group * P::kGroupWords; word < (group + 1) * P::kGroupWords; ++word) {
-      const uint32_t* heads = query.words + first_head * P::kWords + word * kTileHeads;
+    _Pragma("GCC unroll 1") for (int64_t word = group * Dot::kGroupWords; word < (group + 1) * Dot::kGroupWords;
+                                 ++word) {
+      const uint32_t* heads = query.words + first_head * Dot::kWords + word * kTileHeads;
       NARROWS_UNROLL for (int64_t key = 0; key < kTileKeys; ++key) {
         NARROWS_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
-          sums[key][v] = P::add(sums[key][v], broadcast(words_[key][word]), load<U32>(heads + v * kLanes));
+          acc[key][v] = Dot::add(acc[key][v], broadcast(words_[key][word]), load<U32>(heads + v * kLanes));
         }
       }
     }
     NARROWS_UNROLL for (int64_t v = 0; v < kTileVectors; ++v) {
       const auto scales = load<F32>(query.mx_scales[group] + first_head + v * kLanes);
       NARROWS_UNROLL for (int64_t key = 0; key < kTileKeys; ++key) {
-        const F32 sum = P::finish(sums[key][v]);
+        const F32 sum = Dot::finish(acc[key][v]);
         dots[key][v] = is_mx(kType) ? multiply_add(sum, scales * mx_scales_[key][group], dots[key][v]) : sum;
       }
     }
   }
 
-  alignas(64) uint32_t words_[kTileKeys][P::kWords];
+  alignas(64) uint32_t words_[kTileKeys][Dot::kWords];
   float mx_scales_[kTileKeys][kMxGroups];
 };
 
@@ -161,19 +164,19 @@ NARROWS_INLINE F32 sum_each(const F32* vectors) {
 
 /// The float scales of kLanes keys.
 NARROWS_INLINE F32 key_scales(const IndexerKeys& keys, const KeyBatch& batch, int64_t first) {
-  uint16_t halves[kLanes];
+  uint16_t float16s[kLanes];
   float floats[kLanes];
-  const bool narrow = keys.scale_dtype == DType::kFloat16;
+  const bool is_float16 = keys.scale_dtype == DType::kFloat16;
   for (int64_t lane = 0; lane < kLanes; ++lane) {
     const int64_t index = batch.scale_indices[smaller(first + lane, batch.count - 1)];
-    halves[lane] = narrow ? static_cast<const uint16_t*>(keys.scale)[index] : 0;
-    floats[lane] = narrow ? 0 : static_cast<const float*>(keys.scale)[index];
+    float16s[lane] = is_float16 ? static_cast<const uint16_t*>(keys.scale)[index] : 0;
+    floats[lane] = is_float16 ? 0 : static_cast<const float*>(keys.scale)[index];
   }
-  return narrow ? load_float16(halves) : load<F32>(floats);
+  return is_float16 ? load_float16(float16s) : load<F32>(floats);
 }
 
 template <CodeType kType>
-void grade(const IndexerParams& params, const PreparedQuery& query, KeyBatch& batch) {
+void score(const IndexerParams& params, const PreparedQuery& query, KeyBatch& batch) {
   float scores[KeyBatch::kCapacity];
   const int64_t count = batch.count;
   for (int64_t first = 0; first < count; first += kLanes) {
@@ -187,11 +190,11 @@ void grade(const IndexerParams& params, const PreparedQuery& query, KeyBatch& ba
     }
     store(scores + first, sum_each<kLanes>(totals) * scales);
   }
-  for (int64_t key = 0; key < count; ++key) batch.grades[key] = ordered_score(scores[key]);
+  for (int64_t key = 0; key < count; ++key) batch.scores[key] = ordered_score(scores[key]);
 }
 
 template <CodeType kType>
-constexpr Scorer kScorer = {prepare<kType>, grade<kType>};
+constexpr IndexerMicrokernels kMicrokernels = {prepare<kType>, score<kType>};
 
 }  // namespace
 }  // namespace narrows::cpu::NARROWS_ISA
@@ -199,12 +202,12 @@ constexpr Scorer kScorer = {prepare<kType>, grade<kType>};
 namespace narrows {
 
 template <>
-Scorer cpu_scorer<cpu::Isa::NARROWS_ISA>(CodeType type) {
-  using cpu::NARROWS_ISA::kScorer;
-  if (type == CodeType::kInt8) return kScorer<CodeType::kInt8>;
-  if (type == CodeType::kFp8) return kScorer<CodeType::kFp8>;
-  if (type == CodeType::kHiFloat8) return kScorer<CodeType::kHiFloat8>;
-  return type == CodeType::kMxFp8 ? kScorer<CodeType::kMxFp8> : kScorer<CodeType::kMxFp4>;
+IndexerMicrokernels indexer_microkernels<cpu::Isa::NARROWS_ISA>(CodeType type) {
+  using cpu::NARROWS_ISA::kMicrokernels;
+  if (type == CodeType::kInt8) return kMicrokernels<CodeType::kInt8>;
+  if (type == CodeType::kFp8) return kMicrokernels<CodeType::kFp8>;
+  if (type == CodeType::kHiFloat8) return kMicrokernels<CodeType::kHiFloat8>;
+  return type == CodeType::kMxFp8 ? kMicrokernels<CodeType::kMxFp8> : kMicrokernels<CodeType::kMxFp4>;
 }
 
 }  // namespace narrows

@@ -1,4 +1,4 @@
-// The part of the CPU's indexer that is compiled once for each instruction set: from codes to grades.
+// The indexer's CPU microkernels, which score keys. They are compiled once for each instruction set.
 #pragma once
 
 #include <cstdint>
@@ -11,10 +11,10 @@ namespace narrows {
 /// One row's heads, laid out for the vectors of one instruction set. Heads that do not exist are zero.
 struct alignas(64) PreparedQuery {
   uint32_t words[kMaxHeads * kHeadSize];
-  /// What the sums of each group start from.
-  uint32_t starts[kMxGroups][kMaxHeads];
+  /// The initial accumulator of each scale group and head. See DotProduct::kBytes.
+  uint32_t initial_acc[kMxGroups][kMaxHeads];
   float mx_scales[kMxGroups][kMaxHeads];
-  /// With every factor that can leave the max.
+  /// The head weights, times every scale that can be factored out of the ReLU.
   float weights[kMaxHeads];
 };
 
@@ -26,16 +26,16 @@ struct KeyBatch {
   int32_t keys[kCapacity];
   const uint8_t* codes[kCapacity];
   int64_t scale_indices[kCapacity];
-  OrderedScore grades[kCapacity];
+  OrderedScore scores[kCapacity];
 };
 
-struct Scorer {
+struct IndexerMicrokernels {
   void (*prepare)(const IndexerParams& params, int64_t row, PreparedQuery& query);
-  /// Fills in the grades. A key's grade does not depend on its place in the batch.
-  void (*grade)(const IndexerParams& params, const PreparedQuery& query, KeyBatch& batch);
+  /// Fills in `batch.scores`. A key's score does not depend on where in the batch it is.
+  void (*score)(const IndexerParams& params, const PreparedQuery& query, KeyBatch& batch);
 };
 
 template <cpu::Isa kIsa>
-Scorer cpu_scorer(CodeType type);
+IndexerMicrokernels indexer_microkernels(CodeType type);
 
 }  // namespace narrows

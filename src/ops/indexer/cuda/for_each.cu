@@ -1,0 +1,9 @@
+// The GPU instantiations of the loop bodies that run on either device.
+#include "cuda/for_each.cuh"
+#include "ops/indexer/addressing.h"
+
+namespace narrows::cuda {
+
+template void launch_for_each(void*, int64_t, const IndexerPlanWriter&);
+
+}  // namespace narrows::cuda
