@@ -1,21 +1,22 @@
-// The indexer's kernels, and the entry point with a choice among them.
+// The entries of the indexer's kernel tables, which are in op.cpp and prepare_indices.cpp.
 #pragma once
 
-#include "narrows/indexer.h"
+#include <string_view>
+
 #include "ops/indexer/params.h"
 #include "runtime/device_call.h"
 
 namespace narrows {
 
-using IndexerKernel = void (*)(const DeviceCall& call, const IndexerParams& params);
-
-void reference_indexer(const DeviceCall& call, const IndexerParams& params);
 void cpu_indexer(const DeviceCall& call, const IndexerParams& params);
-/// These two exist only in a build with CUDA.
-void sm90_indexer(const DeviceCall& call, const IndexerParams& params);
-void cuda_prepare_indices(const DeviceCall& call, const PrepareIndicesParams& params);
 
-void indexer_topk_with(IndexerKernel kernel, const Context& context, const IndexerArguments& arguments,
-                       const IndexerResult& out);
+// The rest exists only in a build with CUDA.
+
+void sm90_indexer(const DeviceCall& call, const IndexerParams& params);
+std::string_view sm90_indexer_unsupported_reason(const DeviceCall& call, const IndexerParams& params);
+/// Loads codes and scales a byte at a time, and scores one row at a time.
+void sm90_unaligned_indexer(const DeviceCall& call, const IndexerParams& params);
+
+void cuda_prepare_indices(const DeviceCall& call, const PrepareIndicesParams& params);
 
 }  // namespace narrows

@@ -3,6 +3,7 @@
 #include "core/views.h"
 #include "ops/indexer/checks.h"
 #include "ops/indexer/kernels.h"
+#include "runtime/kernel_table.h"
 
 namespace narrows {
 namespace {
@@ -16,6 +17,18 @@ void prepare_row(const PrepareIndicesParams& params, int64_t row) {
   if (!std::is_sorted(to, end)) std::sort(to, end);
   std::fill(end, to + params.width, -1);
 }
+
+void cpu_prepare_indices(const DeviceCall& call, const PrepareIndicesParams& params) {
+  constexpr int64_t kSortCost = 16;
+  call.for_each_on_host(params.rows, params.width * kSortCost, [&params](int64_t row) { prepare_row(params, row); });
+}
+
+constexpr Kernel<PrepareIndicesParams> kKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"cuda", Arch::kCuda, cuda_prepare_indices},
+#endif
+    {"cpu", Arch::kCpu, cpu_prepare_indices},
+};
 
 }  // namespace
 
@@ -33,11 +46,7 @@ void prepare_indices(const Context& context, const Tensor& indices, const Tensor
                                     .positions_dtype = dense_positions.dtype,
                                     .compress_ratio = compress_ratio,
                                     .out = static_cast<int32_t*>(out.data)};
-  if constexpr (kBuiltWithCuda) {
-    if (call.on_gpu()) return cuda_prepare_indices(call, params);
-  }
-  constexpr int64_t kSortCost = 16;
-  call.for_each_on_host(params.rows, params.width * kSortCost, [&params](int64_t row) { prepare_row(params, row); });
+  run_kernel(Check("prepare_indices"), kKernels, call, params);
 }
 
 }  // namespace narrows

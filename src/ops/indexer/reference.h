@@ -1,4 +1,4 @@
-// The definition of indexer_topk. Call i computes row i.
+// The definition of indexer_topk, for the host and the GPU. Call i computes row i.
 #pragma once
 
 #include "ops/indexer/params.h"

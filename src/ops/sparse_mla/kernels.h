@@ -1,4 +1,4 @@
-// Sparse MLA's kernels, and the entry point with a choice among them.
+// The entries of sparse MLA's kernel table, which is in op.cpp.
 #pragma once
 
 #include "narrows/sparse_mla.h"
@@ -7,13 +7,13 @@
 
 namespace narrows {
 
-using SparseMlaKernel = void (*)(const DeviceCall& call, const SparseMlaParams& params);
-
-void reference_sparse_mla(const DeviceCall& call, const SparseMlaParams& params);  // On either device.
 void cpu_sparse_mla(const DeviceCall& call, const SparseMlaParams& params);
+/// Exists only in a build with CUDA.
 void sm90_sparse_mla(const DeviceCall& call, const SparseMlaParams& params);
 
-void sparse_mla_with(SparseMlaKernel kernel, const Context& context, const SparseMlaArguments& arguments,
-                     const SparseMlaResult& result);
+/// Checks the arguments, and calls `run` with the kernels' parameters unless the call is empty. sparse_mla passes its
+/// kernel table, and the tests pass split-KV plans that the cost model would not pick.
+void with_sparse_mla_params(const Context& context, const SparseMlaArguments& arguments, const SparseMlaResult& result,
+                            void (*run)(const DeviceCall& call, const SparseMlaParams& params));
 
 }  // namespace narrows

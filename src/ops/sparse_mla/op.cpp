@@ -1,16 +1,45 @@
 #include "ops/sparse_mla/checks.h"
+#include "ops/sparse_mla/cuda/plan.h"
 #include "ops/sparse_mla/kernels.h"
+#include "ops/sparse_mla/reference.h"
 #include "runtime/inputs.h"
+#include "runtime/kernel_table.h"
 
 namespace narrows {
 namespace {
 
-SparseMlaKernel kernel_for(Device device) {
-  if constexpr (kBuiltWithCuda) {
-    if (device.is_cuda()) return sm90_sparse_mla;
-  }
-  return cpu_sparse_mla;
+void reference_sparse_mla(const DeviceCall& call, const SparseMlaParams& params) {
+  const MlaProblem& problem = params.problem;
+  const int64_t cost = (int64_t{problem.max_kv_tokens} + problem.max_compressed_tokens) * problem.dims;
+  call.for_each_index(problem.rows * problem.heads * SparseMlaReference::kPerHead, cost, SparseMlaReference{params});
 }
+
+[[maybe_unused]] std::string describe_sm90(const DeviceCall& call, const SparseMlaParams& params) {
+  const mla::SplitKvPlan plan = mla::choose_plan(params, call.gpu());
+  return concat("sm90 heads=", plan.block_heads, " splits=", plan.splits_per_pass.value(), " passes=", plan.passes,
+                plan.crossover ? " crossover" : "");
+}
+
+constexpr Kernel<SparseMlaParams> kKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"sm90", Arch::kSm90, sm90_sparse_mla, nullptr, describe_sm90},
+#endif
+    {"cpu", Arch::kCpu, cpu_sparse_mla},
+    {"reference", Arch::kAny, reference_sparse_mla},
+};
+
+void write_masks(const DeviceCall& call, const MlaMaskWriter& writer) {
+  constexpr int64_t kRowCost = 16;
+  call.for_each_index(writer.queries.rows, kRowCost, writer);
+}
+
+/// The same loop serves both devices.
+constexpr Kernel<MlaMaskWriter> kPlanKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"cuda", Arch::kCuda, write_masks},
+#endif
+    {"cpu", Arch::kCpu, write_masks},
+};
 
 int64_t window_side(int64_t reach) { return smaller(reach, kMaxKeys); }
 
@@ -63,18 +92,17 @@ MlaSource locate_source(Inputs& inputs, const CacheArguments& cache, bool slot_m
 /// For a call with sequences. `kv` matters only without seq_lens.
 void write_plan(const DeviceCall& call, const Tensor& q, const SparseMlaLengths& lengths,
                 const SparseMlaOptions& options, const KeyBlocks& kv, const Tensor& storage) {
-  constexpr int64_t kRowCost = 16;
   Inputs inputs(call);
-  const MlaMaskWriter body{.queries = inputs.rows(q, lengths.cu_seqlens_q, lengths.q_lens),
-                           .seq_lens = inputs.integers(lengths.seq_lens),
-                           .kv = kv,
-                           .window_left = window_side(options.window_left),
-                           .window_right = window_side(options.window_right),
-                           .compressed_seq_lens = inputs.integers(lengths.compressed_seq_lens),
-                           .compress_ratio = options.compress_ratio,
-                           .compressed_causal = options.compressed_causal,
-                           .masks = static_cast<MlaRowMask*>(storage.data)};
-  call.for_each_index(body.queries.rows, kRowCost, body);
+  const MlaMaskWriter writer{.queries = inputs.rows(q, lengths.cu_seqlens_q, lengths.q_lens),
+                             .seq_lens = inputs.integers(lengths.seq_lens),
+                             .kv = kv,
+                             .window_left = window_side(options.window_left),
+                             .window_right = window_side(options.window_right),
+                             .compressed_seq_lens = inputs.integers(lengths.compressed_seq_lens),
+                             .compress_ratio = options.compress_ratio,
+                             .compressed_causal = options.compressed_causal,
+                             .masks = static_cast<MlaRowMask*>(storage.data)};
+  run_kernel(Check("sparse_mla_plan"), kPlanKernels, call, writer);
 }
 
 Tensor aligned_queries(const DeviceCall& call, const Tensor& q) {
@@ -86,8 +114,8 @@ Tensor aligned_queries(const DeviceCall& call, const Tensor& q) {
 
 }  // namespace
 
-void sparse_mla_with(SparseMlaKernel kernel, const Context& context, const SparseMlaArguments& arguments,
-                     const SparseMlaResult& result) {
+void with_sparse_mla_params(const Context& context, const SparseMlaArguments& arguments, const SparseMlaResult& result,
+                            void (*run)(const DeviceCall& call, const SparseMlaParams& params)) {
   const SparseMlaArguments& a = arguments;
   check_sparse_mla(a, result);
   if (result.lse.numel() == 0) return;
@@ -112,11 +140,13 @@ void sparse_mla_with(SparseMlaKernel kernel, const Context& context, const Spars
       .masks = static_cast<const MlaRowMask*>(plan.data),
       .out = static_cast<uint16_t*>(result.out.data),
       .lse = static_cast<float*>(result.lse.data)};
-  kernel(call, params);
+  run(call, params);
 }
 
 void sparse_mla(const Context& context, const SparseMlaArguments& arguments, const SparseMlaResult& result) {
-  sparse_mla_with(kernel_for(arguments.q.device), context, arguments, result);
+  with_sparse_mla_params(context, arguments, result, [](const DeviceCall& call, const SparseMlaParams& params) {
+    run_kernel(Check("sparse_mla"), kKernels, call, params);
+  });
 }
 
 int64_t sparse_mla_plan_bytes(const Shape& q) {

@@ -3,8 +3,8 @@
 #include <cstring>
 
 #include "core/views.h"
+#include "narrows/indexer.h"
 #include "ops/indexer/cuda/chunk.h"
-#include "ops/indexer/kernels.h"
 #include "support/harness.h"
 #include "support/integers.h"
 
@@ -67,11 +67,30 @@ class Indexer : public TargetTest {
     return {download(out.indices), download(*out.scores), out.candidates};
   }
 
+  static Context forcing(const ForcedKernel& kernel, Context base) {
+    base.forced_kernels = {&kernel, 1};
+    return base;
+  }
+
+  static IndexerResult reference_on_host(const IndexerArguments& call) {
+    IndexerResult out = results_for(call, host_tensor);
+    indexer_topk(forcing({"indexer_topk", "reference"}, {}), call, out);
+    return out;
+  }
+
+  /// The kernels that can serve the call, from a dry run.
+  static std::vector<std::string> available_kernels(const IndexerArguments& call, Placement keys = {}) {
+    KernelQuery query{"indexer_topk"};
+    Context dry = context();
+    dry.dry_run = &query;
+    run(call, dry, keys);
+    return query.available;
+  }
+
   /// Returns the candidates, each row sorted.
   static Tensor expect_as_reference(const IndexerArguments& call) {
     const IndexerResult got = run(call);
-    const IndexerResult want = results_for(call, host_tensor);
-    indexer_topk_with(reference_indexer, {}, call, want);
+    const IndexerResult want = reference_on_host(call);
     EXPECT_TRUE(same_bits(*got.scores, *run(call, {}).scores));
     // FP8 tensor cores accumulate with about 14 bits, which may swap close keys.
     const bool coarse = GetParam().device.is_cuda() && call.q.dtype == DType::kFloat8E4M3;
@@ -109,6 +128,19 @@ TEST_P(Indexer, SourceAndConsumerMatchTheReference) {
   }
 }
 
+TEST_P(Indexer, EveryKernelMatchesTheReference) {
+  using Names = std::vector<std::string>;
+  const IndexerArguments call = paged_call(CodeType::kInt8, 3, 3);
+  const IndexerResult want = reference_on_host(call);
+  const bool gpu = GetParam().device.is_cuda();
+  const Names kernels = gpu ? Names{"sm90", "sm90_unaligned", "reference"} : Names{"cpu", "reference"};
+  EXPECT_EQ(available_kernels(call), kernels);
+  EXPECT_EQ(available_kernels(call, {1, 0}), Names(kernels.begin() + (gpu ? 1 : 0), kernels.end()));
+  for (const std::string& kernel : kernels) {
+    EXPECT_TRUE(same_bits(run(call, forcing({"indexer_topk", kernel}, context())).indices, want.indices)) << kernel;
+  }
+}
+
 TEST_P(Indexer, KeysMayStartAnywhere) {
   for (const CodeType type : kKeyTypes) {
     const IndexerArguments call = paged_call(type, 35, 3);
@@ -127,8 +159,7 @@ TEST_P(Indexer, ALongRowIsSplitAmongThreads) {
 
 TEST_P(Indexer, SeveralRowsOnEachSm) {
   const IndexerArguments call = paged_call(CodeType::kInt8, 2, 12, 280);
-  const IndexerResult want = results_for(call, host_tensor);
-  indexer_topk_with(reference_indexer, {}, call, want);
+  const IndexerResult want = reference_on_host(call);
   EXPECT_TRUE(close_to(without_infinities(*run(call).scores), without_infinities(*want.scores), 1e-5F));
 }
 
@@ -173,7 +204,7 @@ TEST(ChunkLayout, ALongPrefillFitsTheScratchMemory) {
       .rows = 8192, .heads = 64, .sequences = 1, .keys = {}, .candidate_size = 2, .num_candidates = 2048};
   params.keys.blocks = 1;
   for (params.keys.block_keys = 1; params.keys.block_keys <= 1 << 24; params.keys.block_keys *= 2) {
-    const indexer::ChunkLayout layout = indexer::chunk_layout(params);
+    const indexer::ChunkLayout layout = indexer::chunk_layout(params, indexer::choose_aligned_mode(params));
     EXPECT_EQ(layout.mode, indexer::ScoreMode::kQueryTile);
     EXPECT_GE(layout.chunk_rows, 1);
     EXPECT_GE(layout.scratch.end - layout.scratch.candidate_max, params.keys.block_keys / 2);

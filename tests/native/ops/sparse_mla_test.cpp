@@ -81,10 +81,11 @@ class SparseMla : public TargetTest {
     return floats;
   }
 
-  static SparseMlaResult run_kernel(SparseMlaKernel kernel, const SparseMlaArguments& call) {
-    SparseMlaResult result = results_for(call.q);
-    sparse_mla_with(kernel, context(), call, result);
-    return result;
+  static SparseMlaResult run_reference(const SparseMlaArguments& call) {
+    const ForcedKernel reference{"sparse_mla", "reference"};
+    Context forced = context();
+    forced.forced_kernels = {&reference, 1};
+    return run(call, forced);
   }
 
   static void expect_close(const SparseMlaResult& got, const SparseMlaResult& want) {
@@ -93,9 +94,7 @@ class SparseMla : public TargetTest {
     EXPECT_TRUE(close_to(comparable(got.lse), comparable(want.lse), 1e-5F));
   }
 
-  static void expect_as_reference(const SparseMlaArguments& call) {
-    expect_close(run(call), run_kernel(reference_sparse_mla, call));
-  }
+  static void expect_as_reference(const SparseMlaArguments& call) { expect_close(run(call), run_reference(call)); }
 };
 
 TEST_P(SparseMla, EveryFormatMatchesTheReference) {
@@ -158,6 +157,16 @@ TEST_P(SparseMla, BadValuesStayInBounds) {
   }
 }
 
+TEST_P(SparseMla, ADryRunListsTheKernelsAndWritesNothing) {
+  const SparseMlaArguments call = paged_call(nullptr, 1);
+  KernelQuery query{"sparse_mla"};
+  Context dry = context();
+  dry.dry_run = &query;
+  EXPECT_TRUE(same_bits(run(call, dry).out, results_for(call.q).out));
+  const std::vector<std::string> want{GetParam().device.is_cuda() ? "sm90" : "cpu", "reference"};
+  EXPECT_EQ(query.available, want);
+}
+
 TEST_P(SparseMla, RefusesResultsThatDoNotFit) {
   const SparseMlaArguments call = paged_call(nullptr, 1);
   const SparseMlaResult good = results_for(call.q);
@@ -184,7 +193,9 @@ class HopperSparseMla : public SparseMla {
         mla::sm90::run(on, params, mla::make_plan(params, gpu, forced.first, forced.second));
       }
     };
-    return run_kernel(kernel, call);
+    SparseMlaResult result = results_for(call.q);
+    with_sparse_mla_params(context(), call, result, kernel);
+    return result;
   }
 };
 
@@ -192,7 +203,7 @@ TEST_P(HopperSparseMla, EveryPlanMatchesTheReference) {
   for (const char* format : {"", "v32_fp8", "v41_fp4"}) {
     SparseMlaArguments call = paged_call(find_cache_format(format), 67);
     call.compressed_indices = upload(random_indices({kRows, 600}, kSlots / 2));
-    const SparseMlaResult want = run_kernel(reference_sparse_mla, call);
+    const SparseMlaResult want = run_reference(call);
     for (const int block_heads : mla::kBlockHeadSizes) {
       for (const int splits : {1, 3, 20}) {
         SCOPED_TRACE(testing::Message() << format << " in head blocks of " << block_heads << ", " << splits
@@ -206,14 +217,14 @@ TEST_P(HopperSparseMla, EveryPlanMatchesTheReference) {
 TEST_P(HopperSparseMla, EveryKernelOnFewTokens) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     const SparseMlaArguments call = paged_call(nullptr, 7, dtype);
-    const SparseMlaResult want = run_kernel(reference_sparse_mla, call);
+    const SparseMlaResult want = run_reference(call);
     for (const int block_heads : mla::kBlockHeadSizes) expect_close(run_with_plan(call, block_heads, 2), want);
   }
 }
 
 TEST_P(HopperSparseMla, CrossoverOnFewTokens) {
   const SparseMlaArguments call = paged_call(find_cache_format("v32_fp8"), 67);
-  expect_close(run_with_plan(call, mla::kMaxBlockHeads, 2), run_kernel(reference_sparse_mla, call));
+  expect_close(run_with_plan(call, mla::kMaxBlockHeads, 2), run_reference(call));
 }
 
 NARROWS_TEST_ON(HopperSparseMla, gpu_targets());

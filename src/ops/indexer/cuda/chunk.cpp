@@ -24,18 +24,14 @@ ScratchRow scratch_layout(const IndexerParams& params) {
   return row;
 }
 
-ScoreMode choose_mode(const IndexerParams& params) {
-  const IndexerKeys& keys = params.keys;
-  const bool codes = is_aligned(params.q, 16) && is_aligned(keys.codes, 16) && keys.block_stride % 16 == 0;
-  const bool scales = is_aligned(params.q_scale, 4) && is_aligned(keys.scale, 4) && keys.scale_block_stride % 4 == 0;
-  if (!codes || (is_mx(params.type) && !scales)) return ScoreMode::kUnalignedRow;
+}  // namespace
+
+ScoreMode choose_aligned_mode(const IndexerParams& params) {
   return params.given_count == 0 && params.rows >= 2 * params.sequences ? ScoreMode::kQueryTile : ScoreMode::kRow;
 }
 
-}  // namespace
-
-ChunkLayout chunk_layout(const IndexerParams& params) {
-  ChunkLayout layout{.mode = choose_mode(params), .scratch = scratch_layout(params)};
+ChunkLayout chunk_layout(const IndexerParams& params, ScoreMode mode) {
+  ChunkLayout layout{.mode = mode, .scratch = scratch_layout(params)};
   layout.reads_keys_once = params.rows <= params.sequences;
   constexpr int64_t kMaxTileRows = kQueryTileColumns / 32;
   const auto fitting = clamped<int64_t>(kScratchBytes / (layout.scratch.end * 4), 1, kMaxChunkRows);

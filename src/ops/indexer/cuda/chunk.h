@@ -38,7 +38,11 @@ struct ChunkLayout {
   ScratchRow scratch;
 };
 
-ChunkLayout chunk_layout(const IndexerParams& params);
+/// Query tiles if sequences have two rows or more on average. The rows of a consumer call have different keys, and
+/// cannot form tiles.
+ScoreMode choose_aligned_mode(const IndexerParams& params);
+
+ChunkLayout chunk_layout(const IndexerParams& params, ScoreMode mode);
 
 /// What the kernels of one chunk receive.
 struct IndexerChunk {
