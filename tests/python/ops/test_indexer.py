@@ -113,7 +113,7 @@ def test_a_prefill_among_decode_rows(dtype, heads):
 
 
 @pytest.mark.parametrize("dtype", ["mxfp8", "mxfp4"])
-def test_groups_whose_scales_lie_far_apart(dtype):
+def test_scale_groups_whose_scales_lie_far_apart(dtype):
     x = torch.zeros(1, 3, 128)
     x[..., :32], x[..., 96:] = 2.0**20, torch.tensor([[1.0], [-1.0], [2.0**-6]])
     k, k_scale = narrows.quantize(x, dtype)
@@ -192,8 +192,8 @@ def test_other_types_of_the_same_values():
 @pytest.mark.parametrize("dtype", ["int8", "fp8", "mxfp4"])
 def test_codes_and_scales_in_one_buffer_past_two_gigabytes(dtype):
     case = Case(dtype, "batched-paged", [(1, 1, 40)])
-    pages, slot = [0, 2142, 2143], 1002240
-    buffer = torch.empty(pages[-1] + 1, slot, dtype=torch.uint8)
+    pages, page_stride = [0, 2142, 2143], 1002240
+    buffer = torch.empty(pages[-1] + 1, page_stride, dtype=torch.uint8)
     views, start = {}, 4
     for name in ("k", "k_scale"):
         source = case.arguments[name]
@@ -320,8 +320,8 @@ def test_a_plan_for_another_call_is_refused():
 )
 def test_prepare_indices(width, top, ratio, positions, layout):
     indices = torch.randint(-2, top, (len(positions), width), dtype=torch.int32)
-    places = torch.tensor(positions, dtype=torch.int32 if max(positions, default=0) < 2**31 else None)
-    got = narrows.prepare_indices(laid_out(indices, layout), laid_out(places, layout), compress_ratio=ratio)
+    position_tensor = torch.tensor(positions, dtype=torch.int32 if max(positions, default=0) < 2**31 else None)
+    got = narrows.prepare_indices(laid_out(indices, layout), laid_out(position_tensor, layout), compress_ratio=ratio)
     for row, entries, position in zip(got.tolist(), indices.tolist(), positions, strict=True):
         kept = sorted(x for x in entries if 0 <= x < (position + 1) // ratio)
         assert row == kept + [-1] * (width - len(kept))

@@ -18,7 +18,7 @@ def random_bfloat16(*shape, device):
 
 @pytest.mark.parametrize("heads", [8, 128])
 @pytest.mark.parametrize("planned", [False, True])
-def test_requests_that_change_places(gpu, heads, planned):
+def test_requests_that_swap_rows(gpu, heads, planned):
     """There is room for 8192 indices a row, of which the two requests use 100 and 2300."""
     q, kv = random_bfloat16(2, 1, heads, 576, device=gpu), random_bfloat16(2, 2300, 576, device=gpu)
 
@@ -26,8 +26,8 @@ def test_requests_that_change_places(gpu, heads, planned):
         plan = narrows.sparse_mla_plan(q, seq_lens, topk=8192) if planned else None
         return narrows.sparse_mla(q, kv, softmax_scale=0.1, seq_lens=seq_lens, indices=indices, plan=plan)
 
-    seq_lens, places = integers([100, 2300], gpu), torch.arange(8192, dtype=torch.int32, device=gpu)
-    indices = torch.where(places < seq_lens.view(2, 1, 1), places, -1)
+    seq_lens, positions = integers([100, 2300], gpu), torch.arange(8192, dtype=torch.int32, device=gpu)
+    indices = torch.where(positions < seq_lens.view(2, 1, 1), positions, -1)
     check_side_stream_and_graph(attention, [seq_lens, indices], [seq_lens.flip(0), indices.flip(0)])
 
 
@@ -105,9 +105,9 @@ class Step:
         assert (indices >= 0).sum(1).tolist() == visible.clamp(max=self.TOPK).tolist()
         slots = self.table[owners[:, None], indices // PAGE] * PAGE + indices % PAGE
         values = narrows.read_cache(self.caches[0], slots.flatten(), format="v32_fp8")
-        terms = torch.where(indices < 0, -1, torch.arange(indices.numel(), device=self.device).view_as(indices))
+        kv_lists = torch.where(indices < 0, -1, torch.arange(indices.numel(), device=self.device).view_as(indices))
         no_sinks = q.new_full(q.shape[:2], -torch.inf)
-        assert_attention(narrows.SparseMlaResult(out, lse), *attend(q, values, terms, 0.1, no_sinks))
+        assert_attention(narrows.SparseMlaResult(out, lse), *attend(q, values, kv_lists, 0.1, no_sinks))
 
 
 WARM_UP = [(1, 1, 1)] * 4

@@ -71,7 +71,7 @@ def test_model_sizes_with_and_without_a_plan(device, model):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_more_rows_than_the_gpu_has_cores(gpu, model):
+def test_more_rows_than_the_gpu_has_sms(gpu, model):
     Case(gpu, [(150, 150, 2500), (1, 1, 40), (140, 139, 139)], **MODELS[model]).check()
 
 
@@ -100,7 +100,7 @@ def test_formats_in_pages_of_any_size_and_alignment(device, name, heads):
 @pytest.mark.parametrize("batched", [False, True])
 @pytest.mark.parametrize("page", [None, 5])
 @pytest.mark.parametrize(("dims", "gap"), [(512, 0), (576, 1)])
-def test_plain_caches_in_each_layout(device, dtype, batched, page, dims, gap):
+def test_16_bit_caches_in_each_layout(device, dtype, batched, page, dims, gap):
     caches = Cache(None, None, page, gap), Cache(None, 33, page, 8 * gap)
     Case(device, SEQUENCES, *caches, batched=batched, dims=dims, dtype=dtype, compress_ratio=3).check()
 
@@ -142,8 +142,8 @@ def test_random_calls(device, call):
     assert_same_results(case.run(plan=plan_for(case.arguments)), case.check())
 
 
-def test_which_entries_a_row_sees(device):
-    """With zero queries, each visible entry gets the same weight. Entry j of `kv` is dimension j."""
+def test_which_tokens_a_row_sees(device):
+    """With zero queries, each visible KV token gets the same probability. Token j of `kv` is dimension j."""
     unit = torch.eye(512, dtype=torch.float16, device=device)
     out = narrows.sparse_mla(
         unit.new_zeros(1, 3, 1, 512),
@@ -157,7 +157,7 @@ def test_which_entries_a_row_sees(device):
     assert seen == [[1, 2, 3, 4, 10, 11], [2, 3, 4, 5, 10, 11, 12], [3, 4, 5, 6, 10, 11, 12]]
 
 
-def test_lengths_default_to_all_rows_and_entries(device):
+def test_lengths_default_to_all_rows_and_tokens(device):
     case = Case(device, [(2, 2, 70), (3, 3, 9)], Cache(page=None), Cache(), compress_ratio=4)
     assert_same_results(case.run(seq_lens=None, q_lens=None), case.check())
 
@@ -171,8 +171,8 @@ def test_lengths_past_the_capacity_are_cut(device):
 
 @pytest.mark.parametrize("heads", [8, 64])
 @pytest.mark.parametrize("name", FORMATS)
-def test_every_code_is_decoded_exactly(device, name, heads):
-    """A row of one entry returns it. Each token has all the finite codes, under scales from tiny to huge."""
+def test_every_code_is_dequantized_exactly(device, name, heads):
+    """A row of one KV token returns it. Each token has all the finite codes, under scales from tiny to huge."""
     record, count = record_of(name), 24
     codes = torch.arange(count, device=device)[:, None] * 37 + torch.arange(
         256 if "fp4" in name else record.coded_dims, device=device
@@ -205,9 +205,9 @@ def test_logits_that_keep_rising_or_falling(device, heads, slope):
     kv[:, -1] = -100 - torch.arange(640, device=device)
     q = torch.zeros(1, heads, 576, dtype=kv.dtype, device=device)
     q[..., -1] = 1
-    terms = torch.arange(640, device=device)[None].flip([1] if slope > 0 else [])
-    result = narrows.sparse_mla(q, kv, softmax_scale=1, indices=terms.int())
-    assert_attention(result, *attend(q, kv, terms, 1, q.new_full((1, heads), -math.inf)))
+    kv_lists = torch.arange(640, device=device)[None].flip([1] if slope > 0 else [])
+    result = narrows.sparse_mla(q, kv, softmax_scale=1, indices=kv_lists.int())
+    assert_attention(result, *attend(q, kv, kv_lists, 1, q.new_full((1, heads), -math.inf)))
 
 
 def test_extreme_sinks(device):
@@ -218,7 +218,7 @@ def test_extreme_sinks(device):
 
 @pytest.mark.parametrize("heads", [8, 64])
 @pytest.mark.parametrize("topk", [192, 8192])
-def test_softmax_over_one_entry_and_over_nothing(device, heads, topk):
+def test_softmax_over_one_token_and_over_nothing(device, heads, topk):
     q, kv = torch.randn(2, heads, 512, device=device).bfloat16(), torch.randn(9, 512, device=device).bfloat16()
     kv[:8] = math.nan
     indices = torch.full((2, topk), -1, dtype=torch.int32, device=device)
@@ -245,7 +245,7 @@ def test_a_nan_stays_in_the_rows_that_attend_to_it(device, heads):
     assert_same(out[1::2], clean[1::2])
 
 
-def test_results_over_disjoint_entries_merge(device):
+def test_results_over_disjoint_tokens_combine(device):
     case = Case(device, (3, 500), Cache(None, 100), dtype=torch.float16)
     indices = case.arguments["indices"]
     parts = case.run(indices=indices[:, :30]), case.run(indices=indices[:, 30:], sinks=None)
@@ -303,8 +303,8 @@ def test_the_longest_context(device, heads):
         compressed_indices=indices[None],
         compressed_block_table=table,
     )
-    terms = torch.cat([torch.arange(length - 128, length, device=device)[None], indices], 1) % page
-    assert_attention(result, *attend(q[0], kv[0], terms, 0.1, q.new_full((1, heads), -math.inf)))
+    kv_lists = torch.cat([torch.arange(length - 128, length, device=device)[None], indices], 1) % page
+    assert_attention(result, *attend(q[0], kv[0], kv_lists, 0.1, q.new_full((1, heads), -math.inf)))
 
 
 @pytest.mark.parametrize("layout", ["unaligned", "transposed", "spaced"])

@@ -19,7 +19,7 @@ def integers(values):
 
 
 def score_error(dtype, device):
-    """As a share of the sum of the terms' sizes. FP8 tensor cores keep about 14 bits of a sum."""
+    """Relative to Σ |weight · q · k|. FP8 tensor cores accumulate with about 14 bits."""
     return 2**-10 if device.type == "cuda" and dtype in ("fp8", "mxfp4") else 2**-18
 
 
@@ -29,11 +29,11 @@ def _codes(shape, dtype):
     return values, scale, formats.real_values(values, scale, dtype, granularity="row")
 
 
-def _scatter(tensor, places, shape):
-    """Rows of `tensor` at `places` of the flattened `shape`. The other rows are 0xFF bytes: NaN in every scale."""
+def _scatter(tensor, slots, shape):
+    """Rows of `tensor` at `slots` of the flattened `shape`. The other rows are 0xFF bytes: NaN in every scale."""
     cache = tensor.new_empty(math.prod(shape), *tensor.shape[1:])
     bits(cache).fill_(255 if cache.element_size() == 1 else -1)
-    bits(cache)[places] = bits(tensor)
+    bits(cache)[slots] = bits(tensor)
     return cache.view(*shape, *tensor.shape[1:])
 
 
@@ -56,8 +56,8 @@ class Case:
         self._error = score_error(dtype, q.device)
         counts = [length // ratio for length in tokens]
         k, k_scale, real = _codes((sum(counts),), dtype)
-        places, shape = self._place(layout, counts, page)
-        self.arguments.update(k=_scatter(k, places, shape), k_scale=_scatter(k_scale, places, shape))
+        slots, shape = self._assign_slots(layout, counts, page)
+        self.arguments.update(k=_scatter(k, slots, shape), k_scale=_scatter(k_scale, slots, shape))
 
         self._seen = []
         for keys, rows, m, length in zip(real.split(counts), owned, used, tokens, strict=True):
@@ -65,7 +65,7 @@ class Case:
             self._seen += [keys[:end] for end in ends] + [keys[:0]] * (rows - m)
         self._seen += [real[:0]] * (math.prod(self.rows) - len(self._seen))
 
-    def _place(self, layout, counts, page):
+    def _assign_slots(self, layout, counts, page):
         keys = [(b, j) for b, count in enumerate(counts) for j in range(count)]
         width = max(counts, default=0) + 2
         if layout.endswith("-packed"):
@@ -95,8 +95,8 @@ class Case:
         size, given = options.get("candidate_size", 8), options.get("candidates")
         assert result.indices.shape == (*self.rows, options["topk"])
         for row, (scores, slack) in enumerate(self.scores()):
-            runs = torch.arange(len(scores)) // size
-            eligible = runs >= 0 if given is None else torch.isin(runs, given.flatten(0, -2)[row])
+            candidates = torch.arange(len(scores)) // size
+            eligible = candidates >= 0 if given is None else torch.isin(candidates, given.flatten(0, -2)[row])
             kept = _check_best(result.indices.flatten(0, -2)[row], scores, slack, eligible)
             if result.scores is not None:
                 got = result.scores.flatten(0, -2)[row]
@@ -104,13 +104,13 @@ class Case:
                 assert (got[:-1] >= got[1:]).all()
                 assert (got[len(kept) :] == -math.inf).all()
             if result.candidates is not None:
-                ratings, slack = (_run_maxima(values, size) for values in (scores, slack))
-                ratings[-1:] = math.inf
-                _check_best(result.candidates.flatten(0, -2)[row], ratings, slack, ratings > -math.inf)
+                maxima, slack = (_candidate_maxima(values, size) for values in (scores, slack))
+                maxima[-1:] = math.inf
+                _check_best(result.candidates.flatten(0, -2)[row], maxima, slack, maxima > -math.inf)
         return result
 
 
-def _run_maxima(values, size):
+def _candidate_maxima(values, size):
     return torch.nn.functional.pad(values, (0, -len(values) % size), value=-math.inf).view(-1, size).amax(1)
 
 

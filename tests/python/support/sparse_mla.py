@@ -54,12 +54,12 @@ def plan_for(arguments):
     return narrows.sparse_mla_plan(**plan_arguments(arguments))
 
 
-def attend(q, values, terms, softmax_scale, sinks):
-    """`out` and `lse` of `q` `[T, H, D]` over the rows `terms` `[T, n]` of `values`, where -1 is no term."""
-    entries = torch.cat([values, values.new_zeros(1, values.shape[1])])[terms].double()
-    logits = (q.double() @ entries.mT * softmax_scale).masked_fill(terms[:, None] < 0, -math.inf)
+def attend(q, values, kv_lists, softmax_scale, sinks):
+    """`out` and `lse` of `q` `[T, H, D]` over the rows `kv_lists` `[T, n]` of `values`, where -1 is masked."""
+    keys = torch.cat([values, values.new_zeros(1, values.shape[1])])[kv_lists].double()
+    logits = (q.double() @ keys.mT * softmax_scale).masked_fill(kv_lists[:, None] < 0, -math.inf)
     lse = torch.cat([logits, sinks.double()[..., None]], -1).logsumexp(-1)
-    return (logits - lse.nan_to_num(neginf=0)[..., None]).exp() @ entries[..., :512], lse
+    return (logits - lse.nan_to_num(neginf=0)[..., None]).exp() @ keys[..., :512], lse
 
 
 def assert_attention(result, out, lse):
@@ -77,7 +77,7 @@ def assert_attention(result, out, lse):
 
 
 class Case:
-    """One call, as `arguments`. Entries that no row attends to are NaN, and whole pages of them are -1 in the table.
+    """One call, as `arguments`. KV tokens that no row attends to are NaN, and whole pages of them are -1 in the table.
 
     `sequences` is a list of (rows owned, rows used, tokens), or, for slot mode, a pair (rows, slots). `dropped` tokens
     of each sequence have left `kv` but are covered by the compressed cache. `options` go to the call.
@@ -114,7 +114,7 @@ class Case:
             self.arguments["compressed_seq_lens"] = integers([length + dropped for length in tokens], device)
 
         self._values = self.arguments["q"].new_empty(0, dims)
-        self._terms = torch.empty(len(self._rows), 0, dtype=torch.long)
+        self._kv_lists = torch.empty(len(self._rows), 0, dtype=torch.long)
         self._add_cache("kv", kv, tokens, lambda b, later: self._window(tokens[b], later))
         if compressed:
             ratio, causal = options.get("compress_ratio", 1), options.get("compressed_causal", True)
@@ -124,7 +124,7 @@ class Case:
             )
 
     def _lay_out_rows(self, sequences):
-        """Notes each row's sequence and how many used rows follow it there, or None for a padding row."""
+        """Records each row's sequence and how many used rows follow it there, or None for a padding row."""
         owned, used, tokens = ([sequence[i] for sequence in sequences] for i in range(3))
         self.arguments.update(q_lens=integers(used, self._device), seq_lens=integers(tokens, self._device))
         if self._batched:
@@ -143,7 +143,7 @@ class Case:
         return 0 if left < 0 else max(position - left, 0), tokens if right < 0 else min(position + right + 1, tokens)
 
     def _add_cache(self, role, cache, counts, visible):
-        """`counts` are each sequence's entries, and `visible` gives a row's range of them."""
+        """`counts` are each sequence's KV tokens, and `visible` gives a row's range of them."""
         keys, indices, table, starts, format_name = NAMES[role]
         if self._slot_mode:
             counts = [math.ceil(counts[0] / (cache.page or 1)) * (cache.page or 1)]
@@ -156,24 +156,24 @@ class Case:
         else:
             listed = first + torch.arange(max([0, *(high - low for low, high in ranges)]))
         offsets = torch.tensor([0, *itertools.accumulate(counts)])
-        terms = torch.where((first <= listed) & (listed < end), listed + offsets[sequence, None], -1)
-        attended = terms[terms >= 0].unique()
+        kv_lists = torch.where((first <= listed) & (listed < end), listed + offsets[sequence, None], -1)
+        attended = kv_lists[kv_lists >= 0].unique()
 
         q = self.arguments["q"]
         if cache.format:
             stored, values = attention_caches.random_tokens(cache.format, len(attended), self._device)
         else:
             stored = values = torch.randn(len(attended), q.shape[-1], device=self._device).to(q.dtype)
-        places, shape = self._place(cache.page, attended, offsets, table, starts)
+        slots, shape = self._assign_slots(cache.page, attended, offsets, table, starts)
         memory = stored.new_full((math.prod(shape), stored.shape[1]), 255 if cache.format else math.nan)
-        memory[places.to(self._device)] = stored
+        memory[slots.to(self._device)] = stored
         memory = attention_caches.arrange(cache.format, memory.view(*shape, stored.shape[1]))
         self.arguments.update({keys: attention_caches.spaced(memory, cache.gap), format_name: cache.format})
-        terms = torch.where(terms < 0, -1, torch.searchsorted(attended, terms) + len(self._values))
-        self._values, self._terms = torch.cat([self._values, values]), torch.cat([self._terms, terms], 1)
+        kv_lists = torch.where(kv_lists < 0, -1, torch.searchsorted(attended, kv_lists) + len(self._values))
+        self._values, self._kv_lists = torch.cat([self._values, values]), torch.cat([self._kv_lists, kv_lists], 1)
 
-    def _place(self, page, attended, offsets, table_name, starts_name):
-        """Where these entries lie in a cache, counted over all its axes but the last, and the sizes of those."""
+    def _assign_slots(self, page, attended, offsets, table_name, starts_name):
+        """Where these KV tokens lie in a cache, counted over all its axes but the last, and the sizes of those."""
         total, sequences = int(offsets[-1]), len(offsets) - 1
         if self._slot_mode:
             return attended, (total // page, page) if page else (total,)
@@ -181,16 +181,16 @@ class Case:
             self.arguments[starts_name] = offsets.int().to(self._device)
             return attended, (total + 2,)
         sequence = torch.searchsorted(offsets, attended, right=True) - 1
-        entry = attended - offsets[sequence]
+        token = attended - offsets[sequence]
         longest = max(offsets.diff().tolist(), default=0)
         if not page:
-            return sequence * (longest + 2) + entry, (sequences, longest + 2)
+            return sequence * (longest + 2) + token, (sequences, longest + 2)
         width = longest // page + 2
-        needed = (sequence * width + entry // page).unique()
+        needed = (sequence * width + token // page).unique()
         table = torch.full((sequences * width,), -1)
         table[needed] = torch.randperm(len(needed)) + 1
         self.arguments[table_name] = table.int().view(sequences, width).to(self._device)
-        return table[sequence * width + entry // page] * page + entry % page, (len(needed) + 1, page)
+        return table[sequence * width + token // page] * page + token % page, (len(needed) + 1, page)
 
     def run(self, **changes):
         with poisoned_allocations():
@@ -201,9 +201,9 @@ class Case:
         sinks = self.arguments.get("sinks", q.new_full(q.shape[1:2], -math.inf))
         padding = torch.tensor([row is None for row in self._rows], dtype=torch.bool, device=self._device)
         sinks = torch.where(padding[:, None], -math.inf, sinks)
-        step = 2**16 // (self._terms.shape[1] + 1) + 1
-        pieces = zip(q.split(step), self._terms.to(self._device).split(step), sinks.split(step), strict=True)
-        results = [attend(q, self._values, terms, self.arguments["softmax_scale"], s) for q, terms, s in pieces]
+        step = 2**16 // (self._kv_lists.shape[1] + 1) + 1
+        chunks = zip(q.split(step), self._kv_lists.to(self._device).split(step), sinks.split(step), strict=True)
+        results = [attend(q, self._values, kv_lists, self.arguments["softmax_scale"], s) for q, kv_lists, s in chunks]
         return tuple(torch.cat(parts) for parts in zip(*results, strict=True))
 
     def check(self, **changes):
@@ -216,7 +216,7 @@ class Case:
 
 
 def _draw_indices(counts, topk):
-    """For each row, indices among and just beyond its sequence's `counts` entries, with repeats and wild ones."""
+    """For each row, indices among and just beyond its sequence's `counts` KV tokens, with repeats and wild ones."""
     indices = (torch.rand(len(counts), topk) * (counts[:, None] + 3)).long() - 1
     wild = torch.tensor([-1, -1, -1, -(2**31), 2**31 - 1])[torch.randint(5, indices.shape)]
     return torch.where(torch.rand(indices.shape) < 0.1, wild, indices)
