@@ -55,7 +55,7 @@ def dry_microseconds(call: Callable[[], object], library: ctypes.CDLL) -> float:
         call()
     recorded = itertools.cycle(results)
 
-    def reuse(_like: object, _shape: object = None, dtype: object = None, memory_format: object = None) -> torch.Tensor:
+    def reuse(*_sizes: object, dtype: object = None, memory_format: object = None) -> torch.Tensor:
         return next(recorded)
 
     library.narrows_set_dry(True)

@@ -90,7 +90,7 @@ def write_cache(
 
 def _empty_rows(cache: Tensor, slots: Tensor, _scale_cache: Tensor | None, format: str | None) -> Tensor:
     size = library.cache_row_size(format, int(cache.shape[-1]) if cache.ndim else 0)
-    return cache.new_empty((*slots.shape, size), dtype=cache.dtype if format is None else torch.bfloat16)
+    return cache.new_empty(*slots.shape, size, dtype=cache.dtype if format is None else torch.bfloat16)
 
 
 @traceable("read_cache(Tensor cache, Tensor slots, Tensor? scale_cache, str? format) -> Tensor", _empty_rows)

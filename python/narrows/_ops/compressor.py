@@ -26,7 +26,7 @@ def _empty_results(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     # sym_min is slow, and so is min.
     rows = (groups if groups < tokens else tokens) if type(groups) is int else torch.sym_min(tokens, groups)
     positions = kv.new_empty(rows, dtype=torch.int32)
-    return kv.new_empty((rows, columns), dtype=norm_weight.dtype), positions, torch.empty_like(positions)
+    return kv.new_empty(rows, columns, dtype=norm_weight.dtype), positions, torch.empty_like(positions)
 
 
 @traceable(

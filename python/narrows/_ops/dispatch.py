@@ -33,6 +33,8 @@ def traceable(
     The dispatcher costs more host time than the rest of a call. So a call skips it if all its tensors are plain, none
     needs a gradient, and no tracer, mode or transform is active. `internal` names the tensor arguments that narrows
     allocated itself, such as a packed weight, and that need no such check.
+
+    `allocate` should give `new_empty` its sizes as separate arguments, since it parses a tuple of them more slowly.
     """
     return lambda function: _Operator(schema, function, allocate).entry_point(internal)  # type: ignore[return-value]
 
@@ -84,7 +86,7 @@ class _Operator:
             try:
                 results = function(*arguments)
             except Exception:
-                self._check(arguments)  # Only a failed call pays for a better message.
+                self._check([_to_torch(x) for x in arguments])  # Only a failed call pays for a better message.
                 raise
             for position in written:
                 if arguments[position] is not None:
@@ -100,12 +102,13 @@ class _Operator:
                 _TENSOR_CHECKS[str(parameter.type)](**{parameter.name: argument})
 
     def _dispatch(self, arguments: Sequence[Any]) -> Any:
+        arguments = [_to_torch(argument) for argument in arguments]
         self._check(arguments)
         for name, target in self._targets(arguments).items():
             # torch's fallback for negated views can write back only an argument that the operator also returns.
             if isinstance(target, Tensor) and (target.is_neg() or target._is_zerotensor()):
                 raise ValueError(f"{self._name}: {name} is written in place, so it cannot be a lazy view: clone it")
-        return self._overload(*(tuple(x) if isinstance(x, tvm_ffi.Shape) else x for x in arguments))
+        return self._overload(*arguments)
 
     def _targets(self, arguments: Sequence[Any]) -> dict[str, Tensor]:
         """The tensors that the call writes in place, by name."""
@@ -130,6 +133,13 @@ class _Operator:
             outputs = [results] if isinstance(results, Tensor) else results
             forbid_gradients(self._name, {f"result {i}": output for i, output in enumerate(outputs)}, sources)
         return results
+
+
+def _to_torch(argument: Any) -> Any:
+    """Weights and plans pass eager calls what the library reads without converting it, which torch does not take."""
+    if isinstance(argument, tvm_ffi.Tensor):
+        return torch.from_dlpack(argument)
+    return tuple(argument) if isinstance(argument, tvm_ffi.Shape) else argument
 
 
 def check_traceable_targets(name: str, target: Tensor, other_name: str, other: Tensor | None) -> None:

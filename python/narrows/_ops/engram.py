@@ -11,7 +11,7 @@ from narrows._ops.dispatch import traceable
 
 def _empty_hashes(token_ids: Tensor, _cu_seqlens_q: Tensor, _multipliers: Tensor, sizes: Tensor, *_: Any) -> Tensor:
     layers, lengths, heads = sizes.shape if sizes.ndim == 3 else (0, 0, 0)
-    return token_ids.new_empty((token_ids.numel(), layers, lengths * heads), dtype=torch.int32)
+    return token_ids.new_empty(token_ids.numel(), layers, lengths * heads, dtype=torch.int32)
 
 
 @traceable(
@@ -48,7 +48,7 @@ def engram_hash(
 
 
 def _empty_rows(ids: Tensor, table: Tensor, *_: Any) -> Tensor:
-    return ids.new_empty((*ids.shape, table.shape[1] if table.ndim == 2 else 0), dtype=torch.bfloat16)
+    return ids.new_empty(*ids.shape, table.shape[1] if table.ndim == 2 else 0, dtype=torch.bfloat16)
 
 
 @traceable("engram_lookup(Tensor ids, Tensor table, Tensor? scales) -> Tensor", _empty_rows)

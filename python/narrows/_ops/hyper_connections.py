@@ -20,8 +20,8 @@ class HyperMix(NamedTuple):
 
 def _empty_mix(residual: Tensor, *_: Any) -> tuple[Tensor, ...]:
     tokens, streams, width = residual.shape if residual.ndim == 3 else (0, 0, 0)
-    pre = residual.new_empty((tokens, streams), dtype=torch.float32)
-    return residual.new_empty((tokens, width)), pre, torch.empty_like(pre), pre.new_empty((tokens, streams, streams))
+    pre = residual.new_empty(tokens, streams, dtype=torch.float32)
+    return residual.new_empty(tokens, width), pre, torch.empty_like(pre), pre.new_empty(tokens, streams, streams)
 
 
 @traceable(

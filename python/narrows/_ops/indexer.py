@@ -10,8 +10,9 @@ from narrows._native import flag, integer, library
 from narrows._ops.dispatch import traceable
 from narrows._ops.plan import Plan, plan_arguments
 
+_FP4 = torch.float4_e2m1fn_x2
 _FP4_HEAD_BYTES = 64
-_MOST_RESULTS = 8192
+_MAX_RESULTS = 8192
 _PLAN_BYTES_PER_ROW = 16
 _LENGTHS = "Tensor? seq_lens, Tensor? cu_seqlens_q, Tensor? q_lens, bool causal, int compress_ratio"
 
@@ -29,7 +30,7 @@ class IndexerPlan(Plan):
 
 
 def _as_bytes(name: str, codes: Tensor) -> Tensor:
-    if codes.dtype != torch.float4_e2m1fn_x2:
+    if codes.dtype is not _FP4:
         return codes
     if codes.shape[-1:] != (_FP4_HEAD_BYTES,):
         raise ValueError(f"indexer_topk: {name} must have a last axis of 64 for MXFP4, got {list(codes.shape)}")
@@ -40,21 +41,14 @@ def _empty_results(return_scores: bool, q: Tensor, _k: Tensor, topk: int, num_ca
     """The indices, and then the scores and the candidates if they are wanted."""
     rows = tuple(q.shape)[:-2]
     # The library refuses a width that is out of range, which must not be allocated first.
-    best = (*rows, topk if 0 <= topk <= _MOST_RESULTS else 0)
-    results = [q.new_empty(best, dtype=torch.int32)]
+    best = (*rows, topk if 0 <= topk <= _MAX_RESULTS else 0)
+    results = [q.new_empty(*best, dtype=torch.int32)]
     if return_scores:
-        results.append(q.new_empty(best, dtype=torch.float32))
+        results.append(q.new_empty(*best, dtype=torch.float32))
     if num_candidates:
-        runs = num_candidates if 0 <= num_candidates <= _MOST_RESULTS else 0
-        results.append(q.new_empty((*rows, runs), dtype=torch.int32))
+        runs = num_candidates if 0 <= num_candidates <= _MAX_RESULTS else 0
+        results.append(q.new_empty(*rows, runs, dtype=torch.int32))
     return results
-
-
-def _with_gaps(
-    results: list[Tensor], return_scores: bool, num_candidates: int
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """With None for those that are not wanted."""
-    return results[0], results[1] if return_scores else None, results[-1] if num_candidates else None
 
 
 @traceable(
@@ -67,8 +61,10 @@ def _indexer_topk(
     return_scores: bool, q: Tensor, k: Tensor, topk: int, num_candidates: int, *rest: Any
 ) -> list[Tensor]:
     results = _empty_results(return_scores, q, k, topk, num_candidates)
-    out = _with_gaps(results, return_scores, num_candidates)
-    library.indexer_topk(_as_bytes("q", q), _as_bytes("k", k), topk, num_candidates, *rest, *out)
+    out = results[0], results[1] if return_scores else None, results[-1] if num_candidates else None
+    if q.dtype is _FP4 or k.dtype is _FP4:
+        q, k = _as_bytes("q", q), _as_bytes("k", k)
+    library.indexer_topk(q, k, topk, num_candidates, *rest + out)
     return results
 
 
@@ -121,13 +117,14 @@ def indexer_topk(
         plan: From `indexer_plan` with the same lengths. It does not change the result.
     """
     topk, num_candidates = integer("topk", topk), integer("num_candidates", num_candidates)
+    plan_storage, made_for = plan_arguments("indexer_topk", plan, IndexerPlan)
     results = _indexer_topk(
-        *(flag("return_scores", return_scores), q, k, topk, num_candidates, weights, q_scale, k_scale),
-        *(seq_lens, cu_seqlens_q, q_lens, flag("causal", causal), integer("compress_ratio", compress_ratio)),
-        *(block_table, cu_seqlens_k, candidates, integer("candidate_size", candidate_size), index_offset),
-        *plan_arguments("indexer_topk", plan, IndexerPlan),
-    )
-    return IndexerResult(*_with_gaps(results, return_scores, num_candidates))
+        flag("return_scores", return_scores), q, k, topk, num_candidates, weights, q_scale, k_scale,
+        seq_lens, cu_seqlens_q, q_lens, flag("causal", causal), integer("compress_ratio", compress_ratio),
+        block_table, cu_seqlens_k, candidates, integer("candidate_size", candidate_size), index_offset,
+        plan_storage, made_for,
+    )  # fmt: skip
+    return IndexerResult(results[0], results[1] if return_scores else None, results[-1] if num_candidates else None)
 
 
 def _empty_plan(q: Tensor, *_: Any) -> Tensor:

@@ -56,7 +56,7 @@ def scaled_mm(
 
 
 def _empty_output(x: Tensor, out_features: int) -> Tensor:
-    return x.new_empty((*x.shape[:-1], out_features))
+    return x.new_empty(*x.shape[:-1], out_features)
 
 
 @traceable(

@@ -91,7 +91,7 @@ class MlaWeights:
         }
         # As in QuantizedWeight, torch.compile gets plain tuples, and eager calls what the library reads directly.
         self._traced = (torch.from_dlpack(storage), tuple(descriptor), *_if_quantized(down), *_if_quantized(q_up))
-        self._native = tuple(tvm_ffi.Shape(part) if isinstance(part, tuple) else part for part in self._traced)
+        self._native = tuple(map(_to_native, self._traced))
 
     def __copy__(self) -> MlaWeights:
         return self
@@ -102,6 +102,12 @@ class MlaWeights:
     def __reduce__(self) -> tuple[Callable[..., MlaWeights], tuple[Any, ...]]:
         # The empty tensor stands for the device, so that torch.load's map_location can move it.
         return _repack, (self._arguments, self._traced[0].new_empty(0))
+
+
+def _to_native(part: Tensor | tuple[int, ...] | None) -> object:
+    if part is None:
+        return None
+    return tvm_ffi.Shape(part) if isinstance(part, tuple) else tvm_ffi.from_dlpack(part)
 
 
 def _repack(arguments: dict[str, Any], like: Tensor) -> MlaWeights:

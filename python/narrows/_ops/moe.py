@@ -23,7 +23,7 @@ class Routing(NamedTuple):
 def _empty_routing(logits: Tensor, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
     # The library refuses a top_k that is out of range, which must not be allocated first.
     shape = (*logits.shape[:1], top_k if 0 <= top_k <= _MAX_TOP_K else 0)
-    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
+    return logits.new_empty(*shape, dtype=torch.float32), logits.new_empty(*shape, dtype=torch.int32)
 
 
 @traceable(
@@ -80,7 +80,7 @@ def moe_route(
 
 
 def _empty_output(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape)
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
 @traceable(

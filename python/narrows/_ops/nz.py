@@ -16,7 +16,7 @@ def _empty_tiled(x: Tensor) -> Tensor:
     *leading, rows, columns = x.shape if x.ndim >= 2 else (0, 0)
     width = _TILE_BYTES // x.element_size()
     return x.new_empty(
-        (*leading, (columns + width - 1) // width, (rows + _TILE_ROWS - 1) // _TILE_ROWS, _TILE_ROWS, width)
+        *leading, (columns + width - 1) // width, (rows + _TILE_ROWS - 1) // _TILE_ROWS, _TILE_ROWS, width
     )
 
 
@@ -28,7 +28,7 @@ def _to_nz(x: Tensor) -> Tensor:
 
 
 def _empty_plain(x: Tensor, rows: int, columns: int) -> Tensor:
-    return x.new_empty((*x.shape[:-4], rows, columns))
+    return x.new_empty(*x.shape[:-4], rows, columns)
 
 
 @traceable("from_nz(Tensor x, SymInt rows, SymInt columns) -> Tensor", _empty_plain)

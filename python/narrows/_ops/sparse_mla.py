@@ -40,8 +40,8 @@ def _window(window: Sequence[int]) -> tuple[int, int]:
 def _empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     # The library refuses queries of another size, whose results must not be allocated first.
     shape = tuple(q.shape)
-    heads = shape[:-1] if shape and shape[-1] >= _VALUE_DIMS else (0,)
-    return q.new_empty((*heads, _VALUE_DIMS)), q.new_empty(heads, dtype=torch.float32)
+    heads = shape[:-1] if len(shape) > 1 and shape[-1] >= _VALUE_DIMS else (0,)
+    return q.new_empty(*heads, _VALUE_DIMS), q.new_empty(*heads, dtype=torch.float32)
 
 
 @traceable(
@@ -51,9 +51,9 @@ def _empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     "Tensor? cu_seqlens_compressed, str? compressed_format, Tensor? plan, SymInt[]? made_for) -> (Tensor, Tensor)",
     _empty_results,
 )
-def _sparse_mla(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    results = _empty_results(q)
-    library.sparse_mla(q, *rest, *results)
+def _sparse_mla(*arguments: Any) -> tuple[Tensor, Tensor]:
+    results = _empty_results(arguments[0])
+    library.sparse_mla(*arguments + results)
     return results
 
 
@@ -112,15 +112,16 @@ def sparse_mla(
         batch_invariant: Gives a row the same bits alone and in any batch.
         plan: From `sparse_mla_plan` with the same lengths and options. It does not change the result.
     """
+    window_left, window_right = _window(window)
+    plan_storage, made_for = plan_arguments("sparse_mla", plan, SparseMlaPlan)
     out, lse = _sparse_mla(
-        *(q, kv, real("softmax_scale", softmax_scale), sinks, seq_lens, cu_seqlens_q, q_lens, compressed_seq_lens),
-        *(*_window(window), integer("compress_ratio", compress_ratio)),
-        *(flag("compressed_causal", compressed_causal), flag("batch_invariant", batch_invariant)),
-        *(indices, block_table, cu_seqlens_kv, optional_name("kv_format", kv_format)),
-        *(compressed_kv, compressed_indices, compressed_block_table, cu_seqlens_compressed),
-        optional_name("compressed_format", compressed_format),
-        *plan_arguments("sparse_mla", plan, SparseMlaPlan),
-    )
+        q, kv, real("softmax_scale", softmax_scale), sinks, seq_lens, cu_seqlens_q, q_lens, compressed_seq_lens,
+        window_left, window_right, integer("compress_ratio", compress_ratio),
+        flag("compressed_causal", compressed_causal), flag("batch_invariant", batch_invariant),
+        indices, block_table, cu_seqlens_kv, optional_name("kv_format", kv_format),
+        compressed_kv, compressed_indices, compressed_block_table, cu_seqlens_compressed,
+        optional_name("compressed_format", compressed_format), plan_storage, made_for,
+    )  # fmt: skip
     return SparseMlaResult(out, lse)
 
 
