@@ -1,7 +1,7 @@
-// The formats of attention caches, for the host and the GPU. See docs/ops/sparse-mla.md.
+// The formats of quantized KV caches, for the host and the GPU. See docs/ops/sparse-mla.md.
 //
-// A quantized token has three parts: codes for its first dimensions, one scale for each group of those, and a bfloat16
-// tail for the others. The codes and the tail make its data record.
+// A packed KV token has three parts: codes for its leading dimensions, one scale for each group of those, and a
+// bfloat16 tail for the remaining (RoPE) dimensions. The codes and the tail together are the token's data.
 #pragma once
 
 #include <array>
@@ -17,6 +17,7 @@ class Check;
 /// kPlain is a floating-point cache, which has no CacheRecord.
 enum class CacheEncoding { kPlain, kV32Fp8, kV4Fp8, kV41Fp8, kV41Fp4 };
 
+/// The byte layout of one packed KV token.
 struct CacheRecord {
   int dims;
   int coded_dims;
@@ -24,7 +25,7 @@ struct CacheRecord {
   int group_size;
   DType scale_dtype;  // float32, E4M3, or uint8 for E8M0.
   int tail_offset;    // From the first code, in bytes.
-  int scale_offset;   // The same, where a token's parts lie together.
+  int scale_offset;   // The same, in a format that stores each token's scales with its data.
   int scale_bytes;    // Padding included.
   int token_bytes;
 
@@ -51,7 +52,7 @@ struct PageLayout {
 struct CacheFormat {
   std::string_view name;
   CacheEncoding encoding;
-  /// A page holds the data records of all its tokens, and then their scales.
+  /// If set, a page holds the data of all its tokens first, and then all their scales.
   bool split;
 
   [[nodiscard]] constexpr CacheRecord record() const { return cache_record(encoding); }
@@ -82,15 +83,15 @@ const CacheFormat& parse_cache_format(const Check& check, std::string_view argum
 /// Requires uint8 [blocks, P, W] with contiguous pages, which start at multiples of 4 bytes.
 void check_cache_pages(const Check& check, std::string_view name, const Tensor& cache, const CacheFormat& format);
 
-/// The scale of a group, given the largest of its magnitude_bits. It is NaN if the group is not finite.
-NARROWS_INLINE float cache_scale(CacheEncoding encoding, uint32_t largest_bits) {
+/// The scale of a group, from its amax as magnitude_bits. It is NaN if the group holds a NaN or an infinity.
+NARROWS_INLINE float cache_scale(CacheEncoding encoding, uint32_t amax_bits) {
   constexpr float kFloor = 1e-4F;
-  if (largest_bits >= kInfinityBits) return bits_float(kNanBits);
-  const float largest = bits_float(largest_bits);
+  if (amax_bits >= kInfinityBits) return bits_float(kNanBits);
+  const float amax = bits_float(amax_bits);
   const float limit = code_limit(cache_record(encoding).codes);
-  if (encoding == CacheEncoding::kV41Fp4) return decode_e4m3(encode_e4m3(larger(largest / limit, 0x1p-9F)));
-  if (encoding == CacheEncoding::kV41Fp8) return ceil_to_power_of_two(larger(largest, kFloor) / limit);
-  return ceil_to_power_of_two(larger(largest / limit, kFloor));
+  if (encoding == CacheEncoding::kV41Fp4) return decode_e4m3(encode_e4m3(larger(amax / limit, 0x1p-9F)));
+  if (encoding == CacheEncoding::kV41Fp8) return ceil_to_power_of_two(larger(amax, kFloor) / limit);
+  return ceil_to_power_of_two(larger(amax / limit, kFloor));
 }
 
 NARROWS_INLINE float load_cache_scale(const CacheRecord& record, const uint8_t* scales, int group) {
@@ -98,7 +99,7 @@ NARROWS_INLINE float load_cache_scale(const CacheRecord& record, const uint8_t* 
   return load_scale(scales, record.scale_dtype, group);
 }
 
-/// One dimension of a token, as a bfloat16 code.
+/// Dequantizes one dimension of a token, and returns the bits of the bfloat16.
 NARROWS_INLINE uint16_t decode_cache_value(const CacheRecord& record, const uint8_t* data, const uint8_t* scales,
                                            int dim) {
   if (dim >= record.coded_dims) {

@@ -11,8 +11,8 @@ RowPlane plane_of(const Tensor& tensor, int64_t offset) {
           tensor.rank() > 1 ? tensor.strides[1] * bytes : 0};
 }
 
-Slots slots_of(const Tensor& numbers, const Tensor& cache) {
-  return {numbers.data, numbers.dtype == DType::kInt64, cache.shape[0] * cache.shape[1],
+Slots slots_of(const Tensor& slot_mapping, const Tensor& cache) {
+  return {slot_mapping.data, slot_mapping.dtype == DType::kInt64, cache.shape[0] * cache.shape[1],
           FastDivmod(static_cast<int>(cache.shape[1]))};
 }
 
@@ -37,7 +37,7 @@ RowFormat cache_rows(const Tensor& cache, const CacheFormat& format) {
     return RowPlane{static_cast<uint8_t*>(cache.data) + offset, cache.strides[0], stride};
   };
   RowFormat rows;
-  state_encoding(rows, format.encoding, AssumeFact());
+  for_each_encoding_field(rows, format.encoding, SetField());
   rows.codes = plane(0, page.data_stride);
   rows.scales = plane(page.scale_start, page.scale_stride);
   rows.floats = plane(record.tail_offset, page.data_stride);

@@ -1,4 +1,5 @@
-// How rows of floats are stored, and where: in a cache, as the operand of a matrix product, or as plain results.
+// How rows of floats are encoded and addressed when they are stored: in a paged cache, as a GEMM operand, or as a plain
+// tensor.
 #pragma once
 
 #include <cstdint>
@@ -11,76 +12,80 @@ namespace narrows {
 /// size_of for a float type, on the GPU too.
 NARROWS_INLINE constexpr int64_t float_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
-/// A page of a cache and a place in it, or else a token and a head.
-struct RowSite {
+/// Addresses a row. In a paged cache these are the page and the token's offset in it. In a [tokens, heads, columns]
+/// tensor they are the token and the head.
+struct RowCoord {
   int64_t page = 0;
-  int64_t place = 0;
+  int64_t offset = 0;
 };
 
-/// One part of every row. Strides count bytes.
+/// The address of one part of every row: its codes, its scales or its floats. Strides are in bytes.
 struct RowPlane {
   uint8_t* data = nullptr;
   int64_t page_stride = 0;
-  int64_t place_stride = 0;
+  int64_t offset_stride = 0;
 
-  [[nodiscard]] NARROWS_INLINE uint8_t* at(RowSite row) const {
-    return data + row.page * page_stride + row.place * place_stride;
+  [[nodiscard]] NARROWS_INLINE uint8_t* at(RowCoord row) const {
+    return data + row.page * page_stride + row.offset * offset_stride;
   }
 };
 
-/// The first two axes of `tensor` as pages and places, from `offset` bytes into each row.
+/// Takes the first two axes of `tensor` as the page and the offset, starting `offset` bytes into each row.
 RowPlane plane_of(const Tensor& tensor, int64_t offset = 0);
 
-/// A list of slots, and the pages that they number.
+/// A slot mapping, and the geometry of the paged cache that it points into.
 struct Slots {
-  const void* numbers = nullptr;
-  bool wide = false;  // int64, and not int32.
+  const void* data = nullptr;
+  bool is_int64 = false;  // Otherwise int32.
   int64_t capacity = 0;
   FastDivmod page_size{1};
 
   [[nodiscard]] NARROWS_INLINE int64_t operator[](int64_t index) const {
-    return wide ? static_cast<const int64_t*>(numbers)[index] : static_cast<const int32_t*>(numbers)[index];
+    return is_int64 ? static_cast<const int64_t*>(data)[index] : static_cast<const int32_t*>(data)[index];
   }
 
-  [[nodiscard]] NARROWS_INLINE bool holds(int64_t slot) const {
+  [[nodiscard]] NARROWS_INLINE bool contains(int64_t slot) const {
     return static_cast<uint64_t>(slot) < static_cast<uint64_t>(capacity);
   }
 
-  [[nodiscard]] NARROWS_INLINE RowSite locate(int64_t slot) const {
+  [[nodiscard]] NARROWS_INLINE RowCoord locate(int64_t slot) const {
     const int64_t page = slot <= INT32_MAX ? page_size.divide(static_cast<int>(slot)) : slot / page_size.value();
     return {page, slot - page * page_size.value()};
   }
 };
 
-/// `numbers` is contiguous, and `cache` has passed check_pages.
-Slots slots_of(const Tensor& numbers, const Tensor& cache);
+/// `slot_mapping` is contiguous, and `cache` has passed check_pages.
+Slots slots_of(const Tensor& slot_mapping, const Tensor& cache);
 
 /// Requires [blocks, P, W] with contiguous pages.
 void check_pages(const Check& check, std::string_view name, const Tensor& cache);
 
-/// The first `coded` columns of a row are codes, with a scale for each group. The others are floats.
+/// The first `coded` columns of a row are quantized, with one scale for each `group_size` of them. The others are
+/// stored as floats.
 struct RowFormat {
   static constexpr int64_t kTileBytes = 32;
 
   int64_t coded = 0;
   int64_t group_size = 1;
-  /// Scales follow `rule`, unless `cache` names an attention cache's own. Those may be E4M3 too.
+  /// Scales follow `rule`, unless `cache` names a KV-cache format, which has its own rule and may use E4M3 scales.
   ScaleRule rule;
   CacheEncoding cache = CacheEncoding::kPlain;
-  /// For int8: null, or the scale and the zero point of all rows. Then no scale is stored, and through_float16 is set.
-  const float* given = nullptr;
-  /// For int8: a quotient is rounded to float16 on its way to an integer, as on Ascend.
+  /// For static int8 quantization: the scale and then the zero point of all rows. No scale is stored, and
+  /// through_float16 must be set. Null for dynamic quantization.
+  const float* static_scale = nullptr;
+  /// For int8: round each quotient to float16 before rounding it to an integer, as Ascend's kernels do.
   bool through_float16 = false;
   DType float_dtype = DType::kBFloat16;
 
   RowPlane codes;
   RowPlane scales;
   RowPlane floats;
-  /// The bytes from each scale of a row to the next, and from each kTileBytes of its codes or floats to the next.
+  /// The bytes between a row's consecutive scales, and between its consecutive tiles of kTileBytes. Tiles are adjacent
+  /// except in the NZ cache layout.
   int64_t scale_stride = 0;
   int64_t tile_stride = kTileBytes;
 
-  /// Where byte number `index` of a row's codes or floats lies.
+  /// The offset of byte `index` of a row's codes or floats.
   [[nodiscard]] NARROWS_INLINE int64_t tiled(uint64_t index) const {
     return static_cast<int64_t>(index / kTileBytes) * tile_stride + static_cast<int64_t>(index % kTileBytes);
   }
@@ -93,15 +98,15 @@ struct RowFormat {
     return tiled((column - coded) * float_bytes(float_dtype));
   }
 
-  /// The scale of a group, given the largest of its magnitude_bits. Unless it is finite, the group's codes are zero.
-  [[nodiscard]] NARROWS_INLINE float derive_scale(uint32_t largest_bits) const {
-    return cache == CacheEncoding::kPlain ? dynamic_scale(rule, largest_bits) : cache_scale(cache, largest_bits);
+  /// The scale of a group, from its amax as magnitude_bits. If the scale is not finite, the group's codes are zero.
+  [[nodiscard]] NARROWS_INLINE float derive_scale(uint32_t amax_bits) const {
+    return cache == CacheEncoding::kPlain ? dynamic_scale(rule, amax_bits) : cache_scale(cache, amax_bits);
   }
 
   /// The `lowest` argument of encode().
-  [[nodiscard]] NARROWS_INLINE float lowest_code() const { return given == nullptr ? -127 : -128; }
+  [[nodiscard]] NARROWS_INLINE float lowest_code() const { return static_scale == nullptr ? -127 : -128; }
 
-  NARROWS_INLINE void write_scale(RowSite row, int64_t group, float scale) const {
+  NARROWS_INLINE void write_scale(RowCoord row, int64_t group, float scale) const {
     uint8_t* to = scales.at(row) + group * scale_stride;
     if (rule.dtype == DType::kFloat8E4M3) {
       *to = encode_e4m3(scale);
@@ -110,7 +115,7 @@ struct RowFormat {
     }
   }
 
-  [[nodiscard]] NARROWS_INLINE float read_scale(RowSite row, int64_t group) const {
+  [[nodiscard]] NARROWS_INLINE float read_scale(RowCoord row, int64_t group) const {
     const uint8_t* from = scales.at(row) + group * scale_stride;
     return rule.dtype == DType::kFloat8E4M3 ? decode_e4m3(*from) : load_scale(from, rule.dtype, 0);
   }
@@ -119,21 +124,22 @@ struct RowFormat {
 /// The rows of a float tensor, from column `first` on.
 RowFormat float_rows(const Tensor& tensor, int64_t first = 0);
 
-/// Calls fact(field, value) for each field of `format` that an attention cache's encoding decides.
-template <class Fact>
-NARROWS_INLINE void state_encoding(RowFormat& format, CacheEncoding encoding, Fact fact) {
+/// Calls fix(field, value) for each field of `format` that a KV-cache encoding determines.
+template <class Fix>
+NARROWS_INLINE void for_each_encoding_field(RowFormat& format, CacheEncoding encoding, Fix fix) {
   const CacheRecord record = cache_record(encoding);
-  fact(format.cache, encoding);
-  fact(format.coded, record.coded_dims);
-  fact(format.group_size, record.group_size);
-  fact(format.rule.type, record.codes);
-  fact(format.rule.dtype, record.scale_dtype);
-  fact(format.rule.round_up, record.scale_dtype != DType::kFloat8E4M3);
-  fact(format.scale_stride, record.scale_dtype == DType::kFloat32 ? 4 : 1);
+  fix(format.cache, encoding);
+  fix(format.coded, record.coded_dims);
+  fix(format.group_size, record.group_size);
+  fix(format.rule.type, record.codes);
+  fix(format.rule.dtype, record.scale_dtype);
+  fix(format.rule.round_up, record.scale_dtype != DType::kFloat8E4M3);
+  fix(format.scale_stride, record.scale_dtype == DType::kFloat32 ? 4 : 1);
 }
 
-/// Sets a field. A kernel does so with the value that the field has already, which the compiler can then fold.
-struct AssumeFact {
+/// A `fix` callback that assigns the value. A kernel assigns the value that the field already has, which turns a
+/// run-time parameter into a compile-time constant.
+struct SetField {
   template <class Field, class Value>
   NARROWS_INLINE void operator()(Field& field, Value value) const {
     field = value;

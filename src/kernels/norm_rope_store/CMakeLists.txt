@@ -1,1 +1,1 @@
-narrows_add_op(SOURCES run.cpp PER_ISA cpu.cpp CUDA reference.cu sm90.cu halves.cu)
+narrows_add_op(SOURCES kernels.cpp PER_ISA cpu.cpp CUDA cuda/kernel.cu cuda/reference.cu cuda/rope_neox.cu)

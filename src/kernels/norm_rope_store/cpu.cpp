@@ -1,6 +1,6 @@
-// A thread widens a row to float32 once, and each step then works on that copy while it is in L1.
+// A thread converts a row to float32 once, and each step then works on that copy while it is in L1.
 #include "cpu/vector_formats.h"
-#include "kernels/norm_rope_store/run.h"
+#include "kernels/norm_rope_store/kernels.h"
 
 namespace narrows {
 namespace {
@@ -17,27 +17,27 @@ NARROWS_INLINE F32 vector_at(Floats floats, int64_t index) {
 
 class RowWorker {
  public:
-  explicit RowWorker(const RowJob& job) : job_(job) {}
+  explicit RowWorker(const NormRopeStoreParams& params) : params_(params) {}
 
-  void run(int64_t number) {
-    RowSite place = {number / job_.heads, number % job_.heads};
-    const int64_t token = place.page;
-    const Floats input = job_.row(token, place.place);
-    const RowFormat& format = job_.format;
-    const int64_t copied = passes_bits() ? job_.columns - job_.rotation.width : 0;
-    for (int64_t column = copied; column < job_.columns; column += kLanes) set(column, vector_at(input, column));
-    if (job_.norm.weight.data != nullptr) normalize(number);
-    if (job_.slots.numbers != nullptr) {
-      const int64_t slot = job_.slots[token];
-      if (!job_.slots.holds(slot)) return;
-      place = job_.slots.locate(slot);
+  void run(int64_t row) {
+    RowCoord coord = {row / params_.heads, row % params_.heads};
+    const int64_t token = coord.page;
+    const Floats input = params_.row(token, coord.offset);
+    const RowFormat& format = params_.format;
+    const int64_t copied = copies_unrotated() ? params_.columns - params_.rope.width : 0;
+    for (int64_t column = copied; column < params_.columns; column += kLanes) set(column, vector_at(input, column));
+    if (params_.norm.weight.data != nullptr) normalize(row);
+    if (params_.slots.data != nullptr) {
+      const int64_t slot = params_.slots[token];
+      if (!params_.slots.contains(slot)) return;
+      coord = params_.slots.locate(slot);
     }
-    if (job_.rotation.width > 0) rotate(token);
-    for (int64_t group = 0; group * format.group_size < format.coded; ++group) encode_group(place, group);
-    if (format.coded == job_.columns) return;
-    uint8_t* floats = format.floats.at(place);
+    if (params_.rope.width > 0) rotate(token);
+    for (int64_t group = 0; group * format.group_size < format.coded; ++group) encode_group(coord, group);
+    if (format.coded == params_.columns) return;
+    uint8_t* floats = format.floats.at(coord);
     memcpy(floats, input.data, copied * float_bytes(input.dtype));
-    for (int64_t column = format.coded + copied; column < job_.columns; column += kLanes) {
+    for (int64_t column = format.coded + copied; column < params_.columns; column += kLanes) {
       store_tiled(floats, column, get(column));
     }
   }
@@ -46,22 +46,22 @@ class RowWorker {
   [[nodiscard]] F32 get(int64_t column) const { return simd::load<F32>(row_ + column); }
   void set(int64_t column, F32 values) { simd::store(row_ + column, values); }
 
-  /// Whether the columns that do not rotate are stored as they came.
-  [[nodiscard]] bool passes_bits() const {
-    const RowFormat& format = job_.format;
-    return job_.norm.weight.data == nullptr && format.coded == 0 && format.float_dtype == job_.input.dtype &&
+  /// Whether the columns outside RoPE are stored bit for bit as they came.
+  [[nodiscard]] bool copies_unrotated() const {
+    const RowFormat& format = params_.format;
+    return params_.norm.weight.data == nullptr && format.coded == 0 && format.float_dtype == params_.input.dtype &&
            format.tile_stride == RowFormat::kTileBytes;
   }
 
   /// A vector never straddles tiles: only 16-bit floats are tiled.
   NARROWS_INLINE void store_tiled(uint8_t* floats, int64_t column, F32 values) const {
-    simd::store_floats(floats + job_.format.float_offset(column), job_.format.float_dtype, 0, values);
+    simd::store_floats(floats + params_.format.float_offset(column), params_.format.float_dtype, 0, values);
   }
 
-  void normalize(int64_t number) {
-    const RowNorm norm = job_.norm;
-    const int64_t columns = job_.columns;
-    const DType dtype = job_.input.dtype;
+  void normalize(int64_t row) {
+    const RmsNorm norm = params_.norm;
+    const int64_t columns = params_.columns;
+    const DType dtype = params_.input.dtype;
     F32 squares = {};
     for (int64_t column = 0; column < columns; column += kLanes) squares += get(column) * get(column);
     float sum = 0;
@@ -72,39 +72,39 @@ class RowWorker {
       if (norm.bias.data != nullptr) values += vector_at(norm.bias, column);
       set(column, norm.rounds ? simd::rounded_lanes(dtype, values) : values);
     }
-    for (int64_t column = 0; column < columns && job_.normalized != nullptr; column += kLanes) {
-      simd::store_floats(job_.normalized, dtype, number * columns + column, get(column));
+    for (int64_t column = 0; column < columns && params_.normalized != nullptr; column += kLanes) {
+      simd::store_floats(params_.normalized, dtype, row * columns + column, get(column));
     }
   }
 
   /// The loops over pairs are left to the compiler's vectorizer, which knows each instruction set's shuffles.
   void rotate(int64_t token) {
-    const Rotation rotation = job_.rotation;
-    const int64_t half = rotation.width / 2;
-    const int64_t start = job_.columns - rotation.width;
-    const int64_t second = rotation.second_entries;
-    widen_entries(rotation.cos, token, cos_);
-    widen_entries(rotation.sin, token, sin_);
-    const float sign = rotation.sign(true);
-    const auto turn_pairs = [&](int64_t step, int64_t gap, int64_t new_step, int64_t new_gap) {
+    const Rope rope = params_.rope;
+    const int64_t half = rope.width / 2;
+    const int64_t start = params_.columns - rope.width;
+    const int64_t second = rope.second_offset;
+    load_table_row(rope.cos, token, cos_);
+    load_table_row(rope.sin, token, sin_);
+    const float sign = rope.sign(true);
+    const auto rotate_pairs = [&](int64_t step, int64_t gap, int64_t new_step, int64_t new_gap) {
       for (int64_t pair = 0; pair < half; ++pair) {
         const float a = row_[start + pair * step];
         const float b = row_[start + pair * step + gap];
-        turned_[pair * new_step] = Rotation::turn(a, b, cos_[pair], -sign * sin_[pair]);
-        turned_[pair * new_step + new_gap] = Rotation::turn(b, a, cos_[second + pair], sign * sin_[second + pair]);
+        rotated_[pair * new_step] = Rope::rotate(a, b, cos_[pair], -sign * sin_[pair]);
+        rotated_[pair * new_step + new_gap] = Rope::rotate(b, a, cos_[second + pair], sign * sin_[second + pair]);
       }
     };
-    if (rotation.pairing == Pairing::kAdjacent) turn_pairs(2, 1, 2, 1);
-    if (rotation.pairing == Pairing::kHalves) turn_pairs(1, half, 1, half);
-    if (rotation.pairing == Pairing::kAdjacentToHalves) turn_pairs(2, 1, 1, half);
-    for (int64_t column = 0; column < rotation.width; column += kLanes) {
-      set(start + column, simd::rounded_lanes(job_.input.dtype, simd::load<F32>(turned_ + column)));
+    if (rope.style == RopeStyle::kInterleaved) rotate_pairs(2, 1, 2, 1);
+    if (rope.style == RopeStyle::kNeox) rotate_pairs(1, half, 1, half);
+    if (rope.style == RopeStyle::kInterleavedToNeox) rotate_pairs(2, 1, 1, half);
+    for (int64_t column = 0; column < rope.width; column += kLanes) {
+      set(start + column, simd::rounded_lanes(params_.input.dtype, simd::load<F32>(rotated_ + column)));
     }
   }
 
-  void widen_entries(Floats table, int64_t token, float* to) const {
-    const int64_t count = job_.rotation.width / 2 + job_.rotation.second_entries;
-    const int64_t first = token * job_.rotation.stride;
+  void load_table_row(Floats table, int64_t token, float* to) const {
+    const int64_t count = params_.rope.width / 2 + params_.rope.second_offset;
+    const int64_t first = token * params_.rope.stride;
     int64_t entry = 0;
     for (; entry + kLanes <= count; entry += kLanes) {
       simd::store(to + entry, vector_at(table, first + entry));
@@ -112,47 +112,49 @@ class RowWorker {
     for (; entry < count; ++entry) to[entry] = table[first + entry];
   }
 
-  void encode_group(RowSite place, int64_t group) const {
-    const RowFormat& format = job_.format;
+  void encode_group(RowCoord coord, int64_t group) const {
+    const RowFormat& format = params_.format;
     const int64_t first = group * format.group_size;
     const int64_t last = smaller(first + format.group_size, format.coded);
-    const float scale = format.given == nullptr ? format.derive_scale(largest(first, last)) : format.given[0];
-    if (format.given == nullptr) format.write_scale(place, group, scale);
+    const float scale =
+        format.static_scale == nullptr ? format.derive_scale(amax(first, last)) : format.static_scale[0];
+    if (format.static_scale == nullptr) format.write_scale(coord, group, scale);
     const CodeType type = format.rule.type;
-    uint8_t* codes = format.codes.at(place);
+    uint8_t* codes = format.codes.at(coord);
     for (int64_t column = first; column < last; column += kLanes) {
       F32 values = get(column) / scale;
-      if (format.given != nullptr) values += format.given[1];
+      if (format.static_scale != nullptr) values += format.static_scale[1];
       if (format.through_float16) values = simd::rounded_lanes(DType::kFloat16, values);
       simd::store_codes(type, codes + format.code_offset(column), 0,
                         is_finite(scale) ? simd::encode_lanes(type, values, format.lowest_code()) : simd::U32{});
     }
   }
 
-  [[nodiscard]] uint32_t largest(int64_t first, int64_t last) const {
+  [[nodiscard]] uint32_t amax(int64_t first, int64_t last) const {
     simd::I32 lanes = {};
     for (int64_t column = first; column < last; column += kLanes) {
-      const simd::I32 sizes = simd::magnitudes(get(column));
-      lanes = sizes > lanes ? sizes : lanes;
+      const simd::I32 magnitudes = simd::magnitudes(get(column));
+      lanes = magnitudes > lanes ? magnitudes : lanes;
     }
     return simd::largest_lane(lanes);
   }
 
-  const RowJob job_;
-  alignas(F32) float row_[RowJob::kMaxColumns];
-  alignas(F32) float turned_[RowJob::kMaxRotated];
-  alignas(F32) float cos_[RowJob::kMaxRotated];
-  alignas(F32) float sin_[RowJob::kMaxRotated];
+  const NormRopeStoreParams params_;
+  alignas(F32) float row_[NormRopeStoreParams::kMaxColumns];
+  alignas(F32) float rotated_[NormRopeStoreParams::kMaxRotated];
+  alignas(F32) float cos_[NormRopeStoreParams::kMaxRotated];
+  alignas(F32) float sin_[NormRopeStoreParams::kMaxRotated];
 };
 
 }  // namespace
 
 template <>
-void run_rows_cpu<cpu::Isa::NARROWS_ISA>(const Context& context, const RowJob& job) {
-  for_each_range(context, job.rows(), ceil_div(kElementsWorthAThread, job.columns), [&](int64_t first, int64_t last) {
-    RowWorker worker(job);
-    for (int64_t number = first; number < last; ++number) worker.run(number);
-  });
+void norm_rope_store_cpu<cpu::Isa::NARROWS_ISA>(const Context& context, const NormRopeStoreParams& params) {
+  for_each_range(context, params.rows(), ceil_div(kElementsWorthAThread, params.columns),
+                 [&](int64_t first, int64_t last) {
+                   RowWorker worker(params);
+                   for (int64_t row = first; row < last; ++row) worker.run(row);
+                 });
 }
 
 }  // namespace narrows

@@ -1,9 +1,9 @@
-// Rows of residual streams, a vector at a time.
+// SIMD access to the rows of residual streams.
 #pragma once
 
 #include "core/parallel.h"
 #include "cpu/vector_formats.h"
-#include "kernels/residual/rows.h"
+#include "kernels/residual/view.h"
 
 namespace narrows::cpu::NARROWS_ISA {
 
@@ -41,7 +41,7 @@ NARROWS_INLINE float lane_sum(F32 values) {
   return sum;
 }
 
-/// The fewest tokens that are worth a thread.
-NARROWS_INLINE int64_t token_grain(const StreamShape& shape) { return ceil_div(65536, shape.streams * shape.width); }
+/// The fewest tokens that are worth a CPU thread.
+NARROWS_INLINE int64_t token_grain(const ResidualShape& shape) { return ceil_div(65536, shape.streams * shape.width); }
 
 }  // namespace narrows::cpu::NARROWS_ISA

@@ -66,13 +66,13 @@ void check_angles(const Check& check, const RopeAngles& angles, const Tensor& x)
   check.device("sin", angles.sin, x.device);
 }
 
-Rotation rotation_of(const DeviceCall& call, RopeAngles& angles) {
+Rope rope_of(const DeviceCall& call, RopeAngles& angles) {
   if (!has_dense_rows(angles.cos) || angles.sin.strides != angles.cos.strides) {
     angles.cos = call.contiguous(angles.cos);
     angles.sin = call.contiguous(angles.sin);
   }
   return {.width = 2 * angles.cos.shape[1],
-          .pairing = angles.interleaved ? Pairing::kAdjacent : Pairing::kHalves,
+          .style = angles.interleaved ? RopeStyle::kInterleaved : RopeStyle::kNeox,
           .cos = {angles.cos.data},
           .sin = {angles.sin.data},
           .stride = row_stride(angles.cos).value_or(0)};

@@ -1,25 +1,25 @@
 #include <cfloat>
 
 #include "core/views.h"
-#include "kernels/norm_rope_store/run.h"
+#include "kernels/norm_rope_store/kernels.h"
 #include "ops/cache/arguments.h"
-#include "ops/cache/read.h"
+#include "ops/cache/reference.h"
 
 namespace narrows {
 namespace {
 
-/// The job that only copies `x`, whose channels have no gaps.
-RowJob rows_of(const Tensor& x) {
-  RowJob job;
-  job.input = {x.data, x.dtype};
-  job.tokens = x.shape[0];
-  job.columns = x.shape[-1];
-  job.token_stride = x.strides[0];
+/// Parameters that only copy `x`, whose last axis is contiguous.
+NormRopeStoreParams rows_of(const Tensor& x) {
+  NormRopeStoreParams params;
+  params.input = {x.data, x.dtype};
+  params.tokens = x.shape[0];
+  params.columns = x.shape[-1];
+  params.token_stride = x.strides[0];
   if (x.rank() == 3) {
-    job.heads = x.shape[1];
-    job.head_stride = x.strides[1];
+    params.heads = x.shape[1];
+    params.head_stride = x.strides[1];
   }
-  return job;
+  return params;
 }
 
 Tensor dense_channels(const DeviceCall& call, const Tensor& x) { return x.strides[-1] == 1 ? x : call.contiguous(x); }
@@ -37,12 +37,12 @@ void check_output(const Check& check, const Tensor& out, DType dtype, const Shap
 }
 
 void run_read(const DeviceCall& call, const ReadParams& params) {
-  if (!params.divides_into_pieces()) {
+  if (!params.divides_into_fragments()) {
     call.for_each_index(params.rows * params.columns, 1, ReferenceRead{params});
   } else if (!call.on_gpu()) {
     cpu::with_current_isa([&](auto isa) { read_cache_cpu<decltype(isa)::value>(call.context(), params); });
   } else if constexpr (kBuiltWithCuda) {
-    read_cache_sm90(call, params);
+    read_cache_cuda(call, params);
   }
 }
 
@@ -59,11 +59,11 @@ void rope(const Context& context, const Tensor& x, const RopeAngles& angles, con
   if (x.numel() == 0) return;
   const Tensor input = dense_channels(call, x);
   RopeAngles tables = angles;
-  RowJob job = rows_of(input);
-  job.rotation = rotation_of(call, tables);
-  job.rotation.inverse = inverse;
-  job.format = float_rows(out);
-  run_rows(call, job);
+  NormRopeStoreParams params = rows_of(input);
+  params.rope = rope_of(call, tables);
+  params.rope.inverse = inverse;
+  params.format = float_rows(out);
+  norm_rope_store(call, params);
 }
 
 void write_cache(const Context& context, const WriteCacheArguments& arguments, const PagedCache& cache) {
@@ -91,13 +91,13 @@ void write_cache(const Context& context, const WriteCacheArguments& arguments, c
   const Tensor slots = call.contiguous(arguments.slot_mapping);
   const Tensor weight = arguments.norm_weight ? call.contiguous(*arguments.norm_weight) : Tensor();
   std::optional<RopeAngles> tables = arguments.angles;
-  RowJob job = rows_of(input);
-  job.norm.weight = {weight.data, arguments.norm_weight ? weight.dtype : x.dtype};
-  job.norm.eps = static_cast<float>(arguments.eps);
-  if (tables) job.rotation = rotation_of(call, *tables);
-  job.format = format;
-  job.slots = slots_of(slots, cache.cache);
-  run_rows(call, job);
+  NormRopeStoreParams params = rows_of(input);
+  params.norm.weight = {weight.data, arguments.norm_weight ? weight.dtype : x.dtype};
+  params.norm.eps = static_cast<float>(arguments.eps);
+  if (tables) params.rope = rope_of(call, *tables);
+  params.format = format;
+  params.slots = slots_of(slots, cache.cache);
+  norm_rope_store(call, params);
 }
 
 void read_cache(const Context& context, const PagedCache& cache, const Tensor& slots, const Tensor& out) {
@@ -109,8 +109,9 @@ void read_cache(const Context& context, const PagedCache& cache, const Tensor& s
 
   const DeviceCall call(context, slots.device);
   if (slots.numel() == 0) return;
-  const Tensor numbers = call.contiguous(slots);
-  run_read(call, {format, slots_of(numbers, cache.cache), slots.numel(), columns, static_cast<uint8_t*>(out.data)});
+  const Tensor contiguous_slots = call.contiguous(slots);
+  run_read(call,
+           {format, slots_of(contiguous_slots, cache.cache), slots.numel(), columns, static_cast<uint8_t*>(out.data)});
 }
 
 }  // namespace narrows

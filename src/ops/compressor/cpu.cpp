@@ -1,4 +1,5 @@
-// A thread streams through a group's members twice, for the largest logits and then for the sums, which stay in L1.
+// A thread reads a group's members twice: for each column's maximum logit, and then for the softmax-weighted sum. Its
+// accumulators stay in L1.
 #include "cpu/vector_formats.h"
 #include "cpu/vector_math.h"
 #include "ops/compressor/kernels.h"
@@ -33,7 +34,7 @@ class GroupWorker {
       memset(latent, 0, bytes);
     } else if (params_.is_gated()) {
       pool(group);
-      normalize({sums_}, latent);
+      normalize({acc_}, latent);
     } else {
       normalize(params_.member(group, 0).values, latent);
     }
@@ -43,33 +44,33 @@ class GroupWorker {
   template <class Body>
   NARROWS_INLINE void for_each_member_vector(const TokenGroup& group, Body body) const {
     const int64_t vectors = vectors_;
-    for (int number = 0; number < params_.members(); ++number) {
-      const GroupMember member = params_.member(group, number);
+    for (int index = 0; index < params_.members(); ++index) {
+      const GroupMember member = params_.member(group, index);
       for (int64_t vector = 0; vector < vectors && member.exists(); ++vector) body(member, vector);
     }
   }
 
-  /// Leaves the averages in sums_.
+  /// Leaves the weighted averages in acc_.
   void pool(const TokenGroup& group) {
     for (int64_t vector = 0; vector < vectors_; ++vector) {
-      tops_[vector] = simd::broadcast(-INFINITY);
-      weights_[vector] = sums_[vector] = F32{};
+      max_logits_[vector] = simd::broadcast(-INFINITY);
+      denominators_[vector] = acc_[vector] = F32{};
     }
     for_each_member_vector(group, [&](const GroupMember& member, int64_t vector) {
       const F32 logits = logits_of(member, vector);
-      tops_[vector] = logits > tops_[vector] ? logits : tops_[vector];
+      max_logits_[vector] = logits > max_logits_[vector] ? logits : max_logits_[vector];
     });
     for_each_member_vector(group, [&](const GroupMember& member, int64_t vector) {
-      const F32 weights = simd::exponential(logits_of(member, vector) - tops_[vector]);
-      weights_[vector] += weights;
-      sums_[vector] = simd::multiply_add(weights, vector_of(member.values, vector), sums_[vector]);
+      const F32 probs = simd::exponential(logits_of(member, vector) - max_logits_[vector]);
+      denominators_[vector] += probs;
+      acc_[vector] = simd::multiply_add(probs, vector_of(member.values, vector), acc_[vector]);
     });
-    for (int64_t vector = 0; vector < vectors_; ++vector) sums_[vector] /= weights_[vector];
+    for (int64_t vector = 0; vector < vectors_; ++vector) acc_[vector] /= denominators_[vector];
   }
 
-  /// The first pass rounds the averages by storing them.
+  /// The first pass rounds the averages to the output's dtype by storing them.
   void normalize(Floats averages, void* latent) const {
-    const RowNorm norm = params_.norm;
+    const RmsNorm norm = params_.norm;
     const Floats rounded = {latent, norm.weight.dtype};
     const int64_t vectors = vectors_;
     F32 squares = {};
@@ -88,9 +89,9 @@ class GroupWorker {
 
   const CompressorParams& params_;
   const int64_t vectors_;
-  F32 tops_[kMaxCompressorColumns / kLanes];
-  F32 weights_[kMaxCompressorColumns / kLanes];
-  F32 sums_[kMaxCompressorColumns / kLanes];
+  F32 max_logits_[kMaxCompressorColumns / kLanes];
+  F32 denominators_[kMaxCompressorColumns / kLanes];
+  F32 acc_[kMaxCompressorColumns / kLanes];
 };
 
 void store_token(const StoredToken token, int64_t width) {
@@ -111,7 +112,7 @@ void compress_kv_cpu<cpu::Isa::NARROWS_ISA>(const Context& context, const Compre
     for (int64_t row = first; row < last; ++row) worker.run(row, cursor.at(params, row));
   });
   const int64_t tokens_worth_a_thread = ceil_div(kElementsWorthAThread, params.width());
-  for_each_range(context, params.most_stored(), tokens_worth_a_thread, [&](int64_t first, int64_t last) {
+  for_each_range(context, params.max_stored(), tokens_worth_a_thread, [&](int64_t first, int64_t last) {
     for (int64_t index = first; index < last; ++index) {
       store_token(params.stored_token(static_cast<int>(index)), params.width());
     }

@@ -9,7 +9,7 @@
 namespace narrows {
 
 inline constexpr int64_t kMaxCompressorColumns = 4096;
-inline constexpr int kMaxHopperMembers = 256;
+inline constexpr int kMaxSm90Members = 256;
 
 using CompressorKernel = void (*)(const DeviceCall& call, const CompressorParams& params);
 
@@ -20,10 +20,10 @@ void compress_kv_with(CompressorKernel kernel, const Context& context, const Com
 /// Scalar code for either device.
 void compress_kv_reference(const DeviceCall& call, const CompressorParams& params);
 
-/// For a multiple of RowJob::kPiece columns, up to kMaxCompressorColumns.
+/// For a multiple of kFragmentColumns columns, up to kMaxCompressorColumns.
 template <cpu::Isa kIsa>
 void compress_kv_cpu(const Context& context, const CompressorParams& params);
-/// The same, for up to kMaxHopperMembers in a group. Every row must start at a multiple of 16 bytes.
+/// The same, for up to kMaxSm90Members in a group. Every row must start at a multiple of 16 bytes.
 void compress_kv_sm90(const DeviceCall& call, const CompressorParams& params);
 
 }  // namespace narrows

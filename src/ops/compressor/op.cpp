@@ -7,7 +7,7 @@
 namespace narrows {
 namespace {
 
-/// Sums of two row numbers, or of two ratios, then fit an int.
+/// With this bound, the sum of two row indices or of two ratios fits an int.
 constexpr int64_t kMaxCount = (int64_t{1} << 30) - 1;
 
 void check_state(const SequenceCheck& check, const CompressKvArguments& call, int64_t requests) {
@@ -116,8 +116,8 @@ bool has_aligned_rows(const CompressorParams& params) {
 }
 
 void run_fastest(const DeviceCall& call, const CompressorParams& params) {
-  const bool is_fast = params.columns % RowJob::kPiece == 0 && params.columns <= kMaxCompressorColumns &&
-                       (!call.on_gpu() || (has_aligned_rows(params) && params.members() <= kMaxHopperMembers));
+  const bool is_fast = params.columns % kFragmentColumns == 0 && params.columns <= kMaxCompressorColumns &&
+                       (!call.on_gpu() || (has_aligned_rows(params) && params.members() <= kMaxSm90Members));
   if (!is_fast) {
     compress_kv_reference(call, params);
   } else if (!call.on_gpu()) {
@@ -131,7 +131,7 @@ void run_fastest(const DeviceCall& call, const CompressorParams& params) {
 
 void compress_kv_reference(const DeviceCall& call, const CompressorParams& params) {
   call.for_each_index(params.result_rows, params.members() * params.columns, ReferencePool{params});
-  call.for_each_index(params.most_stored(), params.width(), ReferenceStore{params});
+  call.for_each_index(params.max_stored(), params.width(), ReferenceStore{params});
 }
 
 void compress_kv_with(CompressorKernel kernel, const Context& context, const CompressKvArguments& arguments,

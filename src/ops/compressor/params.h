@@ -1,18 +1,23 @@
-// What every kernel of the compressor receives, and where its groups, their members and the stored tokens lie.
+// The compressor's parameters, and the index arithmetic that its kernels share.
 //
-// Lengths, positions and block numbers come from tensors that nobody has checked, so each is clamped where it is read.
+// A group is `ratio` consecutive tokens of a request, which are pooled into one latent. Its members are the tokens in
+// its softmax: its own and, with overlap, those of the previous group. Members from earlier calls are read from the
+// state, a paged ring buffer for each request.
+//
+// Lengths, positions and block numbers come from device tensors that the host cannot check, so each is clamped where it
+// is read.
 #pragma once
 
 #include <cstdint>
 
 #include "core/sequences.h"
-#include "kernels/norm_rope_store/job.h"
+#include "kernels/norm_rope_store/params.h"
 
 namespace narrows {
 
 /// One request's part of a call. All its positions fit an int.
 struct CompressorRequest {
-  int number = 0;
+  int index = 0;
   int first_row = 0;
   int rows = 0;
   int start = 0;
@@ -20,7 +25,7 @@ struct CompressorRequest {
   int groups = 0;  // Those that this call finishes.
 };
 
-/// A row of the result.
+/// The group behind one output row.
 struct TokenGroup {
   CompressorRequest request;
   int position = -1;  // Of its first token.
@@ -28,7 +33,7 @@ struct TokenGroup {
   [[nodiscard]] NARROWS_INLINE bool is_padding() const { return position < 0; }
 };
 
-/// The D values and logits that a token gives to a group.
+/// The D values and D logits that a token contributes to a group.
 struct GroupMember {
   Floats values;  // Null if the member is left out.
   Floats logits;
@@ -78,7 +83,7 @@ struct CompressorParams {
   FastDivmod ratio{1};
   bool overlap = false;
   int64_t columns = 0;  // D.
-  RowNorm norm;
+  RmsNorm norm;
 
   int64_t result_rows = 0;
   void* latent = nullptr;  // Of the type of the norm's weight.
@@ -89,67 +94,71 @@ struct CompressorParams {
   [[nodiscard]] NARROWS_INLINE int64_t width() const { return overlap ? 2 * columns : columns; }
   [[nodiscard]] NARROWS_INLINE int members() const { return overlap ? 2 * ratio.value() : ratio.value(); }
 
-  [[nodiscard]] NARROWS_INLINE CompressorRequest request(int number) const {
-    const auto first_row = static_cast<int>(clamped<int64_t>(tokens.starts[number], 0, tokens.rows));
-    const auto end_row = static_cast<int>(clamped<int64_t>(tokens.starts[number + 1], first_row, tokens.rows));
-    const int start = larger(start_positions[number], 0);
+  [[nodiscard]] NARROWS_INLINE CompressorRequest request(int index) const {
+    const auto first_row = static_cast<int>(clamped<int64_t>(tokens.starts[index], 0, tokens.rows));
+    const auto end_row = static_cast<int>(clamped<int64_t>(tokens.starts[index + 1], first_row, tokens.rows));
+    const int start = larger(start_positions[index], 0);
     const int rows = smaller(end_row - first_row, INT32_MAX - start);
     const int first_group = ratio.divide(start);
-    return {number, first_row, rows, start, first_group, ratio.divide(start + rows) - first_group};
+    return {index, first_row, rows, start, first_group, ratio.divide(start + rows) - first_group};
   }
 
-  /// Counted from the first that the request finishes.
+  /// `ordinal` counts from the first group that the request finishes in this call.
   [[nodiscard]] NARROWS_INLINE TokenGroup group(const CompressorRequest& owner, int64_t ordinal) const {
     if (ordinal < 0 || ordinal >= owner.groups) return {};
     return {owner, (owner.first_group + static_cast<int>(ordinal)) * ratio.value()};
   }
 
-  /// With overlap, the previous group's tokens come first and give their lower columns.
-  [[nodiscard]] NARROWS_INLINE GroupMember member(const TokenGroup& of, int number) const {
-    const int offset = overlap ? number - ratio.value() : number;
-    const int position = of.position + offset;
+  /// With overlap, the previous group's tokens come first, and contribute their first D columns. The group's own
+  /// contribute their last D.
+  [[nodiscard]] NARROWS_INLINE GroupMember member(const TokenGroup& token_group, int index) const {
+    const int offset = overlap ? index - ratio.value() : index;
+    const int position = token_group.position + offset;
     if (position < 0) return {};
     const int64_t column = overlap && offset >= 0 ? columns : 0;
     const float* bias =
-        position_bias == nullptr ? nullptr : position_bias + (offset < 0 ? number : offset) * width() + column;
-    if (position >= of.request.start) {
-      const int64_t row = of.request.first_row + (position - of.request.start);
+        position_bias == nullptr ? nullptr : position_bias + (offset < 0 ? index : offset) * width() + column;
+    if (position >= token_group.request.start) {
+      const int64_t row = token_group.request.first_row + (position - token_group.request.start);
       return {kv.from(row * kv_stride + column), gate.from(row * gate_stride + column), bias};
     }
-    const float* old = state.row(of.request.number, position);
+    const float* old = state.row(token_group.request.index, position);
     if (old == nullptr) return {};
     return {{old + column}, {old + width() + column}, bias};
   }
 
-  NARROWS_INLINE void write_indices(int64_t row, const TokenGroup& of) const {
-    positions[row] = of.position;
+  NARROWS_INLINE void write_indices(int64_t row, const TokenGroup& token_group) const {
+    positions[row] = token_group.position;
     token_index[row] =
-        of.is_padding() ? -1 : of.request.first_row + (of.position - of.request.start + ratio.value() - 1);
+        token_group.is_padding()
+            ? -1
+            : token_group.request.first_row + (token_group.position - token_group.request.start + ratio.value() - 1);
   }
 
-  /// Whether small rings are fewer to go through than the call's rows.
+  /// Whether the store loops over the ring buffers' rows, because there are fewer of those than tokens in the call.
   [[nodiscard]] NARROWS_INLINE bool stores_by_request() const {
     return state.capacity() < tokens.rows && state.capacity() * tokens.sequences < tokens.rows;
   }
 
   /// The bound on stored_token's index.
-  [[nodiscard]] NARROWS_INLINE int64_t most_stored() const {
+  [[nodiscard]] NARROWS_INLINE int64_t max_stored() const {
     if (!is_gated() || tokens.sequences == 0) return 0;
     return stores_by_request() ? state.capacity() * tokens.sequences : tokens.rows;
   }
 
   [[nodiscard]] NARROWS_INLINE StoredToken stored_token(int index) const {
     const bool by_request = stores_by_request();
-    const auto kept = static_cast<int>(smaller(state.capacity(), tokens.rows));
-    const CompressorRequest owner = request(by_request ? index / kept : static_cast<int>(tokens.sequence_of(index)));
-    const int place = by_request ? owner.rows - 1 - index % kept : index - owner.first_row;
-    if (place < larger(owner.rows - kept, 0) || place >= owner.rows) return {};
-    const int64_t row = owner.first_row + place;
-    return {kv.from(row * kv_stride), gate.from(row * gate_stride), state.row(owner.number, owner.start + place)};
+    const auto capacity = static_cast<int>(smaller(state.capacity(), tokens.rows));
+    const CompressorRequest owner =
+        request(by_request ? index / capacity : static_cast<int>(tokens.sequence_of(index)));
+    const int offset = by_request ? owner.rows - 1 - index % capacity : index - owner.first_row;
+    if (offset < larger(owner.rows - capacity, 0) || offset >= owner.rows) return {};
+    const int64_t row = owner.first_row + offset;
+    return {kv.from(row * kv_stride), gate.from(row * gate_stride), state.row(owner.index, owner.start + offset)};
   }
 };
 
-/// Finds the groups of result rows that come in rising order.
+/// Maps output rows to their groups. The rows must come in ascending order.
 class GroupCursor {
  public:
   NARROWS_INLINE TokenGroup at(const CompressorParams& params, int64_t row) {

@@ -1,4 +1,4 @@
-// The compressor's result, an element at a time, for either device.
+// The compressor's scalar reference, for either device.
 #pragma once
 
 #include "ops/compressor/params.h"
@@ -33,21 +33,21 @@ struct ReferencePool {
 
   [[nodiscard]] NARROWS_INLINE float pooled(const TokenGroup& group, int64_t column) const {
     if (!params.is_gated()) return params.member(group, 0).values[column];
-    float top = -INFINITY;
-    for (int number = 0; number < params.members(); ++number) {
-      const GroupMember member = params.member(group, number);
-      if (member.exists()) top = larger(top, logit(member, column));
+    float max_logit = -INFINITY;
+    for (int index = 0; index < params.members(); ++index) {
+      const GroupMember member = params.member(group, index);
+      if (member.exists()) max_logit = larger(max_logit, logit(member, column));
     }
-    float weights = 0;
-    float sum = 0;
-    for (int number = 0; number < params.members(); ++number) {
-      const GroupMember member = params.member(group, number);
+    float denominator = 0;
+    float acc = 0;
+    for (int index = 0; index < params.members(); ++index) {
+      const GroupMember member = params.member(group, index);
       if (!member.exists()) continue;
-      const float weight = expf(logit(member, column) - top);
-      weights += weight;
-      sum += weight * member.values[column];
+      const float prob = expf(logit(member, column) - max_logit);
+      denominator += prob;
+      acc += prob * member.values[column];
     }
-    return sum / weights;
+    return acc / denominator;
   }
 };
 

@@ -8,9 +8,9 @@ namespace {
 namespace simd = cpu::NARROWS_ISA;
 using simd::F32;
 
-/// Starts a row's way from memory. It never faults, so it does not read a mapped file from disk.
+/// A prefetch never faults, so it does not page in a memory-mapped table from disk.
 NARROWS_INLINE void prefetch_row(const LookupParams& params, int64_t row) {
-  if (!params.holds(row)) return;
+  if (!params.contains(row)) return;
   const auto address = [row](const TableView& view) {
     return static_cast<const uint8_t*>(view.data) + view.index(row, 0) * size_of(view.dtype);
   };
@@ -40,7 +40,7 @@ void look_up(const LookupParams params, int64_t first, int64_t last) {
     if (index + kRowsAhead < last) prefetch_row(params, params.id(index + kRowsAhead));
     const int64_t row = params.id(index);
     uint16_t* out = params.out + index * params.width;
-    if (!params.holds(row)) {
+    if (!params.contains(row)) {
       memset(out, 0, params.width * sizeof(*out));
     } else if (params.table.dtype == DType::kBFloat16) {
       memcpy(out, static_cast<const uint16_t*>(params.table.data) + params.table.index(row, 0),
@@ -63,18 +63,18 @@ void gate_row(const GateParams& params, int64_t token, int stream) {
   }
   const uint8_t* key = params.key.row(token, stream);
   const uint8_t* weight = params.weight.row(stream);
-  F32 products = {};
+  F32 dot = {};
   F32 residual_squares = {};
   F32 key_squares = {};
   simd::for_each_vector(0, params.shape.width, [&](simd::Columns columns) {
     const F32 x = columns.load(residual, dtype);
     const F32 k = columns.load(key, dtype);
-    products = simd::multiply_add(x * columns.load(weight), k, products);
+    dot = simd::multiply_add(x * columns.load(weight), k, dot);
     residual_squares = simd::multiply_add(x, x, residual_squares);
     key_squares = simd::multiply_add(k, k, key_squares);
   });
   const F32 gate = simd::broadcast(
-      params.gate({simd::lane_sum(products), simd::lane_sum(residual_squares), simd::lane_sum(key_squares)}));
+      params.gate({simd::lane_sum(dot), simd::lane_sum(residual_squares), simd::lane_sum(key_squares)}));
   const uint8_t* value = params.value.row(token);
   simd::for_each_vector(0, params.shape.width, [&](simd::Columns columns) {
     columns.store(out, dtype, simd::multiply_add(gate, columns.load(value, dtype), columns.load(residual, dtype)));

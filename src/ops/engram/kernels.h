@@ -14,9 +14,9 @@ template <cpu::Isa kIsa>
 void engram_gate_cpu(const Context& context, const GateParams& params);
 
 /// These hand what their kernels cannot do to the reference, on the GPU.
-void engram_hash_sm90(const DeviceCall& call, const HashParams& params);
-void engram_lookup_sm90(const DeviceCall& call, const LookupParams& params);
-void engram_gate_sm90(const DeviceCall& call, const GateParams& params);
+void engram_hash_cuda(const DeviceCall& call, const HashParams& params);
+void engram_lookup_cuda(const DeviceCall& call, const LookupParams& params);
+void engram_gate_cuda(const DeviceCall& call, const GateParams& params);
 
 /// Where the current GPU sees a byte of host memory, or null unless that is pinned.
 const void* pinned_address(const void* host);

@@ -1,5 +1,5 @@
 #include "formats/scale_dtype.h"
-#include "kernels/residual/front.h"
+#include "kernels/residual/checks.h"
 #include "narrows/engram.h"
 #include "ops/engram/kernels.h"
 #include "ops/engram/reference.h"
@@ -21,16 +21,16 @@ void check_hash(const EngramHashArguments& arguments, const Tensor& out) {
   check.that(multipliers.rank() == 2, "multipliers must be [L, N], got ", multipliers.shape);
   check.device("multipliers", multipliers, ids.device);
   const int64_t layers = multipliers.shape[0];
-  const int64_t longest = multipliers.shape[1];
-  check.range("the last axis of multipliers", longest, 2, HashParams::kLongestGram);
-  const int64_t heads = check.integer_rows("bucket_sizes", bucket_sizes, {layers, longest - 1});
+  const int64_t max_ngram = multipliers.shape[1];
+  check.range("the last axis of multipliers", max_ngram, 2, HashParams::kMaxNgram);
+  const int64_t heads = check.integer_rows("bucket_sizes", bucket_sizes, {layers, max_ngram - 1});
   check.range("the number of bucket_sizes", bucket_sizes.numel(), 0, kMaxBuckets);
   if (history) {
     check.dtype("history", *history, {ids.dtype});
-    check.placed("history", *history, {requests, longest - 1});
+    check.placed("history", *history, {requests, max_ngram - 1});
   }
   check.that(pad_id >= 0, "pad_id must not be negative, got ", pad_id);
-  check.output("out", out, DType::kInt32, {ids.shape[0], layers, (longest - 1) * heads});
+  check.output("out", out, DType::kInt32, {ids.shape[0], layers, (max_ngram - 1) * heads});
 }
 
 void check_lookup(const SequenceCheck& check, const Tensor& ids, const EngramTable& parts, const Tensor& out) {
@@ -48,7 +48,7 @@ void check_lookup(const SequenceCheck& check, const Tensor& ids, const EngramTab
   check.output("out", out, DType::kBFloat16, replace_last(ids.shape, 0, {table.shape[1]}));
 }
 
-/// A matrix as the call's device sees it.
+/// Addresses a matrix from the call's device, without copying it.
 TableView view_in_place(const Check& check, const DeviceCall& call, std::string_view name, const Tensor& matrix) {
   TableView view{matrix.data, kernel_dtype(matrix), matrix.strides[0], matrix.strides[1]};
   if (!call.on_gpu() || matrix.device.is_cuda()) {
@@ -78,14 +78,14 @@ void engram_hash(const Context& context, const EngramHashArguments& arguments, c
       .bucket_sizes = static_cast<const int32_t*>(inputs.keep(arguments.bucket_sizes).data),
       .pad_id = arguments.pad_id,
       .layers = static_cast<int>(out.shape[1]),
-      .longest = static_cast<int>(arguments.multipliers.shape[1]),
+      .max_ngram = static_cast<int>(arguments.multipliers.shape[1]),
       .heads = static_cast<int>(arguments.bucket_sizes.shape[2]),
       .out = static_cast<int32_t*>(out.data)};
   if (!call.on_gpu()) {
     // The time goes into 64-bit remainders, which no vector instruction computes.
     call.for_each_on_host(out.shape[0], arguments.bucket_sizes.numel(), ReferenceHash{params});
   } else if constexpr (kBuiltWithCuda) {
-    engram_hash_sm90(call, params);
+    engram_hash_cuda(call, params);
   }
 }
 
@@ -108,7 +108,7 @@ void engram_lookup(const Context& context, const Tensor& ids, const EngramTable&
                             .out = static_cast<uint16_t*>(out.data),
                             .on_host = !table.table.device.is_cuda()};
   if (call.on_gpu()) {
-    if constexpr (kBuiltWithCuda) engram_lookup_sm90(call, params);
+    if constexpr (kBuiltWithCuda) engram_lookup_cuda(call, params);
   } else if (codes.column_stride == 1) {
     cpu::with_current_isa([&](auto isa) { engram_lookup_cpu<decltype(isa)::value>(context, params); });
   } else {
@@ -118,8 +118,8 @@ void engram_lookup(const Context& context, const Tensor& ids, const EngramTable&
 
 void engram_gate(const Context& context, const EngramGateArguments& arguments, const Tensor& out) {
   const Tensor& residual = arguments.residual;
-  const StreamCheck check("engram_gate", residual);
-  const StreamShape shape = check.streams();
+  const ResidualCheck check("engram_gate", residual);
+  const ResidualShape shape = check.residual_shape();
   check.input("key", arguments.key, shape.dtype, residual.shape);
   check.input("value", arguments.value, shape.dtype, {shape.tokens, shape.width});
   check.input("weight", arguments.weight, DType::kFloat32, {shape.streams, shape.width});
@@ -129,7 +129,7 @@ void engram_gate(const Context& context, const EngramGateArguments& arguments, c
 
   const DeviceCall call(context, residual.device);
   if (shape.tokens == 0) return;
-  StreamInputs inputs(call);
+  ResidualInputs inputs(call);
   const GateParams params{
       .shape = shape,
       .residual = inputs.aligned_rows(residual),
@@ -138,11 +138,11 @@ void engram_gate(const Context& context, const EngramGateArguments& arguments, c
       .weight = inputs.aligned_rows(arguments.weight),
       .mask = arguments.token_mask ? static_cast<const uint8_t*>(inputs.keep(*arguments.token_mask).data) : nullptr,
       .eps = eps,
-      .out = stream_rows(out)};
+      .out = residual_view(out)};
   if (!call.on_gpu()) {
     cpu::with_current_isa([&](auto isa) { engram_gate_cpu<decltype(isa)::value>(context, params); });
   } else if constexpr (kBuiltWithCuda) {
-    engram_gate_sm90(call, params);
+    engram_gate_cuda(call, params);
   }
 }
 

@@ -6,22 +6,22 @@
 
 #include "core/sequences.h"
 #include "formats/scales.h"
-#include "kernels/residual/rows.h"
+#include "kernels/residual/view.h"
 
 namespace narrows {
 
 struct Ids {
   const void* data;
-  bool wide;  // int64, and not int32.
+  bool is_int64;  // Otherwise int32.
 
   [[nodiscard]] NARROWS_INLINE int64_t operator[](int64_t index) const {
-    return wide ? static_cast<const int64_t*>(data)[index] : static_cast<const int32_t*>(data)[index];
+    return is_int64 ? static_cast<const int64_t*>(data)[index] : static_cast<const int32_t*>(data)[index];
   }
 };
 
-/// Everything is contiguous. Products and offsets wrap, so that no value in a tensor can fault.
+/// All tensors are contiguous. The arithmetic is unsigned and wraps, so no value in a tensor can cause a fault.
 struct HashParams {
-  static constexpr int kLongestGram = 8;
+  static constexpr int kMaxNgram = 8;
 
   SequenceRows requests;
   Ids token_ids;
@@ -30,40 +30,40 @@ struct HashParams {
   const int32_t* bucket_sizes;
   int64_t pad_id;
   int layers;
-  int longest;  // N.
+  int max_ngram;  // N.
   int heads;
   int32_t* out;
 
   /// A token's id and those before it, newest first.
   struct Window {
-    uint64_t ids[kLongestGram];
+    uint64_t ids[kMaxNgram];
   };
 
-  [[nodiscard]] NARROWS_INLINE int columns() const { return (longest - 1) * heads; }
+  [[nodiscard]] NARROWS_INLINE int columns() const { return (max_ngram - 1) * heads; }
 
   [[nodiscard]] NARROWS_INLINE Window window(int64_t token, int64_t request) const {
-    const int64_t place = token - requests.first_row(request);
+    const int64_t position = token - requests.first_row(request);
     Window window{};
-    bool hidden = false;
-    for (int back = 0; back < kLongestGram; ++back) {
-      if (back >= longest) break;
+    bool masked = false;
+    for (int back = 0; back < kMaxNgram; ++back) {
+      if (back >= max_ngram) break;
       int64_t id = -1;
-      if (back <= place) {
+      if (back <= position) {
         id = token_ids[token - back];
       } else if (history.data != nullptr) {
-        id = history[(request + 1) * (longest - 1) + place - back];
+        id = history[(request + 1) * (max_ngram - 1) + position - back];
       }
-      hidden |= id < 0;
-      window.ids[back] = hidden ? pad_id : id;
+      masked |= id < 0;
+      window.ids[back] = masked ? pad_id : id;
     }
     return window;
   }
 
-  /// Of the newest `length` ids.
+  /// The hash of the newest `length` ids.
   [[nodiscard]] NARROWS_INLINE uint64_t hash(const Window& window, int layer, int length) const {
     uint64_t bits = 0;
-    for (int back = 0; back < kLongestGram; ++back) {
-      if (back < length) bits ^= window.ids[back] * static_cast<uint64_t>(multipliers[layer * longest + back]);
+    for (int back = 0; back < kMaxNgram; ++back) {
+      if (back < length) bits ^= window.ids[back] * static_cast<uint64_t>(multipliers[layer * max_ngram + back]);
     }
     return bits;
   }
@@ -88,7 +88,8 @@ struct TableView {
 struct LookupParams {
   static constexpr int kGroup = 32;
 
-  /// In runs of `run` neighbours, `run_stride` apart: one layer's slice of the hashes needs no copy.
+  /// The ids lie in contiguous runs of `run`, `run_stride` apart, so that one layer's slice of the hashes needs no
+  /// copy.
   Ids ids;
   int64_t count;
   int64_t run;
@@ -102,43 +103,43 @@ struct LookupParams {
   bool on_host = false;
 
   [[nodiscard]] NARROWS_INLINE int64_t id(int64_t index) const { return ids[index / run * run_stride + index % run]; }
-  [[nodiscard]] NARROWS_INLINE bool holds(int64_t row) const { return row >= 0 && row < rows; }
+  [[nodiscard]] NARROWS_INLINE bool contains(int64_t row) const { return row >= 0 && row < rows; }
 
   [[nodiscard]] NARROWS_INLINE float scale(int64_t row, int64_t group) const {
     return load_scale(scales.data, scales.dtype, scales.index(row, group));
   }
 };
 
-/// Over one stream of one token.
-struct GateSums {
-  float products = 0;
+/// The three reductions over one residual stream of one token.
+struct GateAccum {
+  float dot = 0;
   float residual_squares = 0;
   float key_squares = 0;
 
   NARROWS_INLINE void add(float residual, float weight, float key) {
-    products += residual * weight * key;
+    dot += residual * weight * key;
     residual_squares += residual * residual;
     key_squares += key * key;
   }
 };
 
 struct GateParams {
-  StreamShape shape;
-  StreamRows residual;
-  StreamRows key;
-  StreamRows value;
-  StreamRows weight;    // A stream's row is weight.row(stream).
+  ResidualShape shape;
+  ResidualView residual;
+  ResidualView key;
+  ResidualView value;
+  ResidualView weight;  // A stream's row is weight.row(stream).
   const uint8_t* mask;  // May be null.
   float eps;
-  StreamRows out;
+  ResidualView out;
 
   [[nodiscard]] NARROWS_INLINE bool applies(int64_t token) const { return mask == nullptr || mask[token] != 0; }
 
-  [[nodiscard]] NARROWS_INLINE float gate(const GateSums& sums) const {
+  [[nodiscard]] NARROWS_INLINE float gate(const GateAccum& acc) const {
     const auto width = static_cast<float>(shape.width);
-    // The roots are taken apart, as the square of eps may be below float32.
-    const float z = sums.products / sqrtf(sums.residual_squares / width + eps) / sqrtf(sums.key_squares / width + eps) /
-                    sqrtf(width);
+    // Each norm has its own square root, since eps squared may underflow float32.
+    const float z =
+        acc.dot / sqrtf(acc.residual_squares / width + eps) / sqrtf(acc.key_squares / width + eps) / sqrtf(width);
     const float root = sqrtf(larger(fabsf(z), 1e-6F));
     return 1 / (1 + expf(z < 0 ? root : -root));
   }

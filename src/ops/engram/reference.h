@@ -1,4 +1,4 @@
-// The definitions of the Engram operators, as loop bodies for either device.
+// The scalar references of the Engram operators, as loop bodies for either device.
 #pragma once
 
 #include "ops/engram/params.h"
@@ -11,15 +11,15 @@ struct ReferenceHash {
 
   NARROWS_INLINE void operator()(int64_t token) const {
     int32_t* out = params.out + token * params.layers * params.columns();
-    const RowLocation place = params.requests.locate(token);
-    if (place.is_padding()) {
+    const RowLocation location = params.requests.locate(token);
+    if (location.is_padding()) {
       for (int i = 0; i < params.layers * params.columns(); ++i) out[i] = -1;
       return;
     }
-    const HashParams::Window window = params.window(token, place.sequence);
+    const HashParams::Window window = params.window(token, location.sequence);
     for (int layer = 0; layer < params.layers; ++layer) {
       uint32_t offset = 0;
-      for (int length = 2; length <= params.longest; ++length) {
+      for (int length = 2; length <= params.max_ngram; ++length) {
         const uint64_t hash = params.hash(window, layer, length);
         for (int head = 0; head < params.heads; ++head) {
           const uint32_t size = params.bucket_size(layer, (length - 2) * params.heads + head);
@@ -37,7 +37,7 @@ struct ReferenceLookup {
 
   NARROWS_INLINE void operator()(int64_t index) const {
     const int64_t row = params.id(index / params.width);
-    params.out[index] = params.holds(row) ? element(row, index % params.width) : 0;
+    params.out[index] = params.contains(row) ? element(row, index % params.width) : 0;
   }
 
   [[nodiscard]] NARROWS_INLINE uint16_t element(int64_t row, int64_t column) const {
@@ -63,12 +63,12 @@ struct ReferenceGate {
       memcpy(out, residual, static_cast<size_t>(width) * (dtype == DType::kFloat32 ? 4 : 2));
       return;
     }
-    GateSums sums;
+    GateAccum acc;
     for (int column = 0; column < width; ++column) {
-      sums.add(load_float(residual, dtype, column), load_float(params.weight.row(stream), DType::kFloat32, column),
-               load_float(params.key.row(token, stream), dtype, column));
+      acc.add(load_float(residual, dtype, column), load_float(params.weight.row(stream), DType::kFloat32, column),
+              load_float(params.key.row(token, stream), dtype, column));
     }
-    const float gate = params.gate(sums);
+    const float gate = params.gate(acc);
     for (int column = 0; column < width; ++column) {
       const float value = load_float(params.value.row(token), dtype, column);
       store_float(out, dtype, column, load_float(residual, dtype, column) + gate * value);

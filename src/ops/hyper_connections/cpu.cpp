@@ -8,50 +8,50 @@ namespace {
 namespace simd = cpu::NARROWS_ISA;
 using simd::F32;
 
-/// A group of tokens shares each pass over the weight, a chunk of columns at a time, so that both stay in L1.
-constexpr int kGroupTokens = 12;
-constexpr int kChunk = 256;
-/// The sums that are held in registers.
+/// The GEMM is blocked by tokens and by K, so that a block of the residual and of the weight both stay in L1.
+constexpr int kBlockTokens = 12;
+constexpr int kBlockK = 256;
+/// The microkernel's register tile.
 constexpr int kTileTokens = 3;
 constexpr int kTileMixes = 4;
-static_assert(kGroupTokens % kTileTokens == 0 && kMaxMixes % kTileMixes == 0);
+static_assert(kBlockTokens % kTileTokens == 0 && kMaxMixes % kTileMixes == 0);
 
-class GroupProducts {
+class BlockGemm {
  public:
-  GroupProducts(const HcPreParams& params, int64_t first, int tokens)
+  BlockGemm(const HcPreParams& params, int64_t first, int tokens)
       : params_(params), first_(first), tokens_(tokens), mixes_(count_mixes(params.shape.streams)) {}
 
-  void add_chunk(int stream, int column, int count) {
+  void add_k_block(int stream, int column, int count) {
     for (int token = 0; token < tokens_; ++token)
-      widen(token, params_.residual.row(first_ + token, stream), column, count);
+      load_row(token, params_.residual.row(first_ + token, stream), column, count);
     for (int mix = 0; mix < mixes_; mix += kTileMixes) {
       for (int token = 0; token < tokens_; token += kTileTokens) {
-        add_tile(token, mix, stream * params_.shape.width + column, count);
+        microkernel(token, mix, stream * params_.shape.width + column, count);
       }
     }
   }
 
   void write_coefficients(int token) const {
-    float products[kMaxMixes];
-    for (int mix = 0; mix < mixes_; ++mix) products[mix] = simd::lane_sum(sums_[token][mix]);
-    params_.write_coefficients(first_ + token, products, simd::lane_sum(squares_[token]));
+    float dots[kMaxMixes];
+    for (int mix = 0; mix < mixes_; ++mix) dots[mix] = simd::lane_sum(acc_[token][mix]);
+    params_.write_coefficients(first_ + token, dots, simd::lane_sum(squares_[token]));
   }
 
  private:
-  void widen(int token, const uint8_t* row, int column, int count) {
+  void load_row(int token, const uint8_t* row, int column, int count) {
     const DType dtype = params_.shape.dtype;
     row += column * size_of(dtype);
     F32 squares = {};
     simd::for_each_vector(0, count, [&](simd::Columns columns) {
       const F32 x = columns.load(row, dtype);
-      chunk_[token][columns.first / simd::kLanes] = x;
+      x_[token][columns.first / simd::kLanes] = x;
       squares = simd::multiply_add(x, x, squares);
     });
     squares_[token] += squares;
   }
 
-  /// A tile may reach past the last token or mix. Nothing reads those sums.
-  NARROWS_KERNEL void add_tile(int token, int mix, int column, int count) {
+  /// A tile may reach past the last token or mix. Nothing reads those accumulators.
+  NARROWS_KERNEL void microkernel(int token, int mix, int column, int count) {
     const uint8_t* weights[kTileMixes];
     NARROWS_UNROLL for (int j = 0; j < kTileMixes; ++j) {
       weights[j] = params_.weight.row(smaller(mix + j, mixes_ - 1)) + column * sizeof(float);
@@ -62,12 +62,12 @@ class GroupProducts {
           NARROWS_UNROLL for (int j = 0; j < kTileMixes; ++j) {
             const F32 weight = columns.load(weights[j]);
             NARROWS_UNROLL for (int i = 0; i < kTileTokens; ++i) {
-              tile[i][j] = simd::multiply_add(chunk_[token + i][columns.first / simd::kLanes], weight, tile[i][j]);
+              tile[i][j] = simd::multiply_add(x_[token + i][columns.first / simd::kLanes], weight, tile[i][j]);
             }
           }
         });
     NARROWS_UNROLL for (int i = 0; i < kTileTokens; ++i) {
-      NARROWS_UNROLL for (int j = 0; j < kTileMixes; ++j) sums_[token + i][mix + j] += tile[i][j];
+      NARROWS_UNROLL for (int j = 0; j < kTileMixes; ++j) acc_[token + i][mix + j] += tile[i][j];
     }
   }
 
@@ -75,12 +75,12 @@ class GroupProducts {
   int64_t first_;
   int tokens_;
   int mixes_;
-  F32 chunk_[kGroupTokens][kChunk / simd::kLanes] = {};
-  F32 sums_[kGroupTokens][kMaxMixes] = {};
-  F32 squares_[kGroupTokens] = {};
+  F32 x_[kBlockTokens][kBlockK / simd::kLanes] = {};
+  F32 acc_[kBlockTokens][kMaxMixes] = {};
+  F32 squares_[kBlockTokens] = {};
 };
 
-/// Rows to be added up, each with a factor.
+/// The terms of a weighted sum of rows.
 struct WeightedRows {
   const uint8_t* rows[kMaxStreams + 1];
   float factors[kMaxStreams + 1];
@@ -92,7 +92,7 @@ struct WeightedRows {
   }
 };
 
-void write_sum(const WeightedRows terms, const StreamShape shape, uint8_t* out) {
+void write_sum(const WeightedRows terms, const ResidualShape shape, uint8_t* out) {
   simd::for_each_vector(0, shape.width, [&](simd::Columns columns) {
     F32 sum = terms.factors[0] * columns.load(terms.rows[0], shape.dtype);
     for (int i = 1; i < terms.count; ++i) {
@@ -102,16 +102,16 @@ void write_sum(const WeightedRows terms, const StreamShape shape, uint8_t* out) 
   });
 }
 
-void pre_group(const HcPreParams& params, int64_t first, int tokens) {
-  const StreamShape& shape = params.shape;
-  GroupProducts products(params, first, tokens);
+void pre_block(const HcPreParams& params, int64_t first, int tokens) {
+  const ResidualShape& shape = params.shape;
+  BlockGemm gemm(params, first, tokens);
   for (int stream = 0; stream < shape.streams; ++stream) {
-    for (int column = 0; column < shape.width; column += kChunk) {
-      products.add_chunk(stream, column, smaller(kChunk, shape.width - column));
+    for (int column = 0; column < shape.width; column += kBlockK) {
+      gemm.add_k_block(stream, column, smaller(kBlockK, shape.width - column));
     }
   }
   for (int token = 0; token < tokens; ++token) {
-    products.write_coefficients(token);
+    gemm.write_coefficients(token);
     WeightedRows terms{};
     for (int i = 0; i < shape.streams; ++i) {
       terms.add(params.residual.row(first + token, i), params.collapse_factors(first + token)[i]);
@@ -137,8 +137,8 @@ void post_token(const HcPostParams& params, int64_t token) {
 template <>
 void hc_pre_cpu<cpu::Isa::NARROWS_ISA>(const Context& context, const HcPreParams& params) {
   for_each_range(context, params.shape.tokens, simd::token_grain(params.shape), [&](int64_t first, int64_t last) {
-    for (; first < last; first += kGroupTokens) {
-      pre_group(params, first, static_cast<int>(smaller<int64_t>(kGroupTokens, last - first)));
+    for (; first < last; first += kBlockTokens) {
+      pre_block(params, first, static_cast<int>(smaller<int64_t>(kBlockTokens, last - first)));
     }
   });
 }

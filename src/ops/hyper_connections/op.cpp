@@ -1,12 +1,12 @@
-#include "kernels/residual/front.h"
+#include "kernels/residual/checks.h"
 #include "narrows/hyper_connections.h"
 #include "ops/hyper_connections/kernels.h"
 
 namespace narrows {
 
 void hc_pre(const Context& context, const HcPreArguments& arguments, const HyperMix& out) {
-  const StreamCheck check("hc_pre", arguments.residual);
-  const auto [tokens, streams, width, dtype] = check.streams();
+  const ResidualCheck check("hc_pre", arguments.residual);
+  const auto [tokens, streams, width, dtype] = check.residual_shape();
   check.input("weight", arguments.weight, DType::kFloat32, {count_mixes(streams), streams * width});
   check.input("scale", arguments.scale, DType::kFloat32, {3});
   check.input("bias", arguments.bias, DType::kFloat32, {count_mixes(streams)});
@@ -22,8 +22,8 @@ void hc_pre(const Context& context, const HcPreArguments& arguments, const Hyper
 
   const DeviceCall call(context, arguments.residual.device);
   if (tokens == 0) return;
-  StreamInputs inputs(call);
-  const HcPreParams params{.shape = check.streams(),
+  ResidualInputs inputs(call);
+  const HcPreParams params{.shape = check.residual_shape(),
                            .residual = inputs.aligned_rows(arguments.residual),
                            .weight = inputs.aligned_rows(arguments.weight),
                            .scale = inputs.floats(arguments.scale),
@@ -32,20 +32,20 @@ void hc_pre(const Context& context, const HcPreArguments& arguments, const Hyper
                            .iterations = arguments.sinkhorn_iters,
                            .norm_eps = norm_eps,
                            .eps = eps,
-                           .hidden = stream_rows(out.hidden),
+                           .hidden = residual_view(out.hidden),
                            .pre = static_cast<float*>(out.pre.data),
                            .post = static_cast<float*>(out.post.data),
                            .comb = static_cast<float*>(out.comb.data)};
   if (!call.on_gpu()) {
     cpu::with_current_isa([&](auto isa) { hc_pre_cpu<decltype(isa)::value>(context, params); });
   } else if constexpr (kBuiltWithCuda) {
-    hc_pre_sm90(call, params);
+    hc_pre_cuda(call, params);
   }
 }
 
 void hc_post(const Context& context, const HcPostArguments& arguments, const Tensor& out) {
-  const StreamCheck check("hc_post", arguments.residual);
-  const auto [tokens, streams, width, dtype] = check.streams();
+  const ResidualCheck check("hc_post", arguments.residual);
+  const auto [tokens, streams, width, dtype] = check.residual_shape();
   check.input("hidden", arguments.hidden, dtype, {tokens, width});
   check.input("post", arguments.post, DType::kFloat32, {tokens, streams});
   check.input("comb", arguments.comb, DType::kFloat32, {tokens, streams, streams});
@@ -53,17 +53,17 @@ void hc_post(const Context& context, const HcPostArguments& arguments, const Ten
 
   const DeviceCall call(context, out.device);
   if (tokens == 0) return;
-  StreamInputs inputs(call);
-  const HcPostParams params{.shape = check.streams(),
+  ResidualInputs inputs(call);
+  const HcPostParams params{.shape = check.residual_shape(),
                             .hidden = inputs.aligned_rows(arguments.hidden),
                             .residual = inputs.aligned_rows(arguments.residual),
                             .post = inputs.floats(arguments.post),
                             .comb = inputs.floats(arguments.comb),
-                            .out = stream_rows(out)};
+                            .out = residual_view(out)};
   if (!call.on_gpu()) {
     cpu::with_current_isa([&](auto isa) { hc_post_cpu<decltype(isa)::value>(context, params); });
   } else if constexpr (kBuiltWithCuda) {
-    hc_post_sm90(call, params);
+    hc_post_cuda(call, params);
   }
 }
 

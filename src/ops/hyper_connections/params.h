@@ -4,19 +4,23 @@
 #include <cmath>
 #include <cstdint>
 
-#include "kernels/residual/rows.h"
+#include "kernels/residual/view.h"
+
+#ifdef __CUDACC__
+#include "cuda/math.cuh"
+#endif
 
 namespace narrows {
 
-/// The rows of the weight: M for `pre`, M for `post` and M · M for `comb`.
+/// A mix is one row of the weight, and gives one coefficient: M for `pre`, M for `post` and M · M for `comb`.
 NARROWS_INLINE constexpr int count_mixes(int streams) { return streams * (streams + 2); }
 inline constexpr int kMaxMixes = count_mixes(kMaxStreams);
 
-/// Sinkhorn's steps form one long chain, so the GPU takes its quick reciprocal, which is within one last place.
-NARROWS_INLINE float quick_reciprocal(float value) {
+/// Sinkhorn's iterations are one long dependency chain, so the GPU uses its approximate reciprocal, which is within one
+/// ulp.
+NARROWS_INLINE float reciprocal(float value) {
 #ifdef __CUDA_ARCH__
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
+  return cuda::fast_reciprocal(value);
 #else
   return 1 / value;
 #endif
@@ -30,11 +34,11 @@ struct MixMatrix {
   NARROWS_INLINE void softmax_rows(float eps) const {
     for (int i = 0; i < size; ++i) {
       float* row = entries + i * size;
-      float largest = row[0];
-      for (int j = 1; j < size; ++j) largest = larger(largest, row[j]);
+      float row_max = row[0];
+      for (int j = 1; j < size; ++j) row_max = larger(row_max, row[j]);
       float sum = 0;
-      for (int j = 0; j < size; ++j) sum += row[j] = expf(row[j] - largest);
-      const float factor = quick_reciprocal(sum);
+      for (int j = 0; j < size; ++j) sum += row[j] = expf(row[j] - row_max);
+      const float factor = reciprocal(sum);
       for (int j = 0; j < size; ++j) row[j] = row[j] * factor + eps;
     }
   }
@@ -43,29 +47,29 @@ struct MixMatrix {
   NARROWS_INLINE void normalize_columns(float eps) const { normalize(1, size, eps); }
 
  private:
-  NARROWS_INLINE void normalize(int line_stride, int step, float eps) const {
+  NARROWS_INLINE void normalize(int outer_stride, int step, float eps) const {
     for (int i = 0; i < size; ++i) {
-      float* line = entries + i * line_stride;
+      float* entries_of = entries + i * outer_stride;
       float sum = eps;
-      for (int j = 0; j < size; ++j) sum += line[j * step];
-      const float factor = quick_reciprocal(sum);
-      for (int j = 0; j < size; ++j) line[j * step] *= factor;
+      for (int j = 0; j < size; ++j) sum += entries_of[j * step];
+      const float factor = reciprocal(sum);
+      for (int j = 0; j < size; ++j) entries_of[j * step] *= factor;
     }
   }
 };
 
 /// Arrays of floats are contiguous.
 struct HcPreParams {
-  StreamShape shape;
-  StreamRows residual;
-  StreamRows weight;  // Mix i is weight.row(i).
+  ResidualShape shape;
+  ResidualView residual;
+  ResidualView weight;  // Mix i is weight.row(i).
   const float* scale;
   const float* bias;
   const float* pre_mix;  // May be null.
   int64_t iterations;
   float norm_eps;
   float eps;
-  StreamRows hidden;
+  ResidualView hidden;
   float* pre;
   float* post;
   float* comb;
@@ -89,13 +93,12 @@ struct HcPreParams {
     }
   }
 
-  /// Writes a token's coefficients, given the weight's products with its residual.
-  NARROWS_INLINE void write_coefficients(int64_t token, const float* products, float sum_of_squares) const {
+  /// Writes a token's coefficients, given each mix's dot product with its flattened residual.
+  NARROWS_INLINE void write_coefficients(int64_t token, const float* dots, float sum_of_squares) const {
     const int streams = shape.streams;
     const float factor = norm_factor(sum_of_squares);
     float logits[kMaxMixes];
-    for (int mix = 0; mix < count_mixes(streams); ++mix)
-      logits[mix] = scale_of(mix) * (products[mix] * factor) + bias[mix];
+    for (int mix = 0; mix < count_mixes(streams); ++mix) logits[mix] = scale_of(mix) * (dots[mix] * factor) + bias[mix];
     for (int i = 0; i < streams; ++i) {
       pre[token * streams + i] = pre_of(logits[i]);
       post[token * streams + i] = post_of(logits[streams + i]);
@@ -104,19 +107,19 @@ struct HcPreParams {
     for (int i = 0; i < streams * streams; ++i) comb[token * streams * streams + i] = logits[2 * streams + i];
   }
 
-  /// What a token's streams are collapsed with, once its coefficients are written.
+  /// The factors of the weighted sum that collapses a token's residual streams. Call write_coefficients first.
   [[nodiscard]] NARROWS_INLINE const float* collapse_factors(int64_t token) const {
     return (pre_mix != nullptr ? pre_mix : pre) + token * shape.streams;
   }
 };
 
 struct HcPostParams {
-  StreamShape shape;
-  StreamRows hidden;
-  StreamRows residual;
+  ResidualShape shape;
+  ResidualView hidden;
+  ResidualView residual;
   const float* post;
   const float* comb;
-  StreamRows out;
+  ResidualView out;
 };
 
 }  // namespace narrows

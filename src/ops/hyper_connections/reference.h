@@ -1,14 +1,15 @@
-// The definitions of hc_pre and hc_post, as loop bodies for either device.
+// The scalar references of hc_pre and hc_post, as loop bodies for either device.
 #pragma once
 
 #include "ops/hyper_connections/params.h"
 
 namespace narrows {
 
-/// The first step of hc_pre. Call i does element i of `sums`, [T, mixes + 1]: the products, then the sum of squares.
-struct ReferenceProducts {
+/// The first step of hc_pre. Call i computes element i of `acc`, [T, mixes + 1]: a token's dot products, and then its
+/// sum of squares.
+struct ReferenceGemm {
   HcPreParams params;
-  float* sums;
+  float* acc;
 
   NARROWS_INLINE void operator()(int64_t index) const {
     const auto [tokens, streams, width, dtype] = params.shape;
@@ -22,18 +23,18 @@ struct ReferenceProducts {
         sum += x * (mix == mixes ? x : load_float(params.weight.row(mix), DType::kFloat32, stream * width + column));
       }
     }
-    sums[index] = static_cast<float>(sum);
+    acc[index] = static_cast<float>(sum);
   }
 };
 
 /// The second step. Call i does token i.
 struct ReferenceCoefficients {
   HcPreParams params;
-  const float* sums;
+  const float* acc;
 
   NARROWS_INLINE void operator()(int64_t token) const {
     const int mixes = count_mixes(params.shape.streams);
-    const float* own = sums + token * (mixes + 1);
+    const float* own = acc + token * (mixes + 1);
     params.write_coefficients(token, own, own[mixes]);
   }
 };

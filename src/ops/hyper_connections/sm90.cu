@@ -1,194 +1,322 @@
-#include "cuda/for_each.cuh"
+// hc_pre for many tokens in one persistent kernel. It reads the residual once, although `hidden` depends on
+// coefficients that need the whole row.
+//
+// The registers of 16 SMs hold the whole weight. So K is split over a cluster of 16 CTAs, each of which keeps its part
+// of the weight in registers, and tiles of 16 tokens pass through a TMA pipeline. CTA t reduces the partial
+// accumulators of a tile's token t, and broadcasts that token's `pre` factors. While those are in flight, the CTAs
+// multiply the next tile. Then they collapse this one, which is still in shared memory.
 #include "cuda/global_memory.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/named_barrier.cuh"
+#include "cuda/shared_memory.cuh"
+#include "cuda/sm90/cluster.cuh"
+#include "cuda/sm90/mbarrier.cuh"
+#include "cuda/sm90/tma.cuh"
+#include "cuda/sm90/warp_specialization.cuh"
 #include "cuda/warp.cuh"
+#include "ops/hyper_connections/cuda/accumulator.cuh"
 #include "ops/hyper_connections/kernels.h"
-#include "ops/hyper_connections/products.cuh"
-#include "ops/hyper_connections/reference.h"
 
 namespace narrows {
 namespace sm90 {
 namespace {
 
-using cuda::FloatVector;
+using cuda::kHcAccums;
+using cuda::kHcTileTokens;
+using cuda::kMixes;
+using cuda::kStreams;
 using cuda::kVector;
 using cuda::kWarpSize;
 
-constexpr int kFinishWarps = 8;
-constexpr int kPostThreads = 128;
+constexpr int kClusterSize = kHcTileTokens;
+/// The consumer warps multiply and collapse. A further warpgroup has the TMA producer and the reducer warp.
+constexpr int kConsumerWarps = 8;
+constexpr int kConsumerThreads = kConsumerWarps * kWarpSize;
+constexpr int kThreads = kConsumerThreads + cuda::kWarpgroupSize;
+constexpr int kStages = 3;
 
-/// The second kernel of hc_pre. A block takes one token, or one for each of its warps if it need not collapse them.
-struct FinishWork {
-  ProductsWork products;
-  int block_tokens;
+/// A K step is one TMA box: this many vectors of each residual stream of a tile. Its weights cost a consumer 24
+/// registers.
+constexpr int kStepVectors = 8;
+constexpr int kStepBytes = kHcTileTokens * kStreams * cuda::kSwizzleBytes;
+constexpr int kMaxSteps = 7;
+/// With less work, the two-kernel version is faster: here every cluster loads the whole weight, and a tile takes at
+/// least a microsecond.
+constexpr int kMinSteps = 3;
+constexpr int kMinTokens = 256;
+
+enum class NamedBarrier { kAccStored = 1, kLogitsStored };
+
+struct OnePassArgs {
+  CUtensorMap residual;
+  HcPreParams params;
+  int steps;
+  int clusters;
 };
 
-using WarpRows = float[kFinishWarps][kSums + 1];
+/// The exchange needs no double buffering. No CTA sends a tile's accumulators before it has all the factors of the
+/// previous tile, and those are sent only after that tile's accumulators have been read.
+struct alignas(1024) OnePassShared {
+  /// Rows are padded against bank conflicts.
+  float warp_acc[kConsumerWarps][kHcTileTokens][kHcAccums + 8];
+  float cta_acc[kClusterSize][kHcAccums];
+  float4 factors[kHcTileTokens];
+  uint64_t barriers[2 * kStages + 2];
+  // The stages follow.
+};
 
-/// Each warp adds up the slices of a token, or its share of them. Lane i has sum i.
-__device__ __forceinline__ float add_slices(const FinishWork& work, int64_t first_token) {
-  const ProductsWork& products = work.products;
-  const int warp = threadIdx.x / kWarpSize;
-  const bool shares = work.block_tokens == 1;
-  const int64_t token = shares ? first_token : smaller(first_token + warp, products.params.shape.tokens - 1);
-  const float* sums = products.sums + token * products.slices.value() * kSums + threadIdx.x % kWarpSize;
-  constexpr int kInFlight = 20;
-  const int step = shares ? kFinishWarps : 1;
-  float total = 0;
-  for (int first = shares ? warp : 0; first < products.slices.value(); first += kInFlight * step) {
-    float parts[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int slice = first + i * step;
-      parts[i] = slice < products.slices.value() ? sums[slice * kSums] : 0;
+/// What all warps of a CTA share.
+struct OnePassCta {
+  const OnePassArgs& args;
+  OnePassShared& shared;
+
+  static __device__ __forceinline__ int rank() { return blockIdx.x % kClusterSize; }
+  static __device__ __forceinline__ int first_token() { return blockIdx.x / kClusterSize * kHcTileTokens; }
+  __device__ __forceinline__ int token_stride() const { return args.clusters * kHcTileTokens; }
+  __device__ __forceinline__ int tokens() const { return static_cast<int>(args.params.shape.tokens); }
+  __device__ __forceinline__ int first_vector() const { return rank() * args.steps * kStepVectors; }
+
+  __device__ __forceinline__ uint8_t* stage(int index) const {
+    return reinterpret_cast<uint8_t*>(&shared + 1) + index * args.steps * kStepBytes;
+  }
+
+  __device__ __forceinline__ cuda::Mbarrier full_barrier() const { return {cuda::shared_address(shared.barriers)}; }
+  __device__ __forceinline__ cuda::Mbarrier empty_barrier() const { return full_barrier()[kStages]; }
+  __device__ __forceinline__ cuda::Mbarrier acc_barrier() const { return empty_barrier()[kStages]; }
+  __device__ __forceinline__ cuda::Mbarrier factors_barrier() const { return acc_barrier()[1]; }
+
+  __device__ __forceinline__ void prepare_barriers() const {
+    if (threadIdx.x == 0) {
+      for (int index = 0; index < kStages; ++index) {
+        full_barrier()[index].init(1);
+        empty_barrier()[index].init(kConsumerWarps);
+      }
+      acc_barrier().init(1);
+      factors_barrier().init(1);
+      cuda::fence_barrier_init();
     }
-#pragma unroll
-    for (const float part : parts) total += part;
+    __syncthreads();
+    cuda::cluster_sync();
   }
-  if (!shares) return total;
-  __shared__ WarpRows shared;
-  shared[warp][threadIdx.x % kWarpSize] = total;
-  __syncthreads();
-  total = 0;
-#pragma unroll
-  for (const auto& row : shared) total += row[threadIdx.x % kWarpSize];
-  return total;
-}
-
-/// By all warps but the first. Lane i brings pre[i].
-template <DType kType>
-__device__ __forceinline__ void collapse(const HcPreParams& params, int64_t token, float pre) {
-  constexpr int kStride = (kFinishWarps - 1) * kWarpSize;
-  float factors[kStreams];
-#pragma unroll
-  for (int i = 0; i < kStreams; ++i) factors[i] = __shfl_sync(cuda::kFullMask, pre, i);
-  for (int vector = threadIdx.x - kWarpSize; vector < params.shape.width / kVector; vector += kStride) {
-    FloatVector<kType> x[kStreams];
-#pragma unroll
-    for (int i = 0; i < kStreams; ++i) x[i] = stream_vector<kType>(params.residual.row(token, i), vector);
-    vector_at<kType>(params.hidden.row(token), vector) = weighted_sum(x, factors);
-  }
-}
-
-template <DType kType>
-__global__ void __launch_bounds__(kFinishWarps* kWarpSize) finish_kernel(const __grid_constant__ FinishWork work) {
-  __shared__ WarpRows logits;
-  const HcPreParams& params = work.products.params;
-  const int warp = threadIdx.x / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
-  // The last tokens come first, as they may still be in L2.
-  const int64_t first = int64_t{gridDim.x - 1 - blockIdx.x} * work.block_tokens;
-  const auto tokens = static_cast<int>(smaller<int64_t>(work.block_tokens, params.shape.tokens - first));
-  cuda::pdl_launch_dependents_and_wait();
-
-  const LaneLogit logit_of(params);
-  const float logit = logit_of(params, add_slices(work, first));
-  logits[warp][lane] = logit;
-  __syncthreads();
-  // The last warps store, so that the first goes straight to Sinkhorn's long chain.
-  if (const int token = kFinishWarps - 1 - warp; token < tokens && lane < kStreams) {
-    params.pre[(first + token) * kStreams + lane] = params.pre_of(logits[token][lane]);
-    params.post[(first + token) * kStreams + lane] = params.post_of(logits[token][kStreams + lane]);
-  }
-  if (threadIdx.x < tokens) write_comb(params, first + lane, logits[lane] + 2 * kStreams);
-  if (warp > 0 && params.pre_mix == nullptr) collapse<kType>(params, first, params.pre_of(logit));
-}
-
-struct PostWork {
-  HcPostParams params;
-  FastDivmod token_blocks;
 };
 
-/// A thread for each vector of a token's rows.
-template <DType kType>
-__global__ void __launch_bounds__(kPostThreads) post_kernel(const __grid_constant__ PostWork work) {
-  const HcPostParams& params = work.params;
-  const int64_t token = work.token_blocks.divide(blockIdx.x);
-  const int vector = (blockIdx.x - token * work.token_blocks.value()) * kPostThreads + threadIdx.x;
-  cuda::pdl_launch_dependents();
-  const bool inside = vector * kVector < params.shape.width;
-  if (inside && token < kEarlyTokens) {
-    // A whole sublayer has run since the residual was last read.
-#pragma unroll
-    for (int i = 0; i < kStreams; ++i) cuda::prefetch_to_l2(&vector_at<kType>(params.residual.row(token, i), vector));
-  }
-  cuda::pdl_wait();
-  if (!inside) return;
-
-  FloatVector<kType> x[1 + kStreams] = {stream_vector<kType>(params.hidden.row(token), vector)};
-#pragma unroll
-  for (int i = 0; i < kStreams; ++i) x[1 + i] = stream_vector<kType>(params.residual.row(token, i), vector);
-  float factors[kStreams][1 + kStreams];
-#pragma unroll
-  for (int j = 0; j < kStreams; ++j) {
-    factors[j][0] = params.post[token * kStreams + j];
-#pragma unroll
-    for (int i = 0; i < kStreams; ++i) factors[j][1 + i] = params.comb[(token * kStreams + i) * kStreams + j];
-  }
-#pragma unroll
-  for (int j = 0; j < kStreams; ++j) vector_at<kType>(params.out.row(token, j), vector) = weighted_sum(x, factors[j]);
+__device__ __forceinline__ void send(int cta, const void* to, const float4& values, cuda::Mbarrier done) {
+  cuda::st_async(cuda::map_shared_rank(cuda::shared_address(to), cta), bits_as<uint4>(values),
+                 {cuda::map_shared_rank(done.address, cta)});
 }
 
-/// Few tokens get narrow slices, so that every SM fetches some of the weight. Many get wide ones, and so few sums.
-ProductsWork plan_products(const HcPreParams& params, int resident_blocks) {
-  constexpr int kWidestSlice = 10;
-  const int64_t steps = ceil_div(params.shape.width, ProductsWork::kStepVectors * kVector);
-  const int64_t useful_groups = ceil_div(params.shape.tokens, ProductsWork::kBlockTokens);
-  const int64_t slice_steps =
-      smaller<int64_t>(ceil_div(steps * useful_groups, resident_blocks), smaller<int64_t>(steps, kWidestSlice));
-  const int64_t slices = ceil_div(steps, slice_steps);
-  return {params, static_cast<int>(slice_steps), FastDivmod(static_cast<int>(slices)),
-          static_cast<int>(clamped<int64_t>(resident_blocks / slices, 1, useful_groups)), nullptr};
+/// The producer thread. TMA fills what lies outside the residual with zeros.
+__device__ __forceinline__ void produce(const OnePassCta& cta) {
+  const OnePassArgs& args = cta.args;
+  cuda::PipelineState state;
+  for (int first = cta.first_token(); first < cta.tokens(); first += cta.token_stride()) {
+    cta.empty_barrier()[state.index].wait(state.phase ^ 1);
+    cta.full_barrier()[state.index].arrive_and_expect_tx(args.steps * kStepBytes);
+    for (int step = 0; step < args.steps; ++step) {
+      cuda::tma_load(cuda::shared_address(cta.stage(state.index) + step * kStepBytes), &args.residual,
+                     {(cta.first_vector() + step * kStepVectors) * kVector, 0, first, 0, 0},
+                     cta.full_barrier()[state.index], cuda::CacheHint::kEvictFirst);
+    }
+    state.advance(kStages);
+  }
+}
+
+/// The reducer warp, for this CTA's token of each tile. It parks the logits of `comb` in that output, and the consumers
+/// run Sinkhorn on them after the last tile.
+__device__ __forceinline__ void reduce_tokens(const OnePassCta& cta) {
+  const HcPreParams& params = cta.args.params;
+  const int lane = threadIdx.x % kWarpSize;
+  const cuda::LaneLogit logit_of(params);
+  const bool has_pre_mix = params.pre_mix != nullptr;
+  uint32_t parity = 0;
+  for (int first = cta.first_token(); first < cta.tokens(); first += cta.token_stride(), parity ^= 1) {
+    const int64_t token = first + cta.rank();
+    const bool exists = token < cta.tokens();
+    const float pre_mix = has_pre_mix && exists ? params.pre_mix[token * kStreams + lane % kStreams] : 0;
+    if (lane == 0) cta.acc_barrier().arrive_and_expect_tx(sizeof(cta.shared.cta_acc));
+    cta.acc_barrier().wait(parity);
+    float sum = 0;
+#pragma unroll
+    for (const auto& partial : cta.shared.cta_acc) sum += partial[lane];
+    const float logit = logit_of(params, sum);
+    const float pre = params.pre_of(logit);
+    const auto factor = [&](int i) { return __shfl_sync(cuda::kFullMask, has_pre_mix ? pre_mix : pre, i); };
+    const float4 factors = {factor(0), factor(1), factor(2), factor(3)};
+    if (lane < kClusterSize) send(lane, &cta.shared.factors[cta.rank()], factors, cta.factors_barrier());
+
+    if (exists && lane < kStreams) params.pre[token * kStreams + lane] = pre;
+    if (exists && lane / kStreams == 1) params.post[token * kStreams + lane - kStreams] = params.post_of(logit);
+    if (exists && lane >= 2 * kStreams && lane < kMixes) {
+      params.comb[token * kStreams * kStreams + lane - 2 * kStreams] = logit;
+    }
+  }
+  cuda::named_barrier_arrive<NamedBarrier::kLogitsStored>(kConsumerThreads + kWarpSize);
 }
 
 template <DType kType>
-void run_pre(const DeviceCall& call, const HcPreParams& params) {
-  const int64_t tokens = params.shape.tokens;
-  const int sm_count = call.gpu().sm_count;
-  // More warps in a long run would only push each other's half-read lines out of the caches.
-  const int blocks_per_sm = tokens <= ProductsWork::kBlockTokens ? 2 : 1;
-  ProductsWork work = plan_products(params, blocks_per_sm * sm_count);
-  const Tensor sums = call.scratch(DType::kFloat32, {tokens, work.slices.value(), kSums});
-  work.sums = static_cast<float*>(sums.data);
-  cuda::launch(products_kernel<kType>,
-               {.blocks = work.groups * work.slices.value(),
-                .threads = ProductsWork::kThreads,
-                .shared_bytes = work.slice_steps * ProductsWork::kStepPieces * static_cast<int>(sizeof(uint4)),
-                .blocks_per_sm = blocks_per_sm},
-               call.stream(), work);
-  const int block_tokens = params.pre_mix != nullptr && tokens > 2 * sm_count ? kFinishWarps : 1;
-  cuda::launch(finish_kernel<kType>,
-               {.blocks = ceil_div(tokens, block_tokens), .threads = kFinishWarps * kWarpSize, .blocks_per_sm = 8},
-               call.stream(), FinishWork{work, block_tokens});
+class Consumer {
+ public:
+  __device__ __forceinline__ explicit Consumer(const OnePassCta& cta) : cta_(cta), params_(cta.args.params) {}
+
+  __device__ __forceinline__ void run() {
+    load_weights();
+    const int stride = cta_.token_stride();
+    cuda::PipelineState state;
+    int previous_stage = -1;
+    uint32_t previous_parity = 1;
+    int first = cta_.first_token();
+    for (; first < cta_.tokens(); first += stride, previous_parity ^= 1, state.advance(kStages)) {
+      cta_.full_barrier()[state.index].wait(state.phase);
+      const cuda::TileAccum<kType> acc = mma_tile(cta_.stage(state.index));
+      const float4 factors = previous_stage < 0 ? float4{} : receive_factors(previous_parity);
+      send_acc(acc);
+      if (previous_stage >= 0) collapse(previous_stage, first - stride, factors);
+      previous_stage = state.index;
+    }
+    collapse(previous_stage, first - stride, receive_factors(previous_parity));
+
+    cuda::named_barrier_sync<NamedBarrier::kLogitsStored>(kConsumerThreads + kWarpSize);
+    for (int64_t token = cta_.first_token() + cta_.rank() + threadIdx.x * stride; token < cta_.tokens();
+         token += kConsumerThreads * stride) {
+      cuda::write_comb(params_, token, params_.comb + token * kStreams * kStreams);
+    }
+  }
+
+ private:
+  using Vector = cuda::FloatVector<kType>;
+  static constexpr int kTokenThreads = kConsumerThreads / kHcTileTokens;
+
+  static __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
+  static __device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+  /// The part of each K step that this thread multiplies.
+  static __device__ __forceinline__ int own_stream() { return warp() / 2; }
+  static __device__ __forceinline__ int own_vector() { return warp() % 2 * 4 + lane() % 4; }
+
+  static __device__ __forceinline__ Vector read(const uint8_t* step, int token, int stream, int vector) {
+    const int row = token * kStreams + stream;
+    return reinterpret_cast<const Vector*>(step)[row * kStepVectors + (vector ^ row % kStepVectors)];
+  }
+
+  /// Past a row's end the residual is zero, so any weight will do.
+  __device__ __forceinline__ void load_weights() {
+    const int width = params_.shape.width;
+#pragma unroll
+    for (int step = 0; step < kMaxSteps; ++step) {
+      const int vector = cta_.first_vector() + min(step, cta_.args.steps - 1) * kStepVectors + own_vector();
+      const int column = own_stream() * width + min(vector * kVector, width - kVector);
+#pragma unroll
+      for (int i = 0; i < kMixes / 8; ++i) {
+        const auto* from = reinterpret_cast<const float4*>(params_.weight.row(8 * i + lane() / 4)) + column / 4;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) weights_[step][i][half] = cuda::round_to_tf32(from[half]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ cuda::TileAccum<kType> mma_tile(const uint8_t* stage) const {
+    cuda::TileAccum<kType> acc;
+#pragma unroll
+    for (int step = 0; step < kMaxSteps; ++step) {
+      if (step >= cta_.args.steps) break;
+      const auto of_token = [&](int token) {
+        return read(stage + step * kStepBytes, token, own_stream(), own_vector());
+      };
+      acc.add(of_token(lane() / 4), of_token(lane() / 4 + 8), [&](int i, int half) { return weights_[step][i][half]; });
+    }
+    return acc;
+  }
+
+  /// Reduces the warps' accumulators, and sends each token's to the CTA that owns it.
+  __device__ __forceinline__ void send_acc(const cuda::TileAccum<kType>& acc) const {
+    OnePassShared& shared = cta_.shared;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) acc.store(half, shared.warp_acc[warp()][lane() / 4 + 8 * half]);
+    if (threadIdx.x == 0) cta_.factors_barrier().arrive_and_expect_tx(sizeof(shared.factors));
+    cuda::named_barrier_sync<NamedBarrier::kAccStored>(kConsumerThreads);
+    const int tile_token = threadIdx.x / (kHcAccums / 4);
+    const int first = threadIdx.x % (kHcAccums / 4) * 4;
+    if (tile_token >= kHcTileTokens) return;
+    float4 total = {};
+#pragma unroll
+    for (const auto& partial : shared.warp_acc) {
+      const float4 part = *reinterpret_cast<const float4*>(&partial[tile_token][first]);
+      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    }
+    send(tile_token, &shared.cta_acc[cta_.rank()][first], total, cta_.acc_barrier());
+  }
+
+  __device__ __forceinline__ float4 receive_factors(uint32_t parity) const {
+    cta_.factors_barrier().wait(parity);
+    return cta_.shared.factors[threadIdx.x / kTokenThreads];
+  }
+
+  __device__ __forceinline__ void collapse(int index, int first, const float4& factors) const {
+    const int tile_token = threadIdx.x / kTokenThreads;
+    const int in_row = params_.shape.width / kVector - cta_.first_vector();
+    const int vectors = first + tile_token < cta_.tokens() ? min(cta_.args.steps * kStepVectors, in_row) : 0;
+    Vector* to = &cuda::vector_at<kType>(params_.hidden.row(first + tile_token), cta_.first_vector());
+#pragma unroll 1
+    for (int vector = threadIdx.x % kTokenThreads; vector < vectors; vector += kTokenThreads) {
+      const uint8_t* step = cta_.stage(index) + vector / kStepVectors * kStepBytes;
+      Vector x[kStreams];
+#pragma unroll
+      for (int i = 0; i < kStreams; ++i) x[i] = read(step, tile_token, i, threadIdx.x % kStepVectors);
+      to[vector] = cuda::weighted_sum(x, {factors.x, factors.y, factors.z, factors.w});
+    }
+    __syncwarp();
+    if (lane() == 0) cta_.empty_barrier()[index].arrive();
+  }
+
+  const OnePassCta& cta_;
+  const HcPreParams& params_;
+  uint4 weights_[kMaxSteps][kMixes / 8][2];
+};
+
+template <DType kType>
+__global__ void __launch_bounds__(kThreads, 1) hc_pre_one_pass_kernel(const __grid_constant__ OnePassArgs args) {
+  extern __shared__ OnePassShared one_pass_shared[];
+  const OnePassCta cta{args, one_pass_shared[0]};
+  cta.prepare_barriers();
+  cuda::pdl_launch_dependents_and_wait();
+  if (threadIdx.x < kConsumerThreads) {
+    cuda::warpgroup_reg_alloc<232>();
+    Consumer<kType>(cta).run();
+  } else {
+    cuda::warpgroup_reg_dealloc<40>();
+    if (threadIdx.x == kConsumerThreads) produce(cta);
+    if (threadIdx.x / kWarpSize == kConsumerWarps + 1) reduce_tokens(cta);
+  }
+}
+
+CUtensorMap map_residual(const HcPreParams& params) {
+  const ResidualView& rows = params.residual;
+  const cuda::OuterAxis unused = {1, rows.token_stride};
+  return cuda::make_tensor_map({rows.data, 2, kStreams, params.shape.width, rows.stream_stride}, kStreams,
+                               cuda::kSwizzleBytes,
+                               {{params.shape.tokens, rows.token_stride, kHcTileTokens}, unused, unused});
 }
 
 }  // namespace
 }  // namespace sm90
 
-void hc_pre_sm90(const DeviceCall& call, const HcPreParams& params) {
+bool try_hc_pre_in_one_pass(const DeviceCall& call, const HcPreParams& params) {
+  using namespace sm90;
   const auto [tokens, streams, width, dtype] = params.shape;
-  if (streams == sm90::kStreams && is_aligned(params.hidden.data, 16)) {
-    if (try_hc_pre_in_one_pass(call, params)) return;
-    return cuda::with_float_type(dtype, [&](auto type) { sm90::run_pre<decltype(type)::value>(call, params); });
-  }
-  const Tensor scratch = call.scratch(DType::kFloat32, {tokens, count_mixes(streams) + 1});
-  auto* sums = static_cast<float*>(scratch.data);
-  cuda::launch_for_each(call.stream(), scratch.numel(), ReferenceProducts{params, sums});
-  cuda::launch_for_each(call.stream(), tokens, ReferenceCoefficients{params, sums});
-  cuda::launch_for_each(call.stream(), tokens * width, ReferenceCollapse{params});
-}
-
-void hc_post_sm90(const DeviceCall& call, const HcPostParams& params) {
-  const StreamShape& shape = params.shape;
-  if (shape.streams != sm90::kStreams || !is_aligned(params.out.data, 16)) {
-    return cuda::launch_for_each(call.stream(), shape.tokens * shape.streams * shape.width, ReferencePost{params});
-  }
-  const auto token_blocks = static_cast<int>(ceil_div(shape.width, sm90::kPostThreads * cuda::kVector));
-  cuda::with_float_type(shape.dtype, [&](auto type) {
-    cuda::launch(sm90::post_kernel<decltype(type)::value>,
-                 {.blocks = shape.tokens * token_blocks, .threads = sm90::kPostThreads, .blocks_per_sm = 8},
-                 call.stream(), sm90::PostWork{params, FastDivmod(token_blocks)});
-  });
+  const auto steps = static_cast<int>(ceil_div(width, kClusterSize * kStepVectors * kVector));
+  const bool pays = steps >= kMinSteps && tokens >= kMinTokens;
+  const bool fits = dtype != DType::kFloat32 && steps <= kMaxSteps && tokens <= INT32_MAX / 2;
+  if (!pays || !fits || params.residual.token_stride <= 0 || params.residual.stream_stride <= 0) return false;
+  const auto kernel =
+      dtype == DType::kBFloat16 ? hc_pre_one_pass_kernel<DType::kBFloat16> : hc_pre_one_pass_kernel<DType::kFloat16>;
+  cuda::LaunchConfig config{.threads = kThreads,
+                            .shared_bytes = static_cast<int>(sizeof(OnePassShared)) + kStages * steps * kStepBytes,
+                            .cluster_size = kClusterSize};
+  const int resident = cuda::max_active_clusters(reinterpret_cast<const void*>(kernel), config);
+  if (resident == 0) return false;
+  const auto clusters = static_cast<int>(smaller<int64_t>(resident, ceil_div(tokens, kHcTileTokens)));
+  config.blocks = clusters * kClusterSize;
+  cuda::launch(kernel, config, call.stream(), OnePassArgs{map_residual(params), params, steps, clusters});
+  return true;
 }
 
 }  // namespace narrows

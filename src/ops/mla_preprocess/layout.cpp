@@ -11,7 +11,7 @@ MlaLayout MlaLayout::of(const MlaWeights::Packed& packed) {
                    .latent = words[2],
                    .rotary = words[3],
                    .heads = words[4],
-                   .plain = words[5],
+                   .nope = words[5],
                    .dtype = static_cast<DType>(words[6]),
                    .eps = bits_float(static_cast<uint32_t>(words[7])),
                    .interleaved = words[8] != 0,
@@ -21,7 +21,7 @@ MlaLayout MlaLayout::of(const MlaWeights::Packed& packed) {
 }
 
 void MlaLayout::describe(MlaWeights::Packed& packed) const {
-  packed.descriptor = {hidden,          query_rank,          latent,  rotary, heads, plain, static_cast<int64_t>(dtype),
+  packed.descriptor = {hidden,          query_rank,          latent,  rotary, heads, nope, static_cast<int64_t>(dtype),
                        float_bits(eps), interleaved ? 1 : 0, sections};
 }
 
@@ -35,7 +35,7 @@ int64_t MlaLayout::elements(Section section) const {
                                             latent,
                                             down_rows(),
                                             up_rows(),
-                                            heads * plain * latent,
+                                            heads * nope * latent,
                                             down_rows() * hidden,
                                             up_rows() * query_rank};
   return has(section) ? counts.at(section) : 0;

@@ -1,4 +1,4 @@
-// What the descriptor of MlaWeights says, and where that puts each section of its storage.
+// The sizes in the descriptor of MlaWeights, and the offsets of the sections in its storage.
 #pragma once
 
 #include <array>
@@ -9,18 +9,18 @@
 namespace narrows {
 
 struct MlaLayout {
-  /// In the order of the storage. Up to kKeys they hold float32. Those that the weights lack are empty.
+  /// In storage order. The sections before kKeys hold float32. A section that the layer lacks is empty.
   enum Section {
-    kOnes,  // R / 2 of each: the tables of no rotation, and the scales of an unquantized projection.
+    kOnes,  // R / 2 of each: the identity RoPE tables. The ones also serve as the scales of an unquantized projection.
     kZeros,
-    kCacheScale,  // And then a zero point of 0.
+    kCacheScale,  // Followed by a zero point of 0.
     kQueryScales,
     kQueryNorm,
     kQueryNormBias,
     kLatentNorm,
     kDownBias,
     kUpBias,
-    kKeys,  // The key rows of kv_up, and the unquantized projections, as FloatProduct wants them.
+    kKeys,  // W_UK, the key rows of kv_up. It and the unquantized projections are packed for GemmF16Params.
     kDown,
     kUp,
     kEnd
@@ -31,7 +31,7 @@ struct MlaLayout {
   int64_t latent = 0;      // L
   int64_t rotary = 0;      // R
   int64_t heads = 0;       // H
-  int64_t plain = 0;       // P
+  int64_t nope = 0;        // P
   DType dtype = DType::kBFloat16;
   float eps = 0;
   bool interleaved = true;
@@ -44,7 +44,7 @@ struct MlaLayout {
   void describe(MlaWeights::Packed& packed) const;
 
   [[nodiscard]] int64_t down_rows() const { return query_rank + latent + rotary; }
-  [[nodiscard]] int64_t up_rows() const { return heads * (plain + rotary); }
+  [[nodiscard]] int64_t up_rows() const { return heads * (nope + rotary); }
 
   [[nodiscard]] bool has(Section section) const { return (sections >> section & 1U) != 0; }
   [[nodiscard]] int64_t elements(Section section) const;

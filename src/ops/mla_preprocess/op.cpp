@@ -1,16 +1,17 @@
-// The stages of mla_preprocess. Every mode and cache format is a RowFormat in one of their row jobs.
+// The stages of mla_preprocess. Each quantization scheme and cache format is just a RowFormat of a norm_rope_store
+// pass.
 #include "core/views.h"
-#include "kernels/norm_rope_store/run.h"
+#include "kernels/norm_rope_store/kernels.h"
 #include "ops/mla_preprocess/checks.h"
+#include "ops/mla_preprocess/params.h"
 #include "ops/mla_preprocess/projection.h"
-#include "ops/mla_preprocess/rows.h"
 
 namespace narrows {
 namespace {
 
-/// Ascend's order: within a block, each kTileBytes of a row follow the same bytes of the row before.
-RowFormat tiled(RowFormat format, int64_t block_size) {
-  format.codes.place_stride = format.floats.place_stride = RowFormat::kTileBytes;
+/// Ascend's NZ layout: within a page, each kTileBytes of a row follow the same tile of the previous row.
+RowFormat nz_format(RowFormat format, int64_t block_size) {
+  format.codes.offset_stride = format.floats.offset_stride = RowFormat::kTileBytes;
   format.tile_stride = block_size * RowFormat::kTileBytes;
   return format;
 }
@@ -50,16 +51,16 @@ class Stages {
 
   [[nodiscard]] Projection projection(int64_t n, int64_t k, const std::optional<QuantizedWeight>& quantized,
                                       MlaLayout::Section floats, MlaLayout::Section bias) const {
-    const FloatProduct product{.tokens = tokens_,
-                               .n = n,
-                               .k = k,
-                               .dtype = layout_.dtype,
-                               .weights = layout_.find<uint16_t>(weights_.storage, floats),
-                               .bias = find(bias)};
-    return {call_, product, quantized, find(MlaLayout::kOnes)};
+    const GemmF16Params gemm{.tokens = tokens_,
+                             .n = n,
+                             .k = k,
+                             .dtype = layout_.dtype,
+                             .weights = layout_.find<uint16_t>(weights_.storage, floats),
+                             .bias = find(bias)};
+    return {call_, gemm, quantized, find(MlaLayout::kOnes)};
   }
 
-  /// `tensor` or a copy: contiguous, of that type, and at a multiple of 16 bytes.
+  /// `tensor` or a copy of it that is contiguous, of that dtype, and aligned to 16 bytes.
   [[nodiscard]] Tensor aligned(const Tensor& tensor, DType dtype) const {
     if (is_aligned(tensor.data, 16)) return call_.contiguous(tensor, dtype);
     Tensor copy = call_.scratch(dtype, tensor.shape);
@@ -67,109 +68,113 @@ class Stages {
     return copy;
   }
 
-  template <class... Jobs>
-  [[nodiscard]] bool sm90_takes(const Jobs&... jobs) const {
-    return call_.on_gpu() && !reference_ && (has_fast_kernel(call_, jobs) && ...);
+  template <class... Params>
+  [[nodiscard]] bool fused_kernel_takes(const Params&... stages) const {
+    return call_.on_gpu() && !reference_ && (has_vector_kernel(call_, stages) && ...);
   }
 
-  void run_job(const RowJob& job) const { reference_ ? run_rows_reference(call_, job) : run_rows(call_, job); }
+  void run_rows(const NormRopeStoreParams& params) const {
+    reference_ ? norm_rope_store_reference(call_, params) : norm_rope_store(call_, params);
+  }
 
   void prepare_hidden() {
     if (!down_.is_quantized()) return down_.use_input(hidden_.data);
-    const RowJob job = rows(hidden_, 0, layout_.hidden, down_.allocate_input());
+    const NormRopeStoreParams params = rows(hidden_, 0, layout_.hidden, down_.allocate_input());
     if constexpr (kBuiltWithCuda) {
-      if (sm90_takes(job)) return quantize_hidden_sm90(call_, job);
+      if (fused_kernel_takes(params)) return quantize_hidden_cuda(call_, params);
     }
-    run_job(job);
+    run_rows(params);
   }
 
   void finish_low_rank() {
-    const LowRankJobs jobs = {low_rank_query(), latent(), rotary_key()};
+    const LowRankParams stages = {low_rank_query(), latent(), rotary_key()};
     if constexpr (kBuiltWithCuda) {
-      if (sm90_takes(jobs.query, jobs.latent, jobs.rotary_key)) return run_low_rank_sm90(call_, jobs);
+      if (fused_kernel_takes(stages.query, stages.latent, stages.rotary_key)) return low_rank_cuda(call_, stages);
     }
-    for (const RowJob& job : {jobs.query, jobs.latent, jobs.rotary_key}) run_job(job);
+    for (const NormRopeStoreParams& params : {stages.query, stages.latent, stages.rotary_key}) run_rows(params);
   }
 
-  /// Stores some columns of the contiguous `matrix`.
-  [[nodiscard]] RowJob rows(const Tensor& matrix, int64_t first, int64_t columns, const RowFormat& format) const {
-    RowJob job;
-    job.input = Floats{matrix.data, matrix.dtype}.from(first);
-    job.tokens = tokens_;
-    job.columns = columns;
-    job.token_stride = matrix.shape[1];
-    job.format = format;
-    return job;
+  /// Parameters that store a range of columns of the contiguous `matrix`.
+  [[nodiscard]] NormRopeStoreParams rows(const Tensor& matrix, int64_t first, int64_t columns,
+                                         const RowFormat& format) const {
+    NormRopeStoreParams params;
+    params.input = Floats{matrix.data, matrix.dtype}.from(first);
+    params.tokens = tokens_;
+    params.columns = columns;
+    params.token_stride = matrix.shape[1];
+    params.format = format;
+    return params;
   }
 
-  [[nodiscard]] RowJob cache_job(int64_t first, int64_t columns, const RowFormat& format) const {
-    const bool is_tiled = arguments_.cache_layout == CacheLayout::kNz;
-    RowJob job = rows(down_.result(), first, columns, is_tiled ? tiled(format, arguments_.kv_cache.shape[1]) : format);
-    job.slots = slots_of(slots_, arguments_.kv_cache);
-    return job;
+  [[nodiscard]] NormRopeStoreParams cache_params(int64_t first, int64_t columns, const RowFormat& format) const {
+    const bool is_nz = arguments_.cache_layout == CacheLayout::kNz;
+    NormRopeStoreParams params =
+        rows(down_.result(), first, columns, is_nz ? nz_format(format, arguments_.kv_cache.shape[1]) : format);
+    params.slots = slots_of(slots_, arguments_.kv_cache);
+    return params;
   }
 
-  [[nodiscard]] Rotation rotation() const {
-    const Pairing pairing = layout_.interleaved ? Pairing::kAdjacentToHalves : Pairing::kHalves;
-    if (!arguments_.cos) return {layout_.rotary, pairing, {find(MlaLayout::kOnes)}, {find(MlaLayout::kZeros)}};
+  [[nodiscard]] Rope rope_params() const {
+    const RopeStyle style = layout_.interleaved ? RopeStyle::kInterleavedToNeox : RopeStyle::kNeox;
+    if (!arguments_.cos) return {layout_.rotary, style, {find(MlaLayout::kOnes)}, {find(MlaLayout::kZeros)}};
     return {.width = layout_.rotary,
-            .pairing = pairing,
+            .style = style,
             .cos = {cos_.data, cos_.dtype},
             .sin = {sin_.data, sin_.dtype},
             .stride = cos_.shape[1],
-            .second_entries = cos_.shape[1] - layout_.rotary / 2};
+            .second_offset = cos_.shape[1] - layout_.rotary / 2};
   }
 
-  RowJob low_rank_query() {
-    RowJob job = rows(down_.result(), 0, layout_.query_rank, up_.allocate_input());
-    job.norm = {{find(MlaLayout::kQueryNorm)}, {find(MlaLayout::kQueryNormBias)}, layout_.eps, false};
-    job.normalized = out_.q_down ? out_.q_down->data : nullptr;
-    return job;
+  NormRopeStoreParams low_rank_query() {
+    NormRopeStoreParams params = rows(down_.result(), 0, layout_.query_rank, up_.allocate_input());
+    params.norm = {{find(MlaLayout::kQueryNorm)}, {find(MlaLayout::kQueryNormBias)}, layout_.eps, false};
+    params.normalized = out_.q_down ? out_.q_down->data : nullptr;
+    return params;
   }
 
-  /// The format of kv_cache. For floats that is the format of any of their columns.
+  /// The format of the latent in kv_cache.
   [[nodiscard]] RowFormat latent_format() const {
     const Tensor& cache = arguments_.kv_cache;
     if (cache.dtype == DType::kUInt8) return cache_rows(cache, *find_cache_format(kMlaFp8Format));
     if (cache.dtype != DType::kInt8) return float_rows(cache);
     RowFormat format;
     format.coded = format.group_size = layout_.latent;
-    format.given = find(MlaLayout::kCacheScale);
+    format.static_scale = find(MlaLayout::kCacheScale);
     format.through_float16 = true;
     format.codes = plane_of(cache);
     return format;
   }
 
-  [[nodiscard]] RowJob latent() const {
-    RowJob job = cache_job(layout_.query_rank, layout_.latent, latent_format());
-    job.norm = {{find(MlaLayout::kLatentNorm)}, {}, layout_.eps, arguments_.kv_cache.dtype != DType::kInt8};
-    return job;
+  [[nodiscard]] NormRopeStoreParams latent() const {
+    NormRopeStoreParams params = cache_params(layout_.query_rank, layout_.latent, latent_format());
+    params.norm = {{find(MlaLayout::kLatentNorm)}, {}, layout_.eps, arguments_.kv_cache.dtype != DType::kInt8};
+    return params;
   }
 
-  [[nodiscard]] RowJob rotary_key() const {
+  [[nodiscard]] NormRopeStoreParams rotary_key() const {
     const Tensor& cache = arguments_.kv_cache;
     RowFormat format = arguments_.rope_cache ? float_rows(*arguments_.rope_cache) : float_rows(cache, layout_.latent);
     if (cache.dtype == DType::kUInt8) {
       format.float_dtype = layout_.dtype;
       format.floats = latent_format().floats;
     }
-    RowJob job = cache_job(layout_.query_rank + layout_.latent, layout_.rotary, format);
-    job.rotation = rotation();
-    return job;
+    NormRopeStoreParams params = cache_params(layout_.query_rank + layout_.latent, layout_.rotary, format);
+    params.rope = rope_params();
+    return params;
   }
 
-  /// Folds the key rows into the plain part of each head, and rotates the rest.
+  /// Multiplies each head's q_nope by its W_UK, and applies RoPE to its q_rope.
   void finish_queries() const {
-    const int64_t head_size = layout_.plain + layout_.rotary;
-    RowJob turning = rows(up_.result(), layout_.plain, layout_.rotary,
-                          out_.q_rope ? float_rows(*out_.q_rope) : float_rows(out_.q, layout_.latent));
-    turning.heads = layout_.heads;
-    turning.head_stride = head_size;
-    turning.rotation = rotation();
-    const FloatProduct folding{.tokens = tokens_,
+    const int64_t head_size = layout_.nope + layout_.rotary;
+    NormRopeStoreParams query_rope = rows(up_.result(), layout_.nope, layout_.rotary,
+                                          out_.q_rope ? float_rows(*out_.q_rope) : float_rows(out_.q, layout_.latent));
+    query_rope.heads = layout_.heads;
+    query_rope.head_stride = head_size;
+    query_rope.rope = rope_params();
+    const GemmF16Params absorb{.tokens = tokens_,
                                .batches = layout_.heads,
                                .n = layout_.latent,
-                               .k = layout_.plain,
+                               .k = layout_.nope,
                                .dtype = layout_.dtype,
                                .x = up_.result().data,
                                .x_width = head_size,
@@ -179,12 +184,12 @@ class Stages {
                                .out_width = out_.q.shape[2],
                                .out_scales = out_.q.dtype == DType::kInt8 ? find(MlaLayout::kQueryScales) : nullptr};
     if constexpr (kBuiltWithCuda) {
-      if (call_.on_gpu() && !reference_ && sm90_can_absorb(folding)) {
-        return absorb_sm90(call_, folding, turning);
+      if (call_.on_gpu() && !reference_ && sm90_can_absorb(absorb)) {
+        return absorb_sm90(call_, absorb, query_rope);
       }
     }
-    run_job(turning);
-    call_.on_gpu() || reference_ ? multiply_reference(call_, folding) : multiply_on_cpu(call_, folding);
+    run_rows(query_rope);
+    call_.on_gpu() || reference_ ? gemm_f16_reference(call_, absorb) : gemm_f16_cpu(call_, absorb);
   }
 
   const DeviceCall& call_;

@@ -1,27 +1,27 @@
-// One of the two projections in one call. Its mode is only the format in which it wants its input.
+// One of the two projections of a call. To the other stages, its scheme is only the RowFormat of its input.
 #pragma once
 
 #include <optional>
 
 #include "kernels/gemm/kernels.h"
 #include "narrows/weight.h"
-#include "ops/mla_preprocess/product.h"
+#include "ops/mla_preprocess/gemm_f16.h"
 
 namespace narrows {
 
 class Projection {
  public:
-  /// `product` has its sizes, type and bias, and its weights unless they are `quantized`. `one` points to the number 1
-  /// on the device. Throws if the context's back end cannot serve the product.
-  Projection(const DeviceCall& call, const FloatProduct& product, const std::optional<QuantizedWeight>& quantized,
+  /// `gemm` has its sizes, dtype and bias, and its weights unless they are `quantized`. `one` points to a 1.0 on the
+  /// device. Throws if the context's back end cannot serve the GEMM.
+  Projection(const DeviceCall& call, const GemmF16Params& gemm, const std::optional<QuantizedWeight>& quantized,
              const float* one);
 
   [[nodiscard]] bool is_quantized() const { return kernel_ != nullptr; }
 
-  /// Allocates the input, for a row job to write.
+  /// Allocates the input, for norm_rope_store to write.
   RowFormat allocate_input();
-  /// Instead, for a projection that is not quantized: contiguous floats that start at a multiple of 16 bytes.
-  void use_input(const void* x) { product_.x = x; }
+  /// The alternative for an unquantized projection: contiguous floats, aligned to 16 bytes.
+  void use_input(const void* x) { gemm_.x = x; }
 
   void run();
 
@@ -30,7 +30,7 @@ class Projection {
 
  private:
   const DeviceCall& call_;
-  FloatProduct product_;
+  GemmF16Params gemm_;
   const float* one_;
   GemmParams params_;
   const GemmKernel* kernel_ = nullptr;

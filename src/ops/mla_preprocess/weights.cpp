@@ -6,15 +6,15 @@
 #include "core/sequence_check.h"
 #include "core/views.h"
 #include "formats/weight_layout.h"
+#include "ops/mla_preprocess/gemm_f16.h"
 #include "ops/mla_preprocess/layout.h"
-#include "ops/mla_preprocess/product.h"
 
 namespace narrows {
 namespace {
 
 using Section = MlaLayout::Section;
 
-/// So that no row of a product, in bytes, passes the 32-bit coordinates of the GPU's copy engine.
+/// Keeps a GEMM operand's row, in bytes, within TMA's 32-bit coordinates.
 constexpr int64_t kMaxSize = int64_t{1} << 29;
 
 struct NamedVector {
@@ -76,10 +76,10 @@ class PartsCheck : public SequenceCheck {
     multiple("R, the rows of qkv_down less the lengths of q_norm and kv_norm,", layout.rotary, 32);
     that(up[0] % layout.heads == 0 && up[1] == layout.query_rank, "q_up must be [", layout.heads, " * (P + R), ",
          layout.query_rank, "], got ", up);
-    layout.plain = up[0] / layout.heads - layout.rotary;
-    multiple("P, the rows of q_up for each head less R,", layout.plain, 32);
-    that(keys[0] % layout.heads == 0 && keys[0] / layout.heads >= layout.plain && keys[1] == layout.latent,
-         "kv_up must be [", layout.heads, " * (", layout.plain, " + V), ", layout.latent, "], got ", keys);
+    layout.nope = up[0] / layout.heads - layout.rotary;
+    multiple("P, the rows of q_up for each head less R,", layout.nope, 32);
+    that(keys[0] % layout.heads == 0 && keys[0] / layout.heads >= layout.nope && keys[1] == layout.latent,
+         "kv_up must be [", layout.heads, " * (", layout.nope, " + V), ", layout.latent, "], got ", keys);
     return layout;
   }
 
@@ -127,7 +127,7 @@ void upload(const DeviceCall& call, const std::vector<float>& values, float* to)
 /// [H, L, P]: for each head, the transpose of its key rows.
 Tensor key_rows(const Tensor& kv_up, const MlaLayout& layout) {
   Tensor keys = kv_up;
-  keys.shape = {layout.heads, layout.latent, layout.plain};
+  keys.shape = {layout.heads, layout.latent, layout.nope};
   keys.strides = {kv_up.shape[0] / layout.heads * kv_up.strides[0], kv_up.strides[1], kv_up.strides[0]};
   return keys;
 }
@@ -135,7 +135,7 @@ Tensor key_rows(const Tensor& kv_up, const MlaLayout& layout) {
 /// Returns the projection if it is quantized, and otherwise copies it to `to`.
 std::optional<QuantizedWeight> keep(const DeviceCall& call, const MlaProjection& projection, void* to) {
   if (const auto* quantized = std::get_if<QuantizedWeight>(&projection)) return *quantized;
-  pack_floats(call, repeat(std::get<Tensor>(projection), 0, 1), projection_layout(call), to);
+  pack_f16_weights(call, repeat(std::get<Tensor>(projection), 0, 1), projection_layout(call), to);
   return std::nullopt;
 }
 
@@ -157,7 +157,7 @@ MlaWeights::MlaWeights(const Context& context, const MlaWeightParts& parts) {
     call.copy(*tensor,
               Tensor::contiguous(layout.find(storage, section), DType::kFloat32, tensor->shape, call.device()));
   }
-  pack_floats(call, key_rows(parts.kv_up, layout), key_layout(call), layout.find<void>(storage, MlaLayout::kKeys));
+  pack_f16_weights(call, key_rows(parts.kv_up, layout), key_layout(call), layout.find<void>(storage, MlaLayout::kKeys));
   packed_.qkv_down = keep(call, parts.qkv_down, layout.find<void>(storage, MlaLayout::kDown));
   packed_.q_up = keep(call, parts.q_up, layout.find<void>(storage, MlaLayout::kUp));
   call.synchronize();

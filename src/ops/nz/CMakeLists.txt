@@ -1,1 +1,1 @@
-narrows_add_op(SOURCES op.cpp CUDA tiling.cu)
+narrows_add_op(SOURCES op.cpp CUDA cuda.cu)

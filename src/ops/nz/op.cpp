@@ -1,7 +1,7 @@
 #include "core/check.h"
 #include "core/views.h"
 #include "narrows/nz.h"
-#include "ops/nz/tiling.h"
+#include "ops/nz/copy.h"
 #include "runtime/device_call.h"
 
 namespace narrows {
@@ -27,7 +27,7 @@ void run(const DeviceCall& call, const Tensor& plain, const Tensor& tiled, bool 
   const int64_t element = size_of(plain.dtype);
   const int64_t stride = row_stride(plain).value_or(0) * element;
   const int64_t row_bytes = plain.shape[-1] * element;
-  constexpr int64_t kPiece = NzMatrices::kPieceBytes;
+  constexpr int64_t kChunk = NzMatrices::kChunkBytes;
   const NzMatrices matrices{
       .plain = static_cast<uint8_t*>(plain.data),
       .tiled = static_cast<uint8_t*>(tiled.data),
@@ -38,14 +38,14 @@ void run(const DeviceCall& call, const Tensor& plain, const Tensor& tiled, bool 
       .blocks_across = ceil_div(row_bytes, NzMatrices::kBlockBytes),
       .tiles_across = tiled.shape[-4],
       .to_tiled = to_tiled,
-      .aligned = is_aligned(plain.data, kPiece) && is_aligned(tiled.data, kPiece) && stride % kPiece == 0};
+      .aligned = is_aligned(plain.data, kChunk) && is_aligned(tiled.data, kChunk) && stride % kChunk == 0};
   const int64_t blocks = count_rows(plain.shape) / matrices.rows * matrices.blocks_down * matrices.blocks_across;
   if (!call.on_gpu()) {
-    call.for_each_on_host(blocks, NzMatrices::kPieces, NzCopy<1>{matrices});
-  } else if (blocks * NzMatrices::kPieces > int64_t{call.gpu().sm_count} * 2048) {
+    call.for_each_on_host(blocks, NzMatrices::kChunks, NzCopy<1>{matrices});
+  } else if (blocks * NzMatrices::kChunks > int64_t{call.gpu().sm_count} * 2048) {
     call.for_each_index(blocks * 32, 1, NzCopy<32>{matrices});
   } else {
-    call.for_each_index(blocks * NzMatrices::kPieces, 1, NzCopy<NzMatrices::kPieces>{matrices});
+    call.for_each_index(blocks * NzMatrices::kChunks, 1, NzCopy<NzMatrices::kChunks>{matrices});
   }
 }
 

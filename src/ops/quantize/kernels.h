@@ -11,13 +11,13 @@ namespace narrows {
 void quantize_reference(const DeviceCall& call, const QuantizeParams& params);
 void dequantize_reference(const DeviceCall& call, const QuantizeParams& params);
 
-/// The rest need at least one element, and !params.units_share_bytes().
+/// The rest need at least one element, and !params.groups_share_bytes().
 template <cpu::Isa kIsa>
 void quantize_cpu(const Context& context, const QuantizeParams& params);
 template <cpu::Isa kIsa>
 void dequantize_cpu(const Context& context, const QuantizeParams& params);
 
-void quantize_sm90(const DeviceCall& call, const QuantizeParams& params);
-void dequantize_sm90(const DeviceCall& call, const QuantizeParams& params);
+void quantize_cuda(const DeviceCall& call, const QuantizeParams& params);
+void dequantize_cuda(const DeviceCall& call, const QuantizeParams& params);
 
 }  // namespace narrows

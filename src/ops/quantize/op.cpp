@@ -36,28 +36,28 @@ Shape shape_of_scale(const Granularity& granularity, const Shape& x) {
   return replace_last(x, 2, {ceil_div(x[-2], granularity.rows), across});
 }
 
-/// A scale with the bands in its leading axes and the units of a band in its last.
-Tensor as_bands(const Granularity& granularity, const Tensor& scale) {
+/// Views `scale` with the rows of the scale grid in its leading axes, and the columns in its last.
+Tensor as_scale_matrix(const Granularity& granularity, const Tensor& scale) {
   if (granularity.kind == Kind::kTensor) return reshape(scale, {1});
   return granularity.kind == Kind::kRow ? repeat(scale, -1, 1) : scale;
 }
 
-UnitGrid make_grid(const Granularity& granularity, const Shape& x, const Tensor& bands) {
-  UnitGrid grid{.rows = count_rows(x), .columns = x[-1]};
+ScaleGrid make_grid(const Granularity& granularity, const Shape& x, const Tensor& scale_rows) {
+  ScaleGrid grid{.rows = count_rows(x), .columns = x[-1]};
   const bool whole_rows = granularity.kind == Kind::kRow || granularity.kind == Kind::kTensor;
-  grid.unit_columns = std::max<int64_t>(whole_rows ? grid.columns : std::min(granularity.columns, grid.columns), 1);
+  grid.group_columns = std::max<int64_t>(whole_rows ? grid.columns : std::min(granularity.columns, grid.columns), 1);
   if (granularity.kind == Kind::kTensor) {
     grid.matrix_rows = grid.rows;
-    grid.unit_rows = std::max<int64_t>(grid.rows, 1);
+    grid.group_rows = std::max<int64_t>(grid.rows, 1);
   } else if (granularity.kind == Kind::kTile) {
     grid.matrix_rows = x[-2];
-    grid.unit_rows = std::max<int64_t>(std::min(granularity.rows, x[-2]), 1);
-    grid.bands_per_matrix = bands.shape[-2];
+    grid.group_rows = std::max<int64_t>(std::min(granularity.rows, x[-2]), 1);
+    grid.scale_rows_per_matrix = scale_rows.shape[-2];
   }
-  grid.bands = count_rows(bands.shape);
-  grid.units_per_band = bands.shape[-1];
-  grid.scale_band_stride = row_stride(bands).value_or(0);
-  grid.scale_unit_stride = bands.strides[-1];
+  grid.scale_rows = count_rows(scale_rows.shape);
+  grid.scale_columns = scale_rows.shape[-1];
+  grid.scale_row_stride = row_stride(scale_rows).value_or(0);
+  grid.scale_column_stride = scale_rows.strides[-1];
   return grid;
 }
 
@@ -102,7 +102,7 @@ void check_writable_rows(const Check& check, std::string_view name, const Tensor
 QuantizeParams make_params(const DeviceCall& call, const Granularity& granularity, CodeType type, Operands& operands) {
   operands.floats = call.dense_rows(operands.floats);
   operands.codes = call.dense_rows(operands.codes);
-  operands.scale = as_bands(granularity, operands.scale);
+  operands.scale = as_scale_matrix(granularity, operands.scale);
   if (operands.zero_point || !row_stride(operands.scale)) operands.scale = call.contiguous(operands.scale);
   QuantizeParams params;
   params.grid = make_grid(granularity, operands.floats.shape, operands.scale);
@@ -122,7 +122,7 @@ QuantizeParams make_params(const DeviceCall& call, const Granularity& granularit
 }
 
 bool needs_reference(const QuantizeParams& params) {
-  return params.grid.rows == 0 || params.grid.columns == 0 || params.units_share_bytes();
+  return params.grid.rows == 0 || params.grid.columns == 0 || params.groups_share_bytes();
 }
 
 bool has_swiglu_kernel(const DeviceCall& call, const QuantizeParams& params) {
@@ -136,7 +136,7 @@ void run_quantize(const DeviceCall& call, const QuantizeParams& params) {
   } else if (!call.on_gpu()) {
     cpu::with_current_isa([&](auto isa) { quantize_cpu<decltype(isa)::value>(call.context(), params); });
   } else if constexpr (kBuiltWithCuda) {
-    quantize_sm90(call, params);
+    quantize_cuda(call, params);
   }
 }
 
@@ -146,7 +146,7 @@ void run_dequantize(const DeviceCall& call, const QuantizeParams& params) {
   } else if (!call.on_gpu()) {
     cpu::with_current_isa([&](auto isa) { dequantize_cpu<decltype(isa)::value>(call.context(), params); });
   } else if constexpr (kBuiltWithCuda) {
-    dequantize_sm90(call, params);
+    dequantize_cuda(call, params);
   }
 }
 
@@ -163,8 +163,8 @@ void quantize_dynamic(const Context& context, Operands operands, const CodeForma
     kCheck.that(!round_scale_up || scale.dtype == DType::kFloat32, "round_scale_up needs float32 scales, got float16");
   }
   check_writable_rows(kCheck, "values", operands.codes);
-  kCheck.that(row_stride(as_bands(granularity, scale)).has_value(), "scale must have evenly spaced rows, got strides ",
-              scale.strides);
+  kCheck.that(row_stride(as_scale_matrix(granularity, scale)).has_value(),
+              "scale must have evenly spaced rows, got strides ", scale.strides);
 
   const DeviceCall call(context, operands.floats.device);
   QuantizeParams params = make_params(call, granularity, format.type, operands);

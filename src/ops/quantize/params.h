@@ -7,8 +7,8 @@
 
 namespace narrows {
 
-/// A rectangle of the tensor's rows and columns.
-struct Unit {
+/// A rectangle of the tensor whose elements share one scale.
+struct ScaleGroup {
   int64_t row = 0;
   int64_t column = 0;
   int64_t rows = 0;
@@ -16,60 +16,62 @@ struct Unit {
   int64_t scale_index = 0;
 };
 
-/// Every granularity as one picture: the tensor is a stack of matrices, each tiled by units that share a scale.
-/// A band is one row of units.
-struct UnitGrid {
+/// Describes every granularity in one way: the tensor is a stack of matrices, each tiled by scale groups. The scales
+/// form a grid of scale_rows × scale_columns.
+struct ScaleGrid {
   int64_t rows = 0;  // Of all matrices together.
   int64_t columns = 0;
   int64_t matrix_rows = 1;
-  int64_t unit_rows = 1;  // unit_rows and unit_columns are at least 1. Units at an edge are smaller.
-  int64_t unit_columns = 1;
-  int64_t bands = 0;
-  int64_t bands_per_matrix = 1;
-  int64_t units_per_band = 0;
-  int64_t scale_band_stride = 0;
-  int64_t scale_unit_stride = 0;
+  int64_t group_rows = 1;  // Both sizes are at least 1. Groups at an edge are smaller.
+  int64_t group_columns = 1;
+  int64_t scale_rows = 0;
+  int64_t scale_rows_per_matrix = 1;
+  int64_t scale_columns = 0;
+  int64_t scale_row_stride = 0;
+  int64_t scale_column_stride = 0;
 
-  [[nodiscard]] NARROWS_INLINE int64_t units() const { return bands * units_per_band; }
+  [[nodiscard]] NARROWS_INLINE int64_t groups() const { return scale_rows * scale_columns; }
 
-  /// From the scale of the first unit to that of the second.
+  /// The distance from the first group's scale to the second's.
   [[nodiscard]] NARROWS_INLINE int64_t scale_step() const {
-    return units_per_band == 1 ? scale_band_stride : scale_unit_stride;
+    return scale_columns == 1 ? scale_row_stride : scale_column_stride;
   }
 
-  [[nodiscard]] NARROWS_INLINE Unit unit(int64_t band, int64_t place) const {
-    const int64_t matrix = bands_per_matrix == 1 ? band : band / bands_per_matrix;
-    const int64_t row = (band - matrix * bands_per_matrix) * unit_rows;
-    const int64_t column = place * unit_columns;
-    return {matrix * matrix_rows + row, column, smaller(unit_rows, matrix_rows - row),
-            smaller(unit_columns, columns - column), band * scale_band_stride + place * scale_unit_stride};
+  [[nodiscard]] NARROWS_INLINE ScaleGroup group(int64_t scale_row, int64_t scale_column) const {
+    const int64_t matrix = scale_rows_per_matrix == 1 ? scale_row : scale_row / scale_rows_per_matrix;
+    const int64_t row = (scale_row - matrix * scale_rows_per_matrix) * group_rows;
+    const int64_t column = scale_column * group_columns;
+    return {matrix * matrix_rows + row, column, smaller(group_rows, matrix_rows - row),
+            smaller(group_columns, columns - column),
+            scale_row * scale_row_stride + scale_column * scale_column_stride};
   }
 
-  [[nodiscard]] NARROWS_INLINE Unit unit(int64_t index) const {
-    const int64_t band = units_per_band == 1 ? index : index / units_per_band;
-    return unit(band, index - band * units_per_band);
+  [[nodiscard]] NARROWS_INLINE ScaleGroup group(int64_t index) const {
+    const int64_t scale_row = scale_columns == 1 ? index : index / scale_columns;
+    return group(scale_row, index - scale_row * scale_columns);
   }
 
   [[nodiscard]] NARROWS_INLINE int64_t scale_index(int64_t row, int64_t column) const {
-    const int64_t band = row / matrix_rows * bands_per_matrix + row % matrix_rows / unit_rows;
-    return band * scale_band_stride + column / unit_columns * scale_unit_stride;
+    const int64_t scale_row = row / matrix_rows * scale_rows_per_matrix + row % matrix_rows / group_rows;
+    return scale_row * scale_row_stride + column / group_columns * scale_column_stride;
   }
 };
 
-/// quantize reads `floats` and writes `codes`; dequantize does the opposite. Rows have no gaps, and any alignment.
+/// quantize reads `floats` and writes `codes`; dequantize does the opposite. Rows are contiguous, with any alignment.
 struct QuantizeParams {
-  UnitGrid grid;
+  ScaleGrid grid;
   void* floats = nullptr;
   DType float_dtype = DType::kFloat32;
   int64_t float_stride = 0;
-  /// Unless this is 0, quantize takes each of `floats` for a gate, whose up projection is so many elements further on.
+  /// If not 0, quantize first applies SwiGLU: `floats` is the gate, and the up projection lies this many elements
+  /// further on.
   int64_t up_offset = 0;
   uint8_t* codes = nullptr;
   int64_t code_stride = 0;  // In bytes.
 
-  /// The code type and the type of `scale`, which when it is given may be bfloat16 too.
+  /// The code type, and the dtype of `scale`. A static scale may also be bfloat16.
   ScaleRule rule;
-  /// Whether quantize derives and writes `scale`. Otherwise it is an input.
+  /// Whether quantize computes and writes `scale`. Otherwise it is an input.
   bool dynamic = false;
   void* scale = nullptr;
   /// Null, or indexed like `scale`.
@@ -83,19 +85,19 @@ struct QuantizeParams {
     return zero_point == nullptr ? 0 : load_number(zero_point, zero_point_dtype, scale_index);
   }
 
-  /// Whether each unit, and its scale, directly follows the one before it in memory. Kernels may then view the units as
-  /// the rows of a matrix, or as the groups of one row.
-  [[nodiscard]] NARROWS_INLINE bool units_follow_on() const {
-    const bool whole_rows = grid.units_per_band == 1 && grid.matrix_rows % grid.unit_rows == 0;
-    const bool whole_groups = grid.unit_rows == 1 && grid.columns % grid.unit_columns == 0 &&
-                              grid.scale_band_stride == grid.units_per_band * grid.scale_unit_stride;
+  /// Whether each group, and its scale, directly follows the previous one in memory. Kernels may then view the groups
+  /// as the rows of a matrix, or as the groups of one row.
+  [[nodiscard]] NARROWS_INLINE bool groups_are_contiguous() const {
+    const bool whole_rows = grid.scale_columns == 1 && grid.matrix_rows % grid.group_rows == 0;
+    const bool whole_groups = grid.group_rows == 1 && grid.columns % grid.group_columns == 0 &&
+                              grid.scale_row_stride == grid.scale_columns * grid.scale_column_stride;
     return float_stride == grid.columns && code_stride * codes_per_byte(rule.type) == grid.columns &&
            (whole_rows || whole_groups);
   }
 
-  /// Whether some byte holds four-bit codes of two units, which only the reference kernels handle.
-  [[nodiscard]] NARROWS_INLINE bool units_share_bytes() const {
-    return codes_per_byte(rule.type) == 2 && grid.units_per_band > 1 && grid.unit_columns % 2 != 0;
+  /// Whether some byte holds four-bit codes of two groups, which only the reference handles.
+  [[nodiscard]] NARROWS_INLINE bool groups_share_bytes() const {
+    return codes_per_byte(rule.type) == 2 && grid.scale_columns > 1 && grid.group_columns % 2 != 0;
   }
 };
 

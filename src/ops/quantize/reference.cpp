@@ -5,8 +5,9 @@
 namespace narrows {
 
 void quantize_reference(const DeviceCall& call, const QuantizeParams& params) {
-  const UnitGrid& grid = params.grid;
-  if (params.dynamic) call.for_each_index(grid.units(), grid.unit_rows * grid.unit_columns, DeriveUnitScale{params});
+  const ScaleGrid& grid = params.grid;
+  if (params.dynamic)
+    call.for_each_index(grid.groups(), grid.group_rows * grid.group_columns, ComputeGroupScale{params});
   call.for_each_index(grid.rows * grid.columns / codes_per_byte(params.rule.type), 1, EncodeByte{params});
 }
 

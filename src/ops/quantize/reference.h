@@ -1,4 +1,4 @@
-// The definition of quantize and dequantize, an element at a time.
+// The scalar reference of quantize and dequantize.
 #pragma once
 
 #include <cmath>
@@ -18,18 +18,18 @@ NARROWS_INLINE float load_input(const QuantizeParams& params, int64_t row, int64
                                                 : decode_float16(encode_float16(gated));
 }
 
-struct DeriveUnitScale {
+struct ComputeGroupScale {
   QuantizeParams params;
 
   NARROWS_INLINE void operator()(int64_t index) const {
-    const Unit unit = params.grid.unit(index);
-    uint32_t largest = 0;
-    for (int64_t row = unit.row; row < unit.row + unit.rows; ++row) {
-      for (int64_t column = unit.column; column < unit.column + unit.columns; ++column) {
-        largest = larger(largest, magnitude_bits(load_input(params, row, column)));
+    const ScaleGroup group = params.grid.group(index);
+    uint32_t amax = 0;
+    for (int64_t row = group.row; row < group.row + group.rows; ++row) {
+      for (int64_t column = group.column; column < group.column + group.columns; ++column) {
+        amax = larger(amax, magnitude_bits(load_input(params, row, column)));
       }
     }
-    store_scale(params.scale, params.rule.dtype, unit.scale_index, dynamic_scale(params.rule, largest));
+    store_scale(params.scale, params.rule.dtype, group.scale_index, dynamic_scale(params.rule, amax));
   }
 };
 

@@ -7,7 +7,6 @@
 
 #include "core/fast_divmod.h"
 #include "kernels/gemm/sm90/experts/plan.h"
-#include "ops/quantize/sm90/walk.h"
 
 namespace narrows::sm90 {
 namespace {
@@ -127,59 +126,6 @@ TEST(HopperPlans, DivisorAgreesWithDivision) {
     const int multiple = static_cast<int>(draw_size(random, 30)) / value * value;
     for (const int number : {multiple, multiple + (value - 1), INT32_MAX}) {
       ASSERT_EQ(FastDivmod(value).divide(number), number / value) << number << " / " << value;
-    }
-  }
-}
-
-/// A contiguous matrix in tiles.
-QuantizeParams tiled_matrix(int64_t rows, int64_t columns, int64_t unit_rows, int64_t unit_columns) {
-  QuantizeParams params;
-  params.grid = {.rows = rows,
-                 .columns = columns,
-                 .matrix_rows = rows,
-                 .unit_rows = smaller(unit_rows, rows),
-                 .unit_columns = smaller(unit_columns, columns),
-                 .bands = ceil_div(rows, unit_rows),
-                 .bands_per_matrix = ceil_div(rows, unit_rows),
-                 .units_per_band = ceil_div(columns, unit_columns),
-                 .scale_band_stride = ceil_div(columns, unit_columns),
-                 .scale_unit_stride = 1};
-  params.float_stride = params.code_stride = columns;
-  return params;
-}
-
-/// For each element, the scale index of the unit that visits it. -1 if none does, and -2 if several do.
-std::vector<int64_t> visit_all(const QuantizeParams& params, const Walk& walk) {
-  std::vector<int64_t> visits(params.grid.rows * params.grid.columns, -1);
-  for (int64_t thread = 0; thread < params.grid.units() * walk.pieces * walk.lanes; ++thread) {
-    const int64_t team = thread / walk.lanes;
-    const Unit unit = params.grid.unit(team / walk.pieces);
-    const Share share = walk.share(params, unit, team % walk.pieces, static_cast<int>(thread % walk.lanes));
-    for (int vector = 0; vector < share.vectors; ++vector) {
-      for (int place = 0; place < (vector + 1 == share.vectors ? share.last_size : share.size); ++place) {
-        int64_t& visit = visits.at(share.float_index + vector * walk.float_step + place);
-        visit = visit == -1 ? unit.scale_index : -2;
-      }
-    }
-  }
-  return visits;
-}
-
-TEST(HopperWalks, VisitEachElementOnceWithItsScale) {
-  std::mt19937 random(3);
-  for (int draw = 0; draw < 400; ++draw) {
-    const bool long_rows = draw % 4 == 0;
-    const int64_t rows = draw_size(random, long_rows ? 2 : 8);
-    const int64_t columns = draw_size(random, long_rows ? 17 : 11);
-    QuantizeParams original = tiled_matrix(rows, columns, draw_size(random, 9), draw_size(random, 18));
-    original.dynamic = draw % 3 != 0;
-    const QuantizeParams params = as_unit_rows(original);
-    const Walk walk = plan_walk(params, draw % 2 == 0 ? 1 : kH100.sm_count);
-    ASSERT_LE(walk.threads(), Walk::kMaxLanes);
-    ASSERT_TRUE(!params.dynamic || walk.pieces == 1 || walk.lanes > 32) << "measuring takes a block a team";
-    const std::vector<int64_t> visits = visit_all(params, walk);
-    for (int64_t index = 0; index < rows * columns; ++index) {
-      ASSERT_EQ(visits[index], original.grid.scale_index(index / columns, index % columns)) << "draw " << draw;
     }
   }
 }

@@ -2,7 +2,7 @@
 #include <array>
 
 #include "core/views.h"
-#include "kernels/norm_rope_store/run.h"
+#include "kernels/norm_rope_store/kernels.h"
 #include "support/harness.h"
 
 namespace narrows::test {
@@ -21,21 +21,23 @@ class Cache : public TargetTest {
             upload(random_floats(DType::kFloat32, {kTokens, pairs})), interleaved};
   }
 
-  static RowJob job_for(const Tensor& x, const RopeAngles& tables, const RowFormat& format) {
-    RowJob job;
-    job.input = {x.data, x.dtype};
-    job.tokens = kTokens;
-    job.columns = job.token_stride = x.shape[1];
-    job.rotation = {2 * tables.cos.shape[1],
-                    tables.interleaved ? Pairing::kAdjacent : Pairing::kHalves,
-                    {tables.cos.data},
-                    {tables.sin.data},
-                    tables.cos.shape[1]};
-    job.format = format;
-    return job;
+  static NormRopeStoreParams params_for(const Tensor& x, const RopeAngles& tables, const RowFormat& format) {
+    NormRopeStoreParams params;
+    params.input = {x.data, x.dtype};
+    params.tokens = kTokens;
+    params.columns = params.token_stride = x.shape[1];
+    params.rotation = {2 * tables.cos.shape[1],
+                       tables.interleaved ? RopeStyle::kInterleaved : RopeStyle::kNeox,
+                       {tables.cos.data},
+                       {tables.sin.data},
+                       tables.cos.shape[1]};
+    params.format = format;
+    return params;
   }
 
-  static void run_reference(const RowJob& job) { run_rows_reference(DeviceCall(context(), GetParam().device), job); }
+  static void run_reference(const NormRopeStoreParams& params) {
+    norm_rope_store_reference(DeviceCall(context(), GetParam().device), params);
+  }
 };
 
 TEST_P(Cache, RopeEqualsTheReference) {
@@ -47,7 +49,7 @@ TEST_P(Cache, RopeEqualsTheReference) {
         const Tensor got = poisoned(dtype, x.shape);
         const Tensor want = poisoned(dtype, x.shape);
         rope(context(), x, tables, got);
-        run_reference(job_for(x, tables, float_rows(want)));
+        run_reference(params_for(x, tables, float_rows(want)));
         EXPECT_TRUE(same_bits(got, want));
       }
     }
@@ -81,9 +83,9 @@ TEST_P(Cache, AttentionFormatsEqualTheReferenceAndReadBack) {
       write_cache(context(), {x, numbers, {}, 0, tables}, got);
 
       const Tensor want = poisoned(DType::kUInt8, got.cache.shape);
-      RowJob job = job_for(x, tables, cache_rows(want, format));
-      job.slots = slots_of(numbers, want);
-      run_reference(job);
+      NormRopeStoreParams params = params_for(x, tables, cache_rows(want, format));
+      params.slots = slots_of(numbers, want);
+      run_reference(params);
       EXPECT_TRUE(same_bits(got.cache, want)) << format.name;
 
       const Tensor rows = poisoned(DType::kBFloat16, x.shape);
@@ -152,12 +154,12 @@ TEST_P(Cache, TheNormIsCloseToTheReference) {
     const RopeAngles tables = angles(width == 16 ? 8 : 16, width == 16);
     const auto run = [&](auto kernel) {
       Tensor out = poisoned(DType::kFloat32, x.shape);
-      RowJob job = job_for(x, tables, float_rows(out));
-      job.norm = {{weight.data, weight.dtype}, {}, 0.01F};
-      kernel(DeviceCall(context(), GetParam().device), job);
+      NormRopeStoreParams params = params_for(x, tables, float_rows(out));
+      params.norm = {{weight.data, weight.dtype}, {}, 0.01F};
+      kernel(DeviceCall(context(), GetParam().device), params);
       return download(out);
     };
-    EXPECT_TRUE(close_to(run(run_rows), run(run_rows_reference), 1e-5F));
+    EXPECT_TRUE(close_to(run(norm_rope_store), run(norm_rope_store_reference), 1e-5F));
   }
 }
 

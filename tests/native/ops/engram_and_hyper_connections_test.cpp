@@ -1,6 +1,6 @@
 // The kernels of Engram and of the hyper-connections, against their scalar references on the host.
 #include <cstring>
-#include "kernels/residual/front.h"
+#include "kernels/residual/checks.h"
 #include "ops/engram/kernels.h"
 #include "ops/engram/reference.h"
 #include "ops/hyper_connections/reference.h"
@@ -10,9 +10,9 @@
 namespace narrows::test {
 namespace {
 
-constexpr StreamShape kShapes[] = {{1, 4, 8, DType::kBFloat16},    {17, 4, 136, DType::kFloat16},
-                                   {275, 4, 40, DType::kBFloat16}, {3, 4, 1032, DType::kFloat32},
-                                   {14, 1, 264, DType::kFloat32},  {5, 7, 24, DType::kBFloat16}};
+constexpr ResidualShape kShapes[] = {{1, 4, 8, DType::kBFloat16},    {17, 4, 136, DType::kFloat16},
+                                     {275, 4, 40, DType::kBFloat16}, {3, 4, 1032, DType::kFloat32},
+                                     {14, 1, 264, DType::kFloat32},  {5, 7, 24, DType::kBFloat16}};
 
 template <class Element>
 Element* data(const Tensor& tensor) {
@@ -117,7 +117,7 @@ TEST_P(Engram, OrdersManyIdsForATableOnTheHost) {
     const Tensor got = poisoned(want.dtype, want.shape);
     engram_lookup(context(), ids, {table, dtype == DType::kBFloat16 ? std::nullopt : std::optional(scales)}, want);
     if constexpr (kBuiltWithCuda) {
-      engram_lookup_sm90(DeviceCall(context(), ids.device), {.ids = {ids.data, false},
+      engram_lookup_cuda(DeviceCall(context(), ids.device), {.ids = {ids.data, false},
                                                              .count = kCount,
                                                              .run = kCount,
                                                              .run_stride = 0,
@@ -133,7 +133,7 @@ TEST_P(Engram, OrdersManyIdsForATableOnTheHost) {
 }
 
 TEST_P(Engram, Gates) {
-  for (const StreamShape& shape : kShapes) {
+  for (const ResidualShape& shape : kShapes) {
     const auto [tokens, streams, width, dtype] = shape;
     const Tensor residual = random_floats(dtype, {tokens, streams, width});
     const Tensor key = random_floats(dtype, residual.shape);
@@ -142,8 +142,8 @@ TEST_P(Engram, Gates) {
     const Tensor mask = host_tensor(DType::kUInt8, {tokens});
     run(tokens, [&](int64_t token) { data<uint8_t>(mask)[token] = token % 3 != 1; });
     const Tensor want = host_tensor(dtype, residual.shape);
-    run(tokens * streams, ReferenceGate{{shape, stream_rows(residual), stream_rows(key), stream_rows(value),
-                                         stream_rows(weight), data<uint8_t>(mask), 1e-20F, stream_rows(want)}});
+    run(tokens * streams, ReferenceGate{{shape, residual_view(residual), residual_view(key), residual_view(value),
+                                         residual_view(weight), data<uint8_t>(mask), 1e-20F, residual_view(want)}});
     for (const Placement placement : kPlacements) {
       const Tensor got = poisoned(dtype, want.shape, {placement.offset});
       engram_gate(context(), {upload(residual), upload(key), upload(value, placement), upload(weight), upload(mask)},
@@ -155,7 +155,7 @@ TEST_P(Engram, Gates) {
 
 class HyperConnections : public TargetTest {
  protected:
-  static void check_pre(const StreamShape& shape, bool shifted, Placement placement) {
+  static void check_pre(const ResidualShape& shape, bool shifted, Placement placement) {
     const auto [tokens, streams, width, dtype] = shape;
     const int mixes = count_mixes(streams);
     const Tensor residual = random_floats(dtype, {tokens, streams, width});
@@ -167,21 +167,21 @@ class HyperConnections : public TargetTest {
                         host_tensor(DType::kFloat32, pre_mix.shape),
                         host_tensor(DType::kFloat32, {tokens, streams, streams})};
     const HcPreParams params{shape,
-                             stream_rows(residual),
-                             stream_rows(weight),
+                             residual_view(residual),
+                             residual_view(weight),
                              data<float>(scale),
                              data<float>(bias),
                              shifted ? data<float>(pre_mix) : nullptr,
                              20,
                              1e-6F,
                              1e-6F,
-                             stream_rows(want.hidden),
+                             residual_view(want.hidden),
                              data<float>(want.pre),
                              data<float>(want.post),
                              data<float>(want.comb)};
-    std::vector<float> sums(tokens * (mixes + 1));
-    run(tokens * (mixes + 1), ReferenceProducts{params, sums.data()});
-    run(tokens, ReferenceCoefficients{params, sums.data()});
+    std::vector<float> acc(tokens * (mixes + 1));
+    run(tokens * (mixes + 1), ReferenceGemm{params, acc.data()});
+    run(tokens, ReferenceCoefficients{params, acc.data()});
     run(tokens * width, ReferenceCollapse{params});
 
     const auto like = [&](const Tensor& tensor) { return poisoned(tensor.dtype, tensor.shape, {placement.offset}); };
@@ -197,7 +197,7 @@ class HyperConnections : public TargetTest {
 };
 
 TEST_P(HyperConnections, Pre) {
-  for (const StreamShape& shape : kShapes) {
+  for (const ResidualShape& shape : kShapes) {
     for (const Placement placement : kPlacements) {
       check_pre(shape, false, placement);
       check_pre(shape, true, placement);
@@ -212,15 +212,15 @@ TEST_P(HyperConnections, PreInOnePass) {
 }
 
 TEST_P(HyperConnections, Post) {
-  for (const StreamShape& shape : kShapes) {
+  for (const ResidualShape& shape : kShapes) {
     const auto [tokens, streams, width, dtype] = shape;
     const Tensor hidden = random_floats(dtype, {tokens, width});
     const Tensor residual = random_floats(dtype, {tokens, streams, width});
     const Tensor post = random_floats(DType::kFloat32, {tokens, streams});
     const Tensor comb = random_floats(DType::kFloat32, {tokens, streams, streams});
     const Tensor want = host_tensor(dtype, residual.shape);
-    run(want.numel(), ReferencePost{{shape, stream_rows(hidden), stream_rows(residual), data<float>(post),
-                                     data<float>(comb), stream_rows(want)}});
+    run(want.numel(), ReferencePost{{shape, residual_view(hidden), residual_view(residual), data<float>(post),
+                                     data<float>(comb), residual_view(want)}});
     for (const Placement placement : kPlacements) {
       const Tensor got = poisoned(dtype, want.shape, {placement.offset});
       hc_post(context(), {upload(hidden, placement), upload(residual), upload(post), upload(comb)}, got);

@@ -30,16 +30,18 @@ struct Case {
 
   [[nodiscard]] QuantizeParams params(const Tensor& floats) const {
     using Kind = Granularity::Kind;
-    const Granularity unit = format.granularity.value_or(is_mx(format.type) ? Granularity::group(32) : Granularity());
+    const Granularity granularity =
+        format.granularity.value_or(is_mx(format.type) ? Granularity::group(32) : Granularity());
     QuantizeParams params;
-    UnitGrid& grid = params.grid;
+    ScaleGrid& grid = params.grid;
     grid.rows = grid.matrix_rows = x.shape[0];
     grid.columns = params.float_stride = x.shape[1];
-    grid.unit_rows = unit.kind == Kind::kTensor ? grid.rows : unit.rows;
-    grid.unit_columns = unit.kind == Kind::kTensor || unit.kind == Kind::kRow ? grid.columns : unit.columns;
-    grid.bands = grid.bands_per_matrix = ceil_div(grid.rows, grid.unit_rows);
-    grid.units_per_band = grid.scale_band_stride = ceil_div(grid.columns, grid.unit_columns);
-    grid.scale_unit_stride = 1;
+    grid.group_rows = granularity.kind == Kind::kTensor ? grid.rows : granularity.rows;
+    grid.group_columns =
+        granularity.kind == Kind::kTensor || granularity.kind == Kind::kRow ? grid.columns : granularity.columns;
+    grid.scale_rows = grid.scale_rows_per_matrix = ceil_div(grid.rows, grid.group_rows);
+    grid.scale_columns = grid.scale_row_stride = ceil_div(grid.columns, grid.group_columns);
+    grid.scale_column_stride = 1;
     params.floats = floats.data;
     params.float_dtype = floats.dtype;
     params.codes = static_cast<uint8_t*>(values.data);
@@ -127,10 +129,10 @@ class Quantize : public TargetTest {
 
 TEST_P(Quantize, EveryGranularity) {
   for (const CodeType type : kPlainTypes) {
-    for (const Granularity unit :
+    for (const Granularity granularity :
          {Granularity::row(), Granularity::tensor(), Granularity::group(7), Granularity::group(32),
           Granularity::group(128), Granularity::tile(3, 20), Granularity::tile(128, 128)}) {
-      for (const Shape& shape : {Shape{1, 2}, {5, 62}, {9, 256}, {131, 144}}) check({type, unit}, shape);
+      for (const Shape& shape : {Shape{1, 2}, {5, 62}, {9, 256}, {131, 144}}) check({type, granularity}, shape);
     }
   }
 }

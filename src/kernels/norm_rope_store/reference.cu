@@ -1,4 +1,0 @@
-#include "cuda/for_each.cuh"
-#include "kernels/norm_rope_store/job.h"
-
-template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::ReferenceRows&);

@@ -1,4 +1,0 @@
-#include "cuda/for_each.cuh"
-#include "ops/mla_preprocess/product.h"
-
-template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::ReferenceProduct&);
