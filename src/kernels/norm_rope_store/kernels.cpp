@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "kernels/norm_rope_store/reference.h"
+#include "runtime/kernel_table.h"
 
 namespace narrows {
 namespace {
@@ -28,29 +29,42 @@ bool has_aligned_inputs(const NormRopeStoreParams& params) {
          aligned(params.norm.bias) && aligned(params.rope.cos, params.rope.stride) && aligned(params.rope.sin);
 }
 
-}  // namespace
-
-bool has_vector_kernel(const DeviceCall& call, const NormRopeStoreParams& params) {
-  return params.columns > 0 && params.columns <= NormRopeStoreParams::kMaxColumns &&
-         params.rope.width <= NormRopeStoreParams::kMaxRotated && params.rows() > 0 && params.rows() <= INT32_MAX / 2 &&
-         divides_into_fragments(params) && (!call.on_gpu() || has_aligned_inputs(params));
+void run_cpu(const DeviceCall& call, const NormRopeStoreParams& params) {
+  cpu::with_current_isa([&](auto isa) { norm_rope_store_cpu<decltype(isa)::value>(call.context(), params); });
 }
 
-void norm_rope_store_reference(const DeviceCall& call, const NormRopeStoreParams& params) {
+void run_reference(const DeviceCall& call, const NormRopeStoreParams& params) {
   if (params.columns == 0) return;
   const bool columns_are_independent = params.norm.weight.data == nullptr && params.format.coded == 0;
   const int64_t span = call.on_gpu() && columns_are_independent ? 4 : params.columns;
   call.for_each_index(params.rows() * ceil_div(params.columns, span), span, ReferenceNormRopeStore{params, span});
 }
 
-void norm_rope_store(const DeviceCall& call, const NormRopeStoreParams& params) {
-  if (!has_vector_kernel(call, params)) {
-    norm_rope_store_reference(call, params);
-  } else if (!call.on_gpu()) {
-    cpu::with_current_isa([&](auto isa) { norm_rope_store_cpu<decltype(isa)::value>(call.context(), params); });
-  } else if constexpr (kBuiltWithCuda) {
-    norm_rope_store_cuda(call, params);
+constexpr Kernel<NormRopeStoreParams> kKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"cuda_neox", Arch::kCuda, rope_neox_cuda, rope_neox_cuda_unsupported_reason},
+    {"cuda", Arch::kCuda, norm_rope_store_cuda, vector_kernel_unsupported_reason},
+#endif
+    {"cpu", Arch::kCpu, run_cpu, vector_kernel_unsupported_reason},
+    {"reference", Arch::kAny, run_reference},
+};
+
+}  // namespace
+
+std::string_view vector_kernel_unsupported_reason(const DeviceCall& call, const NormRopeStoreParams& params) {
+  if (params.columns == 0 || params.columns > NormRopeStoreParams::kMaxColumns)
+    return "a row must have 1 to 8192 columns";
+  if (params.rope.width > NormRopeStoreParams::kMaxRotated) return "at most 1024 columns may be rotated";
+  if (params.rows() == 0 || params.rows() > INT32_MAX / 2) return "there must be 1 to 2^30 - 1 rows";
+  if (!divides_into_fragments(params)) {
+    return "rows, scale groups and rotary parts (or their halves, in NeoX style) must be multiples of 16 columns";
   }
+  return call.on_gpu() && !has_aligned_inputs(params) ? "the inputs' rows must be aligned to 16 bytes" : "";
+}
+
+void norm_rope_store(const Check& check, const DeviceCall& call, const NormRopeStoreParams& params,
+                     std::string_view preferred) {
+  run_kernel(check, kKernels, call, params, preferred);
 }
 
 }  // namespace narrows

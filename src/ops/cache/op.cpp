@@ -4,6 +4,7 @@
 #include "kernels/norm_rope_store/kernels.h"
 #include "ops/cache/arguments.h"
 #include "ops/cache/reference.h"
+#include "runtime/kernel_table.h"
 
 namespace narrows {
 namespace {
@@ -36,15 +37,28 @@ void check_output(const Check& check, const Tensor& out, DType dtype, const Shap
   check.contiguous("out", out);
 }
 
-void run_read(const DeviceCall& call, const ReadParams& params) {
-  if (!params.divides_into_fragments()) {
-    call.for_each_index(params.rows * params.columns, 1, ReferenceRead{params});
-  } else if (!call.on_gpu()) {
-    cpu::with_current_isa([&](auto isa) { read_cache_cpu<decltype(isa)::value>(call.context(), params); });
-  } else if constexpr (kBuiltWithCuda) {
-    read_cache_cuda(call, params);
-  }
+/// With rows of whole fragments, no fragment straddles a scale group either.
+std::string_view read_unsupported_reason(const DeviceCall& /*call*/, const ReadParams& params) {
+  if (params.columns % kFragmentColumns != 0) return "a row must be a multiple of 16 columns";
+  const bool fits = params.rows * params.columns / kFragmentColumns <= INT32_MAX / 2 && params.columns <= INT32_MAX;
+  return fits ? "" : "the output is too large";
 }
+
+void run_read_cpu(const DeviceCall& call, const ReadParams& params) {
+  cpu::with_current_isa([&](auto isa) { read_cache_cpu<decltype(isa)::value>(call.context(), params); });
+}
+
+void run_read_reference(const DeviceCall& call, const ReadParams& params) {
+  call.for_each_index(params.rows * params.columns, 1, ReferenceRead{params});
+}
+
+constexpr Kernel<ReadParams> kReadKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"cuda", Arch::kCuda, read_cache_cuda, read_unsupported_reason},
+#endif
+    {"cpu", Arch::kCpu, run_read_cpu, read_unsupported_reason},
+    {"reference", Arch::kAny, run_read_reference},
+};
 
 }  // namespace
 
@@ -63,7 +77,7 @@ void rope(const Context& context, const Tensor& x, const RopeAngles& angles, con
   params.rope = rope_of(call, tables);
   params.rope.inverse = inverse;
   params.format = float_rows(out);
-  norm_rope_store(call, params);
+  norm_rope_store(kCheck, call, params);
 }
 
 void write_cache(const Context& context, const WriteCacheArguments& arguments, const PagedCache& cache) {
@@ -97,7 +111,7 @@ void write_cache(const Context& context, const WriteCacheArguments& arguments, c
   if (tables) params.rope = rope_of(call, *tables);
   params.format = format;
   params.slots = slots_of(slots, cache.cache);
-  norm_rope_store(call, params);
+  norm_rope_store(kCheck, call, params);
 }
 
 void read_cache(const Context& context, const PagedCache& cache, const Tensor& slots, const Tensor& out) {
@@ -110,8 +124,9 @@ void read_cache(const Context& context, const PagedCache& cache, const Tensor& s
   const DeviceCall call(context, slots.device);
   if (slots.numel() == 0) return;
   const Tensor contiguous_slots = call.contiguous(slots);
-  run_read(call,
-           {format, slots_of(contiguous_slots, cache.cache), slots.numel(), columns, static_cast<uint8_t*>(out.data)});
+  run_kernel(kCheck, kReadKernels, call,
+             ReadParams{format, slots_of(contiguous_slots, cache.cache), slots.numel(), columns,
+                        static_cast<uint8_t*>(out.data)});
 }
 
 }  // namespace narrows

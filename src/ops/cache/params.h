@@ -13,12 +13,6 @@ struct ReadParams {
   int64_t rows = 0;
   int64_t columns = 0;
   uint8_t* out = nullptr;  // Contiguous, of format.float_dtype.
-
-  /// What the vectorized kernels need. Then no fragment straddles a scale group either.
-  [[nodiscard]] bool divides_into_fragments() const {
-    return columns % kFragmentColumns == 0 && rows * columns / kFragmentColumns <= INT32_MAX / 2 &&
-           columns <= INT32_MAX;
-  }
 };
 
 template <cpu::Isa kIsa>

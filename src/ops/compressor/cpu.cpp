@@ -2,7 +2,7 @@
 // accumulators stay in L1.
 #include "cpu/vector_formats.h"
 #include "cpu/vector_math.h"
-#include "ops/compressor/kernels.h"
+#include "ops/compressor/params.h"
 
 namespace narrows {
 namespace {

@@ -1,8 +1,9 @@
 #include <cfloat>
 
-#include "ops/compressor/kernels.h"
+#include "narrows/compressor.h"
 #include "ops/compressor/reference.h"
 #include "runtime/inputs.h"
+#include "runtime/kernel_table.h"
 
 namespace narrows {
 namespace {
@@ -45,8 +46,7 @@ void check_pooling(const SequenceCheck& check, const CompressKvArguments& call, 
   }
 }
 
-void check_call(const CompressKvArguments& call, const CompressedKv& result) {
-  const SequenceCheck check("compress_kv", call.kv.device);
+void check_call(const SequenceCheck& check, const CompressKvArguments& call, const CompressedKv& result) {
   check.range("ratio", call.ratio, 1, kMaxCount);
   check.that(!call.overlap || call.ratio > 1, "overlap needs a ratio above 1, got 1");
   check.that(call.eps >= 0 && call.eps <= FLT_MAX, "eps must be finite and not negative, got ", call.eps);
@@ -72,7 +72,7 @@ void check_call(const CompressKvArguments& call, const CompressedKv& result) {
   check.output("token_index", result.token_index, DType::kInt32, {rows});
 }
 
-CompressorParams describe(Inputs& inputs, const CompressKvArguments& call, const CompressedKv& result) {
+CompressorParams make_params(Inputs& inputs, const CompressKvArguments& call, const CompressedKv& result) {
   CompressorParams params;
   params.tokens = {.rows = call.kv.shape[0],
                    .sequences = call.start_positions.shape[0],
@@ -115,36 +115,41 @@ bool has_aligned_rows(const CompressorParams& params) {
          aligned(params.norm.weight) && aligned({params.latent});
 }
 
-void run_fastest(const DeviceCall& call, const CompressorParams& params) {
-  const bool is_fast = params.columns % kFragmentColumns == 0 && params.columns <= kMaxCompressorColumns &&
-                       (!call.on_gpu() || (has_aligned_rows(params) && params.members() <= kMaxSm90Members));
-  if (!is_fast) {
-    compress_kv_reference(call, params);
-  } else if (!call.on_gpu()) {
-    cpu::with_current_isa([&](auto isa) { compress_kv_cpu<decltype(isa)::value>(call.context(), params); });
-  } else if constexpr (kBuiltWithCuda) {
-    compress_kv_sm90(call, params);
+std::string_view vector_unsupported_reason(const DeviceCall& call, const CompressorParams& params) {
+  if (params.columns % kFragmentColumns != 0 || params.columns > kMaxCompressorColumns) {
+    return "D must be a multiple of 16, and at most 4096";
   }
+  if (!call.on_gpu()) return "";
+  if (params.members() > kMaxSm90Members) return "a softmax may span at most 256 tokens";
+  return has_aligned_rows(params) ? "" : "all rows must be aligned to 16 bytes";
 }
 
-}  // namespace
+void run_cpu(const DeviceCall& call, const CompressorParams& params) {
+  cpu::with_current_isa([&](auto isa) { compress_kv_cpu<decltype(isa)::value>(call.context(), params); });
+}
 
-void compress_kv_reference(const DeviceCall& call, const CompressorParams& params) {
+void run_reference(const DeviceCall& call, const CompressorParams& params) {
   call.for_each_index(params.result_rows, params.members() * params.columns, ReferencePool{params});
   call.for_each_index(params.max_stored(), params.width(), ReferenceStore{params});
 }
 
-void compress_kv_with(CompressorKernel kernel, const Context& context, const CompressKvArguments& arguments,
-                      const CompressedKv& result) {
-  check_call(arguments, result);
+constexpr Kernel<CompressorParams> kKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"sm90", Arch::kSm90, compress_kv_sm90, vector_unsupported_reason},
+#endif
+    {"cpu", Arch::kCpu, run_cpu, vector_unsupported_reason},
+    {"reference", Arch::kAny, run_reference},
+};
+
+}  // namespace
+
+void compress_kv(const Context& context, const CompressKvArguments& arguments, const CompressedKv& result) {
+  const SequenceCheck check("compress_kv", arguments.kv.device);
+  check_call(check, arguments, result);
   const DeviceCall call(context, arguments.kv.device);
   if (result.latent.numel() == 0) return;
   Inputs inputs(call);
-  kernel(call, describe(inputs, arguments, result));
-}
-
-void compress_kv(const Context& context, const CompressKvArguments& arguments, const CompressedKv& result) {
-  compress_kv_with(run_fastest, context, arguments, result);
+  run_kernel(check, kKernels, call, make_params(inputs, arguments, result));
 }
 
 }  // namespace narrows

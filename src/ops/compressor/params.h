@@ -11,7 +11,9 @@
 #include <cstdint>
 
 #include "core/sequences.h"
+#include "cpu/dispatch.h"
 #include "kernels/norm_rope_store/params.h"
+#include "runtime/device_call.h"
 
 namespace narrows {
 
@@ -174,5 +176,14 @@ class GroupCursor {
   int64_t first_row_ = 0;
   int next_ = 0;
 };
+
+inline constexpr int64_t kMaxCompressorColumns = 4096;
+inline constexpr int kMaxSm90Members = 256;
+
+// Every kernel pools all groups before it stores any token, since a store may overwrite a member in the ring buffer.
+
+template <cpu::Isa kIsa>
+void compress_kv_cpu(const Context& context, const CompressorParams& params);
+void compress_kv_sm90(const DeviceCall& call, const CompressorParams& params);
 
 }  // namespace narrows

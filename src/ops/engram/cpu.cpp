@@ -1,6 +1,6 @@
 #include "kernels/residual/cpu.h"
 
-#include "ops/engram/kernels.h"
+#include "ops/engram/params.h"
 
 namespace narrows {
 namespace {

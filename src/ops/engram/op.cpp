@@ -1,18 +1,17 @@
 #include "formats/scale_dtype.h"
 #include "kernels/residual/checks.h"
 #include "narrows/engram.h"
-#include "ops/engram/kernels.h"
 #include "ops/engram/reference.h"
+#include "runtime/kernel_table.h"
 
 namespace narrows {
 namespace {
 
 Ids ids_of(const Tensor& tensor) { return {tensor.data, tensor.dtype == DType::kInt64}; }
 
-void check_hash(const EngramHashArguments& arguments, const Tensor& out) {
+void check_hash(const SequenceCheck& check, const EngramHashArguments& arguments, const Tensor& out) {
   constexpr int64_t kMaxBuckets = 1 << 20;
   const auto& [ids, cu_seqlens_q, multipliers, bucket_sizes, history, pad_id] = arguments;
-  const SequenceCheck check("engram_hash", ids.device);
   check.dtype("token_ids", ids, {DType::kInt32, DType::kInt64});
   check.that(ids.rank() == 1, "token_ids must be [T], got ", ids.shape);
   const int64_t requests = check.integer_rows("cu_seqlens_q", cu_seqlens_q, {}) - 1;
@@ -63,10 +62,60 @@ TableView view_in_place(const Check& check, const DeviceCall& call, std::string_
   return view;
 }
 
+/// The CPU has no other kernel: the time goes into 64-bit remainders, which no SIMD instruction computes.
+void run_hash_reference(const DeviceCall& call, const HashParams& params) {
+  call.for_each_index(params.requests.rows, int64_t{params.layers} * params.columns(), ReferenceHash{params});
+}
+
+constexpr Kernel<HashParams> kHashKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"cuda", Arch::kCuda, engram_hash_cuda, engram_hash_cuda_unsupported_reason},
+#endif
+    {"reference", Arch::kAny, run_hash_reference},
+};
+
+std::string_view lookup_cpu_unsupported_reason(const DeviceCall& /*call*/, const LookupParams& params) {
+  return params.table.column_stride == 1 ? "" : "the table's rows must be contiguous";
+}
+
+void run_lookup_cpu(const DeviceCall& call, const LookupParams& params) {
+  cpu::with_current_isa([&](auto isa) { engram_lookup_cpu<decltype(isa)::value>(call.context(), params); });
+}
+
+void run_lookup_reference(const DeviceCall& call, const LookupParams& params) {
+  call.for_each_index(params.count * params.width, 1, ReferenceLookup{params});
+}
+
+constexpr Kernel<LookupParams> kLookupKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"cuda", Arch::kCuda, engram_lookup_cuda, engram_lookup_cuda_unsupported_reason},
+    {"cuda_sorted", Arch::kCuda, engram_lookup_sorted_cuda, engram_lookup_sorted_cuda_unsupported_reason},
+#endif
+    {"cpu", Arch::kCpu, run_lookup_cpu, lookup_cpu_unsupported_reason},
+    {"reference", Arch::kAny, run_lookup_reference},
+};
+
+void run_gate_cpu(const DeviceCall& call, const GateParams& params) {
+  cpu::with_current_isa([&](auto isa) { engram_gate_cpu<decltype(isa)::value>(call.context(), params); });
+}
+
+void run_gate_reference(const DeviceCall& call, const GateParams& params) {
+  call.for_each_index(params.shape.tokens * params.shape.streams, params.shape.width, ReferenceGate{params});
+}
+
+constexpr Kernel<GateParams> kGateKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"cuda", Arch::kCuda, engram_gate_cuda, engram_gate_cuda_unsupported_reason},
+#endif
+    {"cpu", Arch::kCpu, run_gate_cpu},
+    {"reference", Arch::kAny, run_gate_reference},
+};
+
 }  // namespace
 
 void engram_hash(const Context& context, const EngramHashArguments& arguments, const Tensor& out) {
-  check_hash(arguments, out);
+  const SequenceCheck check("engram_hash", arguments.token_ids.device);
+  check_hash(check, arguments, out);
   const DeviceCall call(context, out.device);
   if (out.numel() == 0) return;
   Inputs inputs(call);
@@ -81,12 +130,7 @@ void engram_hash(const Context& context, const EngramHashArguments& arguments, c
       .max_ngram = static_cast<int>(arguments.multipliers.shape[1]),
       .heads = static_cast<int>(arguments.bucket_sizes.shape[2]),
       .out = static_cast<int32_t*>(out.data)};
-  if (!call.on_gpu()) {
-    // The time goes into 64-bit remainders, which no vector instruction computes.
-    call.for_each_on_host(out.shape[0], arguments.bucket_sizes.numel(), ReferenceHash{params});
-  } else if constexpr (kBuiltWithCuda) {
-    engram_hash_cuda(call, params);
-  }
+  run_kernel(check, kHashKernels, call, params);
 }
 
 void engram_lookup(const Context& context, const Tensor& ids, const EngramTable& table, const Tensor& out) {
@@ -105,15 +149,13 @@ void engram_lookup(const Context& context, const Tensor& ids, const EngramTable&
                             .scales = scales,
                             .rows = table.table.shape[0],
                             .width = table.table.shape[1],
-                            .out = static_cast<uint16_t*>(out.data),
-                            .on_host = !table.table.device.is_cuda()};
-  if (call.on_gpu()) {
-    if constexpr (kBuiltWithCuda) engram_lookup_cuda(call, params);
-  } else if (codes.column_stride == 1) {
-    cpu::with_current_isa([&](auto isa) { engram_lookup_cpu<decltype(isa)::value>(context, params); });
-  } else {
-    call.for_each_on_host(out.numel(), 1, ReferenceLookup{params});
+                            .out = static_cast<uint16_t*>(out.data)};
+  bool sorts = false;
+  if constexpr (kBuiltWithCuda) {
+    sorts = call.on_gpu() && !table.table.device.is_cuda() &&
+            engram_lookup_sorted_cuda_unsupported_reason(call, params).empty();
   }
+  run_kernel(check, kLookupKernels, call, params, sorts ? "cuda_sorted" : "");
 }
 
 void engram_gate(const Context& context, const EngramGateArguments& arguments, const Tensor& out) {
@@ -139,11 +181,7 @@ void engram_gate(const Context& context, const EngramGateArguments& arguments, c
       .mask = arguments.token_mask ? static_cast<const uint8_t*>(inputs.keep(*arguments.token_mask).data) : nullptr,
       .eps = eps,
       .out = residual_view(out)};
-  if (!call.on_gpu()) {
-    cpu::with_current_isa([&](auto isa) { engram_gate_cpu<decltype(isa)::value>(context, params); });
-  } else if constexpr (kBuiltWithCuda) {
-    engram_gate_cuda(call, params);
-  }
+  run_kernel(check, kGateKernels, call, params);
 }
 
 }  // namespace narrows

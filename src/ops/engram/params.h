@@ -1,12 +1,14 @@
-// What the kernels of the three Engram operators receive, and the arithmetic that they share.
+// The parameters and kernels of the three Engram operators, and the arithmetic that the kernels share.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 
 #include "core/sequences.h"
+#include "cpu/dispatch.h"
 #include "formats/scales.h"
 #include "kernels/residual/view.h"
+#include "runtime/device_call.h"
 
 namespace narrows {
 
@@ -100,7 +102,6 @@ struct LookupParams {
   int64_t rows;
   int64_t width;
   uint16_t* out;
-  bool on_host = false;
 
   [[nodiscard]] NARROWS_INLINE int64_t id(int64_t index) const { return ids[index / run * run_stride + index % run]; }
   [[nodiscard]] NARROWS_INLINE bool contains(int64_t row) const { return row >= 0 && row < rows; }
@@ -144,5 +145,24 @@ struct GateParams {
     return 1 / (1 + expf(z < 0 ? root : -root));
   }
 };
+
+void engram_hash_cuda(const DeviceCall& call, const HashParams& params);
+std::string_view engram_hash_cuda_unsupported_reason(const DeviceCall& call, const HashParams& params);
+
+template <cpu::Isa kIsa>
+void engram_lookup_cpu(const Context& context, const LookupParams& params);
+void engram_lookup_cuda(const DeviceCall& call, const LookupParams& params);
+std::string_view engram_lookup_cuda_unsupported_reason(const DeviceCall& call, const LookupParams& params);
+/// Visits the rows in ascending order, which pays for a table in host memory.
+void engram_lookup_sorted_cuda(const DeviceCall& call, const LookupParams& params);
+std::string_view engram_lookup_sorted_cuda_unsupported_reason(const DeviceCall& call, const LookupParams& params);
+
+template <cpu::Isa kIsa>
+void engram_gate_cpu(const Context& context, const GateParams& params);
+void engram_gate_cuda(const DeviceCall& call, const GateParams& params);
+std::string_view engram_gate_cuda_unsupported_reason(const DeviceCall& call, const GateParams& params);
+
+/// The current GPU's address for a byte of host memory, or null unless that is pinned.
+const void* pinned_address(const void* host);
 
 }  // namespace narrows

@@ -1,6 +1,6 @@
 #include "kernels/residual/cpu.h"
 
-#include "ops/hyper_connections/kernels.h"
+#include "ops/hyper_connections/params.h"
 
 namespace narrows {
 namespace {

@@ -1,8 +1,51 @@
 #include "kernels/residual/checks.h"
 #include "narrows/hyper_connections.h"
-#include "ops/hyper_connections/kernels.h"
+#include "ops/hyper_connections/reference.h"
+#include "runtime/kernel_table.h"
 
 namespace narrows {
+namespace {
+
+void run_pre_cpu(const DeviceCall& call, const HcPreParams& params) {
+  cpu::with_current_isa([&](auto isa) { hc_pre_cpu<decltype(isa)::value>(call.context(), params); });
+}
+
+void run_pre_reference(const DeviceCall& call, const HcPreParams& params) {
+  const auto [tokens, streams, width, dtype] = params.shape;
+  const Tensor scratch = call.scratch(DType::kFloat32, {tokens, count_mixes(streams) + 1});
+  auto* acc = static_cast<float*>(scratch.data);
+  call.for_each_index(scratch.numel(), int64_t{streams} * width, ReferenceGemm{params, acc});
+  call.for_each_index(tokens, params.iterations * streams * streams, ReferenceCoefficients{params, acc});
+  call.for_each_index(tokens * width, streams, ReferenceCollapse{params});
+}
+
+constexpr Kernel<HcPreParams> kPreKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"sm90", Arch::kSm90, hc_pre_sm90, hc_pre_sm90_unsupported_reason},
+    {"cuda", Arch::kCuda, hc_pre_cuda, hc_pre_cuda_unsupported_reason},
+#endif
+    {"cpu", Arch::kCpu, run_pre_cpu},
+    {"reference", Arch::kAny, run_pre_reference},
+};
+
+void run_post_cpu(const DeviceCall& call, const HcPostParams& params) {
+  cpu::with_current_isa([&](auto isa) { hc_post_cpu<decltype(isa)::value>(call.context(), params); });
+}
+
+void run_post_reference(const DeviceCall& call, const HcPostParams& params) {
+  const ResidualShape& shape = params.shape;
+  call.for_each_index(shape.tokens * shape.streams * shape.width, shape.streams, ReferencePost{params});
+}
+
+constexpr Kernel<HcPostParams> kPostKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"cuda", Arch::kCuda, hc_post_cuda, hc_post_cuda_unsupported_reason},
+#endif
+    {"cpu", Arch::kCpu, run_post_cpu},
+    {"reference", Arch::kAny, run_post_reference},
+};
+
+}  // namespace
 
 void hc_pre(const Context& context, const HcPreArguments& arguments, const HyperMix& out) {
   const ResidualCheck check("hc_pre", arguments.residual);
@@ -36,11 +79,7 @@ void hc_pre(const Context& context, const HcPreArguments& arguments, const Hyper
                            .pre = static_cast<float*>(out.pre.data),
                            .post = static_cast<float*>(out.post.data),
                            .comb = static_cast<float*>(out.comb.data)};
-  if (!call.on_gpu()) {
-    cpu::with_current_isa([&](auto isa) { hc_pre_cpu<decltype(isa)::value>(context, params); });
-  } else if constexpr (kBuiltWithCuda) {
-    hc_pre_cuda(call, params);
-  }
+  run_kernel(check, kPreKernels, call, params);
 }
 
 void hc_post(const Context& context, const HcPostArguments& arguments, const Tensor& out) {
@@ -60,11 +99,7 @@ void hc_post(const Context& context, const HcPostArguments& arguments, const Ten
                             .post = inputs.floats(arguments.post),
                             .comb = inputs.floats(arguments.comb),
                             .out = residual_view(out)};
-  if (!call.on_gpu()) {
-    cpu::with_current_isa([&](auto isa) { hc_post_cpu<decltype(isa)::value>(context, params); });
-  } else if constexpr (kBuiltWithCuda) {
-    hc_post_cuda(call, params);
-  }
+  run_kernel(check, kPostKernels, call, params);
 }
 
 }  // namespace narrows

@@ -1,10 +1,12 @@
-// What the kernels of hc_pre and hc_post receive, and the arithmetic that they share.
+// The parameters and kernels of hc_pre and hc_post, and the arithmetic that the kernels share.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 
+#include "cpu/dispatch.h"
 #include "kernels/residual/view.h"
+#include "runtime/device_call.h"
 
 #ifdef __CUDACC__
 #include "cuda/math.cuh"
@@ -121,5 +123,17 @@ struct HcPostParams {
   const float* comb;
   ResidualView out;
 };
+
+template <cpu::Isa kIsa>
+void hc_pre_cpu(const Context& context, const HcPreParams& params);
+void hc_pre_cuda(const DeviceCall& call, const HcPreParams& params);
+std::string_view hc_pre_cuda_unsupported_reason(const DeviceCall& call, const HcPreParams& params);
+void hc_pre_sm90(const DeviceCall& call, const HcPreParams& params);
+std::string_view hc_pre_sm90_unsupported_reason(const DeviceCall& call, const HcPreParams& params);
+
+template <cpu::Isa kIsa>
+void hc_post_cpu(const Context& context, const HcPostParams& params);
+void hc_post_cuda(const DeviceCall& call, const HcPostParams& params);
+std::string_view hc_post_cuda_unsupported_reason(const DeviceCall& call, const HcPostParams& params);
 
 }  // namespace narrows

@@ -15,7 +15,7 @@
 #include "cuda/sm90/warp_specialization.cuh"
 #include "cuda/warp.cuh"
 #include "ops/hyper_connections/cuda/accumulator.cuh"
-#include "ops/hyper_connections/kernels.h"
+#include "ops/hyper_connections/params.h"
 
 namespace narrows {
 namespace sm90 {
@@ -296,27 +296,46 @@ CUtensorMap map_residual(const HcPreParams& params) {
                                {{params.shape.tokens, rows.token_stride, kHcTileTokens}, unused, unused});
 }
 
+struct OnePassPlan {
+  int steps;
+  void (*kernel)(OnePassArgs);
+  cuda::LaunchConfig config;
+
+  explicit OnePassPlan(const ResidualShape& shape)
+      : steps(static_cast<int>(ceil_div(shape.width, kClusterSize * kStepVectors * kVector))),
+        kernel(shape.dtype == DType::kBFloat16 ? hc_pre_one_pass_kernel<DType::kBFloat16>
+                                               : hc_pre_one_pass_kernel<DType::kFloat16>),
+        config{.threads = kThreads,
+               .shared_bytes = static_cast<int>(sizeof(OnePassShared)) + kStages * steps * kStepBytes,
+               .cluster_size = kClusterSize} {}
+
+  int resident_clusters() const { return cuda::max_active_clusters(reinterpret_cast<const void*>(kernel), config); }
+};
+
 }  // namespace
 }  // namespace sm90
 
-bool try_hc_pre_in_one_pass(const DeviceCall& call, const HcPreParams& params) {
+std::string_view hc_pre_sm90_unsupported_reason(const DeviceCall& call, const HcPreParams& params) {
   using namespace sm90;
-  const auto [tokens, streams, width, dtype] = params.shape;
-  const auto steps = static_cast<int>(ceil_div(width, kClusterSize * kStepVectors * kVector));
-  const bool pays = steps >= kMinSteps && tokens >= kMinTokens;
-  const bool fits = dtype != DType::kFloat32 && steps <= kMaxSteps && tokens <= INT32_MAX / 2;
-  if (!pays || !fits || params.residual.token_stride <= 0 || params.residual.stream_stride <= 0) return false;
-  const auto kernel =
-      dtype == DType::kBFloat16 ? hc_pre_one_pass_kernel<DType::kBFloat16> : hc_pre_one_pass_kernel<DType::kFloat16>;
-  cuda::LaunchConfig config{.threads = kThreads,
-                            .shared_bytes = static_cast<int>(sizeof(OnePassShared)) + kStages * steps * kStepBytes,
-                            .cluster_size = kClusterSize};
-  const int resident = cuda::max_active_clusters(reinterpret_cast<const void*>(kernel), config);
-  if (resident == 0) return false;
-  const auto clusters = static_cast<int>(smaller<int64_t>(resident, ceil_div(tokens, kHcTileTokens)));
-  config.blocks = clusters * kClusterSize;
-  cuda::launch(kernel, config, call.stream(), OnePassArgs{map_residual(params), params, steps, clusters});
-  return true;
+  const ResidualShape& shape = params.shape;
+  if (shape.tokens < kMinTokens || shape.tokens > INT32_MAX / 2) return "it needs 256 to 2^30 - 1 tokens";
+  if (const std::string_view reason = hc_pre_cuda_unsupported_reason(call, params); !reason.empty()) return reason;
+  if (shape.dtype == DType::kFloat32) return "the residual must be bfloat16 or float16";
+  if (params.residual.token_stride <= 0 || params.residual.stream_stride <= 0)
+    return "the residual's strides must be positive";
+  const OnePassPlan plan(shape);
+  if (plan.steps < kMinSteps || plan.steps > kMaxSteps) return "the width must be above 2048 and at most 7168";
+  return plan.resident_clusters() == 0 ? "this GPU cannot run a cluster of 16 CTAs" : "";
+}
+
+void hc_pre_sm90(const DeviceCall& call, const HcPreParams& params) {
+  using namespace sm90;
+  OnePassPlan plan(params.shape);
+  const int64_t tiles = ceil_div(params.shape.tokens, kHcTileTokens);
+  const auto clusters = static_cast<int>(smaller<int64_t>(plan.resident_clusters(), tiles));
+  plan.config.blocks = clusters * kClusterSize;
+  cuda::launch(plan.kernel, plan.config, call.stream(),
+               OnePassArgs{map_residual(params), params, plan.steps, clusters});
 }
 
 }  // namespace narrows

@@ -1,6 +1,7 @@
 #include "ops/mla_preprocess/gemm_f16.h"
 
 #include "kernels/norm_rope_store/kernels.h"
+#include "ops/mla_preprocess/checks.h"
 #include "ops/mla_preprocess/reference.h"
 
 namespace narrows {
@@ -35,7 +36,7 @@ void gemm_f16_cpu(const DeviceCall& call, const GemmF16Params& gemm) {
   convert.columns = gemm.k;
   convert.token_stride = gemm.x_width;
   convert.format = float_rows(x_float);
-  norm_rope_store(call, convert);
+  norm_rope_store(kMlaPreprocess, call, convert);
   cpu::with_current_isa([&](auto isa) {
     gemm_f16_from_float<decltype(isa)::value>(call.context(), gemm, static_cast<const float*>(x_float.data));
   });

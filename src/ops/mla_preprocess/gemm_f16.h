@@ -70,7 +70,9 @@ void gemm_f16_from_float(const Context& context, const GemmF16Params& gemm, cons
 
 /// For F16Layout::kShuffledRows with no bias. The same kernel runs `rope_store`, which has no norm and no quantization,
 /// rotates all its columns, and writes them in the NeoX layout.
-bool sm90_can_absorb(const GemmF16Params& gemm);
 void absorb_sm90(const DeviceCall& call, const GemmF16Params& gemm, const NormRopeStoreParams& rope_store);
+
+/// Reads only the sizes in `gemm`.
+std::string_view absorb_sm90_unsupported_reason(const GemmF16Params& gemm);
 
 }  // namespace narrows

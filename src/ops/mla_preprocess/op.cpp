@@ -5,6 +5,7 @@
 #include "ops/mla_preprocess/checks.h"
 #include "ops/mla_preprocess/params.h"
 #include "ops/mla_preprocess/projection.h"
+#include "runtime/kernel_table.h"
 
 namespace narrows {
 namespace {
@@ -16,26 +17,35 @@ RowFormat nz_format(RowFormat format, int64_t block_size) {
   return format;
 }
 
+struct MlaParams {
+  const MlaWeights::Packed& weights;
+  const MlaLayout& layout;
+  const MlaPreprocessArguments& arguments;
+  const MlaPreprocessResult& out;
+};
+
+/// The entries of the kernel table. Each is a choice of kernels for the stages around the two projections.
+enum class Backend { kSm90, kCuda, kCpu, kReference };
+
 class Stages {
  public:
-  Stages(const DeviceCall& call, const MlaWeights::Packed& weights, const MlaPreprocessArguments& arguments,
-         const MlaPreprocessResult& out)
+  Stages(const DeviceCall& call, const MlaParams& params, Backend backend)
       : call_(call),
-        weights_(weights),
-        layout_(MlaLayout::of(weights)),
-        arguments_(arguments),
-        out_(out),
-        reference_(wants_reference(call)),
-        tokens_(arguments.hidden.shape[0]),
+        weights_(params.weights),
+        layout_(params.layout),
+        arguments_(params.arguments),
+        out_(params.out),
+        backend_(backend),
+        tokens_(arguments_.hidden.shape[0]),
         down_(
-            projection(layout_.down_rows(), layout_.hidden, weights.qkv_down, MlaLayout::kDown, MlaLayout::kDownBias)),
-        up_(projection(layout_.up_rows(), layout_.query_rank, weights.q_up, MlaLayout::kUp, MlaLayout::kUpBias)),
-        hidden_(aligned(arguments.hidden, layout_.dtype)),
-        slots_(call.contiguous(arguments.slot_mapping)) {
-    if (!arguments.cos) return;
-    const DType table_type = arguments.cos->dtype == arguments.sin->dtype ? arguments.cos->dtype : DType::kFloat32;
-    cos_ = aligned(*arguments.cos, table_type);
-    sin_ = aligned(*arguments.sin, table_type);
+            projection(layout_.down_rows(), layout_.hidden, weights_.qkv_down, MlaLayout::kDown, MlaLayout::kDownBias)),
+        up_(projection(layout_.up_rows(), layout_.query_rank, weights_.q_up, MlaLayout::kUp, MlaLayout::kUpBias)),
+        hidden_(aligned(arguments_.hidden, layout_.dtype)),
+        slots_(call.contiguous(arguments_.slot_mapping)) {
+    if (!arguments_.cos) return;
+    const DType table_type = arguments_.cos->dtype == arguments_.sin->dtype ? arguments_.cos->dtype : DType::kFloat32;
+    cos_ = aligned(*arguments_.cos, table_type);
+    sin_ = aligned(*arguments_.sin, table_type);
   }
 
   void run() {
@@ -68,13 +78,15 @@ class Stages {
     return copy;
   }
 
+  /// Passes that the specialized GPU kernels cannot take, such as a row of over 8192 columns, go to run_rows.
   template <class... Params>
-  [[nodiscard]] bool fused_kernel_takes(const Params&... stages) const {
-    return call_.on_gpu() && !reference_ && (has_vector_kernel(call_, stages) && ...);
+  [[nodiscard]] bool fused_kernel_takes(const Params&... passes) const {
+    return (backend_ == Backend::kSm90 || backend_ == Backend::kCuda) &&
+           (vector_kernel_unsupported_reason(call_, passes).empty() && ...);
   }
 
   void run_rows(const NormRopeStoreParams& params) const {
-    reference_ ? norm_rope_store_reference(call_, params) : norm_rope_store(call_, params);
+    norm_rope_store(kMlaPreprocess, call_, params, backend_ == Backend::kReference ? "reference" : "");
   }
 
   void prepare_hidden() {
@@ -87,11 +99,11 @@ class Stages {
   }
 
   void finish_low_rank() {
-    const LowRankParams stages = {low_rank_query(), latent(), rotary_key()};
+    const LowRankParams passes = {low_rank_query(), latent(), rotary_key()};
     if constexpr (kBuiltWithCuda) {
-      if (fused_kernel_takes(stages.query, stages.latent, stages.rotary_key)) return low_rank_cuda(call_, stages);
+      if (fused_kernel_takes(passes.query, passes.latent, passes.rotary_key)) return low_rank_cuda(call_, passes);
     }
-    for (const NormRopeStoreParams& params : {stages.query, stages.latent, stages.rotary_key}) run_rows(params);
+    for (const NormRopeStoreParams& params : {passes.query, passes.latent, passes.rotary_key}) run_rows(params);
   }
 
   /// Parameters that store a range of columns of the contiguous `matrix`.
@@ -184,20 +196,18 @@ class Stages {
                                .out_width = out_.q.shape[2],
                                .out_scales = out_.q.dtype == DType::kInt8 ? find(MlaLayout::kQueryScales) : nullptr};
     if constexpr (kBuiltWithCuda) {
-      if (call_.on_gpu() && !reference_ && sm90_can_absorb(absorb)) {
-        return absorb_sm90(call_, absorb, query_rope);
-      }
+      if (backend_ == Backend::kSm90) return absorb_sm90(call_, absorb, query_rope);
     }
     run_rows(query_rope);
-    call_.on_gpu() || reference_ ? gemm_f16_reference(call_, absorb) : gemm_f16_cpu(call_, absorb);
+    backend_ == Backend::kCpu ? gemm_f16_cpu(call_, absorb) : gemm_f16_reference(call_, absorb);
   }
 
   const DeviceCall& call_;
   const MlaWeights::Packed& weights_;
-  MlaLayout layout_;
+  const MlaLayout& layout_;
   const MlaPreprocessArguments& arguments_;
   const MlaPreprocessResult& out_;
-  bool reference_;
+  Backend backend_;
   int64_t tokens_;
   Projection down_;
   Projection up_;
@@ -207,14 +217,47 @@ class Stages {
   Tensor sin_;
 };
 
+template <Backend kBackend>
+void run_stages(const DeviceCall& call, const MlaParams& params) {
+  // A name forced on this operator is one of its own table, so the stages choose from theirs without it.
+  Context context = call.context();
+  context.forced_kernels = {};
+  if (kBackend == Backend::kReference) context.gemm_backend = GemmBackend::kReference;
+  const DeviceCall stage_call(context, call.device());
+  Stages(stage_call, params, kBackend).run();
+}
+
+#if NARROWS_WITH_CUDA
+std::string_view sm90_unsupported_reason(const DeviceCall& /*call*/, const MlaParams& params) {
+  const MlaLayout& layout = params.layout;
+  return absorb_sm90_unsupported_reason({.tokens = params.arguments.hidden.shape[0],
+                                         .batches = layout.heads,
+                                         .n = layout.latent,
+                                         .k = layout.nope,
+                                         .x_width = layout.nope + layout.rotary});
+}
+#endif
+
+constexpr Kernel<MlaParams> kKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"sm90", Arch::kSm90, run_stages<Backend::kSm90>, sm90_unsupported_reason},
+    {"cuda", Arch::kCuda, run_stages<Backend::kCuda>},
+#endif
+    {"cpu", Arch::kCpu, run_stages<Backend::kCpu>},
+    {"reference", Arch::kAny, run_stages<Backend::kReference>},
+};
+
 }  // namespace
 
 void mla_preprocess(const Context& context, const MlaWeights& weights, const MlaPreprocessArguments& arguments,
                     const MlaPreprocessResult& out) {
   const MlaWeights::Packed& packed = weights.packed();
-  check_call(MlaLayout::of(packed), packed.storage.device, arguments, out);
+  const MlaLayout layout = MlaLayout::of(packed);
+  check_call(layout, packed.storage.device, arguments, out);
   const DeviceCall call(context, packed.storage.device);
-  if (arguments.hidden.shape[0] > 0) Stages(call, packed, arguments, out).run();
+  if (arguments.hidden.shape[0] == 0) return;
+  run_kernel(kMlaPreprocess, kKernels, call, MlaParams{packed, layout, arguments, out},
+             wants_reference(call) ? "reference" : "");
 }
 
 }  // namespace narrows

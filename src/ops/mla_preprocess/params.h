@@ -13,7 +13,7 @@ struct LowRankParams {
   NormRopeStoreParams rotary_key;
 };
 
-/// Every pass must satisfy has_vector_kernel.
+/// No pass may have a vector_kernel_unsupported_reason.
 void quantize_hidden_cuda(const DeviceCall& call, const NormRopeStoreParams& params);
 void low_rank_cuda(const DeviceCall& call, const LowRankParams& params);
 

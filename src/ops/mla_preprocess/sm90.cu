@@ -269,9 +269,10 @@ AbsorbArgs plan(const GemmF16Params& gemm, const NormRopeStoreParams& rope_store
 }  // namespace
 }  // namespace sm90
 
-bool sm90_can_absorb(const GemmF16Params& gemm) {
+std::string_view absorb_sm90_unsupported_reason(const GemmF16Params& gemm) {
   constexpr int64_t kMaxIndex = INT32_MAX / 2;
-  return gemm.k <= sm90::kMaxK && gemm.batches * gemm.n <= kMaxIndex && gemm.tokens * gemm.x_width <= kMaxIndex;
+  if (gemm.k > sm90::kMaxK) return "P, a head's columns without RoPE, must be at most 384";
+  return gemm.batches * gemm.n <= kMaxIndex && gemm.tokens * gemm.x_width <= kMaxIndex ? "" : "the call is too large";
 }
 
 void absorb_sm90(const DeviceCall& call, const GemmF16Params& gemm, const NormRopeStoreParams& rope_store) {

@@ -109,4 +109,30 @@ struct NzCopy : NzMatrices {
   }
 };
 
+struct NzParams : NzMatrices {
+  int64_t matrices;
+
+  [[nodiscard]] int64_t blocks() const { return matrices * blocks_down * blocks_across; }
+  [[nodiscard]] int64_t tiled_bytes() const {
+    return matrices * tiles_across * blocks_down * kNzTileRows * kNzTileBytes;
+  }
+};
+
+/// The scalar reference. Call i handles byte i of the tiled layout.
+struct ReferenceNzCopy : NzMatrices {
+  NARROWS_INLINE void operator()(int64_t index) const {
+    const int64_t padded_rows = blocks_down * kNzTileRows;
+    const int64_t row = index / kNzTileBytes % padded_rows;
+    const int64_t tile_column = index / kNzTileBytes / padded_rows;
+    const int64_t byte = tile_column % tiles_across * kNzTileBytes + index % kNzTileBytes;
+    const int64_t plain_index = (tile_column / tiles_across * rows + row) * row_stride + byte;
+    const bool is_padding = row >= rows || byte >= row_bytes;
+    if (to_tiled) {
+      tiled[index] = is_padding ? 0 : plain[plain_index];
+    } else if (!is_padding) {
+      plain[plain_index] = tiled[index];
+    }
+  }
+};
+
 }  // namespace narrows

@@ -3,6 +3,7 @@
 #include "narrows/nz.h"
 #include "ops/nz/copy.h"
 #include "runtime/device_call.h"
+#include "runtime/kernel_table.h"
 
 namespace narrows {
 namespace {
@@ -22,7 +23,34 @@ void check_out(const Check& check, const Tensor& x, const Tensor& out) {
   check.contiguous("out", out);
 }
 
-void run(const DeviceCall& call, const Tensor& plain, const Tensor& tiled, bool to_tiled) {
+#if NARROWS_WITH_CUDA
+void run_cuda(const DeviceCall& call, const NzParams& params) {
+  const int64_t chunks = params.blocks() * NzMatrices::kChunks;
+  if (chunks > int64_t{call.gpu().sm_count} * 2048) {
+    call.for_each_index(params.blocks() * 32, 1, NzCopy<32>{params});
+  } else {
+    call.for_each_index(chunks, 1, NzCopy<NzMatrices::kChunks>{params});
+  }
+}
+#endif
+
+void run_cpu(const DeviceCall& call, const NzParams& params) {
+  call.for_each_on_host(params.blocks(), NzMatrices::kChunks, NzCopy<1>{params});
+}
+
+void run_reference(const DeviceCall& call, const NzParams& params) {
+  call.for_each_index(params.tiled_bytes(), 1, ReferenceNzCopy{params});
+}
+
+constexpr Kernel<NzParams> kKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"cuda", Arch::kCuda, run_cuda},
+#endif
+    {"cpu", Arch::kCpu, run_cpu},
+    {"reference", Arch::kAny, run_reference},
+};
+
+void run(const Check& check, const DeviceCall& call, const Tensor& plain, const Tensor& tiled, bool to_tiled) {
   if (plain.numel() == 0) return;
   const int64_t element = size_of(plain.dtype);
   const int64_t stride = row_stride(plain).value_or(0) * element;
@@ -39,14 +67,7 @@ void run(const DeviceCall& call, const Tensor& plain, const Tensor& tiled, bool 
       .tiles_across = tiled.shape[-4],
       .to_tiled = to_tiled,
       .aligned = is_aligned(plain.data, kChunk) && is_aligned(tiled.data, kChunk) && stride % kChunk == 0};
-  const int64_t blocks = count_rows(plain.shape) / matrices.rows * matrices.blocks_down * matrices.blocks_across;
-  if (!call.on_gpu()) {
-    call.for_each_on_host(blocks, NzMatrices::kChunks, NzCopy<1>{matrices});
-  } else if (blocks * NzMatrices::kChunks > int64_t{call.gpu().sm_count} * 2048) {
-    call.for_each_index(blocks * 32, 1, NzCopy<32>{matrices});
-  } else {
-    call.for_each_index(blocks * NzMatrices::kChunks, 1, NzCopy<NzMatrices::kChunks>{matrices});
-  }
+  run_kernel(check, kKernels, call, NzParams{matrices, count_rows(plain.shape) / matrices.rows});
 }
 
 }  // namespace
@@ -58,7 +79,7 @@ void to_nz(const Context& context, const Tensor& x, const Tensor& out) {
   kCheck.shape("out", out, checked_nz_shape(kCheck, x.shape, x.dtype));
   check_out(kCheck, x, out);
   const DeviceCall call(context, x.device);
-  run(call, call.dense_rows(x), out, true);
+  run(kCheck, call, call.dense_rows(x), out, true);
 }
 
 void from_nz(const Context& context, const Tensor& x, const Tensor& out) {
@@ -67,7 +88,7 @@ void from_nz(const Context& context, const Tensor& x, const Tensor& out) {
   kCheck.that(x.shape == expected, "x must be ", expected, " to give the shape ", out.shape, ", got ", x.shape);
   check_out(kCheck, x, out);
   const DeviceCall call(context, x.device);
-  run(call, out, call.contiguous(x), false);
+  run(kCheck, call, out, call.contiguous(x), false);
 }
 
 }  // namespace narrows

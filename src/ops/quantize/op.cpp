@@ -5,7 +5,8 @@
 #include "formats/scale_dtype.h"
 #include "narrows/detail/swiglu.h"
 #include "narrows/quantize.h"
-#include "ops/quantize/kernels.h"
+#include "ops/quantize/reference.h"
+#include "runtime/kernel_table.h"
 
 namespace narrows {
 namespace {
@@ -121,34 +122,56 @@ QuantizeParams make_params(const DeviceCall& call, const Granularity& granularit
   return params;
 }
 
-bool needs_reference(const QuantizeParams& params) {
-  return params.grid.rows == 0 || params.grid.columns == 0 || params.groups_share_bytes();
+bool is_empty(const QuantizeParams& params) { return params.grid.rows == 0 || params.grid.columns == 0; }
+
+std::string_view vector_unsupported_reason(const DeviceCall& /*call*/, const QuantizeParams& params) {
+  if (is_empty(params)) return "the scale groups are empty";
+  return params.groups_share_bytes() ? "a group of four-bit codes must have an even number of columns" : "";
 }
 
-bool has_swiglu_kernel(const DeviceCall& call, const QuantizeParams& params) {
+std::string_view quantize_unsupported_reason(const DeviceCall& call, const QuantizeParams& params) {
   const CodeType type = params.rule.type;
-  return call.on_gpu() && params.float_dtype != DType::kFloat32 && (type == CodeType::kInt8 || type == CodeType::kFp8);
+  const bool has_swiglu =
+      call.on_gpu() && params.float_dtype != DType::kFloat32 && (type == CodeType::kInt8 || type == CodeType::kFp8);
+  if (params.up_offset != 0 && !has_swiglu) return "SwiGLU is fused only on a GPU, from 16-bit floats to int8 or fp8";
+  return vector_unsupported_reason(call, params);
 }
 
-void run_quantize(const DeviceCall& call, const QuantizeParams& params) {
-  if (needs_reference(params) || (params.up_offset != 0 && !has_swiglu_kernel(call, params))) {
-    quantize_reference(call, params);
-  } else if (!call.on_gpu()) {
-    cpu::with_current_isa([&](auto isa) { quantize_cpu<decltype(isa)::value>(call.context(), params); });
-  } else if constexpr (kBuiltWithCuda) {
-    quantize_cuda(call, params);
-  }
+void run_quantize_cpu(const DeviceCall& call, const QuantizeParams& params) {
+  cpu::with_current_isa([&](auto isa) { quantize_cpu<decltype(isa)::value>(call.context(), params); });
 }
 
-void run_dequantize(const DeviceCall& call, const QuantizeParams& params) {
-  if (needs_reference(params)) {
-    dequantize_reference(call, params);
-  } else if (!call.on_gpu()) {
-    cpu::with_current_isa([&](auto isa) { dequantize_cpu<decltype(isa)::value>(call.context(), params); });
-  } else if constexpr (kBuiltWithCuda) {
-    dequantize_cuda(call, params);
-  }
+void run_dequantize_cpu(const DeviceCall& call, const QuantizeParams& params) {
+  cpu::with_current_isa([&](auto isa) { dequantize_cpu<decltype(isa)::value>(call.context(), params); });
 }
+
+void quantize_reference(const DeviceCall& call, const QuantizeParams& params) {
+  const ScaleGrid& grid = params.grid;
+  if (params.dynamic)
+    call.for_each_index(grid.groups(), grid.group_rows * grid.group_columns, ComputeGroupScale{params});
+  call.for_each_index(grid.rows * grid.columns / codes_per_byte(params.rule.type), 1, EncodeByte{params});
+}
+
+void dequantize_reference(const DeviceCall& call, const QuantizeParams& params) {
+  call.for_each_index(params.grid.rows * params.grid.columns, 1, DecodeElement{params});
+}
+
+constexpr Kernel<QuantizeParams> kQuantizeKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"cuda_activations", Arch::kCuda, quantize_activations_cuda, quantize_activations_cuda_unsupported_reason},
+    {"cuda", Arch::kCuda, quantize_cuda, quantize_unsupported_reason},
+#endif
+    {"cpu", Arch::kCpu, run_quantize_cpu, quantize_unsupported_reason},
+    {"reference", Arch::kAny, quantize_reference},
+};
+
+constexpr Kernel<QuantizeParams> kDequantizeKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"cuda", Arch::kCuda, dequantize_cuda, vector_unsupported_reason},
+#endif
+    {"cpu", Arch::kCpu, run_dequantize_cpu, vector_unsupported_reason},
+    {"reference", Arch::kAny, dequantize_reference},
+};
 
 void quantize_dynamic(const Context& context, Operands operands, const CodeFormat& format, bool round_scale_up,
                       int64_t up_offset) {
@@ -171,7 +194,8 @@ void quantize_dynamic(const Context& context, Operands operands, const CodeForma
   params.up_offset = up_offset;
   params.dynamic = true;
   params.rule.round_up = round_scale_up;
-  run_quantize(call, params);
+  // A group with no elements still gets a scale.
+  if (params.grid.groups() > 0) run_kernel(kCheck, kQuantizeKernels, call, params);
 }
 
 }  // namespace
@@ -208,7 +232,8 @@ void quantize_with_scale(const Context& context, const Tensor& x, const CodeForm
   check_writable_rows(kCheck, "values", values);
 
   const DeviceCall call(context, x.device);
-  run_quantize(call, make_params(call, granularity, format.type, operands));
+  const QuantizeParams params = make_params(call, granularity, format.type, operands);
+  if (!is_empty(params)) run_kernel(kCheck, kQuantizeKernels, call, params);
 }
 
 void dequantize(const Context& context, const Tensor& values, const CodeFormat& format, const Tensor& scale,
@@ -226,7 +251,8 @@ void dequantize(const Context& context, const Tensor& values, const CodeFormat& 
   check_writable_rows(kCheck, "out", out);
 
   const DeviceCall call(context, out.device);
-  run_dequantize(call, make_params(call, granularity, format.type, operands));
+  const QuantizeParams params = make_params(call, granularity, format.type, operands);
+  if (!is_empty(params)) run_kernel(kCheck, kDequantizeKernels, call, params);
 }
 
 }  // namespace narrows

@@ -1,9 +1,11 @@
-// What every kernel of quantize and dequantize receives.
+// The parameters and kernels of quantize and dequantize.
 #pragma once
 
 #include <cstdint>
 
+#include "cpu/dispatch.h"
 #include "formats/scales.h"
+#include "runtime/device_call.h"
 
 namespace narrows {
 
@@ -100,5 +102,18 @@ struct QuantizeParams {
     return codes_per_byte(rule.type) == 2 && grid.scale_columns > 1 && grid.group_columns % 2 != 0;
   }
 };
+
+// The kernels. All give the same bits as the reference. They need at least one element, and !groups_share_bytes().
+
+template <cpu::Isa kIsa>
+void quantize_cpu(const Context& context, const QuantizeParams& params);
+template <cpu::Isa kIsa>
+void dequantize_cpu(const Context& context, const QuantizeParams& params);
+void quantize_cuda(const DeviceCall& call, const QuantizeParams& params);
+void dequantize_cuda(const DeviceCall& call, const QuantizeParams& params);
+
+/// A specialized kernel for the activations of `linear`.
+void quantize_activations_cuda(const DeviceCall& call, const QuantizeParams& params);
+std::string_view quantize_activations_cuda_unsupported_reason(const DeviceCall& call, const QuantizeParams& params);
 
 }  // namespace narrows

@@ -1,8 +1,9 @@
-// The fast row kernels against the scalar one, and read_cache against the formats' own decoding.
+// rope and write_cache against their references, and read_cache against the formats' own decoding.
 #include <array>
 
 #include "core/views.h"
-#include "kernels/norm_rope_store/kernels.h"
+#include "formats/cache_formats.h"
+#include "support/forced.h"
 #include "support/harness.h"
 
 namespace narrows::test {
@@ -20,24 +21,6 @@ class Cache : public TargetTest {
     return {upload(random_floats(DType::kFloat32, {kTokens, pairs})),
             upload(random_floats(DType::kFloat32, {kTokens, pairs})), interleaved};
   }
-
-  static NormRopeStoreParams params_for(const Tensor& x, const RopeAngles& tables, const RowFormat& format) {
-    NormRopeStoreParams params;
-    params.input = {x.data, x.dtype};
-    params.tokens = kTokens;
-    params.columns = params.token_stride = x.shape[1];
-    params.rotation = {2 * tables.cos.shape[1],
-                       tables.interleaved ? RopeStyle::kInterleaved : RopeStyle::kNeox,
-                       {tables.cos.data},
-                       {tables.sin.data},
-                       tables.cos.shape[1]};
-    params.format = format;
-    return params;
-  }
-
-  static void run_reference(const NormRopeStoreParams& params) {
-    norm_rope_store_reference(DeviceCall(context(), GetParam().device), params);
-  }
 };
 
 TEST_P(Cache, RopeEqualsTheReference) {
@@ -49,7 +32,7 @@ TEST_P(Cache, RopeEqualsTheReference) {
         const Tensor got = poisoned(dtype, x.shape);
         const Tensor want = poisoned(dtype, x.shape);
         rope(context(), x, tables, got);
-        run_reference(params_for(x, tables, float_rows(want)));
+        rope(Forced(context(), "rope"), x, tables, want);
         EXPECT_TRUE(same_bits(got, want));
       }
     }
@@ -83,9 +66,7 @@ TEST_P(Cache, AttentionFormatsEqualTheReferenceAndReadBack) {
       write_cache(context(), {x, numbers, {}, 0, tables}, got);
 
       const Tensor want = poisoned(DType::kUInt8, got.cache.shape);
-      NormRopeStoreParams params = params_for(x, tables, cache_rows(want, format));
-      params.slots = slots_of(numbers, want);
-      run_reference(params);
+      write_cache(Forced(context(), "write_cache"), {x, numbers, {}, 0, tables}, {want, {}, got.format});
       EXPECT_TRUE(same_bits(got.cache, want)) << format.name;
 
       const Tensor rows = poisoned(DType::kBFloat16, x.shape);
@@ -123,14 +104,14 @@ TEST_P(Cache, IndexKeysAreThoseOfQuantize) {
   }
 }
 
-TEST_P(Cache, RotatingInHalvesWhileWritingEqualsRopeFirst) {
+TEST_P(Cache, NeoxRopeWhileWritingEqualsRopeFirst) {
   const auto check = [](int64_t dims, DType dtype, int64_t width, const std::optional<std::string>& name) {
     const Tensor x = upload(random_floats(name ? DType::kBFloat16 : dtype, {kTokens, dims}));
     const RopeAngles tables = angles(32, false);
-    const auto written = [&](const Tensor& rows, const std::optional<RopeAngles>& rotation) {
+    const auto written = [&](const Tensor& rows, const std::optional<RopeAngles>& rope_tables) {
       PagedCache cache = {poisoned(dtype, {2, 3, width}), {}, name};
       if (name == "int8") cache.scale_cache = poisoned(DType::kFloat32, {2, 3});
-      write_cache(context(), {rows, slots(), {}, 0, rotation}, cache);
+      write_cache(context(), {rows, slots(), {}, 0, rope_tables}, cache);
       Tensor values = poisoned(x.dtype, x.shape);
       read_cache(context(), cache, slots(), values);
       return values;
@@ -152,14 +133,14 @@ TEST_P(Cache, TheNormIsCloseToTheReference) {
     const Tensor x = upload(random_floats(DType::kFloat32, {kTokens, width}));
     const Tensor weight = upload(random_floats(DType::kFloat16, {width}));
     const RopeAngles tables = angles(width == 16 ? 8 : 16, width == 16);
-    const auto run = [&](auto kernel) {
-      Tensor out = poisoned(DType::kFloat32, x.shape);
-      NormRopeStoreParams params = params_for(x, tables, float_rows(out));
-      params.norm = {{weight.data, weight.dtype}, {}, 0.01F};
-      kernel(DeviceCall(context(), GetParam().device), params);
-      return download(out);
+    const auto run = [&](const Context& chosen) {
+      const PagedCache cache = {poisoned(DType::kFloat32, {2, 3, width}), {}, {}};
+      write_cache(chosen, {x, slots(), weight, 0.01, tables}, cache);
+      const Tensor rows = poisoned(DType::kFloat32, x.shape);
+      read_cache(context(), cache, slots(), rows);
+      return download(rows);
     };
-    EXPECT_TRUE(close_to(run(norm_rope_store), run(norm_rope_store_reference), 1e-5F));
+    EXPECT_TRUE(close_to(run(context()), run(Forced(context(), "write_cache")), 1e-5F));
   }
 }
 

@@ -1,5 +1,7 @@
 // The compressor's kernels against its reference, and on lengths and tables that make no sense.
-#include "ops/compressor/kernels.h"
+#include <span>
+
+#include "support/forced.h"
 #include "support/harness.h"
 #include "support/integers.h"
 
@@ -50,7 +52,7 @@ class Compressor : public TargetTest {
     const CompressedKv got = results_for(host);
     const CompressedKv want = results_for(host);
     compress_kv(context(), ours, got);
-    compress_kv_with(compress_kv_reference, context(), plain, want);
+    compress_kv(Forced(context(), "compress_kv"), plain, want);
     EXPECT_TRUE(close_to(got.latent, download(want.latent), 1e-5F));
     EXPECT_TRUE(same_bits(got.positions, want.positions));
     EXPECT_TRUE(same_bits(got.token_index, want.token_index));
@@ -68,7 +70,7 @@ TEST_P(Compressor, EveryTypeAndPlacementMatchesTheReference) {
   }
 }
 
-TEST_P(Compressor, EveryDivisionOfAGroupMatchesTheReference) {
+TEST_P(Compressor, EverySplitOfAGroupMatchesTheReference) {
   for (const int32_t ratio : {1, 2, 4, 33}) {
     for (const int64_t columns : {8, 16, 528}) {
       SCOPED_TRACE(testing::Message() << "ratio " << ratio << ", " << columns << " columns");

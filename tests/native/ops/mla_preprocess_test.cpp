@@ -1,4 +1,4 @@
-// The fast kernels of mla_preprocess against the scalar ones.
+// mla_preprocess against its reference.
 #include <cmath>
 #include <numeric>
 
@@ -14,7 +14,7 @@ struct Layer {
   DType dtype;
   int64_t latent;
   int64_t rotary;
-  int64_t plain;
+  int64_t nope;
   int64_t tokens;
   DType cache_dtype;
   bool split;
@@ -52,13 +52,13 @@ class MlaPreprocess : public TargetTest {
       return layer.scheme ? MlaProjection(quantize_weight(context(), matrix, *layer.scheme, 64)) : matrix;
     };
     const int64_t down_rows = kRank + layer.latent + layer.rotary;
-    const int64_t up_rows = kHeads * (layer.plain + layer.rotary);
+    const int64_t up_rows = kHeads * (layer.nope + layer.rotary);
     return {context(),
             {.qkv_down = projection(down_rows, kHidden),
              .q_norm = random(layer.dtype, {kRank}),
              .q_up = projection(up_rows, kRank),
              .kv_norm = random(DType::kFloat32, {layer.latent}),
-             .kv_up = random(layer.dtype, {kHeads * layer.plain, layer.latent}),
+             .kv_up = random(layer.dtype, {kHeads * layer.nope, layer.latent}),
              .num_heads = kHeads,
              .q_norm_bias = random(layer.dtype, {kRank}),
              .qkv_down_bias = random(layer.dtype, {down_rows}),
@@ -100,7 +100,7 @@ class MlaPreprocess : public TargetTest {
     const std::vector<Tensor> got = run(layer, weights, arguments, GemmBackend::kNative);
     const std::vector<Tensor> want = run(layer, weights, arguments, GemmBackend::kReference);
     for (size_t part = 0; part < want.size(); ++part) {
-      // A sum that rounds the other way moves a code of the next product.
+      // An output that rounds the other way changes an input code of the next GEMM.
       EXPECT_LE(relative_error(got[part], want[part]), layer.scheme == Scheme::kFp8Block ? 2e-2 : 5e-3)
           << layer.tokens << " tokens, part " << part;
     }

@@ -1,6 +1,7 @@
 // to_nz and from_nz against the index formula.
 #include <cstring>
 
+#include "support/forced.h"
 #include "support/harness.h"
 
 namespace narrows::test {
@@ -14,8 +15,9 @@ Tensor tile_by_formula(const Tensor& x) {
   for (int64_t index = 0; index < x.numel(); ++index) {
     const int64_t row = index / x.shape[1];
     const int64_t column = index % x.shape[1];
-    const int64_t place = column / width * tiled.strides[0] + row * width + column % width;
-    std::memcpy(static_cast<char*>(tiled.data) + place * bytes, static_cast<char*>(x.data) + index * bytes, bytes);
+    const int64_t tiled_index = column / width * tiled.strides[0] + row * width + column % width;
+    std::memcpy(static_cast<char*>(tiled.data) + tiled_index * bytes, static_cast<char*>(x.data) + index * bytes,
+                bytes);
   }
   return tiled;
 }
@@ -39,11 +41,21 @@ TEST_P(Nz, CopiesBitsBothWays) {
   }
 }
 
-TEST_P(Nz, SoManyTilesThatAGpuThreadTakesSeveralPieces) {
+TEST_P(Nz, SoManyTilesThatAGpuThreadTakesSeveralChunks) {
   const Tensor x = random_codes(DType::kInt16, {GetParam().device.is_cuda() ? 1100 : 50, 2100});
   const Tensor tiled = poisoned(x.dtype, nz_shape(x.shape, x.dtype));
   to_nz(context(), upload(x), tiled);
   EXPECT_TRUE(same_bits(tiled, tile_by_formula(x)));
+}
+
+TEST_P(Nz, TheReferenceFollowsTheFormula) {
+  const Tensor x = random_codes(DType::kInt16, {17, 33});
+  const Tensor tiled = poisoned(x.dtype, nz_shape(x.shape, x.dtype));
+  to_nz(Forced(context(), "to_nz"), upload(x, kPlacements[2]), tiled);
+  EXPECT_TRUE(same_bits(tiled, tile_by_formula(x)));
+  const Tensor plain = poisoned(x.dtype, x.shape);
+  from_nz(Forced(context(), "from_nz"), tiled, plain);
+  EXPECT_TRUE(same_bits(plain, x));
 }
 
 NARROWS_TEST_ON(Nz, all_targets());

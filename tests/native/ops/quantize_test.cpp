@@ -4,7 +4,9 @@
 
 #include "core/check.h"
 #include "core/views.h"
-#include "ops/quantize/kernels.h"
+#include "formats/codes.h"
+#include "formats/floats.h"
+#include "support/forced.h"
 #include "support/harness.h"
 
 namespace narrows::test {
@@ -27,33 +29,6 @@ struct Case {
         scale(random_floats(scale_dtype, scale_shape(format, x.shape), 0.001F, 0.1F)) {
     if (is_mx(format.type)) scale = host_tensor(DType::kUInt8, scale.shape);
   }
-
-  [[nodiscard]] QuantizeParams params(const Tensor& floats) const {
-    using Kind = Granularity::Kind;
-    const Granularity granularity =
-        format.granularity.value_or(is_mx(format.type) ? Granularity::group(32) : Granularity());
-    QuantizeParams params;
-    ScaleGrid& grid = params.grid;
-    grid.rows = grid.matrix_rows = x.shape[0];
-    grid.columns = params.float_stride = x.shape[1];
-    grid.group_rows = granularity.kind == Kind::kTensor ? grid.rows : granularity.rows;
-    grid.group_columns =
-        granularity.kind == Kind::kTensor || granularity.kind == Kind::kRow ? grid.columns : granularity.columns;
-    grid.scale_rows = grid.scale_rows_per_matrix = ceil_div(grid.rows, grid.group_rows);
-    grid.scale_columns = grid.scale_row_stride = ceil_div(grid.columns, grid.group_columns);
-    grid.scale_column_stride = 1;
-    params.floats = floats.data;
-    params.float_dtype = floats.dtype;
-    params.codes = static_cast<uint8_t*>(values.data);
-    params.code_stride = values.shape[1];
-    params.rule = {format.type, scale.dtype};
-    params.scale = scale.data;
-    if (zero_point) {
-      params.zero_point = zero_point->data;
-      params.zero_point_dtype = zero_point->dtype;
-    }
-    return params;
-  }
 };
 
 /// Random values with a zero row, and optionally the other values that need care.
@@ -71,11 +46,8 @@ Tensor make_input(DType dtype, const Shape& shape, bool finite) {
 
 class Quantize : public TargetTest {
  protected:
-  static void check_derived(const Case& host, bool round_up, Placement placement) {
-    QuantizeParams params = host.params(host.x);
-    params.dynamic = true;
-    params.rule.round_up = round_up;
-    quantize_reference(DeviceCall(context(), {}), params);
+  static void check_dynamic(const Case& host, bool round_up, Placement placement) {
+    quantize(Forced(context(), "quantize"), host.x, host.format, host.values, host.scale, round_up);
     const Tensor values = poisoned(host.values.dtype, host.values.shape, placement);
     const Tensor scale = poisoned(host.scale.dtype, host.scale.shape, placement);
     quantize(context(), upload(host.x, placement), host.format, values, scale, round_up);
@@ -83,8 +55,8 @@ class Quantize : public TargetTest {
     EXPECT_TRUE(same_bits(values, host.values));
   }
 
-  static void check_given(const Case& host, Placement placement) {
-    quantize_reference(DeviceCall(context(), {}), host.params(host.x));
+  static void check_static(const Case& host, Placement placement) {
+    quantize_with_scale(Forced(context(), "quantize"), host.x, host.format, host.scale, host.zero_point, host.values);
     const Tensor values = poisoned(host.values.dtype, host.values.shape, placement);
     quantize_with_scale(context(), upload(host.x, placement), host.format, upload(host.scale, placement),
                         zero_point(host), values);
@@ -93,14 +65,14 @@ class Quantize : public TargetTest {
 
   static void check_dequantize(const Case& host, Placement placement) {
     const Tensor want = host_tensor(host.x.dtype, host.x.shape);
-    dequantize_reference(DeviceCall(context(), {}), host.params(want));
+    dequantize(Forced(context(), "dequantize"), host.values, host.format, host.scale, host.zero_point, want);
     const Tensor out = poisoned(want.dtype, want.shape, placement);
     dequantize(context(), upload(host.values, placement), host.format, upload(host.scale, placement), zero_point(host),
                out);
     EXPECT_TRUE(same_bits(out, want));
   }
 
-  /// Takes turns among the options, so that a few shapes reach all their pairs.
+  /// Cycles through the options, so that a few shapes reach all their pairs.
   void check(const CodeFormat& format, const Shape& shape) {
     SCOPED_TRACE(concat(code_type_name(format.type), ' ', shape, ", variant ", ++variant_));
     const Placement placement = kPlacements[variant_ / 3 % 3];
@@ -111,11 +83,11 @@ class Quantize : public TargetTest {
       if (format.type == CodeType::kInt8 && variant_ % 2 == 0) {
         host.zero_point = random_codes(DType::kInt8, host.scale.shape);
       }
-      check_given(host, placement);
+      check_static(host, placement);
       check_dequantize(host, placement);
       host.zero_point.reset();
     }
-    check_derived(host, variant_ % 5 == 1, placement);
+    check_dynamic(host, variant_ % 5 == 1, placement);
     if (mx) check_dequantize(host, placement);
   }
 
@@ -149,7 +121,7 @@ TEST_P(Quantize, EveryTailOfAVector) {
   }
 }
 
-TEST_P(Quantize, LongRowsAndLargeUnits) {
+TEST_P(Quantize, LongRowsAndLargeScaleGroups) {
   for (const int64_t columns : {1024, 4096, 4100, 17408, 70000}) {
     for (const CodeType type : kPlainTypes) check({type, std::nullopt}, {2, columns});
   }
@@ -161,26 +133,26 @@ TEST_P(Quantize, LongRowsAndLargeUnits) {
 const CodeFormat kLinearFormats[] = {
     {CodeType::kInt8, std::nullopt}, {CodeType::kFp8, std::nullopt}, {CodeType::kFp8, Granularity::group(128)}};
 
-TEST_P(Quantize, FewRowsOfALayersInput) {
+TEST_P(Quantize, FewRowsOfActivations) {
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     for (const CodeFormat& format : kLinearFormats) {
       for (const int64_t columns : {8, 264, 4232, 8200, 32768}) {
         SCOPED_TRACE(concat(dtype, ' ', code_type_name(format.type), ' ', columns));
-        check_derived(Case(format, make_input(dtype, {7, columns}, false), DType::kFloat32), false, kPlacements[0]);
+        check_dynamic(Case(format, make_input(dtype, {7, columns}, false), DType::kFloat32), false, kPlacements[0]);
       }
     }
   }
 }
 
-TEST_P(Quantize, ManyRowsOfALayersInput) {
+TEST_P(Quantize, ManyRowsOfActivations) {
   const Tensor x = make_input(DType::kBFloat16, {515, 4232}, false);
   for (const CodeFormat& format : kLinearFormats) {
     SCOPED_TRACE(code_type_name(format.type));
-    check_derived(Case(format, x, DType::kFloat32), false, kPlacements[0]);
+    check_dynamic(Case(format, x, DType::kFloat32), false, kPlacements[0]);
   }
 }
 
-TEST_P(Quantize, EveryLargestMagnitude) {
+TEST_P(Quantize, EveryAmax) {
   constexpr int64_t kRows = 256;
   for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
     for (int64_t first = 0; first < 0x8000; first += kRows) {
@@ -191,13 +163,13 @@ TEST_P(Quantize, EveryLargestMagnitude) {
         static_cast<uint16_t*>(x.data)[i] = static_cast<uint16_t>(magnitude | (i % 3 == 0 ? 0x8000 : 0));
       }
       for (const CodeType type : {CodeType::kInt8, CodeType::kFp8}) {
-        check_derived(Case({type, std::nullopt}, x, DType::kFloat32), false, kPlacements[0]);
+        check_dynamic(Case({type, std::nullopt}, x, DType::kFloat32), false, kPlacements[0]);
       }
     }
   }
 }
 
-TEST_P(Quantize, NarrowUnitsInLongRows) {
+TEST_P(Quantize, NarrowScaleGroupsInLongRows) {
   for (const CodeType type : kPlainTypes) {
     for (const int64_t width : {1, 2, 6, 24, 100, 128, 130}) {
       check({type, Granularity::group(width)}, {3, 2400});

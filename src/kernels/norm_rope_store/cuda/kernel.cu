@@ -123,7 +123,6 @@ RowKernel choose_kernel(NormRopeStoreParams params) {
 }  // namespace cuda
 
 void norm_rope_store_cuda(const DeviceCall& call, const NormRopeStoreParams& params) {
-  if (is_plain_neox_rope(params)) return rope_neox_cuda(call, params);
   const int threads = cuda::row_cta_threads(params, call.gpu().sm_count);
   const cuda::RowArgs args = cuda::RowArgs::plan(params, threads);
   cuda::LaunchConfig config{args.ctas, threads};

@@ -68,14 +68,16 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm) rope_neox_kernel(const _
 
 }  // namespace
 
-bool is_plain_neox_rope(const NormRopeStoreParams& params) {
+std::string_view rope_neox_cuda_unsupported_reason(const DeviceCall& call, const NormRopeStoreParams& params) {
   const Rope& rope = params.rope;
   const RowFormat& format = params.format;
   const bool rotates = rope.width > 0 && rope.style == RopeStyle::kNeox && rope.second_offset == 0 &&
                        rope.cos.data != nullptr && rope.cos.dtype == DType::kFloat32;
   const bool copies = params.norm.weight.data == nullptr && params.slots.data == nullptr && format.coded == 0 &&
                       format.float_dtype == params.input.dtype && format.tile_stride == RowFormat::kTileBytes;
-  return rotates && copies && params.rows() * params.columns / kFragmentColumns <= INT32_MAX / 2;
+  if (!rotates || !copies) return "it does only NeoX-style RoPE into a tensor, with no norm and no quantization";
+  if (params.rows() * params.columns / kFragmentColumns > INT32_MAX / 2) return "the input is too large";
+  return vector_kernel_unsupported_reason(call, params);
 }
 
 void rope_neox_cuda(const DeviceCall& call, const NormRopeStoreParams& params) {

@@ -1,5 +1,5 @@
 #include "cuda/launch.cuh"
-#include "ops/compressor/kernels.h"
+#include "ops/compressor/params.h"
 #include "ops/compressor/sm90/pool.cuh"
 
 namespace narrows {

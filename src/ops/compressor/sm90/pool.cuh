@@ -16,7 +16,7 @@
 #include "cuda/sm90/mbarrier.cuh"
 #include "cuda/warp.cuh"
 #include "ops/compressor/cuda/online_softmax.cuh"
-#include "ops/compressor/kernels.h"
+#include "ops/compressor/params.h"
 
 namespace narrows::sm90 {
 

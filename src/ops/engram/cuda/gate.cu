@@ -1,11 +1,9 @@
 // engram_gate on the GPU.
-#include "cuda/for_each.cuh"
 #include "cuda/global_memory.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
 #include "kernels/residual/cuda.cuh"
-#include "ops/engram/kernels.h"
-#include "ops/engram/reference.h"
+#include "ops/engram/params.h"
 
 namespace narrows {
 namespace cuda {
@@ -91,14 +89,18 @@ __global__ void __launch_bounds__(GateArgs::kMaxThreads) gate_kernel(const __gri
 }  // namespace
 }  // namespace cuda
 
+std::string_view engram_gate_cuda_unsupported_reason(const DeviceCall& /*call*/, const GateParams& params) {
+  using cuda::GateArgs;
+  if (params.shape.width > GateArgs::kMaxThreads * GateArgs::kThreadVectors * cuda::kVector)
+    return "the width must be at most 16384";
+  return is_aligned(params.out.data, 16) ? "" : "the output must be aligned to 16 bytes";
+}
+
 void engram_gate_cuda(const DeviceCall& call, const GateParams& params) {
   using cuda::GateArgs;
   const int64_t rows = params.shape.tokens * params.shape.streams;
   const int64_t threads =
       round_up(ceil_div(params.shape.width, cuda::kVector * GateArgs::kThreadVectors), cuda::kWarpSize);
-  if (threads > GateArgs::kMaxThreads || !is_aligned(params.out.data, 16)) {
-    return cuda::launch_for_each(call.stream(), rows, ReferenceGate{params});
-  }
   cuda::with_float_type(params.shape.dtype, [&](auto type) {
     cuda::launch(cuda::gate_kernel<decltype(type)::value>,
                  {.blocks = rows, .threads = static_cast<int>(threads), .blocks_per_sm = 8}, call.stream(),

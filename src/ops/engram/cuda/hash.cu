@@ -1,8 +1,6 @@
 // engram_hash on the GPU.
-#include "cuda/for_each.cuh"
 #include "cuda/launch.cuh"
-#include "ops/engram/kernels.h"
-#include "ops/engram/reference.h"
+#include "ops/engram/params.h"
 
 namespace narrows {
 namespace cuda {
@@ -84,13 +82,19 @@ __global__ void __launch_bounds__(kThreads) hash_kernel(const __grid_constant__ 
 }  // namespace
 }  // namespace cuda
 
+std::string_view engram_hash_cuda_unsupported_reason(const DeviceCall& /*call*/, const HashParams& params) {
+  using cuda::HashArgs;
+  if (params.layers * params.columns() > HashArgs::kMaxBuckets)
+    return "all layers together may have at most 256 buckets";
+  return params.layers * (params.max_ngram - 1) > HashArgs::kMaxGrams
+             ? "all layers together may have at most 32 n-grams"
+             : "";
+}
+
 void engram_hash_cuda(const DeviceCall& call, const HashParams& params) {
   using cuda::HashArgs;
   const int64_t tokens = params.requests.rows;
   const int buckets = params.layers * params.columns();
-  if (buckets > HashArgs::kMaxBuckets || params.layers * (params.max_ngram - 1) > HashArgs::kMaxGrams) {
-    return cuda::launch_for_each(call.stream(), tokens, ReferenceHash{params});
-  }
   const auto cta_tokens =
       static_cast<int>(smaller<int64_t>(ceil_div(tokens, call.gpu().sm_count), HashArgs::kMaxTokens));
   const HashArgs args{params, cta_tokens, FastDivmod(buckets), FastDivmod(params.columns()), FastDivmod(params.heads)};

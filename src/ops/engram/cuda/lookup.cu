@@ -1,12 +1,10 @@
 // engram_lookup on the GPU, from a table there or in pinned host memory.
-#include "cuda/for_each.cuh"
 #include "cuda/global_memory.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/sort.cuh"
 #include "cuda/warp.cuh"
 #include "kernels/residual/cuda.cuh"
-#include "ops/engram/kernels.h"
-#include "ops/engram/reference.h"
+#include "ops/engram/params.h"
 
 namespace narrows {
 namespace cuda {
@@ -171,14 +169,10 @@ void run_sorted_lookup(const DeviceCall& call, const LookupArgs& lookup) {
 }
 
 template <DType kTable>
-void run_lookup(const DeviceCall& call, const LookupParams& params) {
+void run_lookup(const DeviceCall& call, const LookupArgs& args) {
   constexpr int kMany = LookupArgs::kThreadVectors;
-  const LookupArgs args{params, FastDivmod(static_cast<int>(params.width / kVector)),
-                        FastDivmod(static_cast<int>(params.run))};
   const int vectors = args.vectors();
-  if (params.on_host && params.count >= SortedLookupArgs::kMinIds) {
-    run_sorted_lookup<kTable>(call, args);
-  } else if (vectors <= call.gpu().sm_count * kMany * kThreads) {
+  if (vectors <= call.gpu().sm_count * kMany * kThreads) {
     launch(lookup_kernel<kTable, 1>, {ceil_div(vectors, kThreads), kThreads}, call.stream(), args);
   } else {
     launch(lookup_kernel<kTable, kMany>,
@@ -187,19 +181,45 @@ void run_lookup(const DeviceCall& call, const LookupParams& params) {
   }
 }
 
+LookupArgs make_args(const LookupParams& params) {
+  return {params, FastDivmod(static_cast<int>(params.width / kVector)), FastDivmod(static_cast<int>(params.run))};
+}
+
+/// Calls body(tag), where decltype(tag)::value is the table's dtype.
+template <class Body>
+void with_table_type(DType dtype, Body body) {
+  if (dtype == DType::kInt8) return body(std::integral_constant<DType, DType::kInt8>());
+  if (dtype == DType::kFloat8E4M3) return body(std::integral_constant<DType, DType::kFloat8E4M3>());
+  body(std::integral_constant<DType, DType::kBFloat16>());
+}
+
 }  // namespace
 }  // namespace cuda
 
-void engram_lookup_cuda(const DeviceCall& call, const LookupParams& params) {
+std::string_view engram_lookup_cuda_unsupported_reason(const DeviceCall& /*call*/, const LookupParams& params) {
   const TableView& table = params.table;
-  const int64_t vectors = params.count * params.width / cuda::kVector;
-  if (table.column_stride != 1 || table.row_stride % cuda::kVector != 0 || vectors > INT32_MAX / 2 ||
-      !is_aligned(table.data, cuda::kVector * size_of(table.dtype)) || !is_aligned(params.out, 16)) {
-    return cuda::launch_for_each(call.stream(), params.count * params.width, ReferenceLookup{params});
+  if (table.column_stride != 1 || table.row_stride % cuda::kVector != 0 ||
+      !is_aligned(table.data, cuda::kVector * size_of(table.dtype))) {
+    return "the table's rows must be contiguous and aligned to 8 elements";
   }
-  if (table.dtype == DType::kInt8) return cuda::run_lookup<DType::kInt8>(call, params);
-  if (table.dtype == DType::kFloat8E4M3) return cuda::run_lookup<DType::kFloat8E4M3>(call, params);
-  cuda::run_lookup<DType::kBFloat16>(call, params);
+  if (params.count * params.width / cuda::kVector > INT32_MAX / 2) return "the output is too large";
+  return is_aligned(params.out, 16) ? "" : "the output must be aligned to 16 bytes";
+}
+
+std::string_view engram_lookup_sorted_cuda_unsupported_reason(const DeviceCall& call, const LookupParams& params) {
+  if (params.count < cuda::SortedLookupArgs::kMinIds) return "sorting needs at least 1024 ids";
+  return engram_lookup_cuda_unsupported_reason(call, params);
+}
+
+void engram_lookup_cuda(const DeviceCall& call, const LookupParams& params) {
+  cuda::with_table_type(params.table.dtype,
+                        [&](auto type) { cuda::run_lookup<decltype(type)::value>(call, cuda::make_args(params)); });
+}
+
+void engram_lookup_sorted_cuda(const DeviceCall& call, const LookupParams& params) {
+  cuda::with_table_type(params.table.dtype, [&](auto type) {
+    cuda::run_sorted_lookup<decltype(type)::value>(call, cuda::make_args(params));
+  });
 }
 
 const void* pinned_address(const void* host) {

@@ -1,11 +1,9 @@
 // hc_post, and the two-kernel hc_pre.
-#include "cuda/for_each.cuh"
 #include "cuda/global_memory.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
 #include "ops/hyper_connections/cuda/gemm.cuh"
-#include "ops/hyper_connections/kernels.h"
-#include "ops/hyper_connections/reference.h"
+#include "ops/hyper_connections/params.h"
 
 namespace narrows {
 namespace cuda {
@@ -161,27 +159,28 @@ void run_pre(const DeviceCall& call, const HcPreParams& params) {
          call.stream(), ReduceArgs{args, cta_tokens});
 }
 
+std::string_view shape_unsupported_reason(const ResidualShape& shape, const ResidualView& out) {
+  if (shape.streams != kStreams) return "it needs four residual streams";
+  return is_aligned(out.data, 16) ? "" : "the output must be aligned to 16 bytes";
+}
+
 }  // namespace
 }  // namespace cuda
 
+std::string_view hc_pre_cuda_unsupported_reason(const DeviceCall& /*call*/, const HcPreParams& params) {
+  return cuda::shape_unsupported_reason(params.shape, params.hidden);
+}
+
 void hc_pre_cuda(const DeviceCall& call, const HcPreParams& params) {
-  const auto [tokens, streams, width, dtype] = params.shape;
-  if (streams == cuda::kStreams && is_aligned(params.hidden.data, 16)) {
-    if (try_hc_pre_in_one_pass(call, params)) return;
-    return cuda::with_float_type(dtype, [&](auto type) { cuda::run_pre<decltype(type)::value>(call, params); });
-  }
-  const Tensor scratch = call.scratch(DType::kFloat32, {tokens, count_mixes(streams) + 1});
-  auto* acc = static_cast<float*>(scratch.data);
-  cuda::launch_for_each(call.stream(), scratch.numel(), ReferenceGemm{params, acc});
-  cuda::launch_for_each(call.stream(), tokens, ReferenceCoefficients{params, acc});
-  cuda::launch_for_each(call.stream(), tokens * width, ReferenceCollapse{params});
+  cuda::with_float_type(params.shape.dtype, [&](auto type) { cuda::run_pre<decltype(type)::value>(call, params); });
+}
+
+std::string_view hc_post_cuda_unsupported_reason(const DeviceCall& /*call*/, const HcPostParams& params) {
+  return cuda::shape_unsupported_reason(params.shape, params.out);
 }
 
 void hc_post_cuda(const DeviceCall& call, const HcPostParams& params) {
   const ResidualShape& shape = params.shape;
-  if (shape.streams != cuda::kStreams || !is_aligned(params.out.data, 16)) {
-    return cuda::launch_for_each(call.stream(), shape.tokens * shape.streams * shape.width, ReferencePost{params});
-  }
   const auto ctas_per_token = static_cast<int>(ceil_div(shape.width, cuda::kPostThreads * cuda::kVector));
   cuda::with_float_type(shape.dtype, [&](auto type) {
     cuda::launch(cuda::hc_post_kernel<decltype(type)::value>,

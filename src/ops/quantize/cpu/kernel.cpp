@@ -2,7 +2,7 @@
 // Wide scale groups are converted one at a time. Narrow ones are converted in patches of many, with the scales expanded
 // to one for each column, so that SIMD vectors stay full and no loop waits for a scale.
 #include "ops/quantize/cpu/loops.h"
-#include "ops/quantize/kernels.h"
+#include "ops/quantize/params.h"
 
 namespace narrows {
 namespace {

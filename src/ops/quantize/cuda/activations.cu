@@ -8,10 +8,10 @@
 #include "cuda/launch.cuh"
 #include "cuda/registers.cuh"
 #include "cuda/warp.cuh"
-#include "ops/quantize/cuda/activations.h"
 #include "ops/quantize/cuda/thread_group.cuh"
 
-namespace narrows::cuda {
+namespace narrows {
+namespace cuda {
 namespace {
 
 constexpr int64_t kFewRows = 512;
@@ -206,21 +206,31 @@ void launch_activations(const DeviceCall& call, const QuantizeParams& params) {
 }
 
 }  // namespace
+}  // namespace cuda
 
-bool has_activation_kernel(const QuantizeParams& params) {
+std::string_view quantize_activations_cuda_unsupported_reason(const DeviceCall& /*call*/,
+                                                              const QuantizeParams& params) {
+  using namespace cuda;
   const ScaleGrid& grid = params.grid;
   const bool is_fp8 = params.rule.type == CodeType::kFp8;
   const bool suits_groups = grid.scale_columns == 1 ? is_fp8 || params.rule.type == CodeType::kInt8
                                                     : is_fp8 && grid.group_columns == kGroupColumns;
-  return params.dynamic && params.up_offset == 0 && params.rule.dtype == DType::kFloat32 && !params.rule.round_up &&
-         params.float_dtype != DType::kFloat32 && suits_groups && grid.group_rows == 1 &&
-         (grid.rows <= kFewRows || grid.columns >= kLongRow) && grid.columns <= ThreadMap::kMaxLanes * 4 * kVector &&
-         grid.columns % kVector == 0 && vectors_are_aligned(params);
+  if (!suits_groups || grid.group_rows != 1) return "it serves int8 or fp8 by row, and fp8 in groups of 128";
+  if (!params.dynamic || params.up_offset != 0 || params.rule.dtype != DType::kFloat32 || params.rule.round_up) {
+    return "it computes plain dynamic float32 scales only";
+  }
+  if (params.float_dtype == DType::kFloat32) return "x must be bfloat16 or float16";
+  if (grid.rows == 0 || grid.columns == 0 || grid.columns > ThreadMap::kMaxLanes * 4 * kVector ||
+      grid.columns % kVector != 0) {
+    return "x must have rows of 8 to 32768 columns, in multiples of 8";
+  }
+  if (grid.rows > kFewRows && grid.columns < kLongRow) return "more than 512 rows need at least 4096 columns";
+  return vectors_are_aligned(params) ? "" : "the rows must be aligned to 16 bytes";
 }
 
-void quantize_activations(const DeviceCall& call, const QuantizeParams& params) {
-  params.float_dtype == DType::kBFloat16 ? launch_activations<DType::kBFloat16>(call, params)
-                                         : launch_activations<DType::kFloat16>(call, params);
+void quantize_activations_cuda(const DeviceCall& call, const QuantizeParams& params) {
+  params.float_dtype == DType::kBFloat16 ? cuda::launch_activations<DType::kBFloat16>(call, params)
+                                         : cuda::launch_activations<DType::kFloat16>(call, params);
 }
 
-}  // namespace narrows::cuda
+}  // namespace narrows

@@ -1,6 +1,6 @@
 #include "cuda/launch.cuh"
 #include "ops/quantize/cuda/thread_group.cuh"
-#include "ops/quantize/kernels.h"
+#include "ops/quantize/params.h"
 
 namespace narrows {
 namespace cuda {

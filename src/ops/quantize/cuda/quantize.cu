@@ -4,9 +4,8 @@
 #include "cuda/encode.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/math.cuh"
-#include "ops/quantize/cuda/activations.h"
 #include "ops/quantize/cuda/thread_group.cuh"
-#include "ops/quantize/kernels.h"
+#include "ops/quantize/params.h"
 
 namespace narrows {
 namespace cuda {
@@ -175,7 +174,6 @@ __global__ void __maxnreg__((kRegisters<kFloat, kCode, kDynamic> + (kSwiglu ? 8 
 }  // namespace cuda
 
 void quantize_cuda(const DeviceCall& call, const QuantizeParams& original) {
-  if (cuda::has_activation_kernel(original)) return cuda::quantize_activations(call, original);
   const QuantizeParams params = cuda::as_group_rows(original);
   const cuda::ThreadMap map = cuda::plan_thread_map(params, call.gpu().sm_count);
   const int64_t groups = params.grid.groups();
