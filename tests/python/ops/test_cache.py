@@ -69,7 +69,7 @@ def test_rope_at_model_sizes(device, heads, width, pairs, interleaved):
 
 
 @pytest.mark.parametrize(("interleaved", "partner"), [(True, 1), (False, 2)])
-def test_both_pairings_keep_a_pair_in_its_place(device, interleaved, partner):
+def test_both_rope_styles_keep_a_pair_in_its_channels(device, interleaved, partner):
     angle = torch.tensor([[1.0, 0.01]], device=device)
     got = narrows.rope(torch.eye(4, device=device)[:1], angle.cos(), angle.sin(), interleaved=interleaved)
     want = [0.5403, 0, 0, 0]
@@ -212,7 +212,7 @@ def test_offsets_past_32_bits(device):
 
 
 def test_slots_past_32_bits(device):
-    """Every page is the same memory, so only the place tells."""
+    """Every page is the same memory, so only the offset in the page tells."""
     page = torch.zeros(1, 3, 16, device=device)
     slots = torch.tensor([3 * 2**31 + 2], device=device)
     narrows.write_cache(page.new_ones(1, 16), page.expand(2**32, 3, 16), slots)

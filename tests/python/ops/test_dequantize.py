@@ -22,7 +22,7 @@ def check(values, scale, dtype, zero_point=None, granularity=None):
 
 def random_case(shape, dtype, granularity, device):
     codes = torch.randint(16 if dtype in FOUR_BIT_TYPES else 256, shape, device=device)
-    scale = formats.unit_maximum(torch.rand(shape, device=device), 32 if dtype in MX_TYPES else granularity)
+    scale = formats.group_amax(torch.rand(shape, device=device), 32 if dtype in MX_TYPES else granularity)
     scale = torch.rand(scale.shape, device=device)
     return formats.pack_codes(codes, dtype), (scale * 30 + 110).to(torch.uint8) if dtype in MX_TYPES else scale
 

@@ -16,7 +16,7 @@ from support.engram import (
     draw_table,
 )
 from support.graphs import assert_all_same, check_side_stream_and_graph
-from support.streams import DTYPES, LAYOUT_LISTS, SHAPES
+from support.residual import DTYPES, LAYOUT_LISTS, SHAPES
 from support.tensors import FP8, assert_same, bits, far_apart, laid_out
 
 import narrows

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.graphs import assert_all_same, check_side_stream_and_graph
 from support.hyper_connections import check_post, check_pre, draw
-from support.streams import DTYPES, LAYOUT_LISTS, SHAPES
+from support.residual import DTYPES, LAYOUT_LISTS, SHAPES
 from support.tensors import assert_same, far_apart, laid_out
 
 import narrows

@@ -22,7 +22,7 @@ FP8_SIZES = Sizes(latent=512, rotary=64)
 
 
 def assert_close(got, want, limit, noise=0):
-    """A sum that rounds the other way can move a scale, and so all the codes of its token, by the quantization `noise`.
+    """An output that rounds the other way can move a scale, and so all its token's codes, by the quantization `noise`.
 
     So that bounds every token's relative error, and `limit` the median one, which a wrong rule would move.
     """
@@ -78,7 +78,7 @@ class Call:
         with poisoned_allocations():
             (q, q_rope, q_down), _ = self.run(caches, layout=layout)
         want = preprocess(self.hidden, self.layer, self.cos, self.sin)
-        # FP8 tensor cores round many sums the other way.
+        # FP8 tensor cores round many outputs the other way.
         limit = 3e-3 if self.hidden.is_cuda and "fp8" in self.kinds[0] else 1e-3
         q_limits = (4 * limit, 0.07 if "fp8" in self.kinds[1] else 0.03)
         latent, q_latent = want.latent.to(self.hidden.dtype), want.q_latent

@@ -37,7 +37,7 @@ def check(x, *args, **kwargs):
     return got
 
 
-def units_of(dtype, granularities):
+def granularities_for(dtype, granularities):
     return [None] if dtype in MX_TYPES else granularities
 
 
@@ -50,19 +50,19 @@ def near_ties(dtype, scale):
 
 
 @every_rule
-def test_derived_scales(device, dtype, rule):
+def test_dynamic_scales(device, dtype, rule):
     for float_type in FLOAT_TYPES:
-        for granularity in units_of(dtype, GRANULARITIES):
+        for granularity in granularities_for(dtype, GRANULARITIES):
             shape = (2, 19, 288 if dtype in MX_TYPES or float_type == torch.bfloat16 else 270)
             check(activations(shape, device, float_type), dtype, granularity=granularity, **rule)
 
 
 @pytest.mark.parametrize("dtype", PLAIN_TYPES)
 @pytest.mark.parametrize("float_type", FLOAT_TYPES, ids=str)
-def test_given_scales_saturate_and_come_back_unchanged(device, dtype, float_type):
+def test_static_scales_saturate_and_come_back_unchanged(device, dtype, float_type):
     x = activations((2, 19, 272), device, float_type)
     for index, granularity in enumerate(GRANULARITIES):
-        scale = (formats.unit_maximum(x, granularity) * 0.6 / LIMITS[dtype] + 1e-4).to(FLOAT_TYPES[index % 3])
+        scale = (formats.group_amax(x, granularity) * 0.6 / LIMITS[dtype] + 1e-4).to(FLOAT_TYPES[index % 3])
         assert check(x, dtype, scale, granularity=granularity).scale is scale
 
 
@@ -70,7 +70,7 @@ def test_given_scales_saturate_and_come_back_unchanged(device, dtype, float_type
 def test_zero_points(device, point_type):
     x = activations((5, 208), device)
     for granularity in ["row", "tensor", 48, (2, 64)]:
-        scale = formats.unit_maximum(x, granularity) / 100
+        scale = formats.group_amax(x, granularity) / 100
         zero_point = torch.randint(0 if point_type == torch.uint8 else -128, 128, scale.shape, device=device)
         check(x, "int8", scale, zero_point.to(point_type), granularity=granularity)
 
@@ -88,7 +88,7 @@ def test_tensor_scale_has_any_shape(device, shape):
 
 
 @pytest.mark.parametrize("dtype", PLAIN_TYPES)
-def test_ties_with_a_given_scale(device, dtype):
+def test_ties_with_a_static_scale(device, dtype):
     scale = torch.cat([torch.rand(60) + 0.5, torch.tensor([1, 3, 2 - 2**-23, 1 + 2**-23])]).to(device)
     x = near_ties(dtype, scale)
     by_reciprocal = formats.quantize(x * (1 / scale[:, None]), dtype, torch.ones_like(scale))[0]
@@ -100,10 +100,10 @@ def test_ties_with_a_given_scale(device, dtype):
 
 @pytest.mark.parametrize("dtype", PLAIN_TYPES)
 @pytest.mark.parametrize("factor", [2.0**-124, 2.0**-105, 1, 2.0**110])
-def test_ties_with_a_derived_scale(device, dtype, factor):
-    largest = (torch.rand(64, device=device) + 1) * LIMITS[dtype] * factor
-    x = near_ties(dtype, formats.divide(largest, LIMITS[dtype]))
-    check(torch.cat([x, largest[:, None].expand(-1, 32 - x.shape[1] % 32)], 1), dtype)
+def test_ties_with_a_dynamic_scale(device, dtype, factor):
+    amax = (torch.rand(64, device=device) + 1) * LIMITS[dtype] * factor
+    x = near_ties(dtype, formats.divide(amax, LIMITS[dtype]))
+    check(torch.cat([x, amax[:, None].expand(-1, 32 - x.shape[1] % 32)], 1), dtype)
 
 
 @pytest.mark.parametrize("dtype", MX_TYPES)
@@ -149,17 +149,17 @@ def test_every_magnitude(device, dtype, rule):
 
 
 @every_rule
-def test_zero_and_non_finite_units_leave_the_others_alone(device, dtype, rule):
+def test_zero_and_non_finite_groups_leave_the_others_alone(device, dtype, rule):
     for float_type in FLOAT_TYPES:
         x = activations((8, 256), device, float_type)
         x[0], x[1, :128], x[2], x[3, ::3] = 0, 0, -0.0, -0.0
         x[4, 0], x[5, 255], x[6, 130] = math.nan, math.inf, -math.inf
-        for granularity in units_of(dtype, ["row", "tensor", 128, 5, (2, 128)]):
+        for granularity in granularities_for(dtype, ["row", "tensor", 128, 5, (2, 128)]):
             check(x, dtype, granularity=granularity, **rule)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "fp8"])
-def test_degenerate_units_have_known_results(device, dtype):
+def test_degenerate_groups_have_known_results(device, dtype):
     x = torch.zeros(3, 256, device=device)
     x[1, 7], x[2] = math.nan, 1e9
     values, scale = narrows.quantize(x, dtype, scale_dtype=torch.float16)
@@ -194,7 +194,7 @@ def test_empty(device, shape, dtype, granularity, values_shape, scale_shape):
 def test_strides(device, dtype, layout):
     for shape, float_type in [((7, 160), torch.bfloat16), ((2, 3, 96), torch.float32), ((64,), torch.float16)]:
         x = laid_out(activations(shape, device, float_type), layout)
-        for granularity in units_of(dtype, ["row", "tensor", 32, *([(2, 48)] if x.ndim > 1 else [])]):
+        for granularity in granularities_for(dtype, ["row", "tensor", 32, *([(2, 48)] if x.ndim > 1 else [])]):
             scale = check(x, dtype, granularity=granularity).scale
             assert scale.is_contiguous()
             if dtype in PLAIN_TYPES:
@@ -222,7 +222,7 @@ def test_broadcast_inputs(device):
     ],
     ids=str,
 )
-def test_large_units_and_many_rows(device, shape, granularity):
+def test_large_groups_and_many_rows(device, shape, granularity):
     for dtype, float_type in [("int8", torch.bfloat16), ("int4", torch.float32), ("fp8", torch.float16)]:
         x = activations(shape, device, float_type)
         x[..., -1, -1] = 99

@@ -48,12 +48,12 @@ def rms_norm(x, weight, eps):
 def encode_tokens(x, name):
     """Each token's codes, scales and bfloat16 tail, and its real values."""
     _, coded, group, _ = ATTENTION_FORMATS[name]
-    largest = formats.unit_maximum(x[:, :coded], group)
+    amax = formats.group_amax(x[:, :coded], group)
     if "fp4" in name:
-        stored = formats.divide(largest, 6).clamp(2**-9, 448).to(FP8)
+        stored = formats.divide(amax, 6).clamp(2**-9, 448).to(FP8)
         scale = stored.float()
     else:
-        floored = largest.clamp(min=1e-4) if "v41" in name else largest
+        floored = amax.clamp(min=1e-4) if "v41" in name else amax
         ratio = formats.divide(floored, 448).clamp(min=0 if "v41" in name else 1e-4)
         exponent = torch.bucketize(ratio.double(), formats.code_values("e8m0", x.device)[:255])
         scale = formats.code_values("e8m0", x.device)[exponent].float()
@@ -70,17 +70,17 @@ def write_tokens(cache, x, slots, name):
     """Stores the rows of `x` in a contiguous attention cache, and returns their real values. Slots are in range."""
     _, page_size, width = cache.shape
     codes, scales, tail, values = encode_tokens(x, name)
-    page, place = slots.long()[:, None] // page_size, slots.long()[:, None] % page_size
+    page, offset = slots.long()[:, None] // page_size, slots.long()[:, None] % page_size
 
     def put(offset, part):
         cache.flatten(1)[page, offset + torch.arange(part.shape[1], device=x.device)] = part
 
     if name.endswith("_split"):
         data_bytes = codes.shape[1] + tail.shape[1]
-        put(place * data_bytes, torch.cat([codes, tail], 1))
-        put(page_size * data_bytes + place * (width - data_bytes), scales)
+        put(offset * data_bytes, torch.cat([codes, tail], 1))
+        put(page_size * data_bytes + offset * (width - data_bytes), scales)
     else:
-        put(place * width, torch.cat([codes, scales, tail], 1))
+        put(offset * width, torch.cat([codes, scales, tail], 1))
     return values
 
 

@@ -5,7 +5,7 @@ import itertools
 import torch
 
 import narrows
-from support.streams import assert_rounded
+from support.residual import assert_rounded
 from support.tensors import FP8, activations, assert_same, poisoned_allocations
 
 VOCABULARY = 99092

@@ -94,8 +94,8 @@ def _group_maximum(x, size):
     return pad(x, (0, -x.shape[-1] % size)).unflatten(-1, (-1, size)).amax(-1)
 
 
-def unit_maximum(x, granularity):
-    """Each unit's largest magnitude, or infinity if it holds a NaN."""
+def group_amax(x, granularity):
+    """Each scale group's amax, or infinity if it holds a NaN."""
     size = x.float().abs().nan_to_num(math.inf, math.inf)
     if granularity == "tensor":
         return size.amax()
@@ -122,19 +122,19 @@ def _next_power(value):
     return torch.bucketize(value.double().contiguous(), code_values("e8m0", value.device)[:255])
 
 
-def _derive_scale(largest, dtype, scale_dtype, round_up):
-    ratio = divide(largest, LIMITS[dtype])
+def _dynamic_scale(amax, dtype, scale_dtype, round_up):
+    ratio = divide(amax, LIMITS[dtype])
     if dtype in MX_TYPES:
-        floor = (largest.view(torch.int32) >> 23) - (8 if dtype == "mxfp8" else 2)
+        floor = (amax.view(torch.int32) >> 23) - (8 if dtype == "mxfp8" else 2)
         code = _next_power(ratio) if round_up else floor.clamp(min=0)
-        return torch.where(largest.isinf(), 255, code).to(torch.uint8)
+        return torch.where(amax.isinf(), 255, code).to(torch.uint8)
     if scale_dtype in ("float16", torch.float16):
         scale = ratio.half().float().clamp(min=2**-24).half()
     else:
         scale = ratio.clamp(min=2**-126)
     if round_up:
         scale = code_values("e8m0", scale.device)[_next_power(scale)].float()
-    return torch.where(largest.isinf(), math.nan, scale)
+    return torch.where(amax.isinf(), math.nan, scale)
 
 
 def _element_scales(scale, dtype, granularity, shape):
@@ -146,8 +146,8 @@ def _element_scales(scale, dtype, granularity, shape):
 def quantize(x, dtype, scale=None, zero_point=None, *, granularity=None, scale_dtype=None, round_scale_up=False):
     dynamic = scale is None
     if dynamic:
-        largest = unit_maximum(x, 32 if dtype in MX_TYPES else granularity)
-        scale = _derive_scale(largest, dtype, scale_dtype, round_scale_up)
+        amax = group_amax(x, 32 if dtype in MX_TYPES else granularity)
+        scale = _dynamic_scale(amax, dtype, scale_dtype, round_scale_up)
     divisor = _element_scales(scale, dtype, granularity, x.shape)
     t = divide(x, divisor)
     if zero_point is not None:

@@ -3,7 +3,7 @@
 import torch
 
 import narrows
-from support.streams import assert_rounded
+from support.residual import assert_rounded
 from support.tensors import activations, poisoned_allocations
 
 # Of a coefficient. TF32 keeps 11 bits of each factor of logits that are about 1.

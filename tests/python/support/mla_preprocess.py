@@ -86,14 +86,14 @@ def project(x, weight, bias, dtype):
 
 
 def rotate(v, cos, sin, interleaved):
-    """`v` is [N, heads, R], and the result has its pairs in halves."""
+    """`v` is [N, heads, R], and the result is in the NeoX layout."""
     a, b = (v[..., 0::2].double(), v[..., 1::2].double()) if interleaved else v.double().chunk(2, -1)
     if cos is None:
         return torch.cat([a, b], -1).to(v.dtype)
     half = a.shape[-1]
     cos, sin = cos.double()[:, None], sin.double()[:, None]
-    turned = [a * cos[..., :half] - b * sin[..., :half], b * cos[..., -half:] + a * sin[..., -half:]]
-    return torch.cat(turned, -1).to(v.dtype)
+    rotated = [a * cos[..., :half] - b * sin[..., :half], b * cos[..., -half:] + a * sin[..., -half:]]
+    return torch.cat(rotated, -1).to(v.dtype)
 
 
 class Expected(NamedTuple):

@@ -120,7 +120,7 @@ def expected_parts(w, scheme, group_size):
         return {"scheme": scheme, "values": codes.to(torch.int8), "scale": scale}
     scale = formats.divide(w.abs().amax(1), 119).clamp(min=2**-126)
     first_level = formats.divide(w, scale[:, None]).round()
-    group_scale = formats.divide(formats.unit_maximum(first_level, group_size), 7).round().clamp(min=1)
+    group_scale = formats.divide(formats.group_amax(first_level, group_size), 7).round().clamp(min=1)
     values = formats.divide(first_level, group_scale.repeat_interleave(group_size, 1)).round().clamp(-8, 7)
     return {"scheme": scheme, "values": values.to(torch.int8), "scale": scale, "group_scale": group_scale}
 

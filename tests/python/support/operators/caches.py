@@ -105,13 +105,13 @@ def pool_request(arguments, request, first, end, state):
     start, tokens = int(starts[request]), torch.cat([kv[first:end], gate[first:end]], 1).float()
     skipped = int(bool(overlap) and start >= ratio)
     positions = torch.arange((start // ratio - skipped) * ratio, start + end - first, device=kv.device)
-    blocks, places = table[request, positions // old.shape[1] % table.shape[1]].long(), positions % old.shape[1]
+    blocks, offsets = table[request, positions // old.shape[1] % table.shape[1]].long(), positions % old.shape[1]
     held, is_old = (blocks >= 0) & (blocks < len(old)), positions < start
     history = tokens.new_zeros(int(is_old.sum()), tokens.shape[1])
     history[:, kv.shape[1] :] = -torch.inf
-    history[held[is_old]] = old[blocks[held & is_old], places[held & is_old]]
+    history[held[is_old]] = old[blocks[held & is_old], offsets[held & is_old]]
     stored = held & ~is_old & (positions >= start + end - first - table.shape[1] * old.shape[1])
-    state[blocks[stored], places[stored]] = tokens[stored[~is_old]]
+    state[blocks[stored], offsets[stored]] = tokens[stored[~is_old]]
     return compressor.averages(*torch.cat([history, tokens]).chunk(2, 1), bias, ratio, bool(overlap))[skipped:]
 
 

@@ -23,8 +23,8 @@ def draw_quantize(draw):
     arguments = {"x": x, "dtype": dtype}
     if dtype in formats.MX_TYPES:
         return arguments | draw.some(round_scale_up=True)
-    arguments["granularity"] = unit = draw.pick(None, "row", "tensor", 32, 6, 128, (4, 32), (128, 128))
-    given = {"scale": formats.unit_maximum(x, unit) / 100}
+    arguments["granularity"] = granularity = draw.pick(None, "row", "tensor", 32, 6, 128, (4, 32), (128, 128))
+    given = {"scale": formats.group_amax(x, granularity) / 100}
     if dtype == "int8":
         given |= draw.some(zero_point=torch.randint_like(given["scale"], -9, 9).int())
     return arguments | draw.pick({}, {"scale_dtype": "float16"}, {"round_scale_up": True}, given)
