@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
-import functools
 import inspect
-import textwrap
 from collections import Counter
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from narrows._hf._fusion_table import FUSED_CLASSES
+from narrows._hf._hooks import is_hooked
 from narrows._hf._mixin import Mixin, mix_in, original_class
 from narrows._ops.linear import swiglu_linear
-from narrows.nn._fused_linear import Projection, are_fused, drop_product, fuse, joint_product, with_product
+from narrows.nn._fused_linear import Projection, are_fused, attach_output, detach_output, fuse, fused_output
 from narrows.nn._linear import Linear
 
-_GROUPS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"))
-_GATED_MLP = "self.down_proj(self.act_fn(self.gate_proj({0})) * self.up_proj({0}))"
+_GATE_UP = ("gate_proj", "up_proj")
+_GROUPS = (("q_proj", "k_proj", "v_proj"), _GATE_UP, ("w1", "w3"))
+_CLASS_NAMES = {name for names in FUSED_CLASSES.values() for name in names}
 _SILU = ("SiLU", "SiLUActivation")
 
 
@@ -29,8 +30,8 @@ class Group(NamedTuple):
 
     argument: str
     layers: tuple[str, ...]
-    # Whether the module computes _GATED_MLP and nothing else.
-    is_gated_mlp: bool
+    # The `forward` of the module's class, if it computes `down_proj(act_fn(gate_proj(x)) * up_proj(x))` and no more.
+    gated_mlp: Callable[..., Any] | None
 
 
 def fuse_projections(model: nn.Module) -> None:
@@ -47,22 +48,23 @@ def fuse_projections(model: nn.Module) -> None:
 
 
 class Fused(Mixin):
-    """Makes one product for a group before the module's own `forward` runs."""
+    """Runs one GEMM for a group before the module's own `forward` runs."""
 
     _fused: Group
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         layers = _layers(self, self._fused)
-        if not are_fused(layers):  # The user has replaced one.
+        # The user may have replaced a layer. And a hook may write to the input, which the next layer must then see.
+        if not are_fused(layers) or any(is_hooked(layer) for layer in layers):
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         x = args[0] if args else kwargs.pop(self._fused.argument)
-        if self._fused.is_gated_mlp and _can_fuse_swiglu(self, x):
-            return swiglu_linear(joint_product(x, layers), self.down_proj.weight, self.down_proj.bias)
-        x = with_product(x, layers)
+        if _has_swiglu_kernel(x) and _is_plain_swiglu(self):
+            return swiglu_linear(fused_output(x, layers), self.down_proj.weight, self.down_proj.bias)
+        x = attach_output(x, layers)
         try:
             return super().forward(x, *args[1:], **kwargs)  # type: ignore[misc]
         finally:
-            drop_product(x)
+            detach_output(x)
 
     def _apply(self: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)  # type: ignore[misc]
@@ -70,13 +72,18 @@ class Fused(Mixin):
         return self
 
 
-def _can_fuse_swiglu(mlp: Any, x: Tensor) -> bool:
-    """Whether `swiglu_linear` has a fast kernel, and nobody would miss the calls of the modules that it replaces."""
-    if not x.is_cuda or x.dtype == torch.float32 or type(mlp.act_fn).__name__ not in _SILU:
+def _has_swiglu_kernel(x: Tensor) -> bool:
+    return x.is_cuda and x.dtype != torch.float32
+
+
+def _is_plain_swiglu(mlp: Any) -> bool:
+    """Whether `swiglu_linear` computes what the module does now, and nobody would miss the calls that it replaces."""
+    if mlp._fused.gated_mlp is not original_class(mlp).forward or type(mlp.act_fn).__name__ not in _SILU:
         return False
-    parts = (mlp.gate_proj, mlp.up_proj, mlp.act_fn, mlp.down_proj)
-    is_watched = any(part._forward_pre_hooks or part._forward_hooks or "forward" in vars(part) for part in parts)
-    return not is_watched and type(mlp.down_proj) is Linear and mlp.down_proj._scheme != "w8a8_static"
+    if is_hooked(mlp.act_fn) or is_hooked(mlp.down_proj):
+        return False
+    are_plain = type(mlp.gate_proj) is Linear and type(mlp.up_proj) is Linear and type(mlp.down_proj) is Linear
+    return are_plain and mlp.down_proj._scheme != "w8a8_static"
 
 
 def _join_again(module: Any, _keys: object = None) -> None:
@@ -98,35 +105,26 @@ def _layers(module: nn.Module, group: Group) -> list[Any]:
 
 
 def _find_group(module: nn.Module) -> Group | None:
+    kind = original_class(module)
+    if kind.__name__ not in _CLASS_NAMES or "forward" in vars(module):
+        return None
+    if not kind.forward.__module__.startswith("transformers.models."):
+        return None
     for names in _GROUPS:
         if all(isinstance(module._modules.get(name), Projection) for name in names):
-            forward = original_class(module).forward
-            is_stock = "forward" not in vars(module) and forward.__module__.startswith("transformers.models.")
-            return _read_group(forward, names) if is_stock else None
+            _self, argument, *_others = inspect.signature(kind.forward).parameters
+            is_gated_mlp = names == _GATE_UP and _is_gated_mlp(kind.forward)
+            return Group(argument, names, kind.forward if is_gated_mlp else None)
     return None
 
 
-@functools.cache
-def _read_group(forward: Callable[..., Any], names: tuple[str, ...]) -> Group | None:
-    """The group, if all that the source of `forward` does with the layers is to call them on its first argument.
-
-    Fused layers give the right result for any input. But one that is called alone pays for the whole group, so those
-    of an attention that may read an encoder's states, or of one that first transforms its input, are better apart.
-    """
+def _is_gated_mlp(forward: Callable[..., Any]) -> bool:
+    """Tries a `forward` on a stand-in that has only the four children, so that a clamp or a scale in it shows."""
+    values = torch.tensor([-1e4, -3, -0.5, 0.25, 2, 1e4], dtype=torch.float64, device="cpu")
+    gate, up = torch.cartesian_prod(values, values).T[:, None, None]
+    mlp = SimpleNamespace(gate_proj=gate.add, up_proj=up.add, act_fn=lambda x: 2 * x, down_proj=lambda x: 3 * x)
+    x = torch.ones_like(gate)
     try:
-        function: Any = ast.parse(textwrap.dedent(inspect.getsource(forward))).body[0]
-    except OSError:  # transformers was installed without its source.
-        return None
-    nodes = list(ast.walk(function))
-    _self, argument, *_others = inspect.signature(forward).parameters
-    uses = [node for node in nodes if isinstance(node, ast.Attribute) and node.attr in names]
-    wanted = {f"self.{name}({argument})" for name in names}
-    calls = [node for node in nodes if isinstance(node, ast.Call) and node.func in uses and ast.unparse(node) in wanted]
-    if not len(uses) == len(calls) == len(names):
-        return None
-    writes = (n for n in nodes if isinstance(n, ast.Name) and n.id == argument and isinstance(n.ctx, ast.Store))
-    if any(write.lineno < call.lineno for write in writes for call in calls):
-        return None
-    mlp = _GATED_MLP.format(argument)
-    is_gated_mlp = ast.unparse(function.body) in (f"return {mlp}", f"down_proj = {mlp}\nreturn down_proj")
-    return Group(argument, names, is_gated_mlp)
+        return torch.equal(forward(mlp, x), 3 * (2 * (gate + x) * (up + x)))
+    except AttributeError:
+        return False

@@ -1,4 +1,4 @@
-"""Linear layers that can share one product."""
+"""Linear layers that can share one GEMM."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-_PRODUCT = "_narrows_product"
+_SHARED_OUTPUT = "_narrows_shared_output"
 
 
 class Rows(NamedTuple):
@@ -24,7 +24,7 @@ class Projection(nn.Module):
     _rows: Rows | None = None
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """The product by all of `_matrix`."""
+        """The GEMM with all of `_matrix`."""
         raise NotImplementedError
 
     @staticmethod
@@ -44,7 +44,7 @@ class Projection(nn.Module):
         if self._rows is None:
             return self._multiply(x, self.bias)
         start, stop = self._rows
-        carried: tuple[Any, Tensor] | None = getattr(x, _PRODUCT, None)
+        carried: tuple[Any, Tensor] | None = getattr(x, _SHARED_OUTPUT, None)
         if carried is not None and carried[0] is self._matrix:
             return carried[1][..., start:stop]
         bias = None if self.bias is None else nn.functional.pad(self.bias, (start, self._matrix.shape[0] - stop))
@@ -71,22 +71,22 @@ def are_fused(layers: Sequence[Any]) -> bool:
     return True
 
 
-def joint_product(x: Tensor, layers: Sequence[Any]) -> Tensor:
+def fused_output(x: Tensor, layers: Sequence[Any]) -> Tensor:
     """The outputs of fused layers, side by side."""
     first: Projection = layers[0]
     return first._multiply(x, None if first.bias is None else torch.cat([layer.bias for layer in layers]))
 
 
-def with_product(x: Tensor, layers: Sequence[Any]) -> Tensor:
+def attach_output(x: Tensor, layers: Sequence[Any]) -> Tensor:
     """A new view of `x` that carries the output of fused layers, for each to take its part when it is called on it.
 
-    The layers keep no state, so threads cannot mix their products up, and any other tensor gets its own.
+    The layers keep no state, so threads cannot mix their outputs up, and any other tensor gets its own.
     """
     view = x.view_as(x)
-    setattr(view, _PRODUCT, (layers[0]._matrix, joint_product(x, layers)))
+    setattr(view, _SHARED_OUTPUT, (layers[0]._matrix, fused_output(x, layers)))
     return view
 
 
-def drop_product(view: Tensor) -> None:
+def detach_output(view: Tensor) -> None:
     """A hook may have kept the view, and may yet write to it."""
-    setattr(view, _PRODUCT, None)
+    setattr(view, _SHARED_OUTPUT, None)

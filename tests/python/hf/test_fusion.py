@@ -1,5 +1,6 @@
-"""Fused q, k and v, and gate and up: fewer products, and nothing else changes."""
+"""Fused q, k and v, and gate and up: fewer GEMMs, and nothing else changes."""
 
+import contextlib
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +11,13 @@ import transformers
 from support.tiny_models import SCHEMES, logits, relative_error, tiny_model
 
 import narrows
-from narrows._hf import _convert
+from narrows._hf import _convert, _fusion
 from narrows._ops.linear import swiglu_linear
 from narrows.nn import _linear
 
 
 @pytest.fixture
-def count_products(monkeypatch):
+def count_gemms(monkeypatch):
     calls = []
 
     def counted(*arguments):
@@ -58,11 +59,11 @@ def assert_same_state(model, other):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_fusing_changes_no_code_and_no_output(scheme, device, apart, count_products):
+def test_fusing_changes_no_code_and_no_output(scheme, device, apart, count_gemms):
     model = wide_model().to(device)
     want = apart(model, scheme)
     narrows.quantize_model(model, scheme)
-    assert (count_products(model), count_products(want)) == (8, 14)
+    assert (count_gemms(model), count_gemms(want)) == (8, 14)
     assert_same_state(model, want)
     assert str(model) == str(want)
     # A GPU adds FP8 sums in an order that depends on the shape, which can flip a code in the next layer.
@@ -71,33 +72,33 @@ def test_fusing_changes_no_code_and_no_output(scheme, device, apart, count_produ
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "opt", "qwen2_moe", "deepseek_v3"])
-def test_other_families_compute_the_same(family, apart, count_products):
+def test_other_families_compute_the_same(family, apart, count_gemms):
     model = tiny_model(family)
     want = apart(model, "w8a8_dynamic")
-    assert count_products(narrows.quantize_model(model, "w8a8_dynamic")) < count_products(want)
+    assert count_gemms(narrows.quantize_model(model, "w8a8_dynamic")) < count_gemms(want)
     assert torch.equal(logits(model), logits(want))
 
 
-def test_loading_fuses_and_saving_keeps_the_names(tmp_path, apart, count_products):
+def test_loading_fuses_and_saving_keeps_the_names(tmp_path, apart, count_gemms):
     wide_model().save_pretrained(tmp_path / "float")
     model = narrows.load_model(tmp_path / "float", scheme="fp8_per_tensor", device="cpu")
     model.save_pretrained(tmp_path / "fused")
     apart(narrows.load_model(tmp_path / "float", device="cpu"), "fp8_per_tensor").save_pretrained(tmp_path / "apart")
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("fused", "apart")}) == 1
-    assert count_products(model) == count_products(narrows.load_model(tmp_path / "fused", device="cpu")) == 8
+    assert count_gemms(model) == count_gemms(narrows.load_model(tmp_path / "fused", device="cpu")) == 8
 
 
-def test_copies_moves_and_states_stay_fused(device, count_products):
+def test_copies_moves_and_states_stay_fused(device, count_gemms):
     model, other = (narrows.quantize_model(wide_model(), "w4a8_dynamic") for _ in range(2))
     other.load_state_dict(model.state_dict())
     moved = copy.deepcopy(model).to(device)
-    assert count_products(moved) == 8
+    assert count_gemms(moved) == 8
     for twin in (other, moved.cpu(), pickle.loads(pickle.dumps(model))):
-        assert count_products(twin) == 8
+        assert count_gemms(twin) == 8
         assert torch.equal(logits(twin), logits(model))
 
 
-def test_one_layer_can_load_or_be_replaced(apart, count_products):
+def test_one_layer_can_load_or_be_replaced(apart, count_gemms):
     model = wide_model()
     want = apart(model, "w8a8_dynamic")
     before = logits(narrows.quantize_model(model, "w8a8_dynamic"))
@@ -110,7 +111,7 @@ def test_one_layer_can_load_or_be_replaced(apart, count_products):
         twin.model.layers[1].self_attn.v_proj.bias = None
     assert torch.equal(logits(model), logits(want))
     assert not torch.equal(logits(model), before)
-    assert count_products(model) == 10
+    assert count_gemms(model) == 10
 
 
 def test_a_layer_called_alone_reads_its_own_input(device):
@@ -134,6 +135,57 @@ def test_hooks_may_change_one_layers_input_and_output(apart):
     assert torch.equal(logits(model), logits(want))
 
 
+@pytest.mark.parametrize("kind", ["hook", "global hook", "forward"])
+def test_a_write_to_the_shared_input_reaches_the_later_layers(apart, kind):
+    model = wide_model()
+    twins, results = (apart(model, "w8a8_dynamic"), narrows.quantize_model(model, "w8a8_dynamic")), []
+    for twin in twins:
+        layer = twin.model.layers[0].self_attn.k_proj
+
+        def double(module, inputs, layer=layer):
+            if module is layer:
+                inputs[0].mul_(2)
+
+        with contextlib.ExitStack() as stack:
+            if kind == "forward":
+                layer.forward = lambda x, inner=layer.forward: inner(x.mul_(2))
+            elif kind == "hook":
+                layer.register_forward_pre_hook(double)
+            else:
+                stack.enter_context(torch.nn.modules.module.register_module_forward_pre_hook(double))
+            results.append(logits(twin))
+    assert torch.equal(*results)
+
+
+@pytest.fixture
+def swiglu_anywhere(monkeypatch):
+    """The shortcut that only a GPU takes."""
+    monkeypatch.setattr(_fusion, "_has_swiglu_kernel", lambda _x: True)
+
+
+@pytest.mark.usefixtures("swiglu_anywhere")
+@pytest.mark.parametrize("name", ["gate_proj", "act_fn", "down_proj", "class"])
+def test_the_swiglu_shortcut_yields_to_a_patch(name, apart, count_gemms, monkeypatch):
+    model = wide_model()
+    want = apart(model, "w8a8_dynamic")
+    assert count_gemms(narrows.quantize_model(model, "w8a8_dynamic")) == 6
+    if name == "class":
+        monkeypatch.setattr(type(want.model.layers[0].mlp), "forward", lambda _mlp, x: x)
+    else:
+        for layer in (getattr(block.mlp, name) for twin in (model, want) for block in twin.model.layers):
+            layer.forward = lambda x, inner=layer.forward: -inner(x)
+    assert torch.equal(logits(model), logits(want))
+
+
+@pytest.mark.usefixtures("swiglu_anywhere")
+def test_the_swiglu_shortcut_compiles():
+    mlp, x = narrows.quantize_model(wide_model(), "w8a8_dynamic").model.layers[0].mlp, torch.randn(3, 256)
+    torch.compiler.reset()
+    explanation = torch._dynamo.explain(mlp)(x)
+    assert explanation.graph_break_count == 0
+    assert "swiglu_linear" in explanation.graphs[0].code
+
+
 def test_threads_share_a_model():
     model = narrows.quantize_model(tiny_model(), "w8a8_dynamic")
     lengths = list(range(1, 25))
@@ -142,25 +194,25 @@ def test_threads_share_a_model():
     assert all(torch.equal(got, logits(model, length)) for got, length in zip(results, lengths, strict=True))
 
 
-def test_cross_attention_stays_apart(apart, count_products):
+def test_cross_attention_stays_apart(apart, count_gemms):
     sizes = {"d_model": 64, "decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 64}
     model = transformers.BartForCausalLM(transformers.BartConfig(vocab_size=258, **sizes)).eval()
     want = apart(model, "w8a8_dynamic")
-    assert count_products(narrows.quantize_model(model, "w8a8_dynamic")) == count_products(want)
+    assert count_gemms(narrows.quantize_model(model, "w8a8_dynamic")) == count_gemms(want)
     inputs = {"input_ids": torch.tensor([[3, 4, 5]]), "encoder_hidden_states": torch.randn(1, 3, 64)}
     assert torch.equal(model(**inputs).logits, want(**inputs).logits)
 
 
-def test_weights_that_cannot_be_joined_stay_apart(count_products):
+def test_weights_that_cannot_be_joined_stay_apart(count_gemms):
     # k has 64 rows and gate 192, so each ends inside a block.
-    assert count_products(narrows.quantize_model(tiny_model(), "fp8_block")) == 14
+    assert count_gemms(narrows.quantize_model(tiny_model(), "fp8_block")) == 14
     model = narrows.quantize_model(tiny_model(), "w8a8_dynamic", skip="*.k_proj")
-    assert count_products(narrows.quantize_model(model, "w4a8_dynamic")) == 12
+    assert count_gemms(narrows.quantize_model(model, "w4a8_dynamic")) == 12
 
 
-def test_a_second_call_fuses_what_the_first_left(count_products):
+def test_a_second_call_fuses_what_the_first_left(count_gemms):
     model = narrows.quantize_model(tiny_model(), "w8a8_dynamic", skip="*.k_proj")
-    assert count_products(narrows.quantize_model(model, "w8a8_dynamic")) == 8
+    assert count_gemms(narrows.quantize_model(model, "w8a8_dynamic")) == 8
 
 
 def test_generate_compiles_to_one_graph_with_a_static_cache(device):
@@ -198,12 +250,12 @@ def test_swiglu_inside_the_quantization(scheme, dtype, device):
         assert swiglu_linear(gate_up, weight, bias).isnan().all(1).nonzero().tolist() == [[1]]
 
 
-def test_a_gpu_fuses_swiglu_unless_a_hook_watches(gpu, count_products):
+def test_a_gpu_fuses_swiglu_unless_a_hook_watches(gpu, count_gemms):
     model = narrows.quantize_model(wide_model().to(gpu, torch.bfloat16), "w8a8_dynamic")
-    assert count_products(model) == 6
+    assert count_gemms(model) == 6
     fused = logits(model)
     for block in model.model.layers:
         block.mlp.down_proj.register_forward_pre_hook(lambda _layer, _inputs: None)
-    assert count_products(model) == 8
+    assert count_gemms(model) == 8
     assert relative_error(fused, logits(model)) < 0.02
-    assert count_products(narrows.quantize_model(wide_model(hidden_act="gelu").to(gpu).half(), "w8a8_dynamic")) == 8
+    assert count_gemms(narrows.quantize_model(wide_model(hidden_act="gelu").to(gpu).half(), "w8a8_dynamic")) == 8
