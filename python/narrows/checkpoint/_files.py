@@ -14,17 +14,6 @@ from huggingface_hub.utils import SafetensorsFileMetadata  # type: ignore[attr-d
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
-TOKENIZER_FILES = (
-    "tokenizer*",
-    "*tokens*.json",
-    "vocab*",
-    "merges.txt",
-    "*.model",
-    "*.tiktoken",
-    "*.codes",
-    "tekken.json",
-    "*chat_template*",
-)
 # The one subfolder that a tokenizer reads.
 _TEMPLATES = "additional_chat_templates"
 _LFS_POINTER = b"version https://git-lfs"

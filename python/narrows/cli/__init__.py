@@ -5,13 +5,14 @@ import io
 import os
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
 import narrows
 from narrows.cli import _bench, _generate, _info, _inspect, _perplexity, _quantize
-from narrows.cli._common import one_line
+from narrows.cli._terminal import escape, escaped_logs, report
 
 _COMMANDS = {
     "generate": _generate,
@@ -26,12 +27,8 @@ _SIGNALLED = 128
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        _report("error", f"{message} (see {self.prog} --help)")
+        report("error", f"{message} (see {self.prog} --help)")
         self.exit(2)
-
-
-def _report(kind: str, message: object) -> None:
-    print(f"narrows: {kind}: {one_line(message)}", file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -52,8 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model may write characters that the terminal's encoding lacks.
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_where, **_options: _report("warning", message)
+        with warnings.catch_warnings(), escaped_logs():
+            warnings.showwarning = lambda message, *_where, **_options: report("warning", message)
             _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
@@ -63,9 +60,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes standard output again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _SIGNALLED + signal.SIGPIPE
-    except (ValueError, OSError, RuntimeError, MemoryError) as error:
+    except Exception as error:  # Whatever its type, its text may come from a checkpoint.
         if sys.flags.dev_mode:
-            raise
-        _report("error", str(error) or type(error).__name__)
+            print(escape(traceback.format_exc()), end="", file=sys.stderr)
+        is_worded = isinstance(error, ValueError | OSError | RuntimeError) and str(error)
+        report("error", error if is_worded else f"{type(error).__name__}: {error}".removesuffix(": "))
         return 1
     return 0

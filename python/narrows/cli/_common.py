@@ -13,6 +13,7 @@ from rich.table import Table
 import narrows
 from narrows._devices import resolve_device
 from narrows._ops.weight import GROUP_SIZES
+from narrows.cli._terminal import one_line
 
 
 def positive(text: str) -> int:
@@ -78,11 +79,6 @@ def format_bytes(count: int) -> str:
         if count >= size:
             return f"{count / size:.{2 if count < 10 * size else 1}f} {unit}"
     return f"{count / 1e3:.1f} kB"
-
-
-def one_line(text: object) -> str:
-    """Text from a file, such as a tensor's name, with nothing in it that a terminal would act on."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(str(text).split()))
 
 
 class _Console(Console):

@@ -1,98 +1,122 @@
-"""Answer a prompt with a quantized model, or one that is quantized as it loads."""
+"""Answer a prompt or hold a conversation, with a quantized model or one that is quantized as it loads."""
 
 import argparse
 import sys
 import time
-import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from narrows._ops.weight import DYNAMIC_SCHEMES
 from narrows.checkpoint._entries import type_name
 from narrows.cli._common import add_model_options, format_bytes, positive
+from narrows.cli._conversation import Conversation
+from narrows.cli._images import read_image
+from narrows.cli._sampling import add_sampling, sampling_options
 from narrows.cli._source import Source, add_model
+from narrows.cli._terminal import report
 from narrows.nn._module import schemes_in, weight_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("prompt", metavar="PROMPT", help="the user's message, or text to continue for a base model")
+    # With nargs="?", argparse before Python 3.12 would refuse a prompt that follows an option.
+    parser.add_argument(
+        "prompt",
+        metavar="[PROMPT]",
+        help="the user's message, or text to continue for a base model (default: a message from each line of input)",
+    ).required = False
     parser.add_argument(
         "--scheme", metavar="S", help=f"{', '.join(DYNAMIC_SCHEMES)} (default: leave the model as it is)"
     )
-    parser.add_argument("--max-new-tokens", type=positive, default=256, metavar="N", help="(default: 256)")
     parser.add_argument(
-        "--no-compile",
-        action="store_true",
-        help="on a GPU, start sooner and decode more slowly",
+        "--image",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="goes with the first message; may repeat",
     )
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    parser.add_argument("--max-new-tokens", type=positive, default=256, metavar="N", help="an answer (default: 256)")
+    parser.add_argument("--no-compile", action="store_true", help="on a GPU, start sooner and decode more slowly")
     add_model_options(parser)
+    add_sampling(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    _check_prompt(arguments.prompt)
+    images = [read_image(path) for path in arguments.image]
     source = Source(arguments, [] if arguments.scheme is None else [arguments.scheme])
-    prompt = _encode(source, arguments.prompt)
-    limit = min(arguments.max_new_tokens, source.context_length - len(prompt))
+    conversation = Conversation(source, arguments.system, images)
+    if arguments.prompt is not None:
+        inputs = conversation.ask(arguments.prompt)  # A bad prompt shows before any weight is read.
+        _Speaker(source, arguments).answer(inputs)
+        return
+    if not conversation.has_template:
+        raise ValueError(f"{source.name} has no chat template, and so holds no conversation; give it a PROMPT")
+    speaker = _Speaker(source, arguments)
+    for message in _read_messages():
+        conversation.add_answer(speaker.answer(conversation.ask(message)))
 
-    model = source.load(arguments.scheme)
-    dtype = type_name(model.dtype)
-    schemes = schemes_in(model)
-    kind = f"{' and '.join(schemes)} with {dtype}" if schemes else dtype
-    print(f"{kind} on {source.device}: {format_bytes(weight_bytes(model))} of weights", file=sys.stderr)
 
-    from narrows._hf.generation._generate import static_decoding
-    from narrows.cli._streamer import TimedStreamer
+def _read_messages() -> Iterator[str]:
+    """Each line of standard input that is not blank."""
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        print("Enter sends a message, and Ctrl-D ends the conversation.", file=sys.stderr)
+    while True:
+        if is_terminal:
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            break
+        if (message := line.removeprefix("\ufeff").rstrip("\r\n")).strip():
+            yield message
+    if is_terminal:
+        print(file=sys.stderr)
 
-    streamer = TimedStreamer(source.tokenizer)
-    ids = torch.tensor([prompt], device=source.device)
-    decoding = static_decoding(model, len(prompt), limit, compile=not arguments.no_compile)
-    with torch.inference_mode(), decoding as options:
+
+class _Speaker:
+    """A loaded model that prints its answers."""
+
+    def __init__(self, source: Source, arguments: argparse.Namespace) -> None:
+        from narrows._hf.generation._generate import Generator
+
+        self._source, self._max_new_tokens = source, arguments.max_new_tokens
+        self._model = model = source.load(arguments.scheme)
+        schemes, dtype = schemes_in(model), type_name(model.dtype)
+        kind = f"{' and '.join(schemes)} with {dtype}" if schemes else dtype
+        print(f"{kind} on {source.device}: {format_bytes(weight_bytes(model))} of weights", file=sys.stderr)
+        self._generator = Generator(model, source.tokenizer, compile=not arguments.no_compile)
+        self._sampling = sampling_options(arguments, model.generation_config)
+        if self._sampling["do_sample"]:
+            torch.manual_seed(torch.seed() if arguments.seed is None else arguments.seed)
+
+    @torch.inference_mode()
+    def answer(self, inputs: dict[str, Any]) -> list[int]:
+        """Returns the new tokens."""
+        from narrows.cli._streamer import TimedStreamer
+
+        inputs = {name: self._move(value) for name, value in inputs.items()}
+        prompt_tokens, context = inputs["input_ids"].shape[1], self._source.context_length
+        limit = min(self._max_new_tokens, context - prompt_tokens)
+        streamer = TimedStreamer(self._source.tokenizer)
+        self._generator.prepare(inputs, limit)
         start = time.perf_counter()
-        model.generate(  # type: ignore[operator]
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=limit,
-            do_sample=False,
-            num_beams=1,
-            num_return_sequences=1,
-            streamer=streamer,
-            tokenizer=source.tokenizer,
-            **options,
-        )
-    print(_speed(len(prompt), start, streamer.times), file=sys.stderr)
-    if len(streamer.times) == limit < arguments.max_new_tokens:
-        warnings.warn(f"stopped at the end of the model's context of {source.context_length} tokens", stacklevel=1)
+        self._generator.generate(inputs, streamer, max_new_tokens=limit, **self._sampling)
+        print(_speed(prompt_tokens, start, streamer.times), file=sys.stderr)
+        if len(streamer.times) == limit < self._max_new_tokens:
+            report("warning", f"stopped at the end of the model's context of {context} tokens")
+        return streamer.tokens
 
-
-def _check_prompt(prompt: str) -> None:
-    if not prompt.strip():
-        raise ValueError("the prompt is empty")
-    try:
-        prompt.encode()
-    except UnicodeEncodeError:
-        raise ValueError(f"the prompt is not valid {sys.getfilesystemencoding()} text") from None
-
-
-def _encode(source: Source, prompt: str) -> list[int]:
-    from jinja2 import TemplateError
-
-    tokenizer = source.tokenizer
-    if tokenizer.chat_template:
-        try:
-            encoded = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
-        except TemplateError as error:
-            raise ValueError(f"the model's chat template failed: {error}") from error
-    else:
-        encoded = tokenizer(prompt)
-    tokens: list[int] = encoded["input_ids"]
-    if not 0 < len(tokens) < source.context_length:
-        raise ValueError(f"the prompt has {len(tokens)} tokens, and this model takes 1 to {source.context_length - 1}")
-    source.check_tokens(tokens)
-    return tokens
+    def _move(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to(self._model.device, self._model.dtype if value.is_floating_point() else None)
 
 
 def _speed(prompt_tokens: int, start: float, times: list[float]) -> str:
     """The first new token comes with the prompt's pass, so decoding is timed from there."""
     text = f"prompt: {prompt_tokens} tokens in {times[0] - start:.2f} s; new tokens: {len(times)}"
-    return text if len(times) < 2 else f"{text}, at {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s"
+    return text if times[-1] == times[0] else f"{text}, at {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s"

@@ -10,8 +10,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from narrows.checkpoint._entries import Entries, LazyTensor, LazyWeight, type_name
-from narrows.cli._common import format_bytes, one_line, print_table
+from narrows.cli._common import format_bytes, print_table
 from narrows.cli._source import add_model, open_checkpoint
+from narrows.cli._terminal import one_line
 
 if TYPE_CHECKING:
     from narrows.checkpoint._read import Checkpoint
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    report = _report(arguments.model)
+    report = _report(arguments)
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:
@@ -37,10 +38,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{arguments.model} would not load: {problems[0]}{more}")
 
 
-def _report(model: str) -> dict[str, Any]:
+def _report(arguments: argparse.Namespace) -> dict[str, Any]:
     entries: Entries = {}
     try:
-        checkpoint = open_checkpoint(model)
+        checkpoint = open_checkpoint(arguments)
     except ValueError as error:
         format_name, model_type, problems = None, None, [str(error)]
     else:

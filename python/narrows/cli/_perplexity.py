@@ -14,11 +14,10 @@ from narrows.checkpoint._entries import type_name
 from narrows.cli._common import add_model_options, format_bytes, positive, print_table
 from narrows.cli._scoring import Scorer
 from narrows.cli._source import Source, add_model
+from narrows.cli._text_file import open_text, read_tokens
 from narrows.nn._module import schemes_in, weight_bytes
 
 _WINDOW = 1024
-# Far above any tokenizer's average. It spares reading gigabytes of text to use a few thousand tokens.
-_CHARACTERS_A_TOKEN = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,10 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     chosen = list(dict.fromkeys(canonical_scheme(scheme) for scheme in arguments.scheme or ()))
-    text = _read_text(arguments.text_file, arguments.max_tokens)
-    source = Source(arguments, chosen)
+    with open_text(arguments.text_file) as text:
+        source = Source(arguments, chosen)
+        windows = _windows(source, read_tokens(text, source.tokenizer, arguments.max_tokens))
     schemes = [] if source.is_quantized else chosen or list(DYNAMIC_SCHEMES)
-    windows = _windows(source, text, arguments.max_tokens)
     count = sum(len(window) for window in windows)
     print(f"{count} tokens in windows of {len(windows[0])}, on {source.device}", file=sys.stderr)
 
@@ -50,23 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     print_table(("scheme", "perplexity", "KL divergence", "top-1 agreement", "weights"), rows, numeric=True)
 
 
-def _read_text(path: Path, max_tokens: int | None) -> str:
-    """The text, with no byte-order mark and with Unix line ends."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = "".join(file.readlines(min((max_tokens or sys.maxsize) * _CHARACTERS_A_TOKEN, sys.maxsize)))
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        byte = error.object[error.start]
-        raise ValueError(f"{path} is not UTF-8 text (it has the byte 0x{byte:02x}); save it as UTF-8") from None
-    if "\0" in text:
-        raise ValueError(f"{path} is not UTF-8 text (it has zero bytes, as UTF-16 does); save it as UTF-8")
-    return text
-
-
-def _windows(source: Source, text: str, max_tokens: int | None) -> list[Tensor]:
-    tokens: list[int] = source.tokenizer(text, split_special_tokens=True)["input_ids"][:max_tokens]
+def _windows(source: Source, tokens: list[int]) -> list[Tensor]:
     if len(tokens) < 2:
         raise ValueError(f"perplexity needs at least 2 tokens of text, got {len(tokens)}")
     source.check_tokens(tokens)

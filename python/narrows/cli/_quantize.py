@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from narrows._ops.quant_config import QuantConfig
 from narrows._ops.weight import DYNAMIC_SCHEMES, canonical_scheme
-from narrows.cli._common import add_device, add_group_size, choose_device, format_bytes, one_line
+from narrows.cli._common import add_device, add_group_size, choose_device, format_bytes
+from narrows.cli._companions import companion_files
+from narrows.cli._consumers import consumer_problems
 from narrows.cli._source import add_model, open_checkpoint
+from narrows.cli._terminal import one_line, report
 
 if TYPE_CHECKING:
     from narrows._hf.loading._load_plan import LoadPlan
     from narrows.checkpoint._read import Checkpoint
-
-# Copied besides the tokenizer's files. A config may refer to the code, which narrows never runs.
-_COMPANIONS = ("generation_config.json", "*processor_config.json", "*.py", "LICENSE*", "NOTICE*")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,14 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PATTERN",
-        help="leave the layers whose full names match float, as in '*.down_proj'; may be repeated",
+        help="leave float the layers that match, by the names that inspect prints, as in '*.down_proj'; may repeat",
     )
     add_group_size(parser)
     add_device(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from narrows.checkpoint._files import TOKENIZER_FILES
     from narrows.checkpoint._write import SHARD_BYTES, find_writer, new_folder, refuse_existing, write_checkpoint
 
     out, writer = arguments.out.expanduser(), find_writer(arguments.format)
@@ -49,10 +49,12 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.scheme is not None:
         writer.check_scheme(canonical_scheme(arguments.scheme))
     device = choose_device(arguments.device)
-    checkpoint = open_checkpoint(arguments.model)
+    checkpoint = open_checkpoint(arguments)
     draft = _plan(checkpoint, arguments).draft(checkpoint.config)
+    for problem in consumer_problems(draft, writer.name, None if checkpoint.is_quantized else arguments.group_size):
+        report("warning", problem)
     with new_folder(out) as folder:
-        checkpoint.files.copy(checkpoint.files.matching(*TOKENIZER_FILES, *_COMPANIONS), folder)
+        checkpoint.files.copy(companion_files(checkpoint.files), folder)
         size = write_checkpoint(folder, draft, writer, device, SHARD_BYTES)
     print(f"wrote {one_line(out)}: {format_bytes(size)} of weights in the {writer.name} format")
 
@@ -68,17 +70,23 @@ def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace) -> LoadPlan:
         raise ValueError(f"{name} is a float model, so --scheme must be one of {', '.join(DYNAMIC_SCHEMES)}")
     if checkpoint.is_quantized and arguments.skip:
         raise ValueError(f"{name} is already quantized, and converting it changes no code; leave --skip out")
-    recipe = None if checkpoint.is_quantized else QuantConfig(arguments.scheme, arguments.group_size)
+    config = None if checkpoint.is_quantized else QuantConfig(arguments.scheme, arguments.group_size)
     contents = checkpoint.contents()
-    placement = plan_load(checkpoint.config, name, contents)
+    plan = plan_load(checkpoint.config, name, contents)
     # Layers that the model leaves out are copied too, so they must be sound as well.
-    raise_first([*contents.faults.values(), *placement.problems])
-    if recipe is not None:
-        return quantize_lazily(placement, recipe, arguments.skip)
+    raise_first([*contents.faults.values(), *plan.problems])
+    if config is not None:
+        # A misspelled pattern would write a checkpoint in which the layer that it meant is quantized.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "the skip pattern")
+            try:
+                return quantize_lazily(plan, config, arguments.skip)
+            except UserWarning as error:
+                raise ValueError(f"{error}; `narrows inspect` lists their names") from None
     schemes = schemes_of(contents.entries)
     if arguments.scheme is not None and schemes != [canonical_scheme(arguments.scheme)]:
         raise ValueError(
             f"{name} is already quantized, in {' and '.join(schemes)}, and converting it changes no code; "
             "leave --scheme out"
         )
-    return placement
+    return plan

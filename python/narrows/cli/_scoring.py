@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from narrows._hf.generation._finite import check_finite
+
 _ROWS_AT_ONCE = 64
 
 
@@ -34,6 +36,7 @@ class Scorer:
         totals = torch.zeros(3, dtype=torch.float64)
         for index, window in enumerate(self._windows):
             logits = self._logits(model, index)[:, :-1]
+            check_finite(model, logits[0])
             targets = window[1:].to(logits.device)
             for part, wanted in zip(logits.split(_ROWS_AT_ONCE, dim=1), targets.split(_ROWS_AT_ONCE), strict=True):
                 totals += _sums(part[0], part[-1], wanted).cpu()
@@ -52,7 +55,7 @@ class Scorer:
             return hidden
 
         with model.get_output_embeddings().register_forward_pre_hook(add_reference):
-            logits: Tensor = model(self._windows[index][None].to(model.device), use_cache=False).logits
+            logits: Tensor = model(input_ids=self._windows[index][None].to(model.device), use_cache=False).logits
         if index not in self._reference:
             raise ValueError(f"perplexity cannot score a {type(model).__name__}, which never calls its output head")
         return logits

@@ -12,16 +12,19 @@ from typing import TYPE_CHECKING, Any
 import narrows
 from narrows._ops.quant_config import QuantConfig
 from narrows.cli._common import choose_device
+from narrows.cli._companions import preprocessing_files
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-    from narrows.checkpoint._files import Files
     from narrows.checkpoint._read import Checkpoint
+
+_PROCESSOR_TEMPLATE = "chat_template.json"
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a folder, or the name of a model on the Hugging Face Hub")
+    parser.add_argument("--revision", metavar="R", help="a branch, tag or commit of a model on the Hub (default: main)")
 
 
 class Source:
@@ -31,7 +34,8 @@ class Source:
         for scheme in schemes:
             QuantConfig(scheme, arguments.group_size)
         self.device = choose_device(arguments.device)
-        self._name: str = arguments.model
+        self.name: str = arguments.model
+        self._revision: str | None = arguments.revision
         self._group_size: int | None = arguments.group_size
         # Most CPUs have no bfloat16 arithmetic, and are several times slower in it.
         self._dtype: str | None = arguments.dtype or ("float32" if self.device.type == "cpu" else None)
@@ -39,52 +43,72 @@ class Source:
         # Imported here, since these take seconds and `--help` and `info` do not need them.
         from narrows._hf.loading._config import context_length, read_config
 
-        checkpoint = open_checkpoint(self._name)
+        checkpoint = open_checkpoint(arguments)
         if schemes:
             checkpoint.require_float()
         self.is_quantized = checkpoint.is_quantized
-        config = read_config(checkpoint)
+        self._files = checkpoint.files
+        self._config = config = read_config(checkpoint)
         self._vocabulary: int | None = getattr(config.get_text_config(), "vocab_size", None)
         self.context_length = context_length(config)
-        self.tokenizer = _load_tokenizer(checkpoint.files, config)
+        self.tokenizer = self._load_tokenizer()
 
     def check_tokens(self, tokens: list[int]) -> None:
         if self._vocabulary is not None and max(tokens, default=0) >= self._vocabulary:
             raise ValueError(
-                f"the tokenizer of {self._name} gave the token {max(tokens)}, but the model has only {self._vocabulary}"
+                f"the tokenizer of {self.name} gave the token {max(tokens)}, but the model has only {self._vocabulary}"
             )
 
     def load(self, scheme: str | None) -> PreTrainedModel:
         return narrows.load_model(
-            self._name, scheme=scheme, group_size=self._group_size, dtype=self._dtype, device=self.device
+            self.name,
+            scheme=scheme,
+            group_size=self._group_size,
+            dtype=self._dtype,
+            device=self.device,
+            revision=self._revision,
         )
 
+    def load_processor(self) -> Any:
+        """What turns images and text into the model's inputs."""
+        from transformers import AutoProcessor
 
-def open_checkpoint(name: str) -> Checkpoint:
+        processor = self._load_part("processor", AutoProcessor)
+        if not hasattr(processor, "image_processor"):
+            raise ValueError(f"{self.name} takes no images, or lacks the files of its image processor")
+        return processor
+
+    def _load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        tokenizer = self._load_part("tokenizer", AutoTokenizer)
+        # Without its files, transformers builds a tokenizer that knows only the special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise ValueError(f"{self.name} has no tokenizer files")
+        # Older multimodal models keep their template where only the processor would look for it.
+        if self._files.find(_PROCESSOR_TEMPLATE):
+            template = self._files.read_json(_PROCESSOR_TEMPLATE).get("chat_template")
+            tokenizer.chat_template = template or tokenizer.chat_template
+        return tokenizer
+
+    def _load_part(self, part: str, auto_class: Any) -> Any:
+        """From copies of the files, which are of the model's revision and have no byte-order mark."""
+        with tempfile.TemporaryDirectory() as folder:
+            self._files.copy(preprocessing_files(self._files), Path(folder))
+            try:
+                return auto_class.from_pretrained(folder, config=self._config, trust_remote_code=False)
+            except Exception as error:  # The tokenizers library raises the base class.
+                raise ValueError(f"cannot load the {part} of {self.name}: {error}") from error
+
+
+def open_checkpoint(arguments: argparse.Namespace) -> Checkpoint:
     from transformers.utils import logging
 
-    from narrows.checkpoint._files import Files
+    from narrows.checkpoint._files import Files, HubOptions
     from narrows.checkpoint._read import Checkpoint
 
     # What transformers would log, the commands either check themselves or do not depend on.
     logging.set_verbosity_error()
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
-    return Checkpoint(Files(name))
-
-
-def _load_tokenizer(files: Files, config: Any) -> Any:
-    from transformers import AutoTokenizer
-
-    from narrows.checkpoint._files import TOKENIZER_FILES
-
-    with tempfile.TemporaryDirectory() as folder:
-        files.copy(files.matching(*TOKENIZER_FILES), Path(folder))
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-        except Exception as error:  # The tokenizers library raises the base class.
-            raise ValueError(f"cannot load the tokenizer of {files.name}: {error}") from error
-    # Without its files, transformers builds a tokenizer that knows only the special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ValueError(f"{files.name} has no tokenizer files")
-    return tokenizer
+    return Checkpoint(Files(arguments.model, HubOptions(revision=arguments.revision)))

@@ -1,20 +1,28 @@
 """Prints generated text as it comes, and times it."""
 
+import sys
 import time
 from typing import Any
 
 from torch import Tensor
 from transformers import TextStreamer
 
+from narrows.cli._terminal import escape
+
 
 class TimedStreamer(TextStreamer):
-    """Notes in `times` when each new token arrived."""
+    """Keeps the new `tokens`, and notes in `times` when each arrived. A file or a pipe gets the text unchanged."""
 
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.tokens: list[int] = []
         self.times: list[float] = []
 
     def put(self, value: Tensor) -> None:
         if not self.next_tokens_are_prompt:
-            self.times.append(time.perf_counter())
+            self.tokens += value.flatten().tolist()
+            self.times += [time.perf_counter()] * value.numel()
         super().put(value)  # type: ignore[no-untyped-call]
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        super().on_finalized_text(escape(text) if sys.stdout.isatty() else text, stream_end)

@@ -1,5 +1,6 @@
 """The narrows command, on small random models."""
 
+import io
 import os
 import re
 import signal
@@ -8,21 +9,14 @@ import sys
 
 import pytest
 import torch
-from support.cli import assert_refused
+from support.cli import TEMPLATE, assert_refused, save
 from support.simulation import simulated
 from support.tiny_models import SCHEMES, byte_tokenizer, tiny_model
 
 import narrows
+from narrows.cli._text_file import read_tokens
 
 TEXT = "The café by the narrows opens at nine.\nBoats pass, and <s> is just text.\n" * 4
-TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '[bot]' if add_generation_prompt }}"
-
-
-def save(folder, model, **tokenizer_options):
-    model.generation_config.eos_token_id = None
-    model.save_pretrained(folder)
-    byte_tokenizer(**tokenizer_options).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture
@@ -89,7 +83,13 @@ def test_generate_stops_at_the_end_of_the_context(run, tmp_path):
         (["Hi", "--max-new-tokens", "0"], "--max-new-tokens: must be a positive"),
         (["Hi", "--dtype", "int8"], "--dtype"),
         (["Hi", "--max-new"], "unrecognized"),
-        ([], "PROMPT"),
+        ([], "has no chat template, and so holds no conversation"),
+        (["Hi", "--system", "Be brief"], "no chat template that takes a system message"),
+        (["Hi", "--temperature", "nan"], "--temperature: must be 0 or more"),
+        (["Hi", "--top-p", "1.5"], "--top-p: must be from 0 to 1"),
+        (["Hi", "--seed", "-1"], "--seed: must be a whole number"),
+        (["Hi", "--revision", "v2"], "is a folder, so it has no revision 'v2'"),
+        (["Hi", "--image", "absent.png"], "cannot read the image absent.png: No such file"),
         ([" "], "the prompt is empty"),
         (["caf\udce9"], "the prompt is not valid"),
         (["x" * 128], "the prompt has 128 tokens, and this model takes 1 to 127"),
@@ -212,6 +212,40 @@ def test_perplexity_refuses_in_one_line(run, folder, tmp_path, content, message)
     if content is not None:
         (tmp_path / "text.txt").write_bytes(content)
     assert_refused(run("perplexity", folder, tmp_path / "text.txt"), message)
+
+
+def test_perplexity_reads_little_more_than_it_needs(run, folder, tmp_path):
+    command = ["perplexity", folder, tmp_path / "text.txt", "--scheme", "w8a8_dynamic", "--max-tokens", 100]
+    (tmp_path / "text.txt").write_bytes(b"one line " * 20)
+    want = run(*command)
+    (tmp_path / "text.txt").write_bytes(b"one line " * 4000 + b"\xff")
+    assert run(*command) == want
+    assert want[0] == 0
+
+
+@pytest.mark.parametrize("limit", [1, 146, 147, 1000, 10**20])
+@pytest.mark.parametrize("text", ["abcdef " * 3000, " " * 9000 + "far apart " * 900, "x" * 9000 + " y z"], ids=len)
+def test_the_first_tokens_are_those_of_the_whole_text(text, limit):
+    def tokenizer(text, **_options):
+        return {"input_ids": [*text.split(), "</s>"]}
+
+    assert read_tokens(io.StringIO(text), tokenizer, limit) == tokenizer(text)["input_ids"][:limit]
+
+
+@pytest.mark.parametrize("command", ["generate", "perplexity"])
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("overflow", "overflowed; float16 ends at 65504"), ("nan", "model.norm.weight holds a NaN")]
+)
+def test_logits_that_are_not_finite_fail_the_command(run, tmp_path, text_file, command, fault, cause, device):
+    model = tiny_model(initializer_range=0.06)
+    if fault == "nan":
+        model.model.norm.weight.data[3] = torch.nan
+    for weight in model.model.layers[0].mlp.parameters() if fault == "overflow" else ():
+        weight.data.mul_(100)
+    arguments = [save(tmp_path, model), "Hi" if command == "generate" else text_file]
+    status, out, err = run(command, *arguments, "--dtype", "float16", "--device", device)
+    assert (status, out) == (1, "")
+    assert re.search(f"narrows: error: the logits of the model are not finite: .*{cause}", err)
 
 
 def test_info_names_the_version_devices_and_kernels(run, device):

@@ -2,10 +2,12 @@
 
 import json
 import re
+import shutil
 
 import huggingface_hub
 import pytest
 import torch
+import transformers
 from support.checkpoints import ascend_static, ascend_w4a8, edit_json, edit_tensors, same_weights, stored_tensors, write
 from support.cli import assert_refused
 from support.tiny_models import byte_tokenizer, logits, relative_error, tiny_model
@@ -46,7 +48,8 @@ def test_quantize_writes_what_quantize_model_gives(run, tmp_path, device, family
     status, text, err = run(
         "quantize", tmp_path / "float", out, *options, "--skip", "*.o_proj", "--skip", "*.0.*.q_proj"
     )
-    assert (status, err) == (0, "")
+    assert status == 0
+    assert all(re.match("narrows: warning: (transformers|vllm-ascend) cannot", line) for line in err.splitlines())
     assert re.fullmatch(rf"wrote .*modèle \[1\]: [\d.]+ kB of weights in the {format} format\n", text)
     narrows.quantize_model(model, scheme, group_size=32, skip=["*.o_proj", "*.0.*.q_proj"])
     assert same_weights(narrows.load_model(out, device="cpu"), model)
@@ -67,6 +70,97 @@ def test_the_tokenizer_comes_along_and_the_result_generates(run, folder, tmp_pat
     assert (status, text) == run("generate", folder, *prompt, "--scheme", "w8a8_dynamic")[:2]
     assert "w8a8_dynamic with bfloat16" in err
     assert_refused(run("generate", tmp_path / "out", "Hi", "--scheme", "fp8_block"), "already quantized")
+
+
+def test_only_the_models_own_files_come_along(run, folder, tmp_path):
+    byte_tokenizer().save_pretrained(folder)
+    edit_json(folder / "config.json", auto_map={"AutoModel": "modeling_own.Model", "Other": "../outside.Model"})
+    own = {
+        **dict.fromkeys(["special_tokens_map.json", "preprocessor_config.json", "chat_template.json"], "{}"),
+        **dict.fromkeys(["tokenizer.model", "merges.txt", "LICENSE", "NOTICE.txt", "helper.py", "other.py"], ""),
+        "modeling_own.py": "from .helper import a\nfrom . import other as b\nimport train\n",
+    }
+    foreign = ["hf_tokens.json", "api_tokens.json", "tokenizer_notes.txt", "tokenizer.json.bak", "vocab_private.csv"]
+    foreign += ["classifier.model", "backup.codes", "my_chat_template_draft.txt", "train.py", "LICENSE_KEY", ".env"]
+    foreign += ["secret_processor_config.json", "additional_chat_templates/tokens.json", "../outside.py"]
+    (folder / "additional_chat_templates").mkdir()
+    for name, content in (own | dict.fromkeys(foreign, "{}")).items():
+        (folder / name).write_text(content)
+    assert run("quantize", folder, tmp_path / "out", "--scheme", "w8a8_dynamic")[0] == 0
+    usual = {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
+    assert {path.name for path in (tmp_path / "out").rglob("*")} == usual | own.keys()
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_skip_takes_each_name_that_inspect_prints(run, tmp_path, family):
+    tiny_model(family).save_pretrained(tmp_path / "float")
+
+    def schemes(name):
+        return dict(line.split()[:2] for line in run("inspect", tmp_path / name)[1].splitlines() if "{0-1}" in line)
+
+    names = [name for name in schemes("float") if name.endswith(("k_proj", "down_proj", "w2"))]
+    options = [part for name in names for part in ("--skip", name)]
+    assert run("quantize", tmp_path / "float", tmp_path / "out", "--scheme", "fp8_per_channel", *options)[0] == 0
+    assert len(names) == 2
+    floats = {name for name, scheme in schemes("out").items() if scheme == "float32" and not name.endswith(".gate")}
+    assert floats == set(names)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_refused"), [(["w4a8_dynamic"], True), (["w4a8_dynamic", "--group-size", "none"], False)]
+)
+def test_quantize_says_what_vllm_ascend_refuses(run, folder, tmp_path, options, is_refused):
+    status, _, err = run("quantize", folder, tmp_path / "slim", "--format", "msmodelslim", "--scheme", *options)
+    assert (status, "vllm-ascend cannot load W4A8 with group scales" in err) == (0, is_refused)
+    assert "vllm-ascend" not in run("quantize", tmp_path / "slim", tmp_path / "other")[2]
+    err = run("quantize", tmp_path / "other", tmp_path / "back", "--format", "msmodelslim")[2]
+    assert ("vllm-ascend" in err) == is_refused
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", ["w8a8_dynamic"]),
+        ("llama", ["w4a8_dynamic"]),
+        ("llama", ["fp8_block"]),
+        ("gpt2", ["w8a8_dynamic"]),
+        ("qwen3_moe", ["w8a8_dynamic"]),
+        ("qwen3_moe", ["w4a8_dynamic"]),
+        ("qwen3_moe", ["fp8_per_channel"]),
+        ("qwen3_moe", ["w8a8_dynamic", "--skip", "*.experts"]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else " ".join(value),
+)
+def test_quantize_says_when_transformers_cannot_run_the_result(run, tmp_path, family, options):
+    tiny_model(family).bfloat16().save_pretrained(tmp_path / "float")
+    status, _, err = run("quantize", tmp_path / "float", tmp_path / "out", "--scheme", *options)
+    assert status == 0
+    want = logits(narrows.load_model(tmp_path / "out", device="cpu"))
+    try:
+        works = relative_error(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")), want) < 0.1
+    except Exception:
+        works = False
+    assert works == ("warning: transformers cannot" not in err)
+
+
+@pytest.mark.parametrize("command", ["generate", "perplexity", "quantize", "inspect"])
+def test_every_read_is_of_the_revision(run, folder, tmp_path, monkeypatch, command):
+    """A cache of the Hub's in which the repository has only the branch v2."""
+    byte_tokenizer().save_pretrained(folder)
+    repository, commit = tmp_path / "cache" / "models--someone--model", "a" * 40
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "v2").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    arguments = {
+        "generate": ["Hi", "--max-new-tokens", 1],
+        "perplexity": [folder / "config.json", "--max-tokens", 9, "--scheme", "w8a8_dynamic"],
+        "quantize": [tmp_path / "out", "--scheme", "w8a8_dynamic"],
+        "inspect": [],
+    }[command]
+    assert run(command, "someone/model", *arguments)[0] == 1
+    assert run(command, "someone/model", *arguments, "--revision", "v2")[0] == 0
 
 
 def test_perplexity_scores_a_quantized_checkpoint_as_it_is(run, folder, tmp_path):
@@ -99,6 +193,7 @@ def test_converting_changes_no_code(run, mixed, tmp_path):
         ("folder", ["--scheme", "w8a8_dynamic", "--skip", "*"], "no float linear layer"),
         ("folder", ["--scheme", "w8a8_dynamic", "--format", "gguf"], "--format"),
         ("mixed", ["--scheme", "w8a8_dynamic"], "already quantized, in w4a8_dynamic and w8a8_static"),
+        ("folder", ["--scheme", "w8a8_dynamic", "--skip", "*.dwon_proj"], "'\\*.dwon_proj' matches no layer"),
         ("mixed", ["--skip", "*.o_proj"], "leave --skip out"),
     ],
 )

@@ -4,26 +4,29 @@ import functools
 
 import pytest
 import torch
-from support.tiny_models import relative_error, tiny_model
+from support.generation import generate
+from support.tiny_models import byte_tokenizer, relative_error, tiny_model
 
 import narrows
 from narrows._hf.generation import _generate as _decoding
 from narrows._hf.generation import _graph_decoder as _decoder
 
 PROMPT, NEW = 5, 14
+PENALTY = {"repetition_penalty": 1.3}
 
 
 def generated_logits(model, prompt_tokens=PROMPT, **options):
     ids = torch.arange(prompt_tokens, device=model.device)[None]
     options |= {"min_new_tokens": NEW, "max_new_tokens": NEW, "output_logits": True, "return_dict_in_generate": True}
     with torch.inference_mode():
-        return torch.cat(model.generate(ids, do_sample=False, repetition_penalty=1.3, **options).logits)
+        return torch.cat(model.generate(ids, do_sample=False, **PENALTY, **options).logits)
 
 
 def static_logits(model, prompt_tokens=PROMPT, *, compile=False):
     """Also whether the cache was static."""
-    with torch.inference_mode(), _decoding.static_decoding(model, prompt_tokens, NEW, compile=compile) as options:
-        return generated_logits(model, prompt_tokens, **options), bool(options)
+    ids = torch.arange(prompt_tokens, device=model.device)[None]
+    result = generate(_decoding.Generator(model, None, compile=compile), ids, NEW, min_new_tokens=NEW, **PENALTY)
+    return result.logits, result.is_static
 
 
 @pytest.fixture(autouse=True)
@@ -88,7 +91,59 @@ def test_the_models_generation_config_still_counts(name, value):
     setattr(model.generation_config, name, value)
     got, is_static = static_logits(model)
     assert is_static == (name == "cache_implementation")
+    got = got[::2] if name == "guidance_scale" else got  # Guidance adds a pass without the prompt to each step.
     assert relative_error(got, generated_logits(model)) < 1e-4
+
+
+def test_the_models_stop_strings_still_count():
+    model, tokenizer, ids = tiny_model(), byte_tokenizer(), torch.arange(PROMPT)[None]
+    model.generation_config.stop_strings = ["aa"]
+    bias = [[tokenizer("a").input_ids, 100.0]]
+    result = generate(_decoding.Generator(model, tokenizer, compile=False), ids, NEW, sequence_bias=bias)
+    assert result.is_static
+    assert tokenizer.decode(result.sequence[0, PROMPT:]) == "aa"
+
+
+def test_a_generator_serves_one_prompt_after_another(device):
+    model = tiny_model(initializer_range=0.1).to(device)
+    generator = _decoding.Generator(model, None, compile=False)
+    for length in (9, 3, 40):
+        ids = torch.randint(256, (1, length), device=device)
+        result = generate(generator, ids, 4, min_new_tokens=4)
+        assert relative_error(result.logits, model(result.sequence).logits[0, -5:-1]) < 1e-4
+
+
+def test_sampling_follows_the_distribution(device):
+    chances = torch.tensor([0.6, 0.3, 0.1, 0.0], device=device)
+    counts = _decoding._sample(chances.log().expand(20_000, -1)).flatten().bincount(minlength=4)
+    torch.testing.assert_close(counts / 20_000, chances, atol=0.015, rtol=0)
+    assert counts[3] == 0
+
+
+@pytest.mark.parametrize("family", ["llama", "mamba"])
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_logits_that_are_not_finite_raise(family, do_sample, device):
+    model = tiny_model(family, tie_word_embeddings=False).to(device)
+    model.lm_head.weight.data[7, 0] = torch.nan
+    generator, ids = _decoding.Generator(model, None, compile=False), torch.arange(PROMPT, device=device)[None]
+    with pytest.raises(ValueError, match=r"not finite: lm_head\.weight holds a NaN"):
+        generate(generator, ids, NEW, do_sample=do_sample, remove_invalid_values=True)
+
+
+@pytest.mark.parametrize("name", ["", "model.layers.1", "model.layers.1.mlp.down_proj"])
+@pytest.mark.parametrize("kind", ["hook", "forward"])
+def test_hooks_and_patched_forwards_run_in_every_step(name, kind, device):
+    model, calls = narrows.quantize_model(tiny_model().to(device), "w8a8_dynamic"), []
+    module = model.get_submodule(name)
+    if kind == "hook":
+        module.register_forward_pre_hook(lambda _module, _inputs: calls.append(None))
+    else:
+        inner = module.forward
+        module.forward = functools.wraps(inner)(lambda *args, **kwargs: calls.append(None) or inner(*args, **kwargs))
+    for _ in range(2):
+        calls.clear()
+        static_logits(model, compile=True)
+        assert len(calls) == NEW
 
 
 def test_a_rope_that_reads_the_length_is_not_captured(gpu):
@@ -118,9 +173,15 @@ def test_blocks_are_found_beside_an_output_head_named_decoder(graphs, device):
     assert graphs
 
 
+class GraphBreak(torch.nn.Module):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return x
+
+
 def test_a_block_that_cannot_be_compiled_is_still_captured(graphs, gpu):
     model = tiny_model().to(gpu)
-    model.model.layers[0].mlp.register_forward_pre_hook(lambda _layer, _inputs: torch._dynamo.graph_break())
+    model.model.layers[0].mlp.act_fn = GraphBreak()
     with pytest.warns(UserWarning, match="without torch.compile"):
         got, is_static = static_logits(model, compile=True)
     assert is_static

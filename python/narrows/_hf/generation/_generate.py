@@ -1,14 +1,16 @@
-"""Puts a static cache, and on a GPU a CUDA graph, under transformers' `generate`."""
+"""Generates one sequence at a time, from a static cache where the model allows it, and on a GPU in a CUDA graph."""
 
-import contextlib
+import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import CausalLMOutput
+from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
+from narrows._hf._mixin import original_class
+from narrows._hf.generation._finite import check_finite
 from narrows._hf.generation._graph_decoder import GraphDecoder, has_static_steps
 
 # Attention reads all of a static cache, so it starts with room for no more new tokens than this.
@@ -18,62 +20,121 @@ _CPU_GROWTH = 64
 _OTHER_PASSES = ("guidance_scale", "prefill_chunk_size", "prompt_lookup_num_tokens", "token_healing")
 
 
-@contextlib.contextmanager
-def static_decoding(model: Any, prompt_tokens: int, new_tokens: int, *, compile: bool) -> Iterator[dict[str, Any]]:
-    """Gives the arguments to add to one `model.generate` of one sequence: none, if the model cannot decode so."""
-    is_gpu = model.device.type == "cuda"
-    with torch.cuda.device(model.device if is_gpu else -1):
-        if any(getattr(model.generation_config, name, None) for name in _OTHER_PASSES) or not has_static_steps(model):
-            yield {}
-            return
-        first_room = min(new_tokens, _FIRST_ROOM) if is_gpu else 1
-        vars(model)["forward"] = _Forward(model, prompt_tokens, first_room, compile=compile)
-        try:
-            yield {"use_cache": False, "cache_implementation": None}  # So generate keeps no cache of its own.
-        finally:
-            del vars(model)["forward"]
+class Generator:
+    """Runs `generate` of a transformers model, and keeps the cache and the graph from one call to the next.
 
+    Use it under `torch.inference_mode`, and leave the model as it is between calls.
+    """
 
-class _Forward:
-    """Stands for the model's `forward`, and takes the whole sequence each time."""
-
-    def __init__(self, model: Any, prompt_tokens: int, room: int, *, compile: bool) -> None:
-        self._prompt_tokens = prompt_tokens
-        self._compile = compile
+    def __init__(self, model: Any, tokenizer: Any, *, compile: bool) -> None:
+        self._model, self._tokenizer, self._compile = model, tokenizer, compile
         self._is_gpu = model.device.type == "cuda"
-        self._decoder = GraphDecoder(model, 1, self._cache_length(prompt_tokens + room))
-        self._step = self._prepare_step()
+        self._decoder: GraphDecoder | None = None
+        self._step: Callable[[], Tensor]
 
-    def __call__(self, input_ids: Tensor, **_unused: Any) -> CausalLMOutput:
-        decoder, length = self._decoder, input_ids.shape[1]
-        if length == self._prompt_tokens:
-            return _output(decoder.prefill(input_ids))
-        decoder.tokens.copy_(input_ids[:, -1:])
-        decoder.position.fill_(length - 1)
-        if length > decoder.length:
-            decoder.grow(self._cache_length(length))
-            self._step = self._prepare_step()
-        return _output(self._step())
+    def prepare(self, inputs: Mapping[str, Any], max_new_tokens: int) -> bool:
+        """Allocates, compiles and captures ahead of `generate`. Returns whether these inputs get a static cache."""
+        with self._on_device():
+            # An image changes the positions and masks of its prompt, in ways that only the model's own code knows.
+            if inputs.keys() - {"input_ids", "attention_mask"} or not self._has_static_steps:
+                return False
+            self._reserve(inputs["input_ids"].shape[1] + (min(max_new_tokens, _FIRST_ROOM) if self._is_gpu else 1))
+        return True
 
-    def _cache_length(self, tokens: int) -> int:
-        """On a GPU each length is compiled, so few are used, and torch's cache on disk serves later runs."""
-        return 1 << (tokens - 1).bit_length() if self._is_gpu else tokens + -tokens % _CPU_GROWTH
+    def generate(self, inputs: Mapping[str, Any], streamer: Any, *, max_new_tokens: int, **sampling: Any) -> None:
+        """Puts the prompt and then each new token to a streamer of transformers.
 
-    def _prepare_step(self) -> Callable[[], Tensor]:
-        if not self._is_gpu:
-            return self._decoder.step
+        Raises ValueError if the logits are not finite.
+
+        Args:
+            inputs: The model's arguments for one prompt without padding, on its device.
+            streamer: Has `put` and `end`.
+            max_new_tokens: The limit.
+            sampling: Options of a generation config. The model's own config gives the others.
+        """
+        model = self._model
+        options = {**inputs, **sampling, "max_new_tokens": max_new_tokens, "num_beams": 1, "num_return_sequences": 1}
+        # `generate` hands its tokenizer to no custom loop, and so could not build this criterion itself.
+        stop_strings, options["stop_strings"] = model.generation_config.stop_strings, None
+        criteria = [StopStringCriteria(self._tokenizer, stop_strings)] if stop_strings else []
+        options["stopping_criteria"] = StoppingCriteriaList(criteria)
+        with self._on_device():
+            if self.prepare(inputs, max_new_tokens):
+                loop = functools.partial(self._decode, streamer)
+                # Without these two, `generate` would allocate a cache of its own.
+                model.generate(**options, custom_generate=loop, use_cache=False, cache_implementation=None)
+                return
+            # The check reads a result on the host, which a model that transformers compiled could not.
+            with model.register_forward_hook(lambda _model, _inputs, out: check_finite(model, out.logits[:, -1])):
+                model.generate(**options, streamer=streamer, tokenizer=self._tokenizer, disable_compile=True)
+
+    @functools.cached_property
+    def _has_static_steps(self) -> bool:
+        model = self._model
+        has_other_passes = any(getattr(model.generation_config, name, None) for name in _OTHER_PASSES)
+        is_plain = original_class(model).generate is GenerationMixin.generate and not has_other_passes
+        return is_plain and has_static_steps(model)
+
+    def _on_device(self) -> torch.cuda.device:
+        return torch.cuda.device(self._model.device if self._is_gpu else -1)
+
+    def _decode(
+        self,
+        streamer: Any,
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **_unused: Any,
+    ) -> Tensor:
+        """A `custom_generate` loop. `generate` has turned the options into its processors and criteria."""
+        decoder = self._decoder
+        assert decoder is not None
+        streamer.put(input_ids.cpu())
+        logits = decoder.prefill(input_ids)
+        while True:
+            scores = logits_processor(input_ids, logits.to(torch.float32, copy=True))
+            token = _sample(scores) if generation_config.do_sample else scores.argmax(-1, keepdim=True)
+            input_ids = torch.cat([input_ids, token], 1)
+            is_last = stopping_criteria(input_ids, None)
+            # The first wait for the GPU, so that all of the above was launched while the step ran.
+            check_finite(model, logits)
+            streamer.put(token[0].cpu())
+            if is_last:
+                streamer.end()
+                return input_ids
+            decoder.tokens.copy_(token)
+            decoder.position.fill_(input_ids.shape[1] - 1)
+            self._reserve(input_ids.shape[1])
+            logits = self._step()
+
+    def _reserve(self, tokens: int) -> None:
+        if self._decoder is not None and tokens <= self._decoder.length:
+            return
+        # On a GPU each length is compiled, so few are used, and torch's cache on disk serves later runs.
+        length = 1 << (tokens - 1).bit_length() if self._is_gpu else tokens + -tokens % _CPU_GROWTH
+        if self._decoder is None:
+            self._decoder = GraphDecoder(self._model, 1, length)
+        else:
+            self._decoder.grow(length)
+        self._step = self._capture_step(self._decoder) if self._is_gpu else self._decoder.step
+
+    def _capture_step(self, decoder: GraphDecoder) -> Callable[[], Tensor]:
         if self._compile:
             try:
-                with self._decoder.compiled():
-                    return _capture(self._decoder.step)
+                with decoder.compiled():
+                    return _capture(decoder.step)
             except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
                 warnings.warn(f"decoding without torch.compile: {str(error).splitlines()[0]}", stacklevel=1)
                 self._compile = False
-        return _capture(self._decoder.step)
+        return _capture(decoder.step)
 
 
-def _output(logits: Any) -> CausalLMOutput:
-    return CausalLMOutput(logits=logits[:, None])
+def _sample(scores: Tensor) -> Tensor:
+    """An exponential race, as in `torch.multinomial`, which would abort the GPU's context on a NaN."""
+    chances = scores.softmax(-1)
+    return (chances / torch.empty_like(chances).exponential_()).argmax(-1, keepdim=True)
 
 
 def _capture(step: Callable[[], Tensor]) -> Callable[[], Tensor]:

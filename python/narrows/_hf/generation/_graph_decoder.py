@@ -8,18 +8,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, StaticCache, cache_utils
+from transformers import Cache
 
+from narrows._hf._compat import CACHE_ARGUMENT, count_kv_cache_layers, replace_sdpa
+from narrows._hf._hooks import has_user_hooks
 from narrows._hf._select import decoder_lists
 from narrows._hf.generation._static_cache import IMPLEMENTATION, StaticLayer
-from narrows._hf.models.deepseek_v32._metadata import SPARSE
-
-_PLAIN_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
+from narrows._hf.models import AdaptedModel
 
 
 def has_static_steps(model: Any) -> bool:
     """Whether a `GraphDecoder` can run the model, and on a GPU, whether a CUDA graph can hold its step."""
-    return _count_layers(model) > 0 and not (model.device.type == "cuda" and _waits_for_gpu(model))
+    # A graph replays kernels, so a hook or a patched `forward` would run only once, at the capture.
+    if any(map(has_user_hooks, model.modules())) or _count_layers(model) == 0:
+        return False
+    return not (model.device.type == "cuda" and _waits_for_gpu(model))
 
 
 def _waits_for_gpu(model: Any) -> bool:
@@ -40,19 +43,21 @@ def _waits_for_gpu(model: Any) -> bool:
 
 def _count_layers(model: Any) -> int:
     """The layers of the model's cache, or 0 if a `StaticLayer` cannot stand for each."""
-    if not model._can_compile_fullgraph or model._is_stateful or not model._supports_attention_backend:
-        return 0
-    if "longrope" in str(getattr(model.config.get_text_config(), "rope_parameters", None)):
+    config = model.config.get_text_config()
+    if "longrope" in str(getattr(config, "rope_parameters", None)):
         return 0  # Past some length, all the keys are made again with other angles.
-    layers = StaticCache(model.config, max_cache_len=1).layers
-    kinds = (cache_utils.StaticIndexedLayer,) if model.config._attn_implementation == SPARSE else _PLAIN_LAYERS
-    return len(layers) if all(type(layer) in kinds for layer in layers) else 0
+    return config.num_hidden_layers if _has_own_attention(model) else count_kv_cache_layers(model)
+
+
+def _has_own_attention(model: Any) -> bool:
+    return isinstance(model, AdaptedModel) and model._runs_own_attention()
 
 
 class GraphDecoder:
     """A static cache of `length` tokens for `batch` sequences of one length, for a model that has static steps.
 
-    `step` reads `tokens` and `position`, which the caller writes in place. Use it under `torch.inference_mode`.
+    `step` reads `tokens` and `position`, which the caller writes in place. Use it under `torch.inference_mode`, and
+    leave the model as it is meanwhile: like a CUDA graph, a decoder does not follow changes to the weights.
     """
 
     def __init__(self, model: Any, batch: int, length: int) -> None:
@@ -62,7 +67,11 @@ class GraphDecoder:
         self.position = torch.zeros(1, dtype=torch.int64, device=model.device)
         self._layers = [StaticLayer(batch, length) for _ in range(_count_layers(model))]
         self._cache = Cache(layers=list(self._layers))
+        own = _has_own_attention(model)
+        self._context = model._pack_weights() if own else functools.partial(replace_sdpa, model, IMPLEMENTATION)
         self.prefill(self.tokens[:1])  # Allocates the cache.
+        if not all(layer.is_initialized for layer in self._layers):
+            raise RuntimeError(f"this {type(model).__name__} did not write to the cache that it was given")
 
     def prefill(self, prompt: Tensor) -> Tensor:
         """Starts every sequence with the `[1, T]` prompt. Returns the `[1, V]` logits of the next token."""
@@ -92,15 +101,9 @@ class GraphDecoder:
     def _run(self, ids: Tensor, positions: Tensor, place: Tensor | None) -> Tensor:
         for layer in self._layers:
             layer.position = place
-        config = self.model.config.get_text_config()
-        original = config._attn_implementation
-        config._attn_implementation = IMPLEMENTATION if original == "sdpa" else original
-        try:
-            inputs = {"position_ids": positions[None], "past_key_values": self._cache, "use_cache": True}
-            # The class's, since this decoder may itself stand in for the instance's.
-            logits: Tensor = _forward(self.model, ids, **inputs, logits_to_keep=1).logits
-        finally:
-            config._attn_implementation = original
+        inputs = {"input_ids": ids, "position_ids": positions[None], CACHE_ARGUMENT: self._cache}
+        with self._context():
+            logits: Tensor = self.model(**inputs, use_cache=True, logits_to_keep=1).logits
         return logits[:, -1]
 
     def _blocks(self) -> list[nn.Module]:
@@ -124,11 +127,11 @@ class _OneLayer:
     def __init__(self, layer: StaticLayer) -> None:
         self._layer = layer
 
-    def update(self, keys: Tensor, values: Tensor, *_index: Any, **_options: Any) -> tuple[Tensor, Tensor]:
-        return self._layer.update(keys, values)
+    def append(self, *states: Tensor) -> tuple[Tensor, ...]:
+        return self._layer.append(*states)
 
-    def update_indexer(self, keys: Tensor, _index: int) -> Tensor:
-        return self._layer.update_indexer(keys)
+    def update(self, keys: Tensor, values: Tensor, *_index: Any, **_options: Any) -> tuple[Tensor, ...]:
+        return self._layer.append(keys, values)
 
 
 def _cache_indices(block: nn.Module) -> set[Any]:

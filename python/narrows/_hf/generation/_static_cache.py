@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.cache_utils import CacheLayerMixin
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+from narrows._hf._compat import CacheLayerMixin, causal_mask_function, sdpa_attention_forward, sdpa_mask
 
 IMPLEMENTATION = "narrows_static"
 _CUDNN_WIDTH = 128
@@ -18,47 +17,38 @@ class StaticLayer(CacheLayerMixin):
 
     is_compileable = True
     is_sliding = False
-    keys: Tensor
-    values: Tensor
 
     def __init__(self, batch: int, length: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._batch, self._length = batch, length
         # Where a step's token goes, as `[1]`. None while the model reads a prompt, which starts at 0.
         self.position: Tensor | None = None
-        self._indexer_keys: Tensor | None = None
+        # Each is `[batch, heads, length, width]`: the keys and values, or whatever an adapter's attention appends.
+        self._tensors: tuple[Tensor, ...] = ()
 
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self.keys, self.values = (
-            x.new_zeros(self._batch, x.shape[1], self._length, x.shape[3]) for x in (key_states, value_states)
-        )
+    def lazy_initialization(self, *states: Tensor) -> None:  # type: ignore[override]
+        self._tensors = tuple(x.new_zeros(self._batch, x.shape[1], self._length, x.shape[3]) for x in states)
+        self.keys, self.values, *_ = self._tensors
         self.is_initialized = True
 
-    def update(self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any) -> tuple[Tensor, Tensor]:
-        if self.position is not None:
-            self.keys.index_copy_(2, self.position, key_states)
-            self.values.index_copy_(2, self.position, value_states)
-            return self.keys, self.values
-        if not self.is_initialized:
-            self.lazy_initialization(key_states, value_states)
-        self.keys[:, :, : key_states.shape[2]] = key_states
-        self.values[:, :, : key_states.shape[2]] = value_states
-        return key_states, value_states
+    def update(self, key_states: Tensor, value_states: Tensor, *_args: Any, **_kwargs: Any) -> Any:
+        return self.append(key_states, value_states)
 
-    def update_indexer(self, keys: Tensor) -> Tensor:
-        """The same for the `[B, T, D]` keys by which sparse attention chooses its tokens."""
-        if self._indexer_keys is None:
-            self._indexer_keys = keys.new_zeros(self._batch, self._length, keys.shape[2])
+    def append(self, *states: Tensor) -> tuple[Tensor, ...]:
+        """Stores a step's token and returns the whole tensors, or stores a prompt and returns it."""
         if self.position is not None:
-            return self._indexer_keys.index_copy_(1, self.position, keys)
-        self._indexer_keys[:, : keys.shape[1]] = keys
-        return keys
+            for stored, new in zip(self._tensors, states, strict=True):
+                stored.index_copy_(2, self.position, new)
+            return self._tensors
+        if not self.is_initialized:
+            self.lazy_initialization(*states)
+        for stored, new in zip(self._tensors, states, strict=True):
+            stored[:, :, : new.shape[2]] = new
+        return states
 
     def grow(self, length: int) -> None:
-        padding = (0, 0, 0, length - self._length)
-        self.keys, self.values = nn.functional.pad(self.keys, padding), nn.functional.pad(self.values, padding)
-        if self._indexer_keys is not None:
-            self._indexer_keys = nn.functional.pad(self._indexer_keys, padding)
+        self._tensors = tuple(nn.functional.pad(x, (0, 0, 0, length - self._length)) for x in self._tensors)
+        self.keys, self.values, *_ = self._tensors
         self._length = length
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
