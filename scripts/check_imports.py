@@ -19,6 +19,8 @@ PYTHON_LAYERS = [
     {"_ops"},
     {"_devices", "_native"},
 ]
+# The packages in benchmarks/. Each may use narrows, and neither the other nor the command line.
+BENCHMARK_PACKAGES = ("baselines", "report")
 CXX_LAYERS = [{"ops"}, {"kernels"}, {"runtime"}, {"cpu", "cuda"}, {"formats"}, {"core"}]
 
 
@@ -28,7 +30,7 @@ def rank(layers: list[set[str]], name: str) -> int | None:
 
 def python_imports(path: Path) -> Iterator[str]:
     """The full name of everything that a file imports."""
-    package = path.relative_to(ROOT / "python").parts[:-1]
+    package = path.relative_to(ROOT).parts[1:-1]
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -45,8 +47,17 @@ def python_faults(path: Path) -> Iterator[str]:
         return
     for name in python_imports(path):
         package, target, *_ = [*name.split("."), ""]
+        if package in ("benchmarks", *BENCHMARK_PACKAGES):
+            yield f"imports {name}, which is not in the wheel"
         if package == "narrows" and (rank(PYTHON_LAYERS, target) or rank(PYTHON_LAYERS, "") or 0) < own:
             yield f"imports {name}, from a higher layer"
+
+
+def benchmark_faults(path: Path) -> Iterator[str]:
+    others = [name for name in ("benchmarks", *BENCHMARK_PACKAGES, "narrows.cli") if name != path.parent.name]
+    for name in python_imports(path):
+        if f"{name}.".startswith(tuple(f"{other}." for other in others)):
+            yield f"imports {name}, which a package in benchmarks/ may not use"
 
 
 def include_fault(parts: tuple[str, ...], header: Path) -> str | None:
@@ -85,6 +96,7 @@ def cxx_faults(path: Path) -> Iterator[str]:
 
 def main() -> int:
     checks = [(path, python_faults) for path in ROOT.glob("python/narrows/**/*.py")]
+    checks += [(path, benchmark_faults) for name in BENCHMARK_PACKAGES for path in ROOT.glob(f"benchmarks/{name}/*.py")]
     for folder in ("bindings", "examples", "include", "src"):
         checks += [
             (path, cxx_faults) for path in (ROOT / folder).rglob("*") if path.suffix in (".h", ".cpp", ".cuh", ".cu")

@@ -1,5 +1,5 @@
-"""`narrows bench`: each operator's time beside its peers' and beside the hardware's floor. No public API."""
+"""`narrows bench`: each operator's time beside its baselines' and beside the roofline. No public API."""
 
-from narrows.bench._peers import with_peers as with_peers
+from narrows.bench._baselines import with_baselines as with_baselines
+from narrows.bench._checkout import show as show
 from narrows.bench._runner import run as run
-from narrows.bench._summary import show as show

@@ -1,4 +1,4 @@
-"""Rows of `rope`, `write_cache` and `read_cache`. Pages hold 64 tokens, and slots are shuffled."""
+"""Cases of `rope`, `write_cache` and `read_cache`. Pages hold 64 tokens, and slots are shuffled."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from narrows._ops.cache import read_cache, rope, write_cache
 from narrows.bench._formulas import Formula, normalize, rotate
-from narrows.bench._stream import Streams, Work
+from narrows.bench._memory_bound import MemoryBoundCases, Work
 
 _PAGE = 64
 _PAIRS = 32
@@ -84,7 +84,7 @@ def _read_v41_fp8(x: Tensor) -> Work:
     return Work(partial(read_cache, format="v41_fp8"), formula, [cache, slots], cache.nbytes + slots.nbytes)
 
 
-ROWS = Streams(
+CASES = MemoryBoundCases(
     {
         "rope/interleaved_D512_R64": partial(_rope, 512, _PAIRS, True),
         "rope/halves_D128_R128": partial(_rope, 128, 64, False),

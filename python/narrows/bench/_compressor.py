@@ -1,4 +1,4 @@
-"""Rows of `compress_kv`, with a ring for each request.
+"""Cases of `compress_kv`, with a ring for each request.
 
 Few tokens are a decode step in which every request finishes a group, and many are one prompt from its start.
 """
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from narrows._ops.compressor import compress_kv
 from narrows.bench._formulas import normalize
-from narrows.bench._stream import Streams, Work
+from narrows.bench._memory_bound import MemoryBoundCases, Work
 
 _COLUMNS = 512
-_MOST_REQUESTS = 64
+_MAX_REQUESTS = 64
 _LEAST_RING = 32
 # Sums have no fixed order, which moves a last bit now and then.
 _LIMIT = 1e-2
@@ -59,7 +59,7 @@ def _prefill(
 
 def _common(x: Tensor, start: int) -> list[Tensor]:
     """The norm's weight, cu_seqlens_q and start_positions."""
-    decodes = len(x) <= _MOST_REQUESTS
+    decodes = len(x) <= _MAX_REQUESTS
     offsets = torch.arange(0, len(x) + 1, 1 if decodes else len(x), dtype=torch.int32, device=x.device)
     return [torch.randn_like(x[0, :_COLUMNS]), offsets, torch.full_like(offsets[1:], start if decodes else 0)]
 
@@ -85,7 +85,7 @@ def _gated(ratio: int, biased: bool, x: Tensor) -> Work:
         kv, gate = rows.chunk(2, 1)
         return compress_kv(kv, weight, offsets, starts, gate, *others, ratio=ratio, overlap=width > _COLUMNS)
 
-    if len(x) <= _MOST_REQUESTS:
+    if len(x) <= _MAX_REQUESTS:
         formula, state_bytes = _decode, rows.nbytes + len(x) * (members - 1) * 2 * _COLUMNS * state.itemsize
     else:
         formula, state_bytes = _prefill, state.nbytes
@@ -94,7 +94,7 @@ def _gated(ratio: int, biased: bool, x: Tensor) -> Work:
 
 
 _WIDTHS = {"r1": _COLUMNS, "r2": _COLUMNS, "r4_overlap": 2 * _COLUMNS, "r128": _COLUMNS}
-ROWS = Streams(
+CASES = MemoryBoundCases(
     {
         "compress_kv/r1": _plain,
         "compress_kv/r2": partial(_gated, 2, False),

@@ -1,4 +1,4 @@
-"""Rows of the Engram operators at DeepSeek V4.1's sizes, with tables in the device's own memory."""
+"""Cases of the Engram operators at DeepSeek V4.1's sizes, with tables in the device's own memory."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from narrows._ops.engram import engram_gate, engram_hash, engram_lookup
 from narrows.bench import _shapes
 from narrows.bench._hyper_connections import random_streams, relative_error
-from narrows.bench._stream import Streams, Work
+from narrows.bench._memory_bound import MemoryBoundCases, Work
 
 _LAYERS, _LONGEST, _HEADS = 2, 4, 8
 TOKEN_ROWS = (_LONGEST - 1) * _HEADS
@@ -16,7 +16,7 @@ WIDTH = 256
 _GROUP = 32
 _VOCABULARY = 99092
 _PAD_ID = 2
-_MOST_REQUESTS = 64
+_MAX_REQUESTS = 64
 _GATE_LIMIT = 1e-3
 
 
@@ -38,7 +38,7 @@ def _hash_formula(ids: Tensor, starts: Tensor, multipliers: Tensor, sizes: Tenso
 
 def _hash(x: Tensor) -> Work:
     draw = partial(torch.randint, device=x.device)
-    requests = min(len(x), _MOST_REQUESTS)
+    requests = min(len(x), _MAX_REQUESTS)
     inputs = [
         draw(_VOCABULARY, (len(x),)),
         torch.arange(requests + 1, dtype=torch.int32, device=x.device) * (len(x) // requests),
@@ -90,7 +90,7 @@ def _gate(x: Tensor) -> Work:
     return Work(engram_gate, _gate_formula, inputs, nbytes, _GATE_LIMIT, relative_error)
 
 
-ROWS = Streams(
+CASES = MemoryBoundCases(
     {
         "engram_hash/v41": _hash,
         "engram_lookup/int8": partial(_lookup, "int8"),

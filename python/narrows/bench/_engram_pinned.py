@@ -1,4 +1,4 @@
-"""Rows of `engram_lookup` on a GPU, from an FP8 table in pinned host memory. The floor is the host link."""
+"""Cases of `engram_lookup` on a GPU, from an FP8 table in pinned host memory. The roofline is the host link."""
 
 import contextlib
 import mmap
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from narrows._ops.engram import engram_lookup
-from narrows.bench import _engram, _peers, _shapes, _timer
-from narrows.bench._row import Outcome, Peer, Row
+from narrows.bench import _baselines, _engram, _shapes, _timer
+from narrows.bench._case import Baseline, Outcome, Result
 
-_GATHER = Peer(
+_GATHER = Baseline(
     "gather_and_copy",
     "index_select into pinned buffers on all of torch's threads, and their copy to the GPU, by the wall clock; "
     "neither the ids' way to the host nor decoding",
@@ -21,18 +21,18 @@ _GATHER = Peer(
 _PIECES = 32
 
 
-def _rows(device: torch.device) -> dict[str, int]:
-    counts = _shapes.STREAM_TOKENS if device.type == "cuda" else ()
+def _cases(device: torch.device) -> dict[str, int]:
+    counts = _shapes.MEMORY_BOUND_TOKENS if device.type == "cuda" else ()
     return {f"engram_lookup/pinned_fp8/T{tokens}_R{_shapes.PINNED_ROWS}": tokens for tokens in counts}
 
 
-def row_ids(device: torch.device) -> list[str]:
-    return list(_rows(device))
+def case_ids(device: torch.device) -> list[str]:
+    return list(_cases(device))
 
 
-def measure(wanted: Collection[str], device: torch.device) -> Iterator[Row]:
-    rows = {row_id: tokens for row_id, tokens in _rows(device).items() if row_id in wanted}
-    if not rows:
+def measure(wanted: Collection[str], device: torch.device) -> Iterator[Result]:
+    cases = {case_id: tokens for case_id, tokens in _cases(device).items() if case_id in wanted}
+    if not cases:
         return
     codes, scales = _engram.random_table("fp8", 1, device)
     with _pinned_like(codes) as pinned_codes, _pinned_like(scales) as pinned_scales:
@@ -40,8 +40,8 @@ def measure(wanted: Collection[str], device: torch.device) -> Iterator[Row]:
         _fill(table, device)
         piece = pinned_codes.chunk(_PIECES)[0]
         bytes_per_us = piece.nbytes / _timer.time_calls([partial(piece.to, device, non_blocking=True)], device)
-        for row_id, tokens in rows.items():
-            yield _measure(row_id, tokens, table, bytes_per_us, device)
+        for case_id, tokens in cases.items():
+            yield _measure(case_id, tokens, table, bytes_per_us, device)
 
 
 @contextlib.contextmanager
@@ -79,7 +79,7 @@ def _gather_and_copy(
     return gathered
 
 
-def _measure(row_id: str, tokens: int, table: Sequence[Tensor], bytes_per_us: float, device: torch.device) -> Row:
+def _measure(case_id: str, tokens: int, table: Sequence[Tensor], bytes_per_us: float, device: torch.device) -> Result:
     count = tokens * _engram.TOKEN_ROWS
     buffers = [torch.empty(count, part.shape[1], dtype=part.dtype, pin_memory=True) for part in table]
     nbytes = sum(buffer.nbytes for buffer in buffers)
@@ -87,8 +87,12 @@ def _measure(row_id: str, tokens: int, table: Sequence[Tensor], bytes_per_us: fl
     calls = [partial(engram_lookup, ids.to(device), *table) for ids in batches]
     ours = _timer.time_each({"": calls}, device, evict=True)[""]
     gather = partial(_gather_and_copy, table, buffers, device)
-    peers = _peers.time_beside({}, {_GATHER: [partial(gather, ids) for ids in batches]}, torch.device("cpu"))
+    baselines = _baselines.time_beside({}, {_GATHER: [partial(gather, ids) for ids in batches]}, torch.device("cpu"))
     error = float((ours.output != _engram.decode(*gather(batches[-1]))).float().mean())
-    return Row(
-        row_id, Outcome.checked(ours.us, error, 0), _peers.times(peers), nbytes / bytes_per_us, fetched_rows=count
+    return Result(
+        case_id,
+        Outcome.checked(ours.us, error, 0),
+        _baselines.times(baselines),
+        nbytes / bytes_per_us,
+        fetched_rows=count,
     )

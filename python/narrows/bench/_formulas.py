@@ -1,4 +1,4 @@
-"""Formulas in plain torch: the check on our results and, compiled, their peer. Inputs are finite and not zero."""
+"""Formulas in plain torch: the check on our results and, compiled, their baseline. Inputs are finite and not zero."""
 
 import torch
 from torch import Tensor

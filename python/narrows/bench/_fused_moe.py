@@ -1,4 +1,4 @@
-"""Rows of `fused_moe`."""
+"""Cases of `fused_moe`."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -11,14 +11,14 @@ from torch import Tensor
 
 from narrows._ops.moe import fused_moe
 from narrows._ops.weight import QuantizedWeight, pack_weight, quantize_weight
-from narrows.bench import _peers, _shapes, _timer
+from narrows.bench import _baselines, _shapes, _timer
+from narrows.bench._case import Baseline, Outcome, Result
 from narrows.bench._formulas import Formula, relative_error, swiglu
-from narrows.bench._machine import floor_us
-from narrows.bench._moe_peers import MoePeers
-from narrows.bench._row import Outcome, Peer, Row
+from narrows.bench._machine import roofline_us
+from narrows.bench._moe_baselines import MoeBaselines
 
-_EAGER = Peer("float32", "a loop over the chosen experts in eager torch")
-_SUM = Peer("read_at_sum_rate", "reading the chosen experts' bytes at the rate of torch.sum over 1 GB")
+_EAGER = Baseline("float32", "a loop over the chosen experts in eager torch")
+_SUM = Baseline("read_at_sum_rate", "reading the chosen experts' bytes at the rate of torch.sum over 1 GB")
 _SUM_PER_COLD_BYTES = 2.5
 _ERROR_LIMITS = {"int8": 2e-2, "fp8": 3e-2}
 _CHECKED_TOKENS = 3
@@ -48,11 +48,11 @@ def _cases(device: torch.device) -> list[_Case]:
     ]
 
 
-def row_ids(device: torch.device) -> list[str]:
+def case_ids(device: torch.device) -> list[str]:
     return [case.id for case in _cases(device)]
 
 
-def measure(wanted: Collection[str], device: torch.device) -> Iterator[Row]:
+def measure(wanted: Collection[str], device: torch.device) -> Iterator[Result]:
     for model, of_model in groupby((case for case in _cases(device) if case.id in wanted), lambda case: case.model):
         floats = _FloatLayer(_shapes.MOE_LAYERS[model], device)
         for scheme, cases in groupby(of_model, lambda case: case.scheme):
@@ -68,7 +68,7 @@ class _FloatLayer:
         experts = shape.experts if device.type == "cuda" else math.gcd(shape.experts, _CPU_EXPERTS)
         sizes = ((2 * shape.intermediate, shape.hidden), (shape.hidden, shape.intermediate))
         self.weights = [self.random(experts, n, k).mul_(k**-0.5) for n, k in sizes]
-        self._gpu_peers = MoePeers(*self.weights)
+        self._gpu_baselines = MoeBaselines(*self.weights)
 
     def random(self, *sizes: int) -> Tensor:
         return torch.randn(sizes, dtype=self._dtype, device=self.device)
@@ -86,10 +86,10 @@ class _FloatLayer:
             ids = torch.multinomial(odds.expand(calls * case.tokens, -1), shape.top_k, generator=generator)
         return ids.where(ids < shape.experts, -1).view(calls, case.tokens, -1).int()
 
-    def peer_calls(self, scheme: str, x: Tensor, weights: Tensor, routings: Tensor) -> _peers.PeerCalls:
+    def baseline_calls(self, scheme: str, x: Tensor, weights: Tensor, routings: Tensor) -> _baselines.BaselineCalls:
         if self.device.type == "cpu":
             return {_EAGER: [partial(self._loop, x, weights, ids) for ids in routings]}
-        return self._gpu_peers.calls(scheme, x, routings)
+        return self._gpu_baselines.calls(scheme, x, routings)
 
     def _loop(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         out = torch.zeros_like(x)
@@ -116,30 +116,30 @@ class _Layer:
         parts, repeats = quantize_weight(w, self._scheme).unpack(), self._floats.shape.experts // len(w)
         return {name: torch.cat([part] * repeats) if name != "scheme" else part for name, part in parts.items()}
 
-    def measure(self, case: _Case) -> Row:
+    def measure(self, case: _Case) -> Result:
         floats, shape = self._floats, self._floats.shape
         expert_bytes = self._nbytes // shape.experts
         count = max(_timer.COLD_BYTES // (expert_bytes * case.tokens * shape.top_k), _FEWEST_CALLS)
         x, routings = floats.random(case.tokens, shape.hidden), floats.routings(case, min(count, _timer.MAX_COPIES))
         weights = floats.random(case.tokens, shape.top_k).float().softmax(1)
         nbytes = sum(len(ids[ids >= 0].unique()) for ids in routings) * expert_bytes // len(routings)
-        calls = floats.peer_calls(self._scheme, x, weights, routings)
+        calls = floats.baseline_calls(self._scheme, x, weights, routings)
         ours = [partial(self._run, copy, x, weights, ids) for copy, ids in zip(cycle(self._copies), routings)]
         if floats.device.type == "cpu" and case.tokens == 1:
             buffer = torch.ones(int(_timer.COLD_BYTES * _SUM_PER_COLD_BYTES) // 4)
             calls[_SUM] = [buffer.sum]
-        timings = _peers.time_beside({None: ours}, calls, floats.device)
+        timings = _baselines.time_beside({None: ours}, calls, floats.device)
 
-        peers = _peers.times(timings)
-        if _SUM in peers:
-            peers[_SUM] *= nbytes / buffer.nbytes
+        baselines = _baselines.times(timings)
+        if _SUM in baselines:
+            baselines[_SUM] *= nbytes / buffer.nbytes
         error = self._error(x, weights, *timings[None].output)
         operations = 6 * shape.hidden * shape.intermediate * int((routings >= 0).sum()) // len(routings)
-        return Row(
+        return Result(
             case.id,
             Outcome.checked(timings[None].us, error, _ERROR_LIMITS[self._formula.dtype]),
-            peers,
-            floor_us(floats.device, nbytes + 2 * x.nbytes, operations),
+            baselines,
+            roofline_us(floats.device, nbytes + 2 * x.nbytes, operations),
         )
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""Rows of `hc_pre` and `hc_post`."""
+"""Cases of `hc_pre` and `hc_post`."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from narrows._ops.hyper_connections import hc_post, hc_pre
 from narrows.bench import _shapes
-from narrows.bench._stream import Streams, Work
+from narrows.bench._memory_bound import MemoryBoundCases, Work
 
 _EPS = 1e-6
 _ITERATIONS = 20
@@ -44,7 +44,7 @@ def _pre_formula(
 
 
 def _pre(shifted: bool, x: Tensor) -> Work:
-    """The floor reads the residual once, also where `hidden` has to wait for the coefficients."""
+    """The roofline reads the residual once, also where `hidden` has to wait for the coefficients."""
     residual = random_streams(x)
     mixes, columns = _shapes.STREAMS * (_shapes.STREAMS + 2), residual[0].numel()
     normal = partial(torch.randn, device=x.device)
@@ -67,9 +67,9 @@ def _post(x: Tensor) -> Work:
     return Work(hc_post, _post_formula, inputs, sum(tensor.nbytes for tensor in inputs), _LIMIT, relative_error)
 
 
-_CASES: dict[str, Callable[[Tensor], Work]] = {
+_VARIANTS: dict[str, Callable[[Tensor], Work]] = {
     "hc_pre/v41": partial(_pre, True),
     "hc_pre/v4": partial(_pre, False),
     "hc_post/bfloat16": _post,
 }
-ROWS = Streams(_CASES, dict.fromkeys(_CASES, _shapes.STREAM_WIDTH))
+CASES = MemoryBoundCases(_VARIANTS, dict.fromkeys(_VARIANTS, _shapes.STREAM_WIDTH))

@@ -1,4 +1,4 @@
-"""Rows of `indexer_topk`: decode over paged keys, and prefill over packed ones."""
+"""Cases of `indexer_topk`: decode over paged keys, and prefill over packed ones."""
 
 from collections.abc import Callable, Collection, Iterator
 from functools import cache, partial
@@ -9,9 +9,9 @@ from torch import Tensor
 
 from narrows._ops.indexer import indexer_plan, indexer_topk
 from narrows._ops.quantize import dequantize, quantize
-from narrows.bench import _indexer_peers, _peers, _shapes, _timer
-from narrows.bench._machine import floor_us
-from narrows.bench._row import Outcome, Peer, Row
+from narrows.bench import _baselines, _indexer_baselines, _shapes, _timer
+from narrows.bench._case import Baseline, Outcome, Result
+from narrows.bench._machine import roofline_us
 
 _HEAD_SIZE = 128
 _PAGE = 64
@@ -30,7 +30,7 @@ _HARD_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
 # In an unequal batch, the first sequence is this many times as long as the others.
 _INEQUALITY = 64
 # Copies of a cache may hold this many times what the calls read of them.
-_MOST_UNREAD = 32
+_MAX_UNREAD = 32
 
 
 class _Work(NamedTuple):
@@ -48,7 +48,7 @@ class _Work(NamedTuple):
         return self.variant == "consumer"
 
     @property
-    def row_id(self) -> str:
+    def case_id(self) -> str:
         rows = f"B{self.sequences}" if self.queries == 1 else f"Q{self.queries}"
         mode = f"_{self.variant}" if self.variant else ""
         return f"indexer_topk/{self.dtype}{mode}/H{self.heads}_top{self.topk}_{rows}_L{self.keys}"
@@ -67,25 +67,25 @@ def _all_work(device: torch.device) -> list[_Work]:
     return work
 
 
-def row_ids(device: torch.device) -> list[str]:
-    return [work.row_id for work in _all_work(device)]
+def case_ids(device: torch.device) -> list[str]:
+    return [work.case_id for work in _all_work(device)]
 
 
-def measure(wanted: Collection[str], device: torch.device) -> Iterator[Row]:
+def measure(wanted: Collection[str], device: torch.device) -> Iterator[Result]:
     @cache
-    def time_peers(work: _Work) -> dict[Peer, float]:
-        return _Call(work, device).time_peers()
+    def time_baselines(work: _Work) -> dict[Baseline, float]:
+        return _Call(work, device).time_baselines()
 
     for work in _all_work(device):
-        if work.row_id in wanted:
-            has_peers = device.type == "cuda" and work.variant in ("", "consumer") and _peers.are_wanted()
-            # The peers take FP8 only, and search every key.
-            peers = time_peers(work._replace(dtype="fp8", variant="")) if has_peers else {}
-            yield _Call(work, device).measure(peers)
+        if work.case_id in wanted:
+            has_baselines = device.type == "cuda" and work.variant in ("", "consumer") and _baselines.are_wanted()
+            # The baselines take FP8 only, and search every key.
+            baselines = time_baselines(work._replace(dtype="fp8", variant="")) if has_baselines else {}
+            yield _Call(work, device).measure(baselines)
 
 
 class _Call:
-    """A row's random arguments. The plan is made beforehand, as the layers of a model share it."""
+    """A case's random arguments. The plan is made beforehand, as the layers of a model share it."""
 
     def __init__(self, work: _Work, device: torch.device) -> None:
         self._work, self._device = work, device
@@ -154,16 +154,16 @@ class _Call:
         checked = {(len(indices) - 1) * i // (_CHECKED_ROWS - 1) for i in range(_CHECKED_ROWS)}
         return max(self._shortfall(row, indices[row]) for row in checked)
 
-    def _peer_calls(self) -> _peers.PeerCalls:
+    def _baseline_calls(self) -> _baselines.BaselineCalls:
         work, table = self._work, self._options.get("block_table")
-        search = _indexer_peers.Search(self._q, self._k, self._weights, table, work.keys, work.topk, work.dtype)
-        return _indexer_peers.calls(search, self._error)
+        search = _indexer_baselines.Search(self._q, self._k, self._weights, table, work.keys, work.topk, work.dtype)
+        return _indexer_baselines.calls(search, self._error)
 
-    def time_peers(self) -> dict[Peer, float]:
-        return _peers.times(_peers.time_beside({}, self._peer_calls(), self._device))
+    def time_baselines(self) -> dict[Baseline, float]:
+        return _baselines.times(_baselines.time_beside({}, self._baseline_calls(), self._device))
 
-    def measure(self, peers: dict[Peer, float]) -> Row:
-        """`peers` were timed beforehand. On the CPU they take turns with the operator instead."""
+    def measure(self, baselines: dict[Baseline, float]) -> Result:
+        """`baselines` were timed beforehand. On the CPU they take turns with the operator instead."""
         work, rows = self._work, len(self._weights)
         searched = sum(self._seq_lens) // work.sequences - (work.queries - 1) // 2
         if work.consumer:
@@ -175,19 +175,19 @@ class _Call:
             return self._k[0].clone(), self._k[1].clone()
 
         caches = (
-            _timer.cold_copies(copy, max(nbytes, stored // _MOST_UNREAD))
+            _timer.cold_copies(copy, max(nbytes, stored // _MAX_UNREAD))
             if work.queries == 1
-            else [copy() for _ in range(_indexer_peers.PREFILL_CALLS)]
+            else [copy() for _ in range(_indexer_baselines.PREFILL_CALLS)]
         )
         ours = [partial(self._run, self._q, k) for k in caches]
-        rivals = self._peer_calls() if self._device.type == "cpu" else {}
-        timings = _peers.time_beside({None: ours}, rivals, self._device)
+        contenders = self._baseline_calls() if self._device.type == "cpu" else {}
+        timings = _baselines.time_beside({None: ours}, contenders, self._device)
 
         error = self._error(timings[None].output.indices)
         limit = _FP8_TENSOR_CORE_LIMIT if self._device.type == "cuda" and work.dtype != "int8" else _ERROR_LIMIT
-        return Row(
-            work.row_id,
+        return Result(
+            work.case_id,
             Outcome.checked(timings[None].us, error, limit),
-            peers | _peers.times(timings),
-            floor_us(self._device, nbytes, 2 * rows * work.heads * _HEAD_SIZE * searched),
+            baselines | _baselines.times(timings),
+            roofline_us(self._device, nbytes, 2 * rows * work.heads * _HEAD_SIZE * searched),
         )

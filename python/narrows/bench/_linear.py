@@ -1,4 +1,4 @@
-"""Rows of `linear`."""
+"""Cases of `linear`."""
 
 from collections.abc import Collection, Hashable, Iterator
 from functools import partial
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from narrows._ops.linear import gemm_backend, linear, which_kernel
 from narrows._ops.weight import DYNAMIC_SCHEMES, QuantizedWeight, pack_weight, quantize_weight
-from narrows.bench import _peers, _shapes
+from narrows.bench import _baselines, _checkout, _shapes
+from narrows.bench._case import Baseline, Outcome, Result
 from narrows.bench._formulas import Formula, relative_error
-from narrows.bench._linear_peers import PEERS
-from narrows.bench._machine import floor_us
-from narrows.bench._row import Outcome, Peer, Row
+from narrows.bench._linear_baselines import BASELINES
+from narrows.bench._machine import roofline_us
 from narrows.bench._timer import MAX_COPIES, Call, Timing, cold_copies, time_on_host
 
 _FLOAT_TYPES = {"cuda": torch.bfloat16, "cpu": torch.float32}
@@ -26,9 +26,11 @@ _ERROR_LIMITS = {
 }
 _CHECKED_TOKENS = 32
 
-_HOST_ROW = "linear/host_time"
+_HOST_CASE = "linear/host_time"
 _HOST_SIZE = 128
-_HOST_PEER = Peer("torch_host_time", "torch's float linear of the same tiny shape, allocation and launch included")
+_HOST_BASELINE = Baseline(
+    "torch_host_time", "torch's float linear of the same tiny shape, allocation and launch included"
+)
 
 
 class _Case(NamedTuple):
@@ -43,52 +45,52 @@ class _Case(NamedTuple):
 
 
 class _Layer:
-    """One weight's cold copies, in some schemes and in the forms of their peers."""
+    """One weight's cold copies, in some schemes and in the forms of their baselines."""
 
     def __init__(self, w: Tensor, schemes: Collection[str]) -> None:
         self._weights = {scheme: _packed_copies(quantize_weight(w, scheme)) for scheme in schemes}
         self._w = w
-        self._peers = [
-            (peer, copies)
-            for peer in PEERS[w.device.type]
-            if any(scheme.startswith(peer.scheme_prefix) for scheme in schemes)
-            and (copies := _peers.attempt(peer.peer, partial(peer.copies, w)))
+        self._baselines = [
+            (baseline, copies)
+            for baseline in (*BASELINES[w.device.type], *(_checkout.other_libraries("LINEAR") if w.is_cuda else ()))
+            if any(scheme.startswith(baseline.scheme_prefix) for scheme in schemes)
+            and (copies := _baselines.attempt(baseline.baseline, partial(baseline.copies, w)))
         ]
 
-    def measure(self, x: Tensor, cases: Collection[_Case]) -> Iterator[Row]:
-        """Times all the cases of one M together, and each peer and each distinct kernel once."""
+    def measure(self, x: Tensor, cases: Collection[_Case]) -> Iterator[Result]:
+        """Times all the cases of one M together, and each baseline and each distinct kernel once."""
         calls: dict[Hashable, list[Call]] = {}
         kernels = {case.scheme: _kernels(x, self._weights[case.scheme][0]) for case in cases}
         for scheme, by_backend in kernels.items():
             for backend, kernel in by_backend.items():
                 calls.setdefault((scheme, kernel), [partial(_linear_on, backend, x, w) for w in self._weights[scheme]])
-        timings = _peers.time_beside(calls, self._peer_calls(x), x.device)
+        timings = _baselines.time_beside(calls, self._baseline_calls(x), x.device)
         for case in cases:
-            yield self._row(case, x, kernels[case.scheme], timings)
+            yield self._result(case, x, kernels[case.scheme], timings)
 
-    def _peer_calls(self, x: Tensor) -> _peers.PeerCalls:
-        calls: _peers.PeerCalls = {}
-        for peer, copies in self._peers:
-            if peer.serves(len(x)):
-                calls |= _peers.checked(peer.peer, partial(peer.contender, x, self._w, copies))
+    def _baseline_calls(self, x: Tensor) -> _baselines.BaselineCalls:
+        calls: _baselines.BaselineCalls = {}
+        for baseline, copies in self._baselines:
+            if baseline.serves(len(x)):
+                calls |= _baselines.checked(baseline.baseline, partial(baseline.contender, x, self._w, copies))
         return calls
 
-    def _row(self, case: _Case, x: Tensor, kernels: dict[str, str], timings: dict[Hashable, Timing]) -> Row:
+    def _result(self, case: _Case, x: Tensor, kernels: dict[str, str], timings: dict[Hashable, Timing]) -> Result:
         weight = self._weights[case.scheme][0]
         check = _Check(x, weight)
         outcomes = {backend: check(timings[case.scheme, kernel], kernel) for backend, kernel in kernels.items()}
-        peers = {
-            peer.peer: timings[peer.peer].us
-            for peer, _ in self._peers
-            if case.scheme.startswith(peer.scheme_prefix) and peer.peer in timings
+        baselines = {
+            baseline.baseline: timings[baseline.baseline].us
+            for baseline, _ in self._baselines
+            if case.scheme.startswith(baseline.scheme_prefix) and baseline.baseline in timings
         }
         nbytes = weight.nbytes + case.m * (case.k + case.n) * x.element_size()
-        floor = floor_us(x.device, nbytes, 2 * case.m * case.n * case.k)
-        return Row(case.id, outcomes.pop("auto"), peers, floor, outcomes)
+        roofline = roofline_us(x.device, nbytes, 2 * case.m * case.n * case.k)
+        return Result(case.id, outcomes.pop("auto"), baselines, roofline, outcomes)
 
 
 class _Check:
-    """Compares evenly spaced tokens, the first and the last among them, with the product in float64."""
+    """Compares evenly spaced tokens, the first and the last among them, with the GEMM in float64."""
 
     def __init__(self, x: Tensor, weight: QuantizedWeight) -> None:
         formula = Formula.for_inputs(weight.scheme, x.device)
@@ -102,17 +104,17 @@ class _Check:
         return Outcome.checked(timing.us, error, self._limit, kernel)
 
 
-def row_ids(device: torch.device) -> list[str]:
-    return [*(case.id for case in _cases(device)), _HOST_ROW]
+def case_ids(device: torch.device) -> list[str]:
+    return [*(case.id for case in _cases(device)), _HOST_CASE]
 
 
-def measure(wanted: Collection[str], device: torch.device) -> Iterator[Row]:
+def measure(wanted: Collection[str], device: torch.device) -> Iterator[Result]:
     for shape in _shapes.LINEAR_WEIGHTS[device.type]:
         if cases := [case for case in _cases(device) if (case.n, case.k) == shape and case.id in wanted]:
             layer = _Layer(_random(*shape, device), {case.scheme for case in cases})
             for m in dict.fromkeys(case.m for case in cases):
                 yield from layer.measure(_random(m, shape[1], device), [case for case in cases if case.m == m])
-    if _HOST_ROW in wanted:
+    if _HOST_CASE in wanted:
         yield _host_time(device)
 
 
@@ -147,7 +149,7 @@ def _linear_on(backend: str, x: Tensor, weight: QuantizedWeight) -> Tensor:
         return linear(x, weight)
 
 
-def _host_time(device: torch.device) -> Row:
+def _host_time(device: torch.device) -> Result:
     """Eager calls on a layer so small that the device never holds the host up."""
     x, w = _random(1, _HOST_SIZE, device), _random(_HOST_SIZE, _HOST_SIZE, device)
     weight = quantize_weight(w, "w8a8_dynamic")
@@ -156,4 +158,4 @@ def _host_time(device: torch.device) -> Row:
     with gemm_backend("auto"):
         timings = time_on_host({name: [call] * MAX_COPIES for name, call in calls.items()}, drain)
         ours = _Check(x, weight)(timings["ours"], which_kernel(linear, x, weight))
-    return Row(_HOST_ROW, ours, {_HOST_PEER: timings["torch"].us})
+    return Result(_HOST_CASE, ours, {_HOST_BASELINE: timings["torch"].us})

@@ -30,7 +30,7 @@ def device_name(device: torch.device) -> str:
     return f"{model[1].strip() if model else platform.machine()} (threads: {torch.get_num_threads()})"
 
 
-def floor_us(device: torch.device, nbytes: int, int8_operations: int = 0, bfloat16_operations: int = 0) -> float:
+def roofline_us(device: torch.device, nbytes: int, int8_operations: int = 0, bfloat16_operations: int = 0) -> float:
     """The time to move `nbytes`, or to do the arithmetic if that is longer and the device's rate is known."""
     ceilings = _ceilings(device)
     arithmetic = (

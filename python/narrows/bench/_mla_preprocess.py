@@ -1,4 +1,4 @@
-"""Rows of `mla_preprocess`: DeepSeek V3's sizes, int8 projections, a combined cache, and `q_down`."""
+"""Cases of `mla_preprocess`: DeepSeek V3's sizes, int8 projections, a combined cache, and `q_down`."""
 
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
@@ -9,12 +9,12 @@ from torch import Tensor
 
 from narrows._ops.mla_preprocess import MlaWeights, mla_preprocess
 from narrows._ops.weight import pack_weight
-from narrows.bench import _peers, _shapes, _timer
+from narrows.bench import _baselines, _shapes, _timer
+from narrows.bench._case import Baseline, Outcome, Result
 from narrows.bench._formulas import normalize, relative_error
-from narrows.bench._machine import floor_us
-from narrows.bench._row import Outcome, Peer, Row
+from narrows.bench._machine import roofline_us
 
-_EAGER = Peer("torch", "the same formula in eager torch, with torch._int_mm")
+_EAGER = Baseline("torch", "the same formula in eager torch, with torch._int_mm")
 _PAGE = 64
 # A sum that rounds the other way moves a code of the next product.
 _ERROR_LIMIT = 5e-3
@@ -98,24 +98,24 @@ def _ours(weights: MlaWeights, tokens: _Tokens) -> tuple[Tensor, Tensor | None, 
     return result.q, result.q_down, tokens.cache
 
 
-def _row_id(heads: int, count: int) -> str:
+def _case_id(heads: int, count: int) -> str:
     return f"mla_preprocess/w8a8_dynamic/H{heads}_T{count}"
 
 
-def row_ids(device: torch.device) -> list[str]:
-    return [_row_id(heads, count) for heads in _shapes.MLA_HEADS[device.type] for count in _shapes.MLA_TOKENS]
+def case_ids(device: torch.device) -> list[str]:
+    return [_case_id(heads, count) for heads in _shapes.MLA_HEADS[device.type] for count in _shapes.MLA_TOKENS]
 
 
-def measure(wanted: Collection[str], device: torch.device) -> Iterator[Row]:
+def measure(wanted: Collection[str], device: torch.device) -> Iterator[Result]:
     for heads in _shapes.MLA_HEADS[device.type]:
-        if counts := [count for count in _shapes.MLA_TOKENS if _row_id(heads, count) in wanted]:
+        if counts := [count for count in _shapes.MLA_TOKENS if _case_id(heads, count) in wanted]:
             nbytes = sum(part.nbytes for part in _Layer.random(heads, device))
             layers = _timer.cold_copies(partial(_Layer.random, heads, device), nbytes)
             packed = [layer.pack() for layer in layers]
             yield from (_measure(layers, packed, count, device) for count in counts)
 
 
-def _measure(layers: list[_Layer], packed: list[MlaWeights], count: int, device: torch.device) -> Row:
+def _measure(layers: list[_Layer], packed: list[MlaWeights], count: int, device: torch.device) -> Result:
     tokens = _Tokens.random(count, device)
     inputs, theirs = ([tokens._replace(cache=tokens.cache.clone()) for _ in layers] for _ in range(2))
     ours = [partial(_ours, *pair) for pair in zip(packed, inputs, strict=True)]
@@ -124,21 +124,21 @@ def _measure(layers: list[_Layer], packed: list[MlaWeights], count: int, device:
     def error(got: Any) -> float:
         return float(torch.tensor([relative_error(*pair) for pair in zip(got, want, strict=True)]).max())
 
-    def contender(formula: Callable[[_Layer, _Tokens], object]) -> _peers.Contender:
+    def contender(formula: Callable[[_Layer, _Tokens], object]) -> _baselines.Contender:
         calls = [partial(formula, *pair) for pair in zip(layers, theirs, strict=True)]
-        return _peers.Contender(calls, error, _peers.LIMIT_8_BITS)
+        return _baselines.Contender(calls, error, _baselines.LIMIT_8_BITS)
 
-    peers = _peers.checked(_EAGER, partial(contender, _formula))
+    baselines = _baselines.checked(_EAGER, partial(contender, _formula))
     if device.type == "cuda":
-        peers |= _peers.checked(_peers.COMPILED, lambda: contender(_peers.compiled(_formula)))
-    timings = _peers.time_beside({None: ours}, peers, device)
+        baselines |= _baselines.checked(_baselines.COMPILED, lambda: contender(_baselines.compiled(_formula)))
+    timings = _baselines.time_beside({None: ours}, baselines, device)
     layer = layers[0]
     nbytes = sum(part.nbytes for part in (*layer, tokens.hidden, *want[:2]))
     # A bfloat16 product takes as long as two in 8 bits.
     operations = 2 * count * (layer.down.numel() + layer.up.numel() + 2 * layer.keys.numel())
-    return Row(
-        _row_id(len(layer.keys), count),
+    return Result(
+        _case_id(len(layer.keys), count),
         Outcome.checked(timings[None].us, error(ours[-1]()), _ERROR_LIMIT),
-        _peers.times(timings),
-        floor_us(device, nbytes, operations),
+        _baselines.times(timings),
+        roofline_us(device, nbytes, operations),
     )

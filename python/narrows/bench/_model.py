@@ -1,4 +1,4 @@
-"""Rows of a whole language model: one step of decoding, or the pass over a prompt, in each scheme and in floats.
+"""Cases of a whole language model: one step of decoding, or the pass over a prompt, in each scheme and in floats.
 
 Every side runs through the `GraphDecoder` of `narrows generate`, with its projections fused, and on a GPU compiled.
 """
@@ -17,18 +17,18 @@ from torch import Tensor
 from narrows._hf._convert import quantize_model
 from narrows._hf.loading._load import load_model
 from narrows._ops.weight import DYNAMIC_SCHEMES
-from narrows.bench import _peers, _shapes, _timer
+from narrows.bench import _baselines, _shapes, _timer
+from narrows.bench._case import Baseline, Outcome, Result
 from narrows.bench._formulas import relative_error
-from narrows.bench._model_peers import fuse_floats, quantize_dynamic
-from narrows.bench._row import Outcome, Peer, Row
+from narrows.bench._model_baselines import fuse_floats, quantize_dynamic
 
 _FLOATS = {"cuda": ("bf16", torch.bfloat16), "cpu": ("float32", torch.float32)}
 _SAME = "fused and run as ours is"
-_PEERS = {
-    "cuda": {"bf16": Peer("bfloat16_model", f"the float model, {_SAME}")},
+_BASELINES = {
+    "cuda": {"bf16": Baseline("bfloat16_model", f"the float model, {_SAME}")},
     "cpu": {
-        "float32": Peer("float32_model", f"the float model, {_SAME}"),
-        "dynamic_int8": Peer("dynamic_int8_model", f"torch.ao's dynamic linear in the same layers, {_SAME}"),
+        "float32": Baseline("float32_model", f"the float model, {_SAME}"),
+        "dynamic_int8": Baseline("dynamic_int8_model", f"torch.ao's dynamic linear in the same layers, {_SAME}"),
     },
 }
 # Against transformers' own pass through the same layers. Each rounding that differs can flip codes in all later layers.
@@ -42,38 +42,40 @@ class _Work(NamedTuple):
     batch: int | None
     context: int
 
-    def row_id(self, variant: str) -> str:
+    def case_id(self, variant: str) -> str:
         return f"model/{variant}/" + (f"decode_B{self.batch}" if self.batch else f"prefill_T{self.context}")
 
 
-class ModelRows:
+class ModelCases:
     def __init__(self, name: str | None) -> None:
         """`name` is a shape, a folder or a model on the Hub. None means the device's usual shape."""
         self._name = name
 
-    def row_ids(self, device: torch.device) -> list[str]:
-        return [work.row_id(variant) for variant in _variants(device) for work in _works(device)]
+    def case_ids(self, device: torch.device) -> list[str]:
+        return [work.case_id(variant) for variant in _variants(device) for work in _works(device)]
 
-    def measure(self, wanted: Collection[str], device: torch.device) -> Iterator[Row]:
-        variants = [v for v in _variants(device) if any(work.row_id(v) in wanted for work in _works(device))]
-        works = [work for work in _works(device) if any(work.row_id(v) in wanted for v in variants)]
+    def measure(self, wanted: Collection[str], device: torch.device) -> Iterator[Result]:
+        variants = [v for v in _variants(device) if any(work.case_id(v) in wanted for work in _works(device))]
+        works = [work for work in _works(device) if any(work.case_id(v) in wanted for v in variants)]
         if not variants:
             return
         name = self._name or _shapes.DEFAULT_MODEL[device.type]
         works = _fitting(works, name)
-        peers = list(_PEERS[device.type]) if _peers.are_wanted() else []
-        sides = list(dict.fromkeys(peers + variants))
+        baselines = list(_BASELINES[device.type]) if _baselines.are_wanted() else []
+        sides = list(dict.fromkeys(baselines + variants))
         outcomes: dict[str, Outcome] = {}
         # A GPU holds one model at a time. On the CPU all take turns, so that a noisy spell falls on each.
         for group in [[side] for side in sides] if device.type == "cuda" else [sides]:
             outcomes |= _time_sides(name, group, works, device)
-            for side, work in ((s, w) for s in group for w in works if w.row_id(s) in wanted):
+            for side, work in ((s, w) for s in group for w in works if w.case_id(s) in wanted):
                 times = {
-                    _PEERS[device.type][peer]: outcomes[work.row_id(peer)].us for peer in peers if side not in peers
+                    _BASELINES[device.type][baseline]: outcomes[work.case_id(baseline)].us
+                    for baseline in baselines
+                    if side not in baselines
                 }
-                rivals = {peer: us for peer, us in times.items() if us is not None}
-                row_id = work.row_id(side)
-                yield Row(row_id, outcomes[row_id], rivals, model=name, tokens=work.batch or work.context)
+                contenders = {baseline: us for baseline, us in times.items() if us is not None}
+                case_id = work.case_id(side)
+                yield Result(case_id, outcomes[case_id], contenders, model=name, tokens=work.batch or work.context)
 
 
 def _variants(device: torch.device) -> list[str]:
@@ -97,9 +99,9 @@ def _fitting(works: list[_Work], name: str) -> list[_Work]:
     limit = context_length(read_config(checkpoint))
     fitting = [work for work in works if work.context <= limit]
     if not fitting:
-        raise ValueError(f"bench: {name} has a context of {limit} tokens, which is too short for these rows")
+        raise ValueError(f"bench: {name} has a context of {limit} tokens, which is too short for these cases")
     if fitting != works:
-        warnings.warn(f"leaving out the rows that need more than the model's {limit} tokens", stacklevel=1)
+        warnings.warn(f"leaving out the cases that need more than the model's {limit} tokens", stacklevel=1)
     return fitting
 
 
@@ -137,7 +139,7 @@ def _time_sides(name: str, sides: Sequence[str], works: Sequence[_Work], device:
     gc.collect()  # torch.compile's frames may still hold the last model.
     models = {side: _build(name, side, device) for side in sides}
     return {
-        work.row_id(side): Outcome.checked(us, error, _limit(name, side))
+        work.case_id(side): Outcome.checked(us, error, _limit(name, side))
         for work in works
         for side, (us, error) in _time_work(models, work, device).items()
     }
@@ -167,7 +169,7 @@ def _time_work(models: dict[str, Any], work: _Work, device: torch.device) -> dic
             calls[side] = [decoder.step if work.batch else lambda decoder=decoder: decoder.prefill(ids)]
             if device.type == "cuda":
                 stack.enter_context(decoder.compiled())
-                stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))  # Every row has its own code.
+                stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))  # Every case has its own code.
         timings = _timer.time_each(calls, device, slow=not work.batch)
     return {side: (us, _error(models[side], ids[:1], logits[0])) for side, (us, logits) in timings.items()}
 

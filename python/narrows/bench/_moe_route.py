@@ -1,4 +1,4 @@
-"""Rows of `moe_route`, with the routers of DeepSeek V4.1 and V3."""
+"""Cases of `moe_route`, with the routers of DeepSeek V4.1 and V3."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrows._ops.moe import moe_route
-from narrows.bench._stream import Streams, Work
+from narrows.bench._memory_bound import MemoryBoundCases, Work
 
 _Routing = tuple[Tensor, Tensor]
 _V3_GROUPS, _V3_TOP_GROUPS = 8, 4
@@ -46,7 +46,7 @@ def _work(ours: Callable[..., _Routing], formula: Callable[..., _Routing], x: Te
 _route_v41 = partial(moe_route, top_k=6, scoring="sqrt_softplus", scale=1.5)
 _route_v3 = partial(moe_route, top_k=8, scoring="sigmoid", scale=2.5, num_groups=_V3_GROUPS, top_groups=_V3_TOP_GROUPS)
 
-ROWS = Streams(
+CASES = MemoryBoundCases(
     {"moe_route/v41": partial(_work, _route_v41, _v41), "moe_route/v3": partial(_work, _route_v3, _v3)},
     widths={"moe_route/v41": 384, "moe_route/v3": 256},
 )

@@ -1,4 +1,4 @@
-"""Rows of `to_nz` and `from_nz`."""
+"""Cases of `to_nz` and `from_nz`."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from narrows._ops.nz import from_nz, to_nz
-from narrows.bench._stream import Streams, Work
+from narrows.bench._memory_bound import MemoryBoundCases, Work
 
 # A tile of two-byte elements is square.
 _TILE = 16
@@ -33,4 +33,4 @@ def _from_nz(x: Tensor) -> Work:
     )
 
 
-ROWS = Streams({"to_nz/bfloat16": _to_nz, "from_nz/bfloat16": _from_nz})
+CASES = MemoryBoundCases({"to_nz/bfloat16": _to_nz, "from_nz/bfloat16": _from_nz})

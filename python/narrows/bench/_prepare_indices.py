@@ -1,10 +1,10 @@
-"""Rows of `prepare_indices`, on indices in random order of which half are visible."""
+"""Cases of `prepare_indices`, on indices in random order of which half are visible."""
 
 import torch
 from torch import Tensor
 
 from narrows._ops.indexer import prepare_indices
-from narrows.bench._stream import Streams, Work
+from narrows.bench._memory_bound import MemoryBoundCases, Work
 
 _KEYS = 131072
 _DROPPED = 2**31 - 1
@@ -21,4 +21,4 @@ def _work(x: Tensor) -> Work:
 
 
 _TOPK = {"prepare_indices/v41": 512, "prepare_indices/v32": 2048}
-ROWS = Streams(dict.fromkeys(_TOPK, _work), _TOPK)
+CASES = MemoryBoundCases(dict.fromkeys(_TOPK, _work), _TOPK)

@@ -1,4 +1,4 @@
-"""Rows of `quantize` and `dequantize`."""
+"""Cases of `quantize` and `dequantize`."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrows._ops.quantize import Granularity, dequantize, quantize
 from narrows.bench._formulas import Formula, quantize_with_scale
-from narrows.bench._stream import Streams, Work
+from narrows.bench._memory_bound import MemoryBoundCases, Work
 
 
 def _derived_scale(dtype: str, granularity: Granularity, x: Tensor) -> Work:
@@ -37,7 +37,7 @@ def _dequantize(dtype: str, granularity: Granularity, x: Tensor) -> Work:
     )
 
 
-ROWS = Streams(
+CASES = MemoryBoundCases(
     {
         "quantize/int8_row": partial(_derived_scale, "int8", "row"),
         "quantize/int8_given": _given_scale,

@@ -1,4 +1,4 @@
-"""The JSON file of one device's results."""
+"""The JSON file of one device's results. It calls cases "rows", baselines "peers" and the roofline "floor_us"."""
 
 import datetime
 import json
@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 import narrows
-from narrows.bench._peers import version
-from narrows.bench._row import Outcome, Row
+from narrows.bench._baselines import version
+from narrows.bench._case import Outcome, Result
 
 
 class ResultsFile:
-    """Rewrites the file after every row, so that even a run that is killed keeps what it measured."""
+    """Rewrites the file after every case, so that even a run that is killed keeps what it measured."""
 
     def __init__(self, path: Path, device: str) -> None:
         self._path = path.resolve()
@@ -25,7 +25,7 @@ class ResultsFile:
         self._header: dict[str, Any] = read_results(path) if path.exists() else {"device": device, "rows": []}
         if self._header["device"] != device:
             raise ValueError(f"bench: {path} holds results from {self._header['device']!r}, not from {device!r}")
-        self._rows = {row["id"]: row for row in self._header.pop("rows")}
+        self._cases = {case["id"]: case for case in self._header.pop("rows")}
         self._header["versions"] = {
             **self._header.get("versions", {}),
             "narrows": narrows.__version__,
@@ -34,16 +34,18 @@ class ResultsFile:
         }
         self._header["date"] = datetime.datetime.now(datetime.timezone.utc).date().isoformat()
 
-    def update(self, row: Row) -> None:
-        """Replaces the row of this id. A wrong result removes it, as its older time no longer holds."""
-        self._header["versions"] |= {package: version(package) for peer in row.peers for package in peer.packages}
-        if row.ours.us is None:
-            self._rows.pop(row.id, None)
+    def update(self, case: Result) -> None:
+        """Replaces the case of this id. A wrong result removes it, as its older time no longer holds."""
+        self._header["versions"] |= {
+            package: version(package) for baseline in case.baselines for package in baseline.packages
+        }
+        if case.ours.us is None:
+            self._cases.pop(case.id, None)
         else:
-            self._rows[row.id] = {**_row_fields(row), "date": self._header["date"]}
+            self._cases[case.id] = {**_fields(case), "date": self._header["date"]}
         header = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in self._header.items())
-        rows = ",\n".join(f"    {json.dumps(fields)}" for fields in self._rows.values())
-        replace_file(self._path, f'{{\n{header}  "rows": [\n{rows}\n  ]\n}}\n')
+        cases = ",\n".join(f"    {json.dumps(fields)}" for fields in self._cases.values())
+        replace_file(self._path, f'{{\n{header}  "rows": [\n{cases}\n  ]\n}}\n')
 
 
 def read_results(path: Path) -> dict[str, Any]:
@@ -53,9 +55,9 @@ def read_results(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"{problem}: {error}") from None
     match content:
-        case {"device": str(), "rows": list(rows)} if isinstance(content.get("versions", {}), dict):
-            ids = {row["id"] for row in rows if isinstance(row, dict) and isinstance(row.get("id"), str)}
-            if len(ids) == len(rows):
+        case {"device": str(), "rows": list(cases)} if isinstance(content.get("versions", {}), dict):
+            ids = {case["id"] for case in cases if isinstance(case, dict) and isinstance(case.get("id"), str)}
+            if len(ids) == len(cases):
                 return content
     raise ValueError(f'{problem}: it must hold a "device" and "rows", each with an "id" of its own')
 
@@ -72,17 +74,17 @@ def replace_file(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _row_fields(row: Row) -> dict[str, Any]:
-    fields = {"id": row.id, **_outcome_fields(row.ours)}
-    if row.floor_us is not None:
-        fields["floor_us"] = _rounded(row.floor_us)
-    if row.fetched_rows and row.ours.us:
-        fields["rows_per_second"] = _rounded(row.fetched_rows / row.ours.us * 1e6)
-    if row.tokens and row.ours.us:
-        fields |= {"model": row.model, "tokens_per_second": _rounded(row.tokens / row.ours.us * 1e6)}
-    if row.backends:
-        fields["backends"] = {name: _outcome_fields(outcome) for name, outcome in row.backends.items()}
-    return {**fields, "peers": {peer.name: _rounded(us) for peer, us in row.peers.items()}}
+def _fields(case: Result) -> dict[str, Any]:
+    fields = {"id": case.id, **_outcome_fields(case.ours)}
+    if case.roofline_us is not None:
+        fields["floor_us"] = _rounded(case.roofline_us)
+    if case.fetched_rows and case.ours.us:
+        fields["rows_per_second"] = _rounded(case.fetched_rows / case.ours.us * 1e6)
+    if case.tokens and case.ours.us:
+        fields |= {"model": case.model, "tokens_per_second": _rounded(case.tokens / case.ours.us * 1e6)}
+    if case.backends:
+        fields["backends"] = {name: _outcome_fields(outcome) for name, outcome in case.backends.items()}
+    return {**fields, "peers": {baseline.name: _rounded(us) for baseline, us in case.baselines.items()}}
 
 
 def _outcome_fields(outcome: Outcome) -> dict[str, Any]:

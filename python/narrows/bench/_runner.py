@@ -1,4 +1,4 @@
-"""Chooses rows, measures them, and hands them to the results file and the report."""
+"""Chooses cases, measures them, and hands them to the results file and the report."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -24,85 +24,92 @@ from narrows.bench import (
     _sparse_mla,
     _v41_attention,
 )
+from narrows.bench._case import Result
+from narrows.bench._console import print_report
 from narrows.bench._machine import device_name
-from narrows.bench._model import ModelRows
-from narrows.bench._report import print_report
+from narrows.bench._model import ModelCases
 from narrows.bench._results import ResultsFile
-from narrows.bench._row import Row
 from narrows.bench._timer import release_memory
 
 
 class _Operator(Protocol):
-    def row_ids(self, device: torch.device, /) -> list[str]:
-        """Every row that it has on this device."""
+    def case_ids(self, device: torch.device, /) -> list[str]:
+        """Every case that it has on this device."""
 
-    def measure(self, wanted: Collection[str], device: torch.device, /) -> Iterator[Row]:
-        """Those of its rows whose ids are in `wanted`."""
+    def measure(self, wanted: Collection[str], device: torch.device, /) -> Iterator[Result]:
+        """Those of its cases whose ids are in `wanted`."""
 
 
 _OPERATORS: tuple[_Operator, ...] = (
     _linear,
-    _quantize.ROWS,
-    _nz.ROWS,
-    _cache.ROWS,
-    _compressor.ROWS,
-    _moe_route.ROWS,
+    _quantize.CASES,
+    _nz.CASES,
+    _cache.CASES,
+    _compressor.CASES,
+    _moe_route.CASES,
     _fused_moe,
     _indexer,
-    _prepare_indices.ROWS,
+    _prepare_indices.CASES,
     _sparse_mla,
     _mla_preprocess,
-    _engram.ROWS,
+    _engram.CASES,
     _engram_pinned,
-    _hyper_connections.ROWS,
+    _hyper_connections.CASES,
     _v41_attention,
 )
 
 
+def case_ids(device: torch.device) -> list[str]:
+    return [case_id for operator in (*_OPERATORS, ModelCases(None)) for case_id in operator.case_ids(device)]
+
+
+def measure(wanted: Collection[str], device: torch.device, model: str | None = None) -> Iterator[Result]:
+    for operator in (*_OPERATORS, ModelCases(model)):
+        yield from operator.measure(wanted, device)
+        release_memory()
+
+
 def run(op: str | None, json_path: Path | None, device: torch.device, model: str | None = None) -> None:
-    """Times rows on `device`, and prints them as a table.
+    """Times cases on `device`, and prints them as a table.
 
     Args:
-        op: An operator, or any other prefix of a row's id. None means every row.
-        json_path: A results file to create, or in which to replace the measured rows.
+        op: An operator, or any other prefix of a case's id. None means every case.
+        json_path: A results file to create, or in which to replace the measured cases.
         device: A CPU or a CUDA device.
-        model: For the rows of a whole model: a shape's name, a folder, or a model on the Hub.
+        model: For the cases of a whole model: a shape's name, a folder, or a model on the Hub.
 
     Raises:
-        ValueError: Before any timing, if `op` matches no row or the file holds anything but this device's results.
-        RuntimeError: After the last row, if an operator gave a wrong result.
+        ValueError: Before any timing, if `op` matches no case or the file holds anything but this device's results.
+        RuntimeError: After the last case, if an operator gave a wrong result.
     """
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"bench: device must be cpu or cuda, got {device}")
     name = device_name(device)
-    operators = (*_OPERATORS, ModelRows(model))
-    wanted = _choose(op or "", [row_id for operator in operators for row_id in operator.row_ids(device)])
-    if model is not None and not any(row_id.startswith("model/") for row_id in wanted):
-        raise ValueError(f"bench: --model is for the rows that start with 'model', and {op!r} has none")
+    wanted = _choose(op or "", case_ids(device))
+    if model is not None and not any(case_id.startswith("model/") for case_id in wanted):
+        raise ValueError(f"bench: --model is for the cases that start with 'model', and {op!r} has none")
     results = None if json_path is None else ResultsFile(json_path, name)
-    rows: list[Row] = []
+    cases: list[Result] = []
     try:
-        with tqdm(total=len(wanted), desc="Timing", unit="row", leave=False) as progress:
-            for operator in operators:
-                for row in operator.measure(wanted, device):
-                    rows.append(row)
-                    if results is not None:
-                        results.update(row)
-                    progress.update()
-                release_memory()
+        with tqdm(total=len(wanted), desc="Timing", unit="case", leave=False) as progress:
+            for case in measure(wanted, device, model):
+                cases.append(case)
+                if results is not None:
+                    results.update(case)
+                progress.update()
     finally:
-        print_report(name, rows)
-    if wrong := [row.id for row in rows if row.is_wrong]:
-        raise RuntimeError(f"bench: wrong results in {len(wrong)} of {len(rows)} rows, first in {wrong[0]}")
+        print_report(name, cases)
+    if wrong := [case.id for case in cases if case.is_wrong]:
+        raise RuntimeError(f"bench: wrong results in {len(wrong)} of {len(cases)} cases, first in {wrong[0]}")
 
 
 def _choose(prefix: str, ids: list[str]) -> set[str]:
-    if wanted := {row_id for row_id in ids if row_id.startswith(prefix)}:
+    if wanted := {case_id for case_id in ids if case_id.startswith(prefix)}:
         return wanted
     # The choices are those of the first part of the id that is not understood.
     known = prefix
-    while known and not any(row_id.startswith(f"{known}/") for row_id in ids):
+    while known and not any(case_id.startswith(f"{known}/") for case_id in ids):
         known = known.rpartition("/")[0]
     stem = f"{known}/" if known else ""
-    choices = dict.fromkeys(stem + row_id[len(stem) :].split("/")[0] for row_id in ids if row_id.startswith(stem))
-    raise ValueError(f"bench: no row starts with {prefix!r}; choose from {', '.join(choices)}")
+    choices = dict.fromkeys(stem + case_id[len(stem) :].split("/")[0] for case_id in ids if case_id.startswith(stem))
+    raise ValueError(f"bench: no case starts with {prefix!r}; choose from {', '.join(choices)}")

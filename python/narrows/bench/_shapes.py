@@ -1,4 +1,4 @@
-"""The sizes that rows are measured at, by device type."""
+"""The sizes that cases are measured at, by device type."""
 
 from typing import Any, NamedTuple
 
@@ -17,10 +17,10 @@ LINEAR_WEIGHTS = {
 LINEAR_TOKENS = {"cuda": (1, 16, 64, 128, 512, 4096), "cpu": (1, 16, 512)}
 
 # Operators that are bound by memory take [tokens, CHANNELS] on every device.
-STREAM_TOKENS = (1, 64, 8192)
+MEMORY_BOUND_TOKENS = (1, 64, 8192)
 CHANNELS = 4096
 # On a GPU, those with much narrower rows also take this many tokens.
-NARROW_STREAM_TOKENS = 262144
+NARROW_TOKENS = 262144
 
 
 class MoeLayer(NamedTuple):
@@ -33,7 +33,7 @@ class MoeLayer(NamedTuple):
     ranks: int
 
 
-# Qwen3 30B-A3B has no name in the rows' ids. DeepSeek V4.1 Flash is spread over eight GPUs.
+# Qwen3 30B-A3B has no name in the cases' ids. DeepSeek V4.1 Flash is spread over eight GPUs.
 MOE_LAYERS = {"": MoeLayer(128, 2048, 768, 8, 1), "v41": MoeLayer(48, 5120, 2304, 6, 8)}
 # For each layer, the schemes and the (tokens, whether the load is skewed)
 MOE_WORK: dict[str, dict[str, tuple[tuple[str, ...], tuple[tuple[int, bool], ...]]]] = {

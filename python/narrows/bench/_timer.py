@@ -52,7 +52,7 @@ def time_calls(calls: Sequence[Call], device: torch.device | str = "cuda") -> fl
 def time_each(
     contenders: Mapping[_Name, Sequence[Call]], device: torch.device, *, evict: bool = False, slow: bool = False
 ) -> dict[_Name, Timing]:
-    """As `time_calls`, for several rivals.
+    """As `time_calls`, for several contenders.
 
     `evict` empties the caches before each pass over a list, untimed. `slow` makes fewer passes on a GPU.
     """
@@ -80,7 +80,7 @@ def release_memory() -> None:
 
 
 def time_on_host(contenders: Mapping[_Name, Sequence[Call]], prepare: Call) -> dict[_Name, Timing]:
-    """Wall-clock medians. The rivals take short turns, so that a noisy spell falls on all of them."""
+    """Wall-clock medians. The contenders take short turns, so that a noisy spell falls on all of them."""
     queues = {name: itertools.cycle(calls) for name, calls in contenders.items()}
     times: dict[_Name, list[float]] = {name: [] for name in contenders}
     outputs = {name: next(queue)() for name, queue in queues.items()}
@@ -112,7 +112,7 @@ def _time_graph(calls: Sequence[Call], prepare: Call, rounds: int) -> Timing:
     with torch.cuda.stream(stream):
         calls[0]()  # Loading kernels and making this stream's workspaces must precede the capture.
         graph = torch.cuda.CUDAGraph()
-        # torch.cuda.graph would empty the allocator's cache each time, which takes longer than most rows.
+        # torch.cuda.graph would empty the allocator's cache each time, which takes longer than most cases.
         graph.capture_begin(pool_owner.pool())
         try:
             for call in calls[:-1]:
@@ -124,7 +124,7 @@ def _time_graph(calls: Sequence[Call], prepare: Call, rounds: int) -> Timing:
         spans = [_replay(graph, prepare) for _ in range(rounds)]
     stream.synchronize()
     milliseconds = [start.elapsed_time(end) for start, end in spans]
-    # The power limit slows the clock after a busy spell, which would otherwise fall on whichever rival comes next.
+    # The power limit slows the clock after a busy spell, which would otherwise fall on whichever contender comes next.
     time.sleep(_REST_PER_WORK * sum(milliseconds) / 1e3)
     return Timing(statistics.median(milliseconds) * 1e3 / len(calls), output)
 

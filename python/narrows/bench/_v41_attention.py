@@ -1,4 +1,4 @@
-"""Rows of `nn.DeepseekV41Attention`: one decode step of one sequence, through a layer of V4.1-Flash's widths.
+"""Cases of `nn.DeepseekV41Attention`: one decode step of one sequence, through a layer of V4.1-Flash's widths.
 
 The layers have a ratio of 1, whose caches are the longest, and the source also chooses candidates. A layer's bfloat16
 weights are five times the size of L2, so each call finds it cold.
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from narrows._ops.cache import read_cache, write_cache
 from narrows.bench import _shapes, _timer
+from narrows.bench._case import Outcome, Result
 from narrows.bench._formulas import normalize, rotate
-from narrows.bench._machine import floor_us
-from narrows.bench._row import Outcome, Row
+from narrows.bench._machine import roofline_us
 from narrows.nn import DeepseekV41Attention, DeepseekV41Cache, DeepseekV41Config
 from narrows.nn.deepseek_v41._cache import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT
 
@@ -28,17 +28,17 @@ _CALLS = 8
 _LIMIT = 0.05
 
 
-def _row_id(kind: str, context: int) -> str:
+def _case_id(kind: str, context: int) -> str:
     return f"v41_attention/{kind}/L{context}"
 
 
-def row_ids(device: torch.device) -> list[str]:
+def case_ids(device: torch.device) -> list[str]:
     contexts = _shapes.V41_CONTEXTS if device.type == "cuda" else ()
-    return [_row_id(kind, context) for context in contexts for kind in _KINDS]
+    return [_case_id(kind, context) for context in contexts for kind in _KINDS]
 
 
-def measure(wanted: Collection[str], device: torch.device) -> Iterator[Row]:
-    if not any(row_id in wanted for row_id in row_ids(device)):
+def measure(wanted: Collection[str], device: torch.device) -> Iterator[Result]:
+    if not any(case_id in wanted for case_id in case_ids(device)):
         return
     with device:
         layers = [DeepseekV41Attention(_CONFIG, number) for number in range(len(_KINDS))]
@@ -46,14 +46,16 @@ def measure(wanted: Collection[str], device: torch.device) -> Iterator[Row]:
     for context in _shapes.V41_CONTEXTS:
         cache = _filled_cache(context, device)
         for number, (kind, layer) in enumerate(zip(_KINDS, layers, strict=True)):
-            if _row_id(kind, context) in wanted:
+            if _case_id(kind, context) in wanted:
                 us, y = _timer.time_each({"": [partial(layer, x, cache)] * _CALLS}, device)[""]
             # Later layers need a selection that lies outside the timer's memory.
             layer(x, cache)
-            if _row_id(kind, context) in wanted:
+            if _case_id(kind, context) in wanted:
                 want = _formula(layer, number, x, cache)
                 outcome = Outcome.checked(us, float((y - want).norm() / want.norm()), _LIMIT)
-                yield Row(_row_id(kind, context), outcome, {}, floor_us(device, _bytes_read(layer, kind, context)))
+                yield Result(
+                    _case_id(kind, context), outcome, {}, roofline_us(device, _bytes_read(layer, kind, context))
+                )
 
 
 def _filled_cache(context: int, device: torch.device) -> DeepseekV41Cache:

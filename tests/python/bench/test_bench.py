@@ -9,8 +9,8 @@ import torch
 
 import narrows
 from narrows import bench
-from narrows.bench import _linear, _linear_peers, _machine, _nz, _results, _shapes, _stream, _timer
-from narrows.bench._row import Peer
+from narrows.bench import _linear, _linear_baselines, _machine, _memory_bound, _nz, _results, _shapes, _timer
+from narrows.bench._case import Baseline
 from narrows.cli import main
 
 CPU = torch.device("cpu")
@@ -22,7 +22,7 @@ OTHER_ROW = "linear/w8a8_dynamic/M40_N128_K512"
 def _tiny(monkeypatch):
     monkeypatch.setattr(_shapes, "LINEAR_WEIGHTS", dict.fromkeys(("cpu", "cuda"), ((128, 512),)))
     monkeypatch.setattr(_shapes, "LINEAR_TOKENS", dict.fromkeys(("cpu", "cuda"), (1, 40)))
-    monkeypatch.setattr(_shapes, "STREAM_TOKENS", (1, 256))
+    monkeypatch.setattr(_shapes, "MEMORY_BOUND_TOKENS", (1, 256))
     monkeypatch.setattr(_shapes, "CHANNELS", 256)
     monkeypatch.setattr(_shapes, "INDEXER_WORK", {"cpu": ((1, 1, 1024),), "cuda": ((2, 1, 4096), (1, 8, 4096))})
     monkeypatch.setattr(_shapes, "SPARSE_MLA_CPU", (4, 16, 64, (1, 3)))
@@ -40,19 +40,19 @@ def path(tmp_path):
     return tmp_path / "results.json"
 
 
-def read_rows(path):
+def read_cases(path):
     return {row["id"]: row for row in json.loads(path.read_text())["rows"]}
 
 
 def results_text(*ids):
-    rows = [{"id": row_id, "us": 1e9} for row_id in ids]
+    rows = [{"id": case_id, "us": 1e9} for case_id in ids]
     return json.dumps({"device": _machine.device_name(CPU), "note": "kept", "rows": rows}, indent=1)
 
 
 def test_a_full_run_checks_and_stores_every_row(path, capsys):
     bench.run(None, path, CPU)
-    rows, report = read_rows(path), capsys.readouterr().out
-    operators = {row_id.split("/")[0] for row_id in rows}
+    rows, report = read_cases(path), capsys.readouterr().out
+    operators = {case_id.split("/")[0] for case_id in rows}
     assert operators >= {
         "mla_preprocess",
         "compress_kv",
@@ -75,23 +75,23 @@ def test_a_full_run_checks_and_stores_every_row(path, capsys):
         "hc_pre",
         "hc_post",
     }
-    assert all(row["us"] > 0 and row_id in report for row_id, row in rows.items())
-    assert all(row["peers"] or row_id.startswith("model/float32/") for row_id, row in rows.items())
+    assert all(row["us"] > 0 and case_id in report for case_id, row in rows.items())
+    assert all(row["peers"] or case_id.startswith("model/float32/") for case_id, row in rows.items())
     assert rows[ROW]["peers"].keys() == {"float32", "dynamic_int8"}
     assert rows[ROW]["backends"] == {"native": {key: rows[ROW][key] for key in ("us", "error", "kernel")}}
     assert json.loads(path.read_text())["versions"]["narrows"] == narrows.__version__
     assert sum('"id"' in line for line in path.read_text().splitlines()) == len(rows)
 
 
-def test_rows_on_a_gpu_have_torchs_peers(gpu, path):
+def test_rows_on_a_gpu_have_torchs_baselines(gpu, path):
     bench.run("linear", path, torch.device(gpu))
     bench.run("quantize/int8_row/T1_", path, torch.device(gpu))
-    peers = {name for row in read_rows(path).values() for name in row["peers"]}
-    assert peers >= {"bfloat16", "int_mm", "scaled_mm_row", "int4_weight_only", "torch.compile"}
+    baselines = {name for row in read_cases(path).values() for name in row["peers"]}
+    assert baselines >= {"bfloat16", "int_mm", "scaled_mm_row", "int4_weight_only", "torch.compile"}
 
 
 @pytest.mark.parametrize(
-    ("op", "peer", "packages"),
+    ("op", "baseline", "packages"),
     [
         ("linear/fp8_block/M40", "deep_gemm", ["deep_gemm"]),
         ("linear/w8a8_dynamic/M40", "humming_int8", ["humming"]),
@@ -101,16 +101,16 @@ def test_rows_on_a_gpu_have_torchs_peers(gpu, path):
         ("fused_moe/w4a8_dynamic/T16", "grouped_mm", []),
     ],
 )
-def test_an_installed_peer_runs_on_a_gpu(gpu, path, op, peer, packages):
+def test_an_installed_baseline_runs_on_a_gpu(gpu, path, op, baseline, packages):
     for package in packages:
         pytest.importorskip(package)
     bench.run(op, path, torch.device(gpu))
-    assert any(peer in row["peers"] for row in read_rows(path).values())
+    assert any(baseline in row["peers"] for row in read_cases(path).values())
 
 
 def test_pinned_rows_give_their_rate(gpu, path, capsys):
     bench.run("engram_lookup/pinned", path, torch.device(gpu))
-    row = read_rows(path)["engram_lookup/pinned_fp8/T256_R4096"]
+    row = read_cases(path)["engram_lookup/pinned_fp8/T256_R4096"]
     assert row["rows_per_second"] == pytest.approx(256 * 24 / row["us"] * 1e6, rel=0.01)
     assert "million rows per second: narrows" in capsys.readouterr().out
 
@@ -119,7 +119,7 @@ def test_pinned_rows_give_their_rate(gpu, path, capsys):
 def test_a_partial_run_replaces_only_its_own_rows(path, encoding, newline):
     path.write_text(results_text("another/row", ROW, OTHER_ROW), encoding=encoding, newline=newline)
     bench.run("linear/w8a8_dynamic/M1_", path, CPU)
-    assert [(row_id, row["us"] == 1e9) for row_id, row in read_rows(path).items()] == [
+    assert [(case_id, row["us"] == 1e9) for case_id, row in read_cases(path).items()] == [
         ("another/row", True),
         (ROW, False),
         (OTHER_ROW, True),
@@ -171,15 +171,15 @@ def test_a_wrong_row_loses_its_time_and_fails_the_run(path, monkeypatch, capsys,
     monkeypatch.setattr(_linear, "linear", spoil_the_last_of_many_tokens)
     monkeypatch.setattr(_linear, "which_kernel", lambda _op, *args: narrows.which_kernel("linear", *args))
     path.write_text(results_text(OTHER_ROW))
-    with pytest.raises(RuntimeError, match=f"1 of 2 rows, first in {OTHER_ROW}"):
+    with pytest.raises(RuntimeError, match=f"1 of 2 cases, first in {OTHER_ROW}"):
         bench.run("linear/w8a8_dynamic", path, CPU)
-    assert list(read_rows(path)) == [ROW]
+    assert list(read_cases(path)) == [ROW]
     assert "wrong" in capsys.readouterr().out
 
 
 def test_a_copy_must_be_exact(monkeypatch):
     monkeypatch.setattr(_nz, "to_nz", lambda x: narrows.to_nz(x.roll(1)))
-    with pytest.raises(RuntimeError, match="2 of 2 rows"):
+    with pytest.raises(RuntimeError, match="2 of 2 cases"):
         bench.run("to_nz", None, CPU)
 
 
@@ -190,7 +190,7 @@ def test_an_interrupted_run_keeps_and_prints_its_finished_rows(path, monkeypatch
     monkeypatch.setattr(_linear, "_host_time", interrupt)
     with pytest.raises(KeyboardInterrupt):
         bench.run("linear", path, CPU)
-    assert OTHER_ROW in read_rows(path)
+    assert OTHER_ROW in read_cases(path)
     assert OTHER_ROW in capsys.readouterr().out
 
 
@@ -214,39 +214,41 @@ def refuse(_x):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"product": refuse}, "Leaving out float32: AssertionError: unsupported shape"),
-        ({"product": lambda x: lambda weight: x.flip(1) @ weight[0].T}, "Leaving out float32: ValueError: its result"),
-        ({"product": lambda x: lambda weight: x @ weight[0].T * torch.nan}, "off by nan"),
-        ({"peer": Peer("float32", "", ("a-package-that-is-not-installed",)), "product": refuse}, None),
+        ({"gemm": refuse}, "Leaving out float32: AssertionError: unsupported shape"),
+        ({"gemm": lambda x: lambda weight: x.flip(1) @ weight[0].T}, "Leaving out float32: ValueError: its result"),
+        ({"gemm": lambda x: lambda weight: x @ weight[0].T * torch.nan}, "off by nan"),
+        ({"baseline": Baseline("float32", "", ("a-package-that-is-not-installed",)), "gemm": refuse}, None),
     ],
     ids=["refuses", "wrong", "nan", "absent"],
 )
-def test_a_peer_is_left_out_and_the_run_goes_on(path, monkeypatch, caplog, change, message):
-    floats, int8 = _linear_peers.PEERS["cpu"]
-    monkeypatch.setitem(_linear_peers.PEERS, "cpu", (floats._replace(**change), int8))
+def test_a_baseline_is_left_out_and_the_run_goes_on(path, monkeypatch, caplog, change, message):
+    floats, int8 = _linear_baselines.BASELINES["cpu"]
+    monkeypatch.setitem(_linear_baselines.BASELINES, "cpu", (floats._replace(**change), int8))
     bench.run(ROW, path, CPU)
-    assert list(read_rows(path)[ROW]["peers"]) == ["dynamic_int8"]
+    assert list(read_cases(path)[ROW]["peers"]) == ["dynamic_int8"]
     assert message in caplog.text if message else not caplog.text
 
 
-def test_the_versions_of_the_peers_that_ran_are_kept(path, monkeypatch):
-    floats = _linear_peers.PEERS["cpu"][0]
-    monkeypatch.setitem(_linear_peers.PEERS, "cpu", (floats._replace(peer=Peer("other", "", ("pytest",))),))
+def test_the_versions_of_the_baselines_that_ran_are_kept(path, monkeypatch):
+    floats = _linear_baselines.BASELINES["cpu"][0]
+    monkeypatch.setitem(
+        _linear_baselines.BASELINES, "cpu", (floats._replace(baseline=Baseline("other", "", ("pytest",))),)
+    )
     bench.run(ROW, path, CPU)
     bench.run("to_nz", path, CPU)
     assert json.loads(path.read_text())["versions"]["pytest"] == pytest.__version__
 
 
 @pytest.mark.parametrize("op", [ROW, "to_nz", "fused_moe/w8a8", "indexer_topk/int8", "sparse_mla/bf16", "mla_pre"])
-def test_peers_can_be_left_out(path, op):
+def test_baselines_can_be_left_out(path, op):
     assert main(["bench", op, "--no-peers", "--json", str(path), "--device", "cpu"]) == 0
-    assert {len(row["peers"]) for row in read_rows(path).values()} == {0}
+    assert {len(row["peers"]) for row in read_cases(path).values()} == {0}
 
 
-def test_the_floor_counts_what_must_be_read_and_written(path, monkeypatch):
-    monkeypatch.setattr(_stream, "floor_us", lambda _device, nbytes: nbytes)
+def test_the_roofline_counts_what_must_be_read_and_written(path, monkeypatch):
+    monkeypatch.setattr(_memory_bound, "roofline_us", lambda _device, nbytes: nbytes)
     bench.run("quantize/fp8_t", path, CPU)
-    rows = read_rows(path)
+    rows = read_cases(path)
     assert rows["quantize/fp8_tile128/T1_K256"]["floor_us"] == 512 + 256 + 2 * 4
     assert rows["quantize/fp8_tensor/T1_K256"]["floor_us"] == 2 * 512 + 256 + 4
 
@@ -256,7 +258,7 @@ def test_copies_of_a_weight_share_no_memory():
     assert len({copy._storage.data_ptr() for copy in copies}) * copies[0].nbytes >= _timer.COLD_BYTES
 
 
-def test_rivals_take_turns_and_move_on_to_their_next_copy(monkeypatch):
+def test_contenders_take_turns_and_move_on_to_their_next_copy(monkeypatch):
     log = []
 
     def work(name):
@@ -264,7 +266,7 @@ def test_rivals_take_turns_and_move_on_to_their_next_copy(monkeypatch):
         return name
 
     monkeypatch.setattr(time, "perf_counter", lambda: sum(0.004 if name[0] == "a" else 0.02 for name in log))
-    calls = {rival: [functools.partial(work, f"{rival}{copy}") for copy in range(2)] for rival in "ab"}
+    calls = {contender: [functools.partial(work, f"{contender}{copy}") for copy in range(2)] for contender in "ab"}
     timings = _timer.time_each(calls, CPU)
     assert " ".join(log) == "a0 b0 a1 a0 b1 a1 a0 b0 a1 a0 b1"
     assert timings == {"a": (pytest.approx(4000), "a0"), "b": (pytest.approx(20000), "b1")}

@@ -9,7 +9,7 @@ from support.tiny_models import SCHEMES, logits, relative_error, tiny_model
 
 import narrows
 from narrows._hf.generation import _graph_decoder as _decoder
-from narrows.bench import _model_peers, _shapes, _timer
+from narrows.bench import _model_baselines, _shapes, _timer
 
 
 @pytest.fixture(autouse=True)
@@ -38,18 +38,18 @@ def test_a_step_that_ignores_its_cache_is_wrong(run, tmp_path, monkeypatch):
     monkeypatch.setattr(_decoder.GraphDecoder, "prefill", lambda decoder, ids: prefill(decoder, ids[:, :1]))
     status, _, err = run("bench", "model/fp8_block/decode_B1", "--model", tmp_path, "--device", "cpu")
     assert status == 1
-    assert "wrong results in 1 of 1 rows" in err
+    assert "wrong results in 1 of 1 cases" in err
 
 
 @pytest.mark.parametrize(
-    ("convert", "limit"), [(_model_peers.fuse_floats, 1e-6), (_model_peers.quantize_dynamic, 0.05)]
+    ("convert", "limit"), [(_model_baselines.fuse_floats, 1e-6), (_model_baselines.quantize_dynamic, 0.05)]
 )
-def test_the_peers_are_fused_and_compute_the_model(convert, limit):
+def test_the_baselines_are_fused_and_compute_the_model(convert, limit):
     model = tiny_model("qwen2")
     want = logits(model)
     convert(model)
     assert relative_error(logits(model), want) < limit
-    layers = [module for module in model.modules() if isinstance(module, _model_peers._TorchLinear)]
+    layers = [module for module in model.modules() if isinstance(module, _model_baselines._TorchLinear)]
     assert (len(layers), len({id(layer._matrix) for layer in layers})) == (14, 8)
     assert model.lm_head.weight.dtype == torch.float32
 
@@ -59,7 +59,7 @@ def test_what_cannot_be_timed_is_refused(run, tmp_path):
         status, out, err = run("bench", op, "--model", model, "--device", "cpu")
         return status, out, err[err.index("narrows: error") :]
 
-    assert_refused(refusal("linear", "qwen3-14b"), "--model is for the rows that start with 'model'")
+    assert_refused(refusal("linear", "qwen3-14b"), "--model is for the cases that start with 'model'")
     assert_refused(refusal("model", tmp_path / "absent"), "not a folder")
     tiny_model("mamba").save_pretrained(tmp_path)
     assert_refused(refusal("model/float32", tmp_path), "cannot decode from a static cache")

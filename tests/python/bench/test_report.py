@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from narrows.bench import _chart, _families
+from narrows.bench import _checkout
 from narrows.cli import main
+
+report = _checkout.load("report")
 
 ROWS = [
     {"id": "linear/w8a8_dynamic/M1_N8_K8", "us": 10, "floor_us": 5, "peers": {"humming_int8": 5, "bfloat16": 20}},
@@ -28,7 +30,7 @@ def show(tmp_path, capsys):
     return run
 
 
-def test_a_family_is_compared_with_each_rows_fastest_peer(show):
+def test_a_family_is_compared_with_each_rows_fastest_baseline(show):
     status, out, _ = show()
     assert status == 0
     assert "| Linear, INT8, decode | 2 | 2.00 | 0.50 | 8.00 | `humming_int8` (1), `bfloat16` (1) |" in out
@@ -56,8 +58,8 @@ def test_the_chart_shows_losses_and_is_repeatable(show, tmp_path):
     assert svg == second.read_text()
     # matplotlib draws text as outlines, each after a comment that holds it.
     assert {"Linear, INT8, decode", "2.00×", "0.90×", "Humming"} <= set(re.findall("<!-- (.*) -->", svg))
-    assert _chart._BEHIND in svg
-    assert _chart._BEHIND not in wins.read_text()
+    assert report.chart._BEHIND in svg
+    assert report.chart._BEHIND not in wins.read_text()
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,7 @@ def test_the_chart_shows_losses_and_is_repeatable(show, tmp_path):
     [
         (["rope"], ROWS, "starts with 'rope'"),
         (["--chart", "chart.png"], ROWS, "must end in .svg"),
-        (["--chart", "chart.svg"], ROWS[-1:], "none of these rows has a peer"),
+        (["--chart", "chart.svg"], ROWS[-1:], "none of these cases has a baseline"),
         (["--chart", "chart.svg"], ROWS, "needs matplotlib"),
         ([], [{"id": "a", "us": None}], "times of a must be positive"),
         ([], [{"id": "a", "us": 1, "peers": [2]}], "times of a must be positive"),
@@ -83,7 +85,9 @@ def test_a_chart_needs_recorded_results(capsys):
     assert "needs --show" in capsys.readouterr().err
 
 
-def test_no_recorded_operator_row_with_a_peer_is_left_off_the_chart():
-    _, rows = _families.read_rows(Path(__file__).parents[3] / "benchmarks/h100.json")
-    charted = {row.id for family in _families.group(rows) for row in family.rows}
-    assert {row.id for row in rows if row.peers and not row.id.startswith("model/")} - charted <= {"linear/host_time"}
+def test_no_recorded_operator_row_with_a_baseline_is_left_off_the_chart():
+    _, rows = report.families.read_cases(Path(__file__).parents[3] / "benchmarks/h100.json")
+    charted = {row.id for family in report.families.group(rows) for row in family.cases}
+    assert {row.id for row in rows if row.baselines and not row.id.startswith("model/")} - charted <= {
+        "linear/host_time"
+    }

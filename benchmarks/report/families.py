@@ -1,4 +1,4 @@
-"""Recorded rows, in families that are each compared with their rows' fastest peers."""
+"""Recorded cases, in families that are each compared with their cases' fastest baselines."""
 
 import re
 from collections import Counter
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from narrows.bench._results import read_results
 
 _DECODE, _PREFILL = "/M(1|16|64|128)_", "/M(512|4096)_"
-# A row belongs to the first family whose pattern matches the start of its id.
+# A case belongs to the first family whose pattern matches the start of its id.
 _FAMILIES = {
     "Linear, INT8, decode": f"linear/w8a8_dynamic{_DECODE}",
     "Linear, INT8, prefill": f"linear/w8a8_dynamic{_PREFILL}",
@@ -39,55 +39,55 @@ _FAMILIES = {
 
 
 class Recorded(NamedTuple):
-    """A row of a results file."""
+    """A case of a results file."""
 
     id: str
     us: float
-    floor_us: float | None
-    peers: dict[str, float]
+    roofline_us: float | None
+    baselines: dict[str, float]
 
     @property
-    def fastest_peer(self) -> str:
-        return min(self.peers, key=self.peers.__getitem__)
+    def fastest_baseline(self) -> str:
+        return min(self.baselines, key=self.baselines.__getitem__)
 
     @property
     def speedup(self) -> float:
-        return self.peers[self.fastest_peer] / self.us
+        return self.baselines[self.fastest_baseline] / self.us
 
 
 class Family(NamedTuple):
-    """Its rows all have peers, and go from the worst to the best."""
+    """Its cases all have baselines, and go from the worst to the best."""
 
     name: str
-    rows: list[Recorded]
+    cases: list[Recorded]
 
     @property
     def mean(self) -> float:
-        return geometric_mean(row.speedup for row in self.rows)
+        return geometric_mean(case.speedup for case in self.cases)
 
     @property
-    def fastest_peers(self) -> Counter[str]:
-        return Counter(row.fastest_peer for row in self.rows)
+    def fastest_baselines(self) -> Counter[str]:
+        return Counter(case.fastest_baseline for case in self.cases)
 
 
-def read_rows(path: Path) -> tuple[str, list[Recorded]]:
-    """The device's name and its rows."""
+def read_cases(path: Path) -> tuple[str, list[Recorded]]:
+    """The device's name and its cases."""
     content = read_results(path)
     return content["device"], [_recorded(path, fields) for fields in content["rows"]]
 
 
 def _recorded(path: Path, fields: dict[str, Any]) -> Recorded:
-    row = Recorded(fields["id"], fields.get("us", 0), fields.get("floor_us"), fields.get("peers", {}))
-    times = [row.us, row.floor_us or 1, *row.peers.values()] if isinstance(row.peers, dict) else [0]
+    case = Recorded(fields["id"], fields.get("us", 0), fields.get("floor_us"), fields.get("peers", {}))
+    times = [case.us, case.roofline_us or 1, *case.baselines.values()] if isinstance(case.baselines, dict) else [0]
     if not all(isinstance(us, int | float) and us > 0 for us in times):
-        raise ValueError(f"bench: {path} is not a results file: the times of {row.id} must be positive numbers")
-    return row
+        raise ValueError(f"bench: {path} is not a results file: the times of {case.id} must be positive numbers")
+    return case
 
 
-def group(rows: list[Recorded]) -> list[Family]:
-    """The families that have any of these rows."""
+def group(cases: list[Recorded]) -> list[Family]:
+    """The families that have any of these cases."""
     members: dict[str | None, list[Recorded]] = {}
-    for row in sorted((row for row in rows if row.peers), key=lambda row: row.speedup):
-        name = next((name for name, pattern in _FAMILIES.items() if re.match(pattern, row.id)), None)
-        members.setdefault(name, []).append(row)
+    for case in sorted((case for case in cases if case.baselines), key=lambda case: case.speedup):
+        name = next((name for name, pattern in _FAMILIES.items() if re.match(pattern, case.id)), None)
+        members.setdefault(name, []).append(case)
     return [Family(name, members[name]) for name in _FAMILIES if name in members]

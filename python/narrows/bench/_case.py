@@ -1,11 +1,11 @@
-"""One measured row."""
+"""What is measured for a case, which is one operator at one shape."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
-class Peer(NamedTuple):
-    """Somebody else's way to do a row's work. `includes` says how much of that work its time covers."""
+class Baseline(NamedTuple):
+    """Somebody else's way to do a case's work. `includes` says how much of that work its time covers."""
 
     name: str
     includes: str
@@ -29,13 +29,13 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Row:
+class Result:
     """`ours` is the operator with its default options, and `backends` are the back ends that can be forced."""
 
     id: str
     ours: Outcome
-    peers: dict[Peer, float]
-    floor_us: float | None = None
+    baselines: dict[Baseline, float]
+    roofline_us: float | None = None
     backends: dict[str, Outcome] = field(default_factory=dict)
     # The table rows that one call fetches, where users think in rows per second.
     fetched_rows: int | None = None

@@ -1,0 +1,3 @@
+"""Tables and a chart of recorded results, for `narrows bench --show` and for the docs."""
+
+from .summary import show as show
