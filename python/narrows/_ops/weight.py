@@ -24,6 +24,9 @@ SCALE_BLOCK = 128
 class QuantizedWeight:
     """An immutable weight `[N, K]`, or `[E, N, K]` for experts. `quantize_weight` and `pack_weight` make one."""
 
+    # Code that assigns to a layer's `weight.data` must fail, and not set an attribute that nothing reads.
+    __slots__ = ("__weakref__", "_descriptor", "_native_descriptor", "_scheme", "_shape", "_storage")
+
     def __init__(self, _packed: Sequence[Any]) -> None:
         storage, descriptor, scheme, shape = _packed
         self._storage: Tensor = torch.from_dlpack(storage)

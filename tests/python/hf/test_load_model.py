@@ -238,9 +238,102 @@ def test_code_that_a_checkpoint_names_is_ignored(folder):
         ({"dtype": torch.int8}, "dtype must be"),
         ({"device": "npu"}, "device must be cpu, cuda or cuda:N"),
         ({"device": "cuda:99"}, "cuda:99 is not available"),
+        ({"device_map": "auto"}, "either device or device_map"),
+        ({"scheme": None, "skip": "*.o_proj"}, "skip needs a scheme"),
         ({}, "is not a folder"),
     ],
 )
 def test_arguments_are_checked_before_the_path(tmp_path, options, message):
     with pytest.raises(ValueError, match=message):
         load(tmp_path / "absent", **options)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "block"),
+    [
+        ("llama", {"num_hidden_layers": 2}, "model.layers.2"),
+        ("llama", {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}, "model.layers.2"),
+        ("gpt2", {"n_layer": 2}, "transformer.h.2"),
+    ],
+)
+def test_ordinary_blocks_beyond_the_configs_depth_are_refused(tmp_path, family, changes, block):
+    tiny_model(family, num_hidden_layers=3).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", **changes)
+    with pytest.raises(ValueError, match=f"holds {block}.*does not use"):
+        load(tmp_path)
+
+
+def test_a_known_architecture_loads_under_another_model_type(tmp_path):
+    tiny_model("deepseek_v3").save_pretrained(tmp_path)
+    want = logits(load(tmp_path))
+    auto_map = {"AutoConfig": "own.DeepseekV3Config", "AutoModelForCausalLM": "own.DeepseekV3ForCausalLM"}
+    edit_json(tmp_path / "config.json", model_type="kimi_k2", auto_map=auto_map)
+    assert torch.equal(logits(load(tmp_path)), want)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers = 1000000000, and narrows takes at most 1024"),
+        ({"vision_config": {"depth": 10**6}}, "depth = 1000000"),
+        ({"n_routed_experts": 10**8}, "at most 4096"),
+        ({"num_labels": 10**9}, "num_labels"),
+        ({"num_hidden_layers": 1000, "num_local_experts": 1000}, "experts in all"),
+        ({"num_hidden_layers": 1000}, "far more tensors than the 21"),
+        ({"model_type": "gptj", "max_position_embeddings": 10**9, "rotary_dim": 16}, "masks and tables"),
+    ],
+)
+def test_a_config_past_the_limits_is_refused(folder, changes, message):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(ValueError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"max_new_tokens": "5"},
+        {"max_new_tokens": -1},
+        {"do_sample": "false"},
+        {"eos_token_id": ["</s>"]},
+        {"top_p": [1]},
+    ],
+)
+def test_a_bad_generation_config_is_refused(folder, changes):
+    edit_json(folder / "generation_config.json", **changes)
+    with pytest.raises(ValueError, match=rf"generation_config\.json .* is not valid.*{next(iter(changes))}"):
+        load(folder)
+
+
+def test_the_hubs_options_choose_the_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "models--narrows--tiny"
+    (repository / "refs").mkdir(parents=True)
+    for revision, commit, subfolder in (("main", "0" * 40, ""), ("v2", "1" * 40, ""), ("v2", "1" * 40, "a/b")):
+        model = tiny_model(num_hidden_layers=1)
+        model.save_pretrained(repository / "snapshots" / commit / subfolder)
+        (repository / "refs" / revision).write_text(commit)
+        options = {"revision": revision, "subfolder": subfolder, "cache_dir": tmp_path, "local_files_only": True}
+        assert torch.equal(logits(load("narrows/tiny", None, token=False, **options)), logits(model))
+    assert torch.equal(logits(load(repository / "snapshots" / commit, None, subfolder="a/b")), logits(model))
+    with pytest.raises(ValueError, match="is a folder, so it has no revision"):
+        load(repository / "snapshots" / commit, revision="v2")
+
+
+def test_device_map_and_attn_implementation_reach_the_model(folder, device):
+    want = logits(load(folder, device=device))
+    index = 0 if device == "cuda" else device
+    maps = [device, {"": index}, {"model": index, "lm_head": index}]
+    for device_map in maps + ["auto"] * (torch.cuda.device_count() == (device == "cuda")):
+        assert torch.equal(logits(load(folder, device=None, device_map=device_map)), want)
+    model = load(folder, attn_implementation="eager")
+    assert len(model(torch.tensor([[1, 2]]), output_attentions=True).attentions) == 2
+
+
+def test_num_parameters_counts_quantized_weights(tmp_path):
+    model = tiny_model("qwen2_moe")
+    model.save_pretrained(tmp_path)
+    loaded = load(tmp_path, "w4a8_dynamic")
+    for options in ({}, {"exclude_embeddings": True}):
+        assert loaded.num_parameters(**options) == model.num_parameters(**options)
+    assert loaded.num_parameters(only_trainable=True) == sum(p.numel() for p in loaded.parameters() if p.requires_grad)

@@ -6,9 +6,13 @@ import pickle
 
 import pytest
 import torch
+import transformers.integrations.compressed_tensors
 from support.checkpoints import (
+    ascend_dynamic,
     ascend_static,
     ascend_w4a8,
+    edit_json,
+    edit_tensors,
     library_model,
     linear_weights,
     same_weights,
@@ -72,10 +76,17 @@ def test_grouped_w4a8_keeps_its_codes_in_compressed_tensors(tmp_path):
         assert relative_error(loaded[name].dequantize(), weight.dequantize()) < 1e-6
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_the_compressed_tensors_library_reads_the_same_weights(scheme, tmp_path):
+@pytest.mark.parametrize(
+    ("scheme", "second"),
+    [*((scheme, None) for scheme in SCHEMES), ("w4a8_dynamic", "w4a8_dynamic"), ("fp8_block", "w4a8_dynamic")],
+)
+def test_the_compressed_tensors_library_reads_the_same_weights(scheme, second, tmp_path):
     model = narrows.quantize_model(tiny_model("qwen2", intermediate_size=256), scheme, skip=["*.o_proj", "*.v_proj"])
-    narrows.quantize_model(model, "w4a8_dynamic", group_size=None, skip="*.o_proj").save_pretrained(tmp_path)
+    if second not in (None, scheme) and hasattr(transformers.integrations.compressed_tensors, "get_dense_scheme"):
+        pytest.skip("this transformers dequantizes every dense layer in the first group's format")
+    if second:
+        narrows.quantize_model(model, second, group_size=None, skip="*.o_proj")
+    model.save_pretrained(tmp_path)
     theirs = library_model(tmp_path)
     for name, weight in linear_weights(model).items():
         assert relative_error(theirs.get_submodule(name).weight, weight.dequantize()) < 1e-6
@@ -163,4 +174,105 @@ def test_a_failed_save_leaves_the_folder_as_it_was(tmp_path, make_model, format,
     before = files_in(tmp_path)
     with pytest.raises(ValueError, match=message):
         make_model().save_pretrained(tmp_path, format=format, max_shard_size=10**5)
+    assert files_in(tmp_path) == before
+
+
+def quantize_inner_model(model):
+    narrows.quantize_model(model.model, "w8a8_dynamic")
+
+
+def quantize_one_block(model):
+    narrows.quantize_model(model.model.layers[1], "fp8_block")
+
+
+def pack_one_layer(model):
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj = narrows.nn.Linear(narrows.quantize_weight(mlp.up_proj.weight, "w8a8_dynamic"))
+
+
+@pytest.mark.parametrize("change", [quantize_inner_model, quantize_one_block, pack_one_layer])
+def test_a_model_that_narrows_never_saw_whole_is_saved_quantized(change, tmp_path):
+    model = tiny_model()
+    change(model)
+    model.save_pretrained(tmp_path)
+    assert same_weights(narrows.load_model(tmp_path, device="cpu"), model)
+
+
+def without_a_block():
+    model = quantized()
+    del model.model.layers[1]
+    return model
+
+
+def with_a_bad_generation_config():
+    model = quantized()
+    model.generation_config.max_new_tokens = -1
+    return model
+
+
+def with_another_limit():
+    model = quantized(family="qwen3_moe")
+    model.model.layers[0].mlp.experts.swiglu_limit = 3.0
+    return model
+
+
+@pytest.mark.parametrize(
+    "make_model",
+    [lambda: quantized(family="llama").model, without_a_block, with_a_bad_generation_config, with_another_limit],
+)
+def test_what_would_not_load_is_refused_before_anything_is_written(make_model, tmp_path):
+    with pytest.raises(ValueError, match="would not load"):
+        make_model().save_pretrained(tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("scheme", [None, "w8a8_dynamic"])
+def test_prediction_heads_outlive_the_files_that_they_came_from(scheme, tmp_path):
+    tiny_model("qwen2").save_pretrained(tmp_path / "in")
+    names = ("model.layers.2.eh_proj.weight", "model.layers.2.mlp.experts.0.up_proj.weight", "mtp.fc.weight")
+    extra = {name: torch.randn(4, 8).half() for name in names}
+    edit_tensors(
+        tmp_path / "in", extra | {"lm_head.weight": stored_tensors(tmp_path / "in")["model.embed_tokens.weight"]}
+    )
+    before = stored_tensors(tmp_path / "in").keys()
+    model = narrows.load_model(tmp_path / "in", scheme=scheme, device="cpu")
+    (tmp_path / "in/model.safetensors").write_bytes(b"")
+    model.save_pretrained(tmp_path / "in")
+    narrows.load_model(tmp_path / "in", device="cpu").save_pretrained(tmp_path / "out")
+    after = stored_tensors(tmp_path / "out")
+    assert {name for name in after if not name.endswith("_scale")} == before
+    assert all(after[name].equal(tensor) and after[name].dtype == torch.float16 for name, tensor in extra.items())
+
+
+@pytest.mark.parametrize("format", ["compressed-tensors", "msmodelslim"])
+def test_a_quantized_prediction_head_keeps_its_codes(format, tmp_path):
+    written = write(tmp_path / "in", lambda _layer: ascend_dynamic, family="llama")
+    edit_json(tmp_path / "in/config.json", num_hidden_layers=1, num_nextn_predict_layers=1)
+    narrows.load_model(tmp_path / "in").save_pretrained(tmp_path / "out", format=format)
+    name = "model.layers.1.mlp.up_proj.weight"
+    assert torch.equal(narrows.load_weights(tmp_path / "out", device="cpu")[name].dequantize(), written.real[name])
+
+
+def test_a_float_model_replaces_another_format_and_stays_readable_by_transformers(tmp_path):
+    tiny_model("mixtral").save_pretrained(tmp_path / "in")
+    model = narrows.load_model(tmp_path / "in", device="cpu")
+    quantized().save_pretrained(tmp_path / "out", format="msmodelslim")
+    state = {name: tensor + 1 for name, tensor in model.state_dict().items()}
+    model.save_pretrained(tmp_path / "out", state_dict=state)
+    model.save_pretrained(tmp_path / "out", is_main_process=False)
+    assert files_in(tmp_path / "out").keys() == files_in(tmp_path / "in").keys()
+    model.load_state_dict(state)
+    assert same_weights(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), model)
+
+
+def test_an_interrupted_save_of_a_float_model_leaves_the_old_one(tmp_path, monkeypatch):
+    tiny_model().save_pretrained(tmp_path)
+    model, before = narrows.load_model(tmp_path, device="cpu"), files_in(tmp_path)
+
+    def interrupt(*_arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("narrows.checkpoint._format.FloatWriter.describe", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.half().save_pretrained(tmp_path)
     assert files_in(tmp_path) == before
