@@ -2,13 +2,12 @@
 
 import io
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from narrows.bench._results import replace_file
 
-from .families import Family
+from .families import Family, notes
 
 # The background is transparent, and these have much the same contrast with white as with black.
 _TEXT, _AHEAD, _BEHIND = "#747c87", "#2f81e8", "#d9600f"
@@ -28,11 +27,12 @@ _LIBRARIES = {
     "deep_gemm": "DeepGEMM",
     "humming": "Humming",
     "flash_mla": "FlashMLA",
+    "vllm_cutlass": "vLLM's CUTLASS",
     "torch.compile": "torch.compile",
 }
 
 
-def draw_chart(device: str, families: Sequence[Family], path: Path) -> None:
+def draw_chart(device: str, families: list[Family], path: Path) -> None:
     """Writes an SVG with a line for each family from its worst case to its best, and a dot at its mean."""
     if path.suffix.lower() != ".svg":
         raise ValueError(f"bench: the chart is an SVG, so its name must end in .svg, got {path}")
@@ -45,22 +45,24 @@ def draw_chart(device: str, families: Sequence[Family], path: Path) -> None:
         raise RuntimeError("bench: the chart needs matplotlib: pip install 'narrows[chart]'") from None
     with matplotlib.rc_context(_STYLE), io.StringIO() as svg:
         figure = Figure((_INCHES_WIDE, _INCHES_A_FAMILY * len(families) + _INCHES_AROUND), layout="constrained")
-        figure.suptitle(f"narrows against each case's fastest baseline, in one process on {device}", fontweight="bold")
+        figure.suptitle(f"narrows against each case's fastest baseline, on {device}", fontweight="bold")
         axes = figure.subplots()
         _draw_scale(axes, families)
         for place, family in enumerate(families):
             _draw_family(axes, place, family)
+        # Below the figure, which is cropped to its contents when it is saved.
+        figure.text(0.01, -0.01, "\n".join(notes(families)), fontsize=8.5, verticalalignment="top", linespacing=1.5)
         figure.savefig(
             svg, format="svg", transparent=True, bbox_inches="tight", metadata={"Date": None, "Creator": None}
         )
         replace_file(path, svg.getvalue())
 
 
-def _draw_scale(axes: Any, families: Sequence[Family]) -> None:
+def _draw_scale(axes: Any, families: list[Family]) -> None:
     ends = [1, *(family.cases[end].speedup for family in families for end in (0, -1))]
     axes.set_xscale("log")
     axes.set_xticks(_TICKS, [f"{tick:g}×" for tick in _TICKS])
-    axes.set_yticks(range(len(families)), [family.name for family in families])
+    axes.set_yticks(range(len(families)), [family.label for family in families])
     axes.set(xlim=(min(ends) / 1.1, max(ends) * 1.1), ylim=(len(families) - 0.5, -1.5))
     axes.set_xlabel("The baseline's time over ours: the geometric mean, on a line from the worst case to the best")
     axes.minorticks_off()

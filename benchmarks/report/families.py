@@ -36,6 +36,17 @@ _FAMILIES = {
     "Whole model, decode": "model/.*/decode",
     "Whole model, prefill": "model/.*/prefill",
 }
+# The families whose baselines do other work than narrows, and how it differs.
+_PARTS_OF_MOE = "the baselines neither sort the tokens nor sum their experts, and some run only the two GEMMs"
+_UNLIKE_WORK = {
+    "Experts, 8 bits": _PARTS_OF_MOE,
+    "Experts, W4A8": _PARTS_OF_MOE,
+    "Indexer, decode": "the baselines read FP8 keys, which are twice the bytes of our MXFP4 ones",
+    "Indexer, within candidates": "the baselines search all keys, and narrows only the candidates",
+    "Sparse attention, decode": "FlashMLA has no V4.1 caches on Hopper, and reads the larger ones of V4 in their place",
+    "Sparse attention, few heads": "FlashMLA computes 64 heads, its minimum",
+}
+_UNLIKE_MARK = "†"
 
 
 class Recorded(NamedTuple):
@@ -60,6 +71,11 @@ class Family(NamedTuple):
 
     name: str
     cases: list[Recorded]
+
+    @property
+    def label(self) -> str:
+        """The name, marked if `notes` has something to say about it."""
+        return f"{self.name} {_UNLIKE_MARK}" if self.name in _UNLIKE_WORK else self.name
 
     @property
     def mean(self) -> float:
@@ -91,3 +107,12 @@ def group(cases: list[Recorded]) -> list[Family]:
         name = next((name for name, pattern in _FAMILIES.items() if re.match(pattern, case.id)), None)
         members.setdefault(name, []).append(case)
     return [Family(name, members[name]) for name in _FAMILIES if name in members]
+
+
+def notes(families: list[Family]) -> list[str]:
+    """A sentence for each way in which these families compare unlike work."""
+    names: dict[str, list[str]] = {}
+    for family in families:
+        if family.name in _UNLIKE_WORK:
+            names.setdefault(_UNLIKE_WORK[family.name], []).append(family.name)
+    return [f"{_UNLIKE_MARK} Unlike work in {' and '.join(each)}: {how}." for how, each in names.items()]

@@ -13,6 +13,7 @@ import torch
 import narrows
 from narrows.bench._baselines import version
 from narrows.bench._case import Outcome, Result
+from narrows.bench._timer import METHOD
 
 
 class ResultsFile:
@@ -22,9 +23,12 @@ class ResultsFile:
         self._path = path.resolve()
         if not os.access(self._path.parent, os.W_OK) or not self._path.parent.is_dir() or self._path.is_dir():
             raise ValueError(f"bench: {path} must be a file in a folder that exists and can be written")
-        self._header: dict[str, Any] = read_results(path) if path.exists() else {"device": device, "rows": []}
+        empty = {"device": device, "method": METHOD, "rows": []}
+        self._header: dict[str, Any] = read_results(path) if path.exists() else empty
         if self._header["device"] != device:
             raise ValueError(f"bench: {path} holds results from {self._header['device']!r}, not from {device!r}")
+        if self._header.get("method") != METHOD:
+            raise ValueError(f"bench: {path} was not measured by the {METHOD} method, so name a new file")
         self._cases = {case["id"]: case for case in self._header.pop("rows")}
         self._header["versions"] = {
             **self._header.get("versions", {}),

@@ -79,7 +79,7 @@ def run(op: str | None, json_path: Path | None, device: torch.device, model: str
         model: For the cases of a whole model: a shape's name, a folder, or a model on the Hub.
 
     Raises:
-        ValueError: Before any timing, if `op` matches no case or the file holds anything but this device's results.
+        ValueError: Before any timing, if `op` matches no case or the file is not of this device and method.
         RuntimeError: After the last case, if an operator gave a wrong result.
     """
     if device.type not in ("cpu", "cuda"):

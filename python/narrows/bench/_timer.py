@@ -1,4 +1,9 @@
-"""Times calls whose operands are in no cache."""
+"""Times calls whose operands are in no cache, and that do not overlap each other.
+
+On a GPU, a small kernel of torch's precedes each call, and its time is subtracted. It takes no part in programmatic
+dependent launch (PDL). An engine has such kernels between its calls, and without them a call would hide its start, and
+the prefetch of its weights, under the call before it.
+"""
 
 import functools
 import gc
@@ -14,6 +19,7 @@ from torch import Tensor
 
 Call = Callable[[], Any]
 
+METHOD = "isolated"
 COLD_BYTES = 400_000_000
 MAX_COPIES = 256
 _ROUNDS = 11
@@ -22,6 +28,12 @@ _REST_PER_WORK = 3
 # Calls on the host that take this long get fewer rounds, or a run would take minutes.
 _SLOW_US = 200_000
 _SLOW_ROUNDS = 3
+_SEPARATOR_FLOATS = 1024
+# The separator's time comes from a graph of so many, beside which the graph's own launch does not count.
+_TIMED_SEPARATORS = 256
+_SEPARATOR_ROUNDS = 5
+# What a call that launches no kernel is given, since noise could otherwise make its time negative
+_MIN_US = 0.01
 
 _Copy = TypeVar("_Copy")
 _Name = TypeVar("_Name", bound=Hashable)
@@ -107,26 +119,30 @@ def _take_turn(calls: Iterator[Call]) -> Timing:
 
 
 def _time_graph(calls: Sequence[Call], prepare: Call, rounds: int) -> Timing:
-    stream, pool_owner = _capture_place(torch.cuda.current_device())
+    stream, separator, separators_alone = _capture_place(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         calls[0]()  # Loading kernels and making this stream's workspaces must precede the capture.
         graph = torch.cuda.CUDAGraph()
         # torch.cuda.graph would empty the allocator's cache each time, which takes longer than most cases.
-        graph.capture_begin(pool_owner.pool())
+        graph.capture_begin(separators_alone.pool())
         try:
             for call in calls[:-1]:
+                separator()
                 call()
+            separator()
             output = calls[-1]()
         finally:
             graph.capture_end()
         graph.replay()
         spans = [_replay(graph, prepare) for _ in range(rounds)]
+        separator_spans = [_replay(separators_alone, lambda: None) for _ in range(_SEPARATOR_ROUNDS)]
     stream.synchronize()
     milliseconds = [start.elapsed_time(end) for start, end in spans]
+    separator_ms = statistics.median(start.elapsed_time(end) for start, end in separator_spans) / _TIMED_SEPARATORS
     # The power limit slows the clock after a busy spell, which would otherwise fall on whichever contender comes next.
     time.sleep(_REST_PER_WORK * sum(milliseconds) / 1e3)
-    return Timing(statistics.median(milliseconds) * 1e3 / len(calls), output)
+    return Timing(max((statistics.median(milliseconds) / len(calls) - separator_ms) * 1e3, _MIN_US), output)
 
 
 def _replay(graph: torch.cuda.CUDAGraph, prepare: Call) -> tuple[torch.cuda.Event, torch.cuda.Event]:
@@ -139,9 +155,16 @@ def _replay(graph: torch.cuda.CUDAGraph, prepare: Call) -> tuple[torch.cuda.Even
 
 
 @functools.cache
-def _capture_place(index: int) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
-    """The stream that all captures use, and a graph that keeps their shared memory pool alive between them."""
+def _capture_place(index: int) -> tuple[torch.cuda.Stream, Call, torch.cuda.CUDAGraph]:
+    """The stream that all captures use, the separator, and a graph of separators alone.
+
+    That graph also keeps the memory pool alive that the captures share.
+    """
     stream, graph = torch.cuda.Stream(index), torch.cuda.CUDAGraph()
+    with torch.inference_mode(False):  # It is also written outside that mode.
+        separator = functools.partial(torch.zeros(_SEPARATOR_FLOATS, device=stream.device).add_, 1)
+    separator()
     with torch.cuda.graph(graph, stream=stream):
-        torch.zeros(1, device=stream.device)
-    return stream, graph
+        for _ in range(_TIMED_SEPARATORS):
+            separator()
+    return stream, separator, graph

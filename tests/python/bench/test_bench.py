@@ -46,7 +46,9 @@ def read_cases(path):
 
 def results_text(*ids):
     rows = [{"id": case_id, "us": 1e9} for case_id in ids]
-    return json.dumps({"device": _machine.device_name(CPU), "note": "kept", "rows": rows}, indent=1)
+    return json.dumps(
+        {"device": _machine.device_name(CPU), "method": "isolated", "note": "kept", "rows": rows}, indent=1
+    )
 
 
 def test_a_full_run_checks_and_stores_every_row(path, capsys):
@@ -79,6 +81,7 @@ def test_a_full_run_checks_and_stores_every_row(path, capsys):
     assert all(row["peers"] or case_id.startswith("model/float32/") for case_id, row in rows.items())
     assert rows[ROW]["peers"].keys() == {"float32", "dynamic_int8"}
     assert rows[ROW]["backends"] == {"native": {key: rows[ROW][key] for key in ("us", "error", "kernel")}}
+    assert json.loads(path.read_text())["method"] == "isolated"
     assert json.loads(path.read_text())["versions"]["narrows"] == narrows.__version__
     assert sum('"id"' in line for line in path.read_text().splitlines()) == len(rows)
 
@@ -95,6 +98,9 @@ def test_rows_on_a_gpu_have_torchs_baselines(gpu, path):
     [
         ("linear/fp8_block/M40", "deep_gemm", ["deep_gemm"]),
         ("linear/w8a8_dynamic/M40", "humming_int8", ["humming"]),
+        ("linear/w8a8_dynamic/M40", "vllm_cutlass_int8", ["vllm"]),
+        ("linear/fp8_per_channel/M1_", "vllm_cutlass_fp8", ["vllm"]),
+        ("linear/fp8_block/M40", "vllm_cutlass_fp8_block", ["vllm"]),
         ("indexer_topk/mxfp4/H32_top512_B2", "deep_gemm_flashinfer", ["deep_gemm", "flashinfer"]),
         ("indexer_topk/int8/H32_top512_Q8_L4096", "torch_widened", []),
         ("sparse_mla/v41/H8_B16_S1", "flash_mla_nearest", ["flash_mla"]),
@@ -153,6 +159,23 @@ def test_a_foreign_file_is_refused_before_timing_and_left_alone(path, monkeypatc
     with pytest.raises(ValueError, match=message):
         bench.run(ROW, path, CPU)
     assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize("method", ['"method": "chained",', ""])
+def test_a_file_of_another_method_is_refused(path, method):
+    path.write_text(text := results_text(ROW).replace('"method": "isolated",', method))
+    with pytest.raises(ValueError, match="not measured by the isolated method"):
+        bench.run(ROW, path, CPU)
+    assert path.read_text() == text
+
+
+def test_each_call_on_a_gpu_follows_a_separator_whose_time_is_subtracted(gpu):
+    device = torch.device(gpu)
+    counter = _timer._capture_place(torch.cuda.current_device())[1].func.__self__
+    seen = torch.zeros(64, device=device)
+    _timer.time_each({"": [functools.partial(place.copy_, counter[0]) for place in seen]}, device)
+    assert (seen.diff() == 1).all()
+    assert _timer.time_calls([lambda: None] * 256, device) < 0.5
 
 
 @pytest.mark.parametrize("name", [".", "missing/results.json"])

@@ -45,6 +45,16 @@ def test_a_prefix_lists_its_rows(show):
     ]
 
 
+@pytest.mark.parametrize("op", [[], ["indexer_topk"]])
+def test_unlike_work_is_pointed_out(show, tmp_path, op):
+    pytest.importorskip("matplotlib")
+    rows = [*ROWS, {"id": "indexer_topk/mxfp4_consumer/B1", "us": 1, "peers": {"deep_gemm_flashinfer": 4}}]
+    out = show(*op, "--chart", tmp_path / "chart.svg", rows=rows)[1]
+    for text in (out, (tmp_path / "chart.svg").read_text()):
+        assert "† Unlike work in Indexer, within candidates: the baselines search all keys" in text
+    assert "†" not in show()[1]
+
+
 def test_names_from_the_file_stay_in_their_cells(show):
     out = show("a", rows=[{"id": "a|`\n\x1b[2J", "us": 1}])[1]
     assert out.splitlines()[2:] == ["| `a????[2J` | 1 |  |  |  |  |"]
