@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.utils import SafetensorsFileMetadata  # type: ignore[attr-defined]
 
+from narrows.checkpoint._atomic import pending_changes
+
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 # The one subfolder that a tokenizer reads.
@@ -59,6 +61,7 @@ class Files:
             raise ValueError(f"{self.name} has no subfolder {hub.subfolder!r}")
         else:
             self._folder = folder
+        self._pending = pending_changes(self._folder, CONFIG)
 
     def matching(self, *patterns: str) -> list[str]:
         """The files whose names match one of the glob patterns. Downloads nothing."""
@@ -79,13 +82,13 @@ class Files:
 
     def find(self, file: str) -> Path | None:
         """Where `file` is on this machine, or None if the checkpoint lacks it."""
-        path = self._folder / file
+        path = self._pending.get(file, self._folder / file)
         if self.is_remote(file):
             try:
                 return self._download(file)
             except errors.EntryNotFoundError as error:
                 self._unreachable = isinstance(error, errors.LocalEntryNotFoundError)
-        return path if path.is_file() else None
+        return path if path is not None and path.is_file() else None
 
     def require(self, file: str) -> Path:
         path = self.find(file)
@@ -131,7 +134,8 @@ class Files:
             except Exception:  # Whatever keeps the Hub away, the cache may still hold the model.
                 self._unreachable = True
         paths = [*self._folder.iterdir(), *self._folder.glob(f"{_TEMPLATES}/*")]
-        return {path.relative_to(self._folder).as_posix() for path in paths if not path.is_dir()}
+        names = {path.relative_to(self._folder).as_posix() for path in paths if not path.is_dir()}
+        return {name for name in names | self._pending.keys() if self._pending.get(name, name) is not None}
 
     def _download(self, file: str) -> Path:
         options = self._hub._asdict() | {"revision": self._revision or self._hub.revision, "subfolder": None}

@@ -40,7 +40,7 @@ def standard_weights(files: Files) -> str:
 
 def open_tensors(files: Files, weights: str, *, download: bool) -> dict[str, LazyTensor]:
     """Reads the headers of the file `weights`, or of those that it lists if it is an index."""
-    listed = _read_index(files, weights) if weights.endswith(INDEX) else {}
+    listed = read_index(files, weights) if weights.endswith(INDEX) else {}
     tensors: dict[str, LazyTensor] = {}
     for file in sorted(set(listed.values())) or [weights]:
         for name, tensor in _remote(files, file) if files.is_remote(file) and not download else _local(files, file):
@@ -52,7 +52,7 @@ def open_tensors(files: Files, weights: str, *, download: bool) -> dict[str, Laz
     return tensors
 
 
-def _read_index(files: Files, index: str) -> dict[str, str]:
+def read_index(files: Files, index: str) -> dict[str, str]:
     weight_map = files.read_json(index).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict):
         raise ValueError(f"{index} of {files.name} has no weight_map")

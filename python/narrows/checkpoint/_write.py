@@ -1,10 +1,7 @@
-"""Writes a checkpoint shard by shard, in a hidden folder that takes its place only once it is whole."""
+"""Writes a checkpoint shard by shard."""
 
 import contextlib
 import json
-import os
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +11,28 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from narrows.checkpoint import _msmodelslim
+from narrows.checkpoint._atomic import new_folder as new_folder
+from narrows.checkpoint._atomic import refuse_existing as refuse_existing
+from narrows.checkpoint._atomic import replace_files
 from narrows.checkpoint._compressed_tensors import CompressedTensorsWriter
 from narrows.checkpoint._entries import LazyWeight, layer_of, schemes_of
-from narrows.checkpoint._files import CONFIG
+from narrows.checkpoint._files import CONFIG, Files
 from narrows.checkpoint._format import Draft, Writer
 from narrows.checkpoint._progress import progress
-from narrows.checkpoint._tensors import INDEX, SINGLE
+from narrows.checkpoint._tensors import INDEX, SINGLE, read_index
 
 # A shard waits in memory until it is full.
 SHARD_BYTES = 2 * 10**9
 _WRITERS: dict[str, type[Writer]] = {
     writer.name: writer for writer in (CompressedTensorsWriter, _msmodelslim.MsmodelslimWriter)
 }
-# What an earlier checkpoint in the same folder has, which would be read in place of the new one.
-_STALE_FILES = (CONFIG, f"model{SINGLE}", f"model{INDEX}", f"model-?????-of-?????{SINGLE}", *_msmodelslim.FILES)
+_STALE_FILES = (
+    f"model{SINGLE}",
+    f"model{INDEX}",
+    f"model-[0-9]*-of-*[0-9]{SINGLE}",
+    "hf_quant_config.json",
+    *_msmodelslim.FILES,
+)
 
 
 def find_writer(name: str) -> type[Writer]:
@@ -115,37 +120,16 @@ class _Shards:
         self._waiting, self._waiting_bytes = {}, 0
 
 
-@contextlib.contextmanager
-def _staging(parent: Path) -> Iterator[Path]:
-    parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".narrows-unfinished-", dir=parent) as hidden:
-        # A temporary folder is private, and one made inside it has the usual permissions.
-        (folder := Path(hidden, "checkpoint")).mkdir()
-        yield folder
+def updated_folder(path: Path) -> contextlib.AbstractContextManager[Path]:
+    """Gives a folder to fill, whose files replace the checkpoint in `path` as one if all goes well. Other files stay."""
+    return replace_files(path, CONFIG, lambda: _checkpoint_files(Files(path)))
 
 
-def refuse_existing(path: Path) -> None:
-    if os.path.lexists(path):
-        raise ValueError(f"{path} already exists, and narrows never overwrites it")
-
-
-@contextlib.contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Gives a folder to fill, which becomes `path` in one step if all goes well."""
-    with _staging(path.parent) as folder:
-        yield folder
-        refuse_existing(path)
-        folder.rename(path)
-
-
-@contextlib.contextmanager
-def updated_folder(path: Path) -> Iterator[Path]:
-    """Gives a folder to fill, whose files replace the checkpoint in `path` if all goes well. Other files stay."""
-    with _staging(path) as folder:
-        yield folder
-        # The config goes first and comes last, so that a mixture of the two checkpoints never loads.
-        for pattern in _STALE_FILES:
-            for stale in list(path.glob(pattern)):
-                stale.unlink()
-        for file in sorted(folder.iterdir(), key=lambda file: file.name == CONFIG):
-            file.replace(path / file.name)
+def _checkpoint_files(files: Files) -> list[str]:
+    """The weights and the settings of any earlier checkpoint, which a program might read with the new ones."""
+    names = files.matching(*_STALE_FILES)
+    for index in [name for name in names if name.endswith(INDEX)]:
+        # A broken index names nothing, and is no reason to stop a save.
+        with contextlib.suppress(ValueError):
+            names += set(read_index(files, index).values()) & set(files.matching(f"*{SINGLE}"))
+    return names
