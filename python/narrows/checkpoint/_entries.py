@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -50,10 +50,25 @@ Entries = dict[str, LazyTensor | LazyWeight]
 
 
 @dataclass
+class Unapplied:
+    """Calibration that narrows does not run with, such as the KV cache's scales, but that a save must keep."""
+
+    tensors: dict[str, LazyTensor] = field(default_factory=dict)
+    # The format that they come from, and what its JSON says about them.
+    format: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def in_memory(self) -> Unapplied:
+        """A copy that needs no file, and can be pickled."""
+        return replace(self, tensors={name: LazyTensor.of(tensor.read()) for name, tensor in self.tensors.items()})
+
+
+@dataclass
 class Contents:
     entries: Entries = field(default_factory=dict)
     # Why a layer cannot be loaded, by the layer's name.
     faults: dict[str, str] = field(default_factory=dict)
+    unapplied: Unapplied = field(default_factory=Unapplied)
 
 
 class Latest(Generic[_Value]):

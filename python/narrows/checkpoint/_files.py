@@ -3,7 +3,6 @@
 import codecs
 import fnmatch
 import functools
-import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,9 +12,11 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.utils import SafetensorsFileMetadata  # type: ignore[attr-defined]
 
 from narrows.checkpoint._atomic import pending_changes
+from narrows.checkpoint._json import check_config_size, read_object
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 # The one subfolder that a tokenizer reads.
 _TEMPLATES = "additional_chat_templates"
 _LFS_POINTER = b"version https://git-lfs"
@@ -72,6 +73,11 @@ class Files:
         is_cached = file in self._downloaded if self._hub.force_download else (self._folder / file).is_file()
         return self._revision is not None and not is_cached and file in self._names
 
+    def local_stat(self, file: str) -> os.stat_result | None:
+        """None for a file that is missing, or that comes from the Hub, where a revision never changes."""
+        path = self.find(file) if self._revision is None else None
+        return None if path is None else path.stat()
+
     def remote_header(self, file: str) -> SafetensorsFileMetadata:
         """The header of a safetensors file on the Hub, without the rest of it."""
         try:
@@ -106,13 +112,10 @@ class Files:
 
     def read_json(self, file: str) -> dict[str, Any]:
         path = self.require(file)
-        try:
-            content = json.loads(path.read_bytes())
-        except ValueError as error:
-            refuse_lfs_pointer(path)
-            raise ValueError(f"{path} is not valid JSON: {error}") from None
-        if not isinstance(content, dict):
-            raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}")
+        refuse_lfs_pointer(path)
+        content = read_object(path)
+        if file == GENERATION_CONFIG:
+            check_config_size(str(path), content)
         return content
 
     def copy(self, files: Iterable[str], folder: Path) -> None:

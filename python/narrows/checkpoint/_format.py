@@ -1,14 +1,14 @@
 """What each checkpoint format provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from narrows._ops.weight import QuantizedWeight
-from narrows.checkpoint._entries import Entries, LazyWeight
+from narrows.checkpoint._entries import Entries, LazyWeight, Unapplied
 from narrows.checkpoint._files import CONFIG, Files
 from narrows.checkpoint._layer import StoredLayer
 from narrows.checkpoint._tensors import standard_weights
@@ -18,9 +18,14 @@ class Reader:
     """Reads a float checkpoint. Each quantized format overrides what differs."""
 
     name: ClassVar[str] = "float"
+    # False too where the settings quantize nothing but the KV cache.
+    has_quantized_layers = False
 
     def weights_file(self, files: Files) -> str:
         return standard_weights(files)
+
+    def prepare(self, layers: Sequence[StoredLayer]) -> None:
+        """Does the work that needs all the layers at once, before `read_layer`."""
 
     def read_layer(self, layer: StoredLayer) -> LazyWeight | None:
         """Claims a quantized layer's tensors, all but its bias. None for a float layer."""
@@ -28,6 +33,10 @@ class Reader:
 
     def other_faults(self, tensors: Collection[str]) -> dict[str, str]:
         """Faults that no stored layer shows, as in `Contents.faults`."""
+        return {}
+
+    def unapplied_settings(self, tensors: Collection[str]) -> dict[str, Any]:
+        """What this format's writer must say of the tensors that were set aside."""
         return {}
 
 
@@ -41,6 +50,7 @@ class Draft:
     layer_names: dict[str, str]
     # The entries that are biases where the architecture has none.
     added_biases: Collection[str]
+    unapplied: Unapplied = field(default_factory=Unapplied)
 
 
 class Writer(ABC):
@@ -63,6 +73,10 @@ class Writer(ABC):
 
     def omits(self, name: str) -> bool:
         """Whether `encode` has made a float entry needless."""
+        return False
+
+    def keeps(self, name: str) -> bool:
+        """Whether the format has a place for an unapplied tensor. Asked once every layer has been encoded."""
         return False
 
     @abstractmethod

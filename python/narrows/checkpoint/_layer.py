@@ -1,5 +1,6 @@
 """The stored tensors of one layer, which a format claims one by one, so that none goes unchecked or unused."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,8 +12,16 @@ from narrows.checkpoint._entries import FLOATS, Entries, LazyTensor, LazyWeight,
 
 ONE_ELEMENT = ((1,), (), (1, 1))
 # The types of codes, and the names of what explains them. A float layer has neither.
-_CODE_TYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e8m0fnu)
+CODE_TYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e8m0fnu)
 _QUANTIZATION_PREFIXES = ("weight_scale", "weight_offset", "weight_zero_point", "deq_scale", "quant_bias")
+# The scales of a quantized KV cache, or of attention's queries and probabilities, as compressed-tensors names them.
+ATTENTION_SCALES = ("k_scale", "v_scale", "q_scale", "prob_scale")
+ATTENTION_ZERO_POINTS = ("k_zero_point", "v_zero_point", "q_zero_point")
+# Their other spellings, after the name of the attention module. The group that matches says which they are.
+_ATTENTION_NAME = re.compile(
+    r"(.+?)\.(?:(?:(?:[qkv]|qkv)_proj\.)?(kv|[qkv]|prob)_scale"
+    r"|([qkv])_proj\.output_scale|(prob)_output_scale|(?:([kv])_cache)\.scale)"
+)
 
 
 class Rule(NamedTuple):
@@ -29,12 +38,13 @@ INT8 = Rule(lambda values: values == values.round().clamp(-128, 127), "an intege
 
 
 class StoredLayer:
-    def __init__(self, name: str, tensors: dict[str, LazyTensor]) -> None:
-        """`tensors` are keyed by the last part of their names."""
+    def __init__(self, name: str, tensors: dict[str, LazyTensor], *, stack: str = "") -> None:
+        """`tensors` are keyed by the last part of their names. `stack` names the stacked experts that they are from."""
         self.name = name
         self.unclaimed = tensors
-        # The full names of tensors for options that narrows does not apply.
-        self.unapplied: list[str] = []
+        self.stack = stack
+        # For `Unapplied`, by full name.
+        self.unapplied: dict[str, LazyTensor] = {}
         self._claimed_bytes = 0
 
     def full_name(self, part: str) -> str:
@@ -66,8 +76,23 @@ class StoredLayer:
                 self._check_values(self.full_name(part), tensor, rule)
                 self._claimed_bytes += tensor.nbytes
 
-    def skip_with_warning(self, *parts: str) -> None:
-        self.unapplied += [self.full_name(part) for part in parts if self.unclaimed.pop(part, None)]
+    def skip_zero_point(self) -> None:
+        self.skip("weight_zero_point", rule=ZERO)
+
+    def set_aside(self, part: str, *names: str) -> None:
+        """Claims a tensor that narrows does not apply, if it is there, and keeps it under its own name or `names`."""
+        if tensor := self.unclaimed.pop(part, None):
+            self.unapplied |= dict.fromkeys(names or [self.full_name(part)], tensor)
+
+    def set_aside_attention_scales(self) -> None:
+        for part in list(self.unclaimed):
+            if part in ATTENTION_ZERO_POINTS:
+                self.set_aside(part)
+            elif part == "output_zero_point":
+                self.skip(part, rule=ZERO)
+            elif part.endswith("scale") and (match := _ATTENTION_NAME.fullmatch(self.full_name(part))):
+                kind = match[match.lastindex or 0]
+                self.set_aside(part, *(f"{match[1]}.{each}_scale" for each in (kind if kind == "kv" else [kind])))
 
     def derive_bias(self, stored: LazyTensor, read: Callable[[], Tensor]) -> None:
         """Gives the layer a float32 bias, which counts towards its size in place of the claimed tensor `stored`."""
@@ -75,10 +100,18 @@ class StoredLayer:
         self.unclaimed["bias"] = LazyTensor(stored.shape, torch.float32, read, stored.remote)
 
     def take_group_scale(self, part: str, rows: int, columns: int, sizes: Sequence[int] = GROUP_SIZES) -> LazyTensor:
+        """The scales of groups that are larger than any of GROUP_SIZES, or between them, are repeated."""
         shapes = [(rows, columns // size) for size in sizes if columns % size == 0]
         if not shapes:
             raise self.refusal(f"its {columns} columns are no multiple of the group size")
-        return self.take(part, FLOATS, shapes, FINITE)
+        stored = self.take(part, FLOATS, shapes, FINITE)
+        stored_size = columns // stored.shape[1]
+        size = next(size for size in GROUP_SIZES if stored_size % size == 0)
+
+        def read() -> Tensor:
+            return stored.read().repeat_interleave(stored_size // size, 1)
+
+        return LazyTensor((rows, columns // size), stored.dtype, read, stored.remote)
 
     def weight(
         self,
@@ -116,7 +149,7 @@ class StoredLayer:
     def _check_float(self) -> None:
         for part, tensor in sorted(self.unclaimed.items()):
             name = self.full_name(part)
-            if tensor.dtype in _CODE_TYPES or (part == "weight" and tensor.dtype not in FLOATS):
+            if tensor.dtype in CODE_TYPES or (part == "weight" and tensor.dtype not in FLOATS):
                 raise ValueError(
                     f"{name} has the type {type_name(tensor.dtype)}, but the checkpoint does not describe it as "
                     "the weight of a quantized layer"
@@ -130,10 +163,10 @@ class StoredLayer:
             raise ValueError(f"{name} must be {rule.wording}")
 
 
-def block_grid(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(-(-size // SCALE_BLOCK) for size in shape)
+def block_grid(shape: tuple[int, ...], block: Sequence[int] = (SCALE_BLOCK, SCALE_BLOCK)) -> tuple[int, ...]:
+    return tuple(-(-size // side) for size, side in zip(shape, block, strict=True))
 
 
 def by_channel(values: Tensor, scale: Tensor, **others: Tensor) -> dict[str, Tensor]:
-    """A `decode` for scales that are stored as a column, or as one element for all rows."""
-    return {"values": values, "scale": scale.flatten().expand(len(values)), **others}
+    """A `decode` for scales that are stored as a column, or as one element for all rows or for each half of them."""
+    return {"values": values, "scale": scale.flatten().repeat_interleave(len(values) // scale.numel()), **others}

@@ -1,7 +1,9 @@
 """The format of msmodelslim, Huawei's quantizer for Ascend NPUs. See docs/checkpoints.md."""
 
+import os
+import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from narrows.checkpoint._files import CONFIG, Files
 from narrows.checkpoint._format import Draft, Reader, Writer
 from narrows.checkpoint._layer import FINITE, INT8, ONE_ELEMENT, POSITIVE, ZERO, StoredLayer, by_channel
 from narrows.checkpoint._nibbles import join_nibbles, split_nibbles
-from narrows.checkpoint._tensors import INDEX, SINGLE
+from narrows.checkpoint._tensors import INDEX, SINGLE, two_checkpoints, whole_checkpoint
 
 DESCRIPTION = "quant_model_description.json"
 _OLD_DESCRIPTIONS = "quant_model_description_*.json"
@@ -26,9 +28,29 @@ _TYPES = {
     "w4a8_dynamic": "W4A8_DYNAMIC",
     "fp8_per_channel": "WFP8AFP8_DYNAMIC",
 }
-_SCHEMES = {kind: scheme for scheme, kind in _TYPES.items()} | {"W8A8_MIX": "w8a8_dynamic", "W8A8S": "w8a8_static"}
+_SCHEMES = {kind: scheme for scheme, kind in _TYPES.items()} | {
+    "W8A8_MIX": "w8a8_dynamic",
+    "W8A8S": "w8a8_static",
+    "W8A8FP8_DYNAMIC": "fp8_per_channel",
+}
 # The KV cache's and attention's own scales.
-_UNAPPLIED_TYPES = ("C8", "FAQuant")
+_UNAPPLIED_TYPES = ("C8", "FAQUANT")
+# With `is_rot_used`, the rotation that only a multi-token prediction head needs.
+_ROTATION = "rot.weight"
+_UNAPPLIED_SETTINGS = ("kv_cache_type", "kv_quant_type", "fa_quant_type", "is_rot_used")
+# The weights that transformers writes.
+_STANDARD_WEIGHTS = (f"model{SINGLE}", f"model{INDEX}", "pytorch_model.bin", "pytorch_model.bin.index.json")
+# A norm's last name, and the names of the layers beside it that read its output.
+_ATTENTION_INPUTS = (
+    r"\w*(attn|attention)\.([qkv]_proj|q_a_proj|kv_a_proj_with_mqa|w[qkv]|\w*qkv\w*|query_key_value|W_pack|c_attn)"
+)
+_MLP_INPUTS = r"(mlp|feed_forward|ffn|\w*moe)\.(?!(.*\.)?(down_proj|w2|c_proj|dense_4h_to_h|fc2)$).*"
+_NORM_READERS = {
+    **dict.fromkeys(("input_layernorm", "attention_norm", "attn_norm", "ln_1"), _ATTENTION_INPUTS),
+    **dict.fromkeys(("post_attention_layernorm", "ffn_norm", "ln_2"), _MLP_INPUTS),
+    "q_a_layernorm": r"q_b_proj|indexer\.wq_b",
+    "kv_a_layernorm": r"kv_b_proj",
+}
 # Ascend cuts these layers along K, and takes a column of `scale_bias` for each of up to 16 ranks.
 _ROW_PARALLEL = ("o_proj", "down_proj", "w2")
 _MOST_RANKS = 16
@@ -50,27 +72,54 @@ def _only(files: Files, pattern: str) -> str | None:
 
 class MsmodelslimReader(Reader):
     name = "msmodelslim"
+    has_quantized_layers = True
 
     def __init__(self, description: dict[str, Any]) -> None:
         if isinstance(metadata := description.get("metadata"), dict) and "quarot" in metadata:
             raise ValueError("the description's metadata asks for quarot rotations at run time, which narrows lacks")
-        self._types = {name: str(kind) for name, kind in description.items()}
+        self._description = description
+        self._types = {name: kind.upper() if isinstance(kind, str) else "" for name, kind in description.items()}
+        self._norm_faults: dict[str, str] = {}
+        self._smoothed: set[str] = set()
 
     def weights_file(self, files: Files) -> str:
-        return _only(files, _WEIGHTS + INDEX) or _only(files, _WEIGHTS + SINGLE) or super().weights_file(files)
+        weights = _only(files, _WEIGHTS + INDEX) or _only(files, _WEIGHTS + SINGLE)
+        if weights is None:
+            return super().weights_file(files)
+        _refuse_other_checkpoints(files, weights)
+        return weights
+
+    def prepare(self, layers: Sequence[StoredLayer]) -> None:
+        """Old exports wrap a smoothed norm N. Its weight is then N.module.weight, and N.weight may be the original."""
+        by_name = {layer.name: layer for layer in layers}
+        for wrapped in (layer for layer in layers if layer.name.endswith(".module")):
+            weight, name = wrapped.unclaimed.get("weight"), layer_of(wrapped.name)
+            if weight is None or len(weight.shape) != 1:
+                continue
+            self._smoothed.add(name)
+            if name not in by_name:
+                wrapped.name = name
+                continue
+            original = by_name[name].unclaimed.get("weight")
+            if original is not None and _differ(original, weight) and (readers := self._float_readers(name, layers)):
+                self._norm_faults[name] = (
+                    f"cannot load {name}: its weight and module.weight differ, and it is unclear which of them the "
+                    f"FLOAT layer {some(readers)} needs"
+                )
+            by_name[name].unclaimed |= wrapped.unclaimed
+            wrapped.unclaimed = {}
 
     def read_layer(self, layer: StoredLayer) -> LazyWeight | None:
-        kinds = {part: self._types.get(layer.full_name(part)) for part in layer.unclaimed}
-        layer.skip_with_warning(*(part for part, kind in kinds.items() if kind in _UNAPPLIED_TYPES))
-        if self._repeats_a_norm(layer.name):
-            layer.skip("weight", "bias")
-            return None
-        kind = self._types.get(layer.full_name("weight"), "FLOAT")
+        layer.set_aside_attention_scales()
+        for part in list(layer.unclaimed):
+            if self._types.get(layer.full_name(part)) in _UNAPPLIED_TYPES or layer.full_name(part) == _ROTATION:
+                layer.set_aside(part)
+        kind = self._type_of(layer)
         if kind == "FLOAT":
             return None
         if kind not in _SCHEMES:
             raise layer.refusal(f"its type is {kind}, and narrows supports only FLOAT, {', '.join(_SCHEMES)}")
-        layer.skip("weight_offset", rule=ZERO)
+        layer.skip("weight_offset", "offset", rule=ZERO)
         if kind == "W8A8_MIX":
             layer.skip("input_scale", "input_offset", "deq_scale", "quant_bias")
         return _READERS.get(_SCHEMES[kind], _read_dynamic)(layer, _SCHEMES[kind])
@@ -78,30 +127,81 @@ class MsmodelslimReader(Reader):
     def other_faults(self, tensors: Collection[str]) -> dict[str, str]:
         """A layer would load without a bias, an offset or its group scales, so only the description misses them."""
         absent = [name for name in self._types if name not in tensors and self._must_exist(name)]
-        return {layer_of(name): f"the checkpoint lacks {name}, which its description lists" for name in absent}
+        return self._norm_faults | {
+            layer_of(name).removesuffix(".module"): f"the checkpoint lacks {name}, which its description lists"
+            for name in absent
+        }
+
+    def unapplied_settings(self, tensors: Collection[str]) -> dict[str, Any]:
+        return {
+            key: value
+            for key, value in self._description.items()
+            if key in tensors or key in _UNAPPLIED_SETTINGS or key.endswith(".quant_type")
+        }
+
+    def _type_of(self, layer: StoredLayer) -> str:
+        if layer.name in self._smoothed or layer_of(layer.name) in self._smoothed:
+            return "FLOAT"
+        names = (layer.full_name("weight"), *((layer.stack, f"{layer.stack}.weight") if layer.stack else ()))
+        return next((self._types[name] for name in names if name in self._types), "FLOAT")
+
+    def _float_readers(self, norm: str, layers: Sequence[StoredLayer]) -> list[str]:
+        parent, _, last = norm.rpartition(".")
+        if not any(part.isdigit() for part in parent.split(".")):  # The final norm.
+            return [] if self._types.get("lm_head.weight", "FLOAT") != "FLOAT" else ["lm_head"]
+        # Any matrix in the block may read a norm whose name says nothing.
+        reads = re.compile(rf"{re.escape(parent)}\.(?:{_NORM_READERS.get(last, '.*')})").fullmatch
+        return [
+            layer.name
+            for layer in layers
+            if reads(layer.name)
+            and any(len(tensor.shape) > 1 for tensor in layer.unclaimed.values())
+            and self._type_of(layer) == "FLOAT"
+        ]
 
     def _must_exist(self, name: str) -> bool:
         layer, _, part = name.rpartition(".")
-        if name == "lm_head.weight" or self._repeats_a_norm(layer):
+        if name in ("lm_head.weight", _ROTATION) or layer in self._smoothed:
             return False
-        if _SCHEMES.get(self._types.get(f"{layer}.weight", "")) == "w8a8_static":
+        if _SCHEMES.get(self._types.get(f"{layer}.weight", "")) == "w8a8_static" and not layer.endswith(".module"):
             return part == "weight"
         return part in ("weight", "bias", "weight_offset", "weight_scale_second", "weight_offset_second")
 
-    def _repeats_a_norm(self, layer: str) -> bool:
-        return layer.endswith(".module") and f"{layer_of(layer)}.weight" in self._types
+
+def _refuse_other_checkpoints(files: Files, weights: str) -> None:
+    """Other programs leave this format's files behind when they save, and so do the tool's own generations."""
+    own = whole_checkpoint(files, weights)
+    own_stats = [stat for stat in map(files.local_stat, own) if stat is not None]
+    for other in files.matching(*_STANDARD_WEIGHTS, _WEIGHTS + SINGLE):
+        # The tool copies the float model's index without its shards, and users link one name to another.
+        shards = set() if other in own else whole_checkpoint(files, other) - own
+        stats = [files.local_stat(shard) for shard in shards]
+        rivals = [s for s in stats if s is None or not any(os.path.samestat(s, mine) for mine in own_stats)]
+        if other not in _STANDARD_WEIGHTS:
+            # Shards that were cut from a single file may lie beside it.
+            rivals = [s for s in rivals if s and own_stats and all(s.st_mtime > mine.st_mtime for mine in own_stats)]
+        if rivals:
+            raise two_checkpoints(files, weights, other)
+
+
+def _differ(first: LazyTensor, second: LazyTensor) -> bool:
+    """By more than their types' rounding. Files that are not here yet are taken on trust."""
+    if first.remote or second.remote:
+        return False
+    return first.shape != second.shape or not torch.allclose(first.read().float(), second.read().float(), rtol=2**-7)
 
 
 def _read_dynamic(layer: StoredLayer, scheme: str) -> LazyWeight:
     values = layer.take("weight", [torch.int8 if scheme == "w8a8_dynamic" else torch.float8_e4m3fn])
-    scale = layer.take("weight_scale", FLOATS, [(values.shape[0], 1), values.shape[:1]], FINITE)
+    scale = layer.take("weight_scale", FLOATS, [(values.shape[0], 1), values.shape[:1], *ONE_ELEMENT], FINITE)
     return layer.weight(scheme, values.shape, {"values": values, "scale": scale}, by_channel)
 
 
 def _read_w4a8(layer: StoredLayer, scheme: str) -> LazyWeight:
     values = layer.take("weight", [torch.int8])
     stored_rows, columns = values.shape
-    scale = layer.take("weight_scale", FLOATS, [(2 * stored_rows, 1), (stored_rows, 1)], FINITE)
+    shapes = [(2 * stored_rows, 1), (stored_rows, 1), (2 * stored_rows,), (stored_rows,)]
+    scale = layer.take("weight_scale", FLOATS, shapes, FINITE)
     rows = scale.shape[0]
     parts = {"values": values, "scale": scale}
     if layer.unclaimed.keys() & {"weight_scale_second", "weight_offset_second"}:
@@ -120,8 +220,8 @@ def _read_static(layer: StoredLayer, scheme: str) -> LazyWeight:
     values = layer.take("weight", [torch.int8])
     rows = values.shape[:1]
     input_scale = layer.take("input_scale", FLOATS, ONE_ELEMENT, POSITIVE)
-    zero_point = layer.take("input_offset", (*FLOATS, torch.int8), ONE_ELEMENT, INT8)
-    product = layer.take("deq_scale", (torch.float32, torch.int64), [rows], FINITE)
+    zero_point = layer.take("input_offset", (*FLOATS, torch.int8, torch.int32), ONE_ELEMENT, INT8)
+    product = layer.take("deq_scale", (torch.float32, torch.int64, torch.uint64), [rows], FINITE)
     quant_bias = layer.take("quant_bias", [torch.int32], [rows])
     layer.skip("weight_scale", "bias")
 
@@ -141,7 +241,7 @@ _READERS = {"w4a8_dynamic": _read_w4a8, "w8a8_static": _read_static}
 
 def _bits(deq_scale: Tensor) -> Tensor:
     """The low half of an int64 deq_scale is the bit pattern of a float32."""
-    return deq_scale if deq_scale.is_floating_point() else deq_scale.int().view(torch.float32)
+    return deq_scale if deq_scale.is_floating_point() else deq_scale.view(torch.int64).int().view(torch.float32)
 
 
 def _zero_point_term(values: Tensor, zero_point: Tensor) -> Tensor:
@@ -175,6 +275,9 @@ class MsmodelslimWriter(Writer):
         weight = self.draft.entries.get(f"{layer_of(name)}.weight")
         return name in self.draft.added_biases and isinstance(weight, LazyWeight) and weight.scheme == "w8a8_static"
 
+    def keeps(self, name: str) -> bool:
+        return self.draft.unapplied.format == self.name
+
     def describe(self) -> dict[str, dict[str, Any]]:
         floats = {name: "FLOAT" for name in self.draft.entries if not self.omits(name)}
         summary = {
@@ -184,7 +287,8 @@ class MsmodelslimWriter(Writer):
             "metadata": {},
             "optional": {},
         }
-        return {DESCRIPTION: floats | self._types | summary, CONFIG: self.draft.config}
+        unapplied = self.draft.unapplied.settings if self.draft.unapplied.format == self.name else {}
+        return {DESCRIPTION: floats | self._types | summary | unapplied, CONFIG: self.draft.config}
 
     def _encode_w4a8(self, layer: str, weight: QuantizedWeight, parts: dict[str, Any]) -> dict[str, Tensor]:
         rows, columns = weight.shape

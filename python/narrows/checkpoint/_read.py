@@ -4,16 +4,30 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from narrows.checkpoint._compressed_tensors import CompressedTensorsReader
-from narrows.checkpoint._entries import Contents, LazyTensor, some
-from narrows.checkpoint._files import CONFIG, Files
+from narrows.checkpoint._compressed_tensors.reader import CompressedTensorsReader
+from narrows.checkpoint._entries import Contents, LazyTensor, Unapplied, layer_of, some
+from narrows.checkpoint._files import CONFIG, MODELOPT_CONFIG, Files
 from narrows.checkpoint._format import Reader
-from narrows.checkpoint._fp8 import Fp8Reader
+from narrows.checkpoint._fp8 import FbgemmReader, Fp8Reader, ModelOptReader
+from narrows.checkpoint._json import check_config_size
 from narrows.checkpoint._layer import StoredLayer
 from narrows.checkpoint._msmodelslim import DESCRIPTION, MsmodelslimReader, find_description
+from narrows.checkpoint._stacked import StackedExperts
 from narrows.checkpoint._tensors import open_tensors
 
+FLOAT_CACHE = "narrows leaves attention and its cache float"
 _SETTINGS = "quantization_config"
+# Early compressed-tensors exports use the second.
+_SETTINGS_KEYS = (_SETTINGS, "compression_config")
+# By quant_method, in lower case and with hyphens.
+_READERS: dict[str, type[CompressedTensorsReader | Fp8Reader]] = {
+    "compressed-tensors": CompressedTensorsReader,
+    "sparseml": CompressedTensorsReader,
+    "fp8": Fp8Reader,
+    "fbgemm-fp8": FbgemmReader,
+    "modelopt": ModelOptReader,
+    "modelopt-mixed": ModelOptReader,
+}
 
 
 class Checkpoint:
@@ -21,12 +35,13 @@ class Checkpoint:
 
     def __init__(self, files: Files) -> None:
         self.files = files
+        self._config_version = self._find_config_version()
         # The float model's config.
         self.config = files.read_json(CONFIG)
-        for key in ("quantize", "transformers_weights"):
-            self.config.pop(key, None)
-        sections = [self.config, *(section for section in self.config.values() if isinstance(section, dict))]
-        found = [section.pop(_SETTINGS, None) for section in sections]
+        self.config.pop("quantize", None)
+        self._named_weights = self.config.pop("transformers_weights", None)
+        found = [section.pop(key, None) for section in _sections(self.config) for key in _SETTINGS_KEYS]
+        check_config_size(f"{CONFIG} of {files.name}", self.config)
         self._reader = _choose_reader(files, next(filter(None, found), None))
 
     @property
@@ -35,7 +50,7 @@ class Checkpoint:
 
     @property
     def is_quantized(self) -> bool:
-        return type(self._reader) is not Reader
+        return self._reader.has_quantized_layers
 
     def require_float(self) -> None:
         if self.is_quantized:
@@ -48,49 +63,78 @@ class Checkpoint:
 
         A fault in a file raises ValueError. One in a layer is left to the caller, who may not need that layer.
         """
-        tensors = open_tensors(self.files, self._reader.weights_file(self.files), download=download)
-        contents, unapplied = Contents(), []
-        for layer in _layers(tensors):
+        weights = str(self._named_weights or self._reader.weights_file(self.files))
+        tensors = open_tensors(self.files, weights, download=download)
+        # The files are open now, and a later save cannot change what they give.
+        if self._find_config_version() != self._config_version:
+            raise ValueError(f"a save replaced {self.files.name} while it was being read; load it again")
+        sections = [self.config.get("text_config"), *_sections(self.config)]
+        sizes = (section.get("hidden_size") for section in sections if isinstance(section, dict))
+        experts = StackedExperts(next(filter(None, sizes), None))
+        layers = _layers(dict(tensors), experts)
+        self._reader.prepare(layers)
+        contents, unapplied = Contents(), {}
+        for layer in layers:
             try:
-                contents.entries |= layer.entries(self._reader.read_layer(layer))
+                contents.entries |= experts.split_fused(layer, layer.entries(self._reader.read_layer(layer)))
             except ValueError as error:
                 contents.faults[layer.name] = str(error)
-            unapplied += layer.unapplied
+            unapplied |= layer.unapplied
         for name, fault in self._reader.other_faults(tensors).items():
             contents.faults.setdefault(name, fault)
-        if unapplied:
-            warnings.warn(f"narrows leaves attention and its cache float, and skips {some(unapplied)}", stacklevel=1)
+        contents.unapplied = Unapplied(unapplied, self.format, self._reader.unapplied_settings(unapplied))
+        if skipped := [name for name in unapplied if not name.endswith((".input_scale", ".weight"))]:
+            warnings.warn(f"{FLOAT_CACHE}, and skips {some(skipped)}", stacklevel=1)
         return contents
+
+    def _find_config_version(self) -> tuple[int, int] | None:
+        stat = self.files.local_stat(CONFIG)
+        return None if stat is None else (stat.st_ino, stat.st_mtime_ns)
+
+
+def _sections(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """A config and those nested in it, such as its text_config, outermost first."""
+    sections = [config]
+    for section in sections:
+        sections += [value for key, value in section.items() if isinstance(value, dict) and key not in _SETTINGS_KEYS]
+    return sections
 
 
 def _choose_reader(files: Files, settings: Any) -> Reader:
     if (description := find_description(files)) is not None:
         return MsmodelslimReader(description)
     if settings is None:
-        return Reader()
+        return ModelOptReader(files.read_json(MODELOPT_CONFIG)) if files.matching(MODELOPT_CONFIG) else Reader()
     if not isinstance(settings, dict):
-        raise ValueError(f"{_SETTINGS} of {files.name} must be an object, got {settings!r}")
-    if "model_quant_type" in settings:
+        raise ValueError(f"{_SETTINGS} of {files.name} must be an object, got {settings!r:.200}")
+    if "model_quant_type" in settings or any(key.endswith(".weight") for key in settings):
         return MsmodelslimReader(settings)
     method = settings.get("quant_method")
-    for reader in (CompressedTensorsReader, Fp8Reader):
-        if method == reader.name:
-            return reader(settings)
-    if method is None:
-        raise ValueError(f"{files.lacks(DESCRIPTION)}, and its {_SETTINGS} has no quant_method")
-    raise ValueError(
-        f"{files.name} has the quant_method {method!r}, and narrows reads only compressed-tensors, fp8 and msmodelslim"
-    )
+    if reader := _READERS.get(str(method).lower().replace("_", "-")):
+        return reader(settings)
+    if method is not None:
+        raise ValueError(
+            f"{files.name} has the quant_method {method!r}, and narrows reads only compressed-tensors, fp8, "
+            "fbgemm_fp8, modelopt and msmodelslim"
+        )
+    if settings.keys() & {"quant_algo", "quantization"}:
+        return ModelOptReader(settings)
+    if settings.keys() & {"config_groups", "sparsity_config", _SETTINGS}:
+        return CompressedTensorsReader(settings)
+    raise ValueError(f"{files.lacks(DESCRIPTION)}, and its {_SETTINGS} has no quant_method")
 
 
-def _layers(tensors: dict[str, LazyTensor]) -> list[StoredLayer]:
+def _layers(tensors: dict[str, LazyTensor], experts: StackedExperts) -> list[StoredLayer]:
+    stacked = experts.take_layers(tensors)
     layers: dict[str, dict[str, LazyTensor]] = {}
     for name, tensor in tensors.items():
-        # Models recompute their rotary frequencies.
-        if not name.endswith("rotary_emb.inv_freq"):
+        # Models recompute their rotary frequencies and tables.
+        if not name.endswith(("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")):
             layer, _, part = name.rpartition(".")
             layers.setdefault(layer, {})[part] = tensor
-    return [StoredLayer(name, parts) for name, parts in layers.items()]
+    if twice := {layer_of(name) for name in layers} & {layer_of(layer.name) for layer in stacked}:
+        raise ValueError(f"the checkpoint holds {some(twice)} both alone and in a stack")
+    return [*(StoredLayer(name, parts) for name, parts in layers.items()), *stacked]
 
 
 def raise_first(problems: Iterable[str]) -> None:

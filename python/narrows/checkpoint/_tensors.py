@@ -13,12 +13,17 @@ from narrows.checkpoint._files import Files, refuse_lfs_pointer
 
 SINGLE = ".safetensors"
 INDEX = ".safetensors.index.json"
+_MAX_SHARDS = 10_000
+_MAX_NAME_BYTES = 255
 _TYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
     "I8": torch.int8,
+    "U16": torch.uint16,
     "I16": torch.int16,
+    "U32": torch.uint32,
     "I32": torch.int32,
+    "U64": torch.uint64,
     "I64": torch.int64,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
@@ -30,23 +35,51 @@ _TYPES = {
 
 
 def standard_weights(files: Files) -> str:
-    """The file that holds or lists the weights, under transformers' names."""
+    """The file that holds or lists the weights, under transformers' names.
+
+    A save by transformers leaves the other of the two behind. It then reads the single file and vLLM the index, so
+    one of them gets the older model.
+    """
     single, index = f"model{SINGLE}", f"model{INDEX}"
-    for file in (single, index):
-        if files.matching(file):
-            return file
-    raise ValueError(files.lacks(f"{single} or {index}") + "; narrows reads only safetensors weights")
+    found = files.matching(single, index)
+    if not found:
+        raise ValueError(files.lacks(f"{single} or {index}") + "; narrows reads only safetensors weights")
+    if len(found) == 1:
+        return found[0]
+    shards = whole_checkpoint(files, index)
+    if shards and single not in shards:
+        raise two_checkpoints(files, single, index)
+    return index if len(shards) > 1 else single
+
+
+def whole_checkpoint(files: Files, weights: str) -> set[str]:
+    """The files that a weights file or an index stands for, or none unless they are all there."""
+    try:
+        shards = set(read_index(files, weights).values()) if weights.endswith(".json") else {weights}
+    except ValueError:
+        return set()
+    return shards if all(files.is_remote(shard) or files.find(shard) for shard in shards) else set()
+
+
+def two_checkpoints(files: Files, first: str, second: str) -> ValueError:
+    return ValueError(
+        f"{files.name} holds two checkpoints, in {first} and {second}, so it is unclear which to read; "
+        "remove the older one's files"
+    )
 
 
 def open_tensors(files: Files, weights: str, *, download: bool) -> dict[str, LazyTensor]:
     """Reads the headers of the file `weights`, or of those that it lists if it is an index."""
+    _check_inside(files, weights, "the config")
     listed = read_index(files, weights) if weights.endswith(INDEX) else {}
     tensors: dict[str, LazyTensor] = {}
     for file in sorted(set(listed.values())) or [weights]:
         for name, tensor in _remote(files, file) if files.is_remote(file) and not download else _local(files, file):
-            if name in tensors:
+            if name in tensors and name not in listed:
                 raise ValueError(f"{files.name} holds the tensor {name} in two files, one of them {file}")
-            tensors[name] = tensor
+            # Of two copies, the index says which counts.
+            if name not in tensors or listed[name] == file:
+                tensors[name] = tensor
     if absent := listed.keys() - tensors.keys():
         raise ValueError(f"{files.name} lacks {some(absent)}, which {weights} lists")
     return tensors
@@ -56,10 +89,19 @@ def read_index(files: Files, index: str) -> dict[str, str]:
     weight_map = files.read_json(index).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict):
         raise ValueError(f"{index} of {files.name} has no weight_map")
-    for shard in {str(file) for file in weight_map.values()}:
-        if PurePosixPath(shard).is_absolute() or ".." in PurePosixPath(shard).parts:
-            raise ValueError(f"{index} of {files.name} names {shard}, which is outside the folder")
+    shards = {str(file) for file in weight_map.values()}
+    if len(shards) > _MAX_SHARDS:
+        raise ValueError(f"{index} of {files.name} lists more than {_MAX_SHARDS:,} files")
+    for shard in shards:
+        _check_inside(files, shard, index)
     return {name: str(file) for name, file in weight_map.items()}
+
+
+def _check_inside(files: Files, file: str, source: str) -> None:
+    if len(file.encode(errors="replace")) > _MAX_NAME_BYTES:
+        raise ValueError(f"{source} of {files.name} has a file name of more than {_MAX_NAME_BYTES} bytes")
+    if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+        raise ValueError(f"{source} of {files.name} names {file}, which is outside the folder")
 
 
 def _open(files: Files, file: str) -> safe_open:

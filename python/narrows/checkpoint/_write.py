@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,9 @@ from narrows.checkpoint import _msmodelslim
 from narrows.checkpoint._atomic import new_folder as new_folder
 from narrows.checkpoint._atomic import refuse_existing as refuse_existing
 from narrows.checkpoint._atomic import replace_files
-from narrows.checkpoint._compressed_tensors import CompressedTensorsWriter
-from narrows.checkpoint._entries import LazyWeight, layer_of, schemes_of
-from narrows.checkpoint._files import CONFIG, Files
+from narrows.checkpoint._compressed_tensors.writer import CompressedTensorsWriter
+from narrows.checkpoint._entries import LazyWeight, layer_of, schemes_of, some
+from narrows.checkpoint._files import CONFIG, MODELOPT_CONFIG, Files
 from narrows.checkpoint._format import Draft, Writer
 from narrows.checkpoint._progress import progress
 from narrows.checkpoint._tensors import INDEX, SINGLE, read_index
@@ -30,7 +31,7 @@ _STALE_FILES = (
     f"model{SINGLE}",
     f"model{INDEX}",
     f"model-[0-9]*-of-*[0-9]{SINGLE}",
-    "hf_quant_config.json",
+    MODELOPT_CONFIG,
     *_msmodelslim.FILES,
 )
 
@@ -54,6 +55,10 @@ def write_checkpoint(folder: Path, draft: Draft, kind: type[Writer], device: tor
             shards.add(_encode(writer, layer_of(name), entry, device))
         elif not writer.omits(name):
             shards.add({name: entry.read()})
+    kept = {name: tensor.read() for name, tensor in draft.unapplied.tensors.items() if writer.keeps(name)}
+    shards.add(kept)
+    if dropped := draft.unapplied.tensors.keys() - kept.keys():
+        warnings.warn(f"the {writer.name} format has no place for {some(dropped)}", stacklevel=1)
     shards.finish(writer.stem)
     for file, content in writer.describe().items():
         _write_json(folder / file, content)
@@ -88,7 +93,7 @@ class _Shards:
     def add(self, tensors: dict[str, Tensor]) -> None:
         """Keeps the tensors of a layer in one file."""
         size = sum(tensor.nbytes for tensor in tensors.values())
-        if self._waiting and self._waiting_bytes + size > self._limit:
+        if self._waiting and tensors and self._waiting_bytes + size > self._limit:
             self._flush()
         for name, tensor in tensors.items():
             # safetensors refuses tensors that share memory.
@@ -121,7 +126,7 @@ class _Shards:
 
 
 def updated_folder(path: Path) -> contextlib.AbstractContextManager[Path]:
-    """Gives a folder to fill, whose files replace the checkpoint in `path` as one if all goes well. Other files stay."""
+    """Gives a folder to fill, whose files replace the checkpoint in `path` as one if all goes well. Others stay."""
     return replace_files(path, CONFIG, lambda: _checkpoint_files(Files(path)))
 
 

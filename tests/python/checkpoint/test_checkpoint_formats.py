@@ -185,9 +185,7 @@ def test_smoothing_may_add_biases_to_norms_and_layers(tmp_path, device, dtype):
     block = "model.layers.0"
     sizes = {"model.norm": 128, f"{block}.input_layernorm": 128, f"{block}.mlp.up_proj": 192, "lm_head": 258}
     biases = {f"{name}.bias": torch.randn(size) / 2 for name, size in sizes.items()}
-    repeats = {"model.norm.module.weight": torch.ones(128), "model.norm.module.bias": torch.ones(128)}
-    written = write_variant(tmp_path, "W8A8_DYNAMIC", family="llama", extra=biases | repeats)
-    edit_json(tmp_path / DESCRIPTION, **dict.fromkeys(repeats, "W8A8"))
+    written = write_variant(tmp_path, "W8A8_DYNAMIC", family="llama", extra=biases)
     for name in sizes:
         written.model.get_submodule(name).register_forward_hook(lambda _, __, y, name=name: y + biases[f"{name}.bias"])
     model = load(tmp_path, device=device, dtype=dtype)
@@ -266,7 +264,7 @@ def test_cache_scales_are_skipped_with_one_warning(tmp_path, variant, part):
     write_variant(tmp_path, variant, extra=extra)
     if variant == "W8A8":
         edit_json(tmp_path / DESCRIPTION, **dict.fromkeys(extra, "C8"))
-    with pytest.warns(UserWarning, match=f"skips model.layers.0.self_attn.k_proj.{part}") as warnings:
+    with pytest.warns(UserWarning, match=r"skips model.layers.0.self_attn.k\S*_scale") as warnings:
         load(tmp_path)
     assert len(warnings) == 1
 
@@ -342,7 +340,7 @@ def ones(tensor):
         ("packed", "weight_packed", None, "lacks {}.weight_packed"),
         ("packed", "weight_shape", torch.tensor([128, 64]), "cannot load {}: weight_packed has shape"),
         ("packed", "weight_scale", torch.ones(128, 4), r"{}.weight_scale has shape \(128, 4\), not \(128, 2\)"),
-        ("packed", "weight_g_idx", torch.zeros(128), "holds {}.weight_g_idx"),
+        ("packed", "weight_g_idx", torch.zeros(128), "{}.weight_g_idx must be in order"),
         ("fp8 blocks", "weight_scale_inv", None, "lacks {}.weight_scale_inv"),
         ("fp8 blocks", "weight_scale_inv", torch.ones(128, 1), r"{}.weight_scale_inv has shape \(128, 1\)"),
         ("fp8 blocks", "weight", torch.Tensor.bfloat16, "holds {}.weight_scale_inv, but no quantized"),
@@ -397,13 +395,22 @@ def test_a_wrong_description_is_refused(tmp_path, changes, message):
         (compressed_tensors(config_group({}), layout="marlin-24"), "marlin-24"),
         (compressed_tensors(config_group({}), ignore=["re:lay"]), "layer: quantization_config leaves it float"),
         (compressed_tensors(config_group({}, targets=["other"])), "layer: quantization_config leaves it float"),
-        (compressed_tensors(config_group({}, targets="Linear")), "lists of strings"),
+        (compressed_tensors(config_group({}, targets=[1])), "lists of strings"),
         (compressed_tensors(config_group({}), ignore=["re:("]), "invalid expression"),
-        (compressed_tensors(config_group({}), sparsity_config={"format": "dense"}), "sparsity_config"),
-        (compressed_tensors(config_group({}), transform_config={"config_groups": {}}), "transform_config"),
-        (compressed_tensors(config_group({}), quantization_status="frozen"), "frozen"),
-        (compressed_tensors(config_groups=None), "config_groups"),
-        ({"quant_method": "fp8"}, "layer.weight has the type int8"),
+        (compressed_tensors(config_group({}), sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
+        (
+            compressed_tensors(
+                config_group({}), transform_config={"config_groups": {"R4": {"apply": [{"location": "input"}]}}}
+            ),
+            "transform_config .* at run time",
+        ),
+        (compressed_tensors(config_group({}), transform_config=[1]), "transform_config .* not valid"),
+        (compressed_tensors(config_groups=[1]), "config_groups"),
+        (compressed_tensors(config_groups={"W8A16": ["Linear"]}), "layer: .*the preset W8A16"),
+        (compressed_tensors(config_group({}), layout="nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
+        *(({"quant_method": method}, f"quant_method '{method}'") for method in ("gptq", "awq", "mxfp4")),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "fp8"}, "layer: its weight is packed FP4"),
         (None, "layer.weight has the type int8"),
     ],
 )

@@ -1,0 +1,1 @@
+"""The format of the compressed-tensors library, which vLLM and transformers read. See docs/checkpoints.md."""

@@ -1,0 +1,126 @@
+"""The entries of `config_groups`, and the scheme that each stands for."""
+
+from typing import Any, NamedTuple
+
+from narrows._ops.weight import GROUP_SIZES, SCALE_BLOCK
+from narrows.checkpoint._fp8 import is_supported_block
+
+NAME = "compressed-tensors"
+PACKED = "pack-quantized"
+# Packed codes are offset by half their range, so flipping each one's top bit gives two's complement. By bits a code.
+TOP_BITS = {4: -0x78, 8: -0x80}
+# In these, and with no format at all, a layer's tensors show how it is stored.
+_READABLE = ("int-quantized", "float-quantized", "naive-quantized", PACKED, "dense", "fakequant", "mixed-precision")
+
+
+class Arguments(NamedTuple):
+    """How weights or activations are quantized, with the library's field names and defaults."""
+
+    type: str = "int"
+    num_bits: int = 8
+    strategy: str = "tensor"
+    dynamic: bool = False
+    symmetric: bool = True
+    group_size: int | None = None
+    block_structure: tuple[int, ...] | None = None
+
+    @staticmethod
+    def parse(given: object) -> "Arguments | None":
+        if not isinstance(given, dict) or not given:
+            return None
+        fields = {name: given[name] for name in Arguments._fields if given.get(name) is not None}
+        fields = {name: value.lower() if isinstance(value, str) else value for name, value in fields.items()}
+        if fields.get("group_size") == -1 and fields.get("strategy", "group") == "group":
+            fields["strategy"] = "channel"
+        if fields.setdefault("strategy", "group" if "group_size" in fields else "tensor") != "group":
+            fields.pop("group_size", None)
+        block = fields.pop("block_structure", None)
+        if fields["strategy"] == "block":
+            sides = block.split("x") if isinstance(block, str) else block if isinstance(block, list) else [block]
+            fields["block_structure"] = tuple(int(side) if str(side).isdecimal() else side for side in sides)
+        return Arguments(**fields)
+
+    @property
+    def block(self) -> tuple[Any, ...] | None:
+        """The rows and columns that share a scale, for the strategies `block` and `group`."""
+        return (1, self.group_size) if self.strategy == "group" else self.block_structure
+
+    def __str__(self) -> str:
+        kind = f"{'dynamic' if self.dynamic else 'static'} {'' if self.symmetric else 'a'}symmetric"
+        size = self.group_size or self.block_structure
+        return f"{kind} {self.type}{self.num_bits} by {self.strategy}{f' of {size}' if size else ''}"
+
+
+class Group(NamedTuple):
+    scheme: str
+    weights: Arguments
+    inputs: Arguments
+    format: str
+
+
+_INT8_TOKENS = Arguments(strategy="token", dynamic=True)
+_FP8_TOKENS = _INT8_TOKENS._replace(type="float")
+_INT8_CHANNELS = Arguments(strategy="channel")
+# How each scheme is written. Grouped W4A8 changes the weights' strategy.
+GROUPS = {
+    group.scheme: group
+    for group in (
+        Group("w8a8_dynamic", _INT8_CHANNELS, _INT8_TOKENS, "int-quantized"),
+        Group("w8a8_static", _INT8_CHANNELS, Arguments(symmetric=False), "int-quantized"),
+        Group("w4a8_dynamic", Arguments("int", 4, "channel"), _INT8_TOKENS, PACKED),
+        Group("fp8_per_tensor", Arguments("float"), _FP8_TOKENS, "float-quantized"),
+        Group("fp8_per_channel", Arguments("float", 8, "channel"), _FP8_TOKENS, "float-quantized"),
+        Group(
+            "fp8_block",
+            Arguments("float", 8, "block", block_structure=(SCALE_BLOCK, SCALE_BLOCK)),
+            _FP8_TOKENS._replace(strategy="group", group_size=SCALE_BLOCK),
+            "float-quantized",
+        ),
+    )
+}
+# The library's presets. A group may be just a list of targets under one of these names.
+_PRESETS = {
+    "INT8": GROUPS["w8a8_dynamic"],
+    "W8A8": GROUPS["w8a8_dynamic"],
+    "W4A8": GROUPS["w4a8_dynamic"]._replace(weights=Arguments("int", 4, "group", group_size=128)),
+    "FP8": GROUPS["fp8_per_tensor"]._replace(inputs=Arguments("float")),
+    "FP8_DYNAMIC": GROUPS["fp8_per_channel"],
+    "FP8_BLOCK": GROUPS["fp8_block"],
+}
+
+
+def parse_group(name: str, given: dict[str, Any] | list[Any], default_format: object) -> Group | str:
+    """The group, or what narrows cannot run in it."""
+    if isinstance(given, list):
+        if (preset := _PRESETS.get(name.upper())) is None:
+            return f"the preset {name}"
+        given = {"weights": preset.weights._asdict(), "input_activations": preset.inputs._asdict()}
+    weights, inputs = Arguments.parse(given.get("weights")), Arguments.parse(given.get("input_activations"))
+    layout = str(given.get("format") or default_format or "dense").lower().replace("_", "-")
+    if layout not in _READABLE:
+        return f"the format {layout}"
+    scheme = _scheme_of(weights, inputs) if weights and inputs else None
+    if weights is None or inputs is None or scheme is None:
+        return f"weights that are {weights or 'float'} with activations that are {inputs or 'float'}"
+    return Group(scheme, weights, inputs, layout)
+
+
+def _scheme_of(weights: Arguments, inputs: Arguments) -> str | None:
+    """Any scales that can be repeated to give a scheme's own will do, and so will codes with fewer bits."""
+    if weights.dynamic or not weights.symmetric or inputs.num_bits != 8 or weights.type != inputs.type:
+        return None
+    is_coarse = weights.strategy in ("tensor", "channel")
+    if (weights.type, weights.num_bits) == ("float", 8):
+        return (
+            f"fp8_per_{weights.strategy}" if is_coarse else "fp8_block" if is_supported_block(weights.block) else None
+        )
+    if weights.type != "int" or weights.num_bits not in range(2, 9):
+        return None
+    if not inputs.dynamic:
+        return "w8a8_static" if is_coarse and inputs.strategy == "tensor" else None
+    if not inputs.symmetric or inputs.strategy not in ("token", "tensor"):
+        return None
+    if weights.num_bits > 4:
+        return "w8a8_dynamic" if is_coarse else None
+    size = weights.group_size
+    return "w4a8_dynamic" if is_coarse or (type(size) is int and size > 0 and size % min(GROUP_SIZES) == 0) else None

@@ -1,0 +1,127 @@
+"""Presents quantized experts that are stored stacked, as 3-D tensors, as if they were stored one by one."""
+
+import re
+from collections import defaultdict
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from narrows._ops.weight import QuantizedWeight
+from narrows.checkpoint._entries import Entries, Latest, LazyTensor, LazyWeight, layer_of
+from narrows.checkpoint._layer import CODE_TYPES, StoredLayer
+
+FUSED = "gate_up_proj"
+_MAX_EXPERTS = 2**16
+# GraniteMoE has names of its own.
+_RENAMED = {"input_linear": FUSED, "output_linear": "down_proj"}
+# `experts.down_proj` or `experts.down_proj.weight`, and with it `experts.down_proj_scale` or the like.
+_NAME = re.compile(r"(.+)\.((?:gate_up|gate|up|down)_proj|(?:in|out)put_linear)(?:[._](\w+))?")
+_CODES = ("weight", "weight_packed")
+
+
+class StackedExperts:
+    """Reading one expert reads its whole stack, so the last stack of each projection is kept."""
+
+    def __init__(self, hidden_size: object) -> None:
+        self._hidden_size = hidden_size
+        self._stacks: defaultdict[tuple[str, str], Latest[Tensor]] = defaultdict(Latest)
+        self._fused: Latest[QuantizedWeight] = Latest()
+
+    def take_layers(self, tensors: dict[str, LazyTensor]) -> list[StoredLayer]:
+        """Removes the quantized stacks from `tensors`, and returns each expert's layers. Gate and up may be one."""
+        blocks: dict[str, dict[str, dict[str, str]]] = {}
+        for name in tensors:
+            if match := _NAME.fullmatch(name):
+                blocks.setdefault(match[1], {}).setdefault(match[2], {})[match[3] or "weight"] = name
+        layers = []
+        for block, names in blocks.items():
+            stacks = {stored: {part: tensors[n] for part, n in parts.items()} for stored, parts in names.items()}
+            if any(map(_is_quantized_stack, stacks.values())):
+                layers += self._layers(block, {stored: parts for stored, parts in stacks.items() if _shape(parts)})
+                for name in (n for stored in names if _shape(stacks[stored]) for n in names[stored].values()):
+                    del tensors[name]
+        return layers
+
+    def split_fused(self, layer: StoredLayer, entries: Entries) -> Entries:
+        """Cuts the entries of a layer from `take_layers` in two if it is both gate and up. The gate comes first."""
+        if not layer.stack or not layer.name.endswith(FUSED):
+            return entries
+        halves: Entries = {}
+        for index, half in enumerate(("gate_proj", "up_proj")):
+            for name, entry in entries.items():
+                halves[f"{layer_of(layer.name)}.{half}.{name.rpartition('.')[2]}"] = self._half(entry, index)
+        return halves
+
+    def _half(self, whole: LazyTensor | LazyWeight, index: int) -> LazyTensor | LazyWeight:
+        shape = (whole.shape[0] // 2, *whole.shape[1:])
+        if isinstance(whole, LazyTensor):
+            return LazyTensor(shape, whole.dtype, lambda: whole.read().chunk(2)[index], whole.remote)
+
+        def read(device: torch.device) -> QuantizedWeight:
+            return self._fused.get((whole, device), partial(whole.read, device)).shard("column", index, 2)
+
+        return LazyWeight(shape, whole.scheme, read, whole.group_size, whole.nbytes // 2)
+
+    def _layers(self, block: str, stacks: dict[str, dict[str, LazyTensor]]) -> list[StoredLayer]:
+        shapes = {_RENAMED.get(stored, stored): _shape(parts) for stored, parts in stacks.items()}
+        count = next(iter(shapes.values()))[0]
+        if count > _MAX_EXPERTS or any(shape[0] != count or 0 in shape for shape in shapes.values()):
+            raise ValueError(f"the experts in {block} must be stacks of one size, up to {_MAX_EXPERTS}, got {shapes}")
+        if any("bias" in parts for parts in stacks.values()):
+            # gpt-oss has these, and its gate and up rows alternate, which nothing in the files tells.
+            raise ValueError(f"narrows does not support the stacked quantized experts with biases in {block}")
+        is_packed = any("weight_packed" in parts for parts in stacks.values())
+        transposed = not is_packed and self._is_transposed(block, shapes)
+        experts = block if block.endswith("experts") else f"{block}.experts"
+        layers = []
+        for expert in range(count):
+            for stored, parts in stacks.items():
+                rows = _shape(parts)[2 if transposed else 1]
+                pieces = {
+                    "weight_scale" if part == "scale" else "weight_scale_inv" if part == "scale_inv" else part: (
+                        self._piece((stored, part), tensor, expert, count, rows if transposed else None)
+                    )
+                    for part, tensor in parts.items()
+                }
+                name = f"{experts}.{expert}.{_RENAMED.get(stored, stored)}"
+                layers.append(StoredLayer(name, pieces, stack=f"{block}.{stored}"))
+        return layers
+
+    def _is_transposed(self, block: str, shapes: dict[str, tuple[int, ...]]) -> bool:
+        """Whether a matrix is stored as `[K, N]`, as in Llama 4 and Qwen3-VL."""
+        down = shapes.get("down_proj", ())[1:]
+        if down and FUSED in shapes:
+            # [2I, H] with [H, I], or [H, 2I] with [I, H]: no sizes fit both.
+            if shapes[FUSED][1:] == (2 * down[1], down[0]):
+                return False
+            if shapes[FUSED][1:] == (down[1], 2 * down[0]):
+                return True
+        elif down:
+            return down[0] != self._hidden_size and down[1] == self._hidden_size
+        raise ValueError(f"the experts in {block} lack a down_proj that fits their other stacks, got {shapes}")
+
+    def _piece(self, key: tuple[str, str], stack: LazyTensor, expert: int, count: int, rows: int | None) -> LazyTensor:
+        """One expert's share of any tensor. `rows` is N for a transposed stack, and otherwise None."""
+        if key[1] == "weight_shape" and stack.shape == (3,):
+            return LazyTensor((2,), stack.dtype, lambda: stack.read()[1:], stack.remote)
+        if stack.shape[:1] != (count,):  # All the experts share it.
+            return stack
+        shape = stack.shape[1:]
+        # FBGEMM keeps a column of scales as it is beside transposed codes.
+        flip = rows is not None and len(shape) == 2 and (key[1] in _CODES or shape != (rows, 1))
+
+        def read() -> Tensor:
+            piece = self._stacks[key].get(stack, stack.read)[expert]
+            return (piece.T if flip else piece).clone(memory_format=torch.contiguous_format)
+
+        return LazyTensor(shape[::-1] if flip else shape, stack.dtype, read, stack.remote)
+
+
+def _shape(parts: dict[str, LazyTensor]) -> tuple[int, ...]:
+    """Of a stack's codes or floats, and empty for what is no stack."""
+    return next((parts[part].shape for part in _CODES if part in parts and len(parts[part].shape) == 3), ())
+
+
+def _is_quantized_stack(parts: dict[str, LazyTensor]) -> bool:
+    return bool(_shape(parts)) and ("weight_packed" in parts or parts["weight"].dtype in CODE_TYPES)
