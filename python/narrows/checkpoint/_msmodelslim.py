@@ -35,8 +35,6 @@ _SCHEMES = {kind: scheme for scheme, kind in _TYPES.items()} | {
 }
 # The KV cache's and attention's own scales.
 _UNAPPLIED_TYPES = ("C8", "FAQUANT")
-# With `is_rot_used`, the rotation that only a multi-token prediction head needs.
-_ROTATION = "rot.weight"
 _UNAPPLIED_SETTINGS = ("kv_cache_type", "kv_quant_type", "fa_quant_type", "is_rot_used")
 # The weights that transformers writes.
 _STANDARD_WEIGHTS = (f"model{SINGLE}", f"model{INDEX}", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -112,7 +110,7 @@ class MsmodelslimReader(Reader):
     def read_layer(self, layer: StoredLayer) -> LazyWeight | None:
         layer.set_aside_attention_scales()
         for part in list(layer.unclaimed):
-            if self._types.get(layer.full_name(part)) in _UNAPPLIED_TYPES or layer.full_name(part) == _ROTATION:
+            if self._types.get(layer.full_name(part)) in _UNAPPLIED_TYPES:
                 layer.set_aside(part)
         kind = self._type_of(layer)
         if kind == "FLOAT":
@@ -161,7 +159,7 @@ class MsmodelslimReader(Reader):
 
     def _must_exist(self, name: str) -> bool:
         layer, _, part = name.rpartition(".")
-        if name in ("lm_head.weight", _ROTATION) or layer in self._smoothed:
+        if name == "lm_head.weight" or layer in self._smoothed:
             return False
         if _SCHEMES.get(self._types.get(f"{layer}.weight", "")) == "w8a8_static" and not layer.endswith(".module"):
             return part == "weight"
@@ -282,7 +280,7 @@ class MsmodelslimWriter(Writer):
         floats = {name: "FLOAT" for name in self.draft.entries if not self.omits(name)}
         summary = {
             "version": "1.0.0",
-            "model_quant_type": Counter(self._types.values()).most_common(1)[0][0],
+            "model_quant_type": Counter(self._types.values() or ["FLOAT"]).most_common(1)[0][0],
             "group_size": max(self._group_sizes, key=self._group_sizes.__getitem__, default=0),
             "metadata": {},
             "optional": {},

@@ -15,7 +15,6 @@ from narrows.checkpoint._msmodelslim import DESCRIPTION, MsmodelslimReader, find
 from narrows.checkpoint._stacked import StackedExperts
 from narrows.checkpoint._tensors import open_tensors
 
-FLOAT_CACHE = "narrows leaves attention and its cache float"
 _SETTINGS = "quantization_config"
 # Early compressed-tensors exports use the second.
 _SETTINGS_KEYS = (_SETTINGS, "compression_config")
@@ -63,11 +62,21 @@ class Checkpoint:
 
         A fault in a file raises ValueError. One in a layer is left to the caller, who may not need that layer.
         """
+        contents = self.decode(self.stored_tensors(download=download))
+        if skipped := [name for name in contents.unapplied.tensors if not name.endswith(".input_scale")]:
+            warnings.warn(f"narrows leaves attention and its cache float, and skips {some(skipped)}", stacklevel=1)
+        return contents
+
+    def stored_tensors(self, *, download: bool = True) -> dict[str, LazyTensor]:
         weights = str(self._named_weights or self._reader.weights_file(self.files))
         tensors = open_tensors(self.files, weights, download=download)
         # The files are open now, and a later save cannot change what they give.
         if self._find_config_version() != self._config_version:
             raise ValueError(f"a save replaced {self.files.name} while it was being read; load it again")
+        return tensors
+
+    def decode(self, tensors: dict[str, LazyTensor], *, whole: bool = True) -> Contents:
+        """What tensors in this checkpoint's format stand for: all of a model's, or else those of some layers."""
         sections = [self.config.get("text_config"), *_sections(self.config)]
         sizes = (section.get("hidden_size") for section in sections if isinstance(section, dict))
         experts = StackedExperts(next(filter(None, sizes), None))
@@ -80,11 +89,10 @@ class Checkpoint:
             except ValueError as error:
                 contents.faults[layer.name] = str(error)
             unapplied |= layer.unapplied
-        for name, fault in self._reader.other_faults(tensors).items():
-            contents.faults.setdefault(name, fault)
-        contents.unapplied = Unapplied(unapplied, self.format, self._reader.unapplied_settings(unapplied))
-        if skipped := [name for name in unapplied if not name.endswith((".input_scale", ".weight"))]:
-            warnings.warn(f"{FLOAT_CACHE}, and skips {some(skipped)}", stacklevel=1)
+        contents.unapplied = Unapplied(unapplied, self.format)
+        if whole:
+            contents.faults |= {n: f for n, f in self._reader.other_faults(tensors).items() if n not in contents.faults}
+            contents.unapplied.settings = self._reader.unapplied_settings(unapplied)
         return contents
 
     def _find_config_version(self) -> tuple[int, int] | None:

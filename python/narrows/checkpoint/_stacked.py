@@ -47,11 +47,8 @@ class StackedExperts:
         """Cuts the entries of a layer from `take_layers` in two if it is both gate and up. The gate comes first."""
         if not layer.stack or not layer.name.endswith(FUSED):
             return entries
-        halves: Entries = {}
-        for index, half in enumerate(("gate_proj", "up_proj")):
-            for name, entry in entries.items():
-                halves[f"{layer_of(layer.name)}.{half}.{name.rpartition('.')[2]}"] = self._half(entry, index)
-        return halves
+        layer.unapplied = {half: tensor for name, tensor in layer.unapplied.items() for half in _halves(name)}
+        return {half: self._half(entry, i) for name, entry in entries.items() for i, half in enumerate(_halves(name))}
 
     def _half(self, whole: LazyTensor | LazyWeight, index: int) -> LazyTensor | LazyWeight:
         shape = (whole.shape[0] // 2, *whole.shape[1:])
@@ -116,6 +113,12 @@ class StackedExperts:
             return (piece.T if flip else piece).clone(memory_format=torch.contiguous_format)
 
         return LazyTensor(shape[::-1] if flip else shape, stack.dtype, read, stack.remote)
+
+
+def _halves(name: str) -> list[str]:
+    """The names that a tensor of a fused layer has in the gate and in the up."""
+    layer, _, part = name.rpartition(".")
+    return [f"{layer_of(layer)}.{half}.{part}" for half in ("gate_proj", "up_proj")]
 
 
 def _shape(parts: dict[str, LazyTensor]) -> tuple[int, ...]:

@@ -45,7 +45,7 @@ def find_writer(name: str) -> type[Writer]:
 def write_checkpoint(folder: Path, draft: Draft, kind: type[Writer], device: torch.device, shard_bytes: int) -> int:
     """Fills a folder from `new_folder` or `updated_folder`, and returns the size of the tensors."""
     schemes = schemes_of(draft.entries)
-    if kind.schemes and not schemes:
+    if kind.schemes and not schemes and not draft.unapplied.tensors:
         raise ValueError("the model has no quantized layer")
     for scheme in schemes:
         kind.check_scheme(scheme)

@@ -1,6 +1,7 @@
 """load_weights and load_model on quantized checkpoints, sound and broken."""
 
 import json
+import pickle
 from functools import partial
 
 import pytest
@@ -21,12 +22,13 @@ from support.checkpoints import (
     stored_tensors,
     write,
 )
-from support.tiny_models import logits, relative_error
+from support.tiny_models import logits, relative_error, tiny_model
 
 import narrows
 
 QUERY = "model.layers.1.self_attn.q_proj"
 DESCRIPTION = "quant_model_description.json"
+EXPERT_STACKS = ("experts.gate_up_proj", "experts.down_proj")
 FLOAT8 = {"type": "float"}
 STATIC = {"dynamic": False, "strategy": "tensor"}
 INT4_GROUPS = {"num_bits": 4, "strategy": "group", "group_size": 64}
@@ -259,14 +261,52 @@ def test_the_output_head_may_be_quantized(tmp_path, tied):
 
 
 @pytest.mark.parametrize(("variant", "part"), [("W8A8", "kv_cache_scale"), ("int8", "k_scale"), ("fp8", "kv_scale")])
-def test_cache_scales_are_skipped_with_one_warning(tmp_path, variant, part):
+def test_cache_scales_are_skipped_with_one_warning_and_saved_again(tmp_path, variant, part):
     extra = {f"model.layers.{index}.self_attn.k_proj.{part}": torch.ones(1) for index in range(2)}
     write_variant(tmp_path, variant, extra=extra)
     if variant == "W8A8":
         edit_json(tmp_path / DESCRIPTION, **dict.fromkeys(extra, "C8"))
     with pytest.warns(UserWarning, match=r"skips model.layers.0.self_attn.k\S*_scale") as warnings:
-        load(tmp_path)
+        model = load(tmp_path)
     assert len(warnings) == 1
+    pickle.loads(pickle.dumps(model)).save_pretrained(tmp_path)
+    kept = [name for name in stored_tensors(tmp_path) if name.endswith((".k_scale", ".kv_cache_scale"))]
+    assert len(kept) == 2
+
+
+@pytest.mark.filterwarnings("ignore:narrows leaves attention")
+def test_a_checkpoint_may_quantize_only_its_cache(tmp_path):
+    settings = compressed_tensors(kv_cache_scheme=FLOAT8 | {"num_bits": 8, "strategy": "attn_head"})
+    scales = {f"model.layers.0.self_attn.{kind}_scale": torch.rand(2, 1, 1) for kind in "kv"}
+    write(tmp_path, lambda _layer: None, settings, extra=scales)
+    for scheme in (None, "w8a8_dynamic"):
+        load(tmp_path, scheme=scheme).save_pretrained(tmp_path)
+        assert all(torch.equal(stored_tensors(tmp_path)[name], scale) for name, scale in scales.items())
+        saved = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+        assert saved["kv_cache_scheme"] == settings["kv_cache_scheme"]
+
+
+@pytest.mark.parametrize(("family", "block"), [("qwen3_moe", "mlp"), ("granitemoe", "block_sparse_moe")])
+def test_stacked_experts_run_and_keep_their_static_scales(tmp_path, family, block):
+    want = tiny_model(family, num_hidden_layers=1)
+    want.save_pretrained(tmp_path)
+    experts = next(module for name, module in want.named_modules() if name.endswith(".experts"))
+    changes = dict.fromkeys(n for n in stored_tensors(tmp_path) if ".experts." in n or "put_linear" in n)
+    names = ("input_linear.weight", "output_linear.weight") if family == "granitemoe" else EXPERT_STACKS
+    for name, floats in zip(names, (experts.gate_up_proj, experts.down_proj), strict=True):
+        layers = [plain(448, None)(matrix) for matrix in floats.detach()]
+        floats.data = torch.stack([layer.real for layer in layers])
+        stack = f"model.layers.0.{block}.{name}"
+        changes[stack] = torch.stack([layer.tensors["weight"] for layer in layers])
+        changes[f"{stack}_scale"] = torch.stack([layer.tensors["weight_scale"] for layer in layers])
+        changes[stack.replace(".weight", "") + "_input_scale"] = torch.ones(len(layers))
+    edit_tensors(tmp_path, changes)
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fp8"})
+    model = load(tmp_path)
+    assert relative_error(logits(model), logits(want)) < 0.06
+    model.save_pretrained(tmp_path)
+    assert sum(name.endswith(".input_scale") for name in stored_tensors(tmp_path)) == 3 * len(layers)
+    assert same_weights(load(tmp_path), model)
 
 
 def test_a_prediction_head_may_have_any_type(tmp_path):

@@ -356,5 +356,5 @@ def test_a_save_keeps_what_only_ascend_applies(tmp_path):
     out = converted(store(tmp_path, tensors | extra, {f"{KEY}.weight": "W8A8_DYNAMIC"} | kept), "msmodelslim")
     assert all(torch.equal(stored_tensors(out)[name], tensor) for name, tensor in extra.items())
     assert kept.items() <= json.loads((out / "quant_model_description.json").read_text()).items()
-    with pytest.warns(UserWarning, match="no place for .*kv_cache_scale, rot.weight"):
+    with pytest.warns(UserWarning, match="no place for .*kv_cache_scale"):
         converted(out, "compressed-tensors")

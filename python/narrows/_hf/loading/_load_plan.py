@@ -139,7 +139,7 @@ class LoadPlan:
             if isinstance(module, torch.nn.Linear)
         }
         added_biases = {names[key] for key in names.keys() & self.meta.added_biases}
-        return Draft(config, self.contents.entries, layers, added_biases)
+        return Draft(config, self.contents.entries, layers, added_biases, self.contents.unapplied)
 
     def _place_all(self) -> dict[str, str]:
         """Returns the keys that the model lacks, by the names of their entries."""

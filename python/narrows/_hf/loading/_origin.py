@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from narrows._hf.loading._load_plan import LoadPlan
 from narrows._ops.weight import QuantizedWeight
-from narrows.checkpoint._entries import LazyWeight
+from narrows.checkpoint._entries import LazyWeight, Unapplied
 
 _ATTRIBUTE = "_narrows_origin"
 
@@ -28,6 +28,7 @@ class Origin:
     unused: Mapping[str, Tensor | QuantizedWeight] = field(default_factory=dict)
     # Why other such layers could not be read.
     faults: Collection[str] = ()
+    unapplied: Unapplied = field(default_factory=Unapplied)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Origin:
         return self
@@ -41,7 +42,8 @@ def record_origin(model: nn.Module, plan: LoadPlan, format_name: str, config: Ma
             unused[name] = entry.read(torch.device("cpu")) if isinstance(entry, LazyWeight) else entry.read()
         except ValueError as error:
             faults.append(str(error))
-    vars(model)[_ATTRIBUTE] = Origin(format_name, config, plan.direct_names(), plan.transposed, unused, faults)
+    names, unapplied = plan.direct_names(), plan.contents.unapplied.in_memory()
+    vars(model)[_ATTRIBUTE] = Origin(format_name, config, names, plan.transposed, unused, faults, unapplied)
 
 
 def origin_of(model: nn.Module) -> Origin:

@@ -50,7 +50,7 @@ def save_model(
             refuse_adapter(Files(folder))
     except ValueError as error:
         raise ValueError(f"the saved model would not load: {error}") from error
-    if writer is None and schemes_of(plan.contents.entries):
+    if writer is None and (schemes_of(plan.contents.entries) or origin.unapplied.tensors):
         writer = find_writer("msmodelslim" if origin.format == "msmodelslim" else "compressed-tensors")
     with updated_folder(folder) as staging:
         if model.can_generate():
@@ -72,7 +72,7 @@ def _plan_save(model: Any, origin: Origin, state_dict: Mapping[str, Tensor] | No
             raise ValueError("state_dict cannot stand for quantized weights; call load_state_dict first")
         held = {key: state_dict.get(key, tensor) for key, tensor in held.items()}
     entries = _named(held, meta, origin) | {name: _lazy(value) for name, value in origin.unused.items()}
-    plan = plan_load(config, f"this {type(model).__name__}", Contents(entries))
+    plan = plan_load(config, f"this {type(model).__name__}", Contents(entries, unapplied=origin.unapplied))
     raise_first(plan.problems)
     return config, plan
 

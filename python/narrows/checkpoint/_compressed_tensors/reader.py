@@ -37,6 +37,8 @@ class CompressedTensorsReader(Reader):
         self._groups: dict[str, Group | str] = {}
         self._with_outputs: set[str] = set()
         self._faults: dict[str, str] = {}
+        # The layers that `_targets` was made for.
+        self._matched: set[str] = set()
         for name, given in groups.items():
             self._add_group(name, given, settings.get("format"))
         self.has_quantized_layers = bool(self._groups)
@@ -52,7 +54,10 @@ class CompressedTensorsReader(Reader):
             self._faults[name] = f"{name} in quantization_config has {group}, which narrows does not support"
 
     def prepare(self, layers: Sequence[StoredLayer]) -> None:
-        self._targets = Targets(self._groups, self._ignore, list(filter(_is_quantized, layers)))
+        quantized = {layer.name: layer for layer in layers if _is_quantized(layer)}
+        if not quantized.keys() <= self._matched:
+            self._targets = Targets(self._groups, self._ignore, list(quantized.values()))
+            self._matched = set(quantized)
 
     def read_layer(self, layer: StoredLayer) -> LazyWeight | None:
         layer.set_aside_attention_scales()

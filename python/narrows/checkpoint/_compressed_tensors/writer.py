@@ -66,7 +66,7 @@ class CompressedTensorsWriter(Writer):
         # The commonest group targets the class, and the others name their layers.
         groups = sorted(self._layers, key=lambda group: -len(self._layers[group]))
         targets = [["Linear"], *(self._with_model_names(self._layers[group]) for group in groups[1:])]
-        formats = {group.format for group in groups}
+        formats = {group.format for group in groups} or {"dense"}
         settings = {
             "quant_method": self.name,
             "quantization_status": "compressed",
