@@ -26,10 +26,10 @@ _READS_A_PRODUCT = r".*(::(activate|combine|low_rank|absorb)_kernel<|::FinishEle
 # racecheck takes long over large cases. Smaller ones reach the same kernels.
 _LARGE = (
     "HopperKernels.*:Linear.*Reference*:Linear.Extreme*:Linear.Result*:Weight.Shards*:HopperMoe.Many*:"
-    "HopperSparseMla.EveryDivision*:*InBounds*"
+    "HopperSparseMla.EveryPlan*:*InBounds*"
 )
 RUNS = [
-    Run("racecheck", f"*cuda:-*LapsOfTheRing*:{_LARGE}", 9, f"{_RACE}.*::(attend|one_pass)_kernel<"),
+    Run("racecheck", f"*cuda:-*LapsOfTheRing*:{_LARGE}", 9, f"{_RACE}.*::(sparse_mla|one_pass)_kernel<"),
     Run("racecheck", "*LapsOfTheRing*", 1, f"{_RACE}{_PRODUCT}[124],"),
     Run("initcheck", "*cuda", 3, f"{_UNWRITTEN}({_PRODUCT}4,|{_READS_A_PRODUCT})|[Ee]rror buffer overflow"),
     Run("memcheck", "*cuda", 3),

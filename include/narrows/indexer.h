@@ -51,9 +51,9 @@ struct IndexerArguments {
   std::optional<Tensor> block_table;   // [B, M]
   std::optional<Tensor> cu_seqlens_k;  // [B + 1]
 
-  /// [R, C]: the runs of `candidate_size` keys that each row searches. C is 1 to 2048.
+  /// [R, C]: the blocks of `candidate_size` keys that each row searches. C is 1 to 2048.
   std::optional<Tensor> candidates;
-  /// How many such runs to choose, 0 to 2048. A call cannot both take and choose candidates.
+  /// How many such blocks to choose, 0 to 2048. A call cannot both take and choose candidates.
   int64_t num_candidates = 0;
   int64_t candidate_size = 8;  // A power of two, 1 to 64.
 
@@ -64,7 +64,7 @@ struct IndexerArguments {
 /// Contiguous tensors, whose rows end in -1 (-inf for scores) where there are too few keys.
 struct IndexerResult {
   Tensor indices;  // int32 [R, topk]
-  /// float32 [R, topk]. With it, rows are in rank order. Without it, their order is unspecified.
+  /// float32 [R, topk]. With it, rows are sorted by descending score. Without it, they are in any order.
   std::optional<Tensor> scores;
   /// int32 [R, num_candidates], unset if that is 0.
   std::optional<Tensor> candidates;

@@ -31,9 +31,9 @@ struct SparseMlaOptions {
   /// How far before and after its own position a row sees `kv`. -1 means no limit.
   int64_t window_left = -1;
   int64_t window_right = 0;
-  /// Tokens per compressed entry, 1 to 128.
+  /// Tokens per compressed KV token, 1 to 128.
   int64_t compress_ratio = 1;
-  /// Whether a row sees only the compressed entries that are complete at its position.
+  /// Whether a row sees only the compressed KV tokens that are complete at its position.
   bool compressed_causal = true;
   /// Gives a row the same bits alone and in any batch.
   bool batch_invariant = false;
@@ -60,7 +60,7 @@ struct SparseMlaPlan {
 struct SparseMlaArguments {
   /// bfloat16 or float16 [R, H, D]. H is 1 to 128, and D is 512 or 576.
   Tensor q;
-  /// [blocks, P, W] with `block_table`, [entries, W] with `cu_seqlens_kv`, and otherwise [B, Sk, W]. Slot mode takes
+  /// [blocks, P, W] with `block_table`, [tokens, W] with `cu_seqlens_kv`, and otherwise [B, Sk, W]. Slot mode takes
   /// either of the first two shapes. Axis 0 may have any stride, and the others are contiguous.
   Tensor kv;
   float softmax_scale = 0;
@@ -68,7 +68,7 @@ struct SparseMlaArguments {
   SparseMlaLengths lengths;
   SparseMlaOptions options;
 
-  /// [R, K] with K of 1 to 8192. Unset means all visible entries.
+  /// [R, K] with K of 1 to 8192. Unset means all visible KV tokens.
   std::optional<Tensor> indices;
   std::optional<Tensor> block_table;    // [B, M]
   std::optional<Tensor> cu_seqlens_kv;  // [B + 1]
@@ -91,7 +91,7 @@ struct SparseMlaResult {
   Tensor lse;  // float32 [R, H]: the logarithm of the softmax's sum, the sink included.
 };
 
-/// Attends to the chosen entries of both caches under one softmax. An entry's value is its first 512 dimensions.
+/// Attends to the chosen KV tokens of both caches under one softmax. V is the first 512 dimensions.
 void sparse_mla(const Context& context, const SparseMlaArguments& arguments, const SparseMlaResult& result);
 
 /// The size of a plan's storage for queries of shape `q`.

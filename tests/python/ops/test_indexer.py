@@ -322,8 +322,8 @@ def test_prepare_indices(width, top, ratio, positions, layout):
     indices = torch.randint(-2, top, (len(positions), width), dtype=torch.int32)
     position_tensor = torch.tensor(positions, dtype=torch.int32 if max(positions, default=0) < 2**31 else None)
     got = narrows.prepare_indices(laid_out(indices, layout), laid_out(position_tensor, layout), compress_ratio=ratio)
-    for row, entries, position in zip(got.tolist(), indices.tolist(), positions, strict=True):
-        kept = sorted(x for x in entries if 0 <= x < (position + 1) // ratio)
+    for row, listed, position in zip(got.tolist(), indices.tolist(), positions, strict=True):
+        kept = sorted(x for x in listed if 0 <= x < (position + 1) // ratio)
         assert row == kept + [-1] * (width - len(kept))
 
 
