@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -96,8 +95,48 @@ def test_a_chart_needs_recorded_results(capsys):
 
 
 def test_no_recorded_operator_row_with_a_baseline_is_left_off_the_chart():
-    _, rows = report.families.read_cases(Path(__file__).parents[3] / "benchmarks/h100.json")
+    _, rows = report.families.read_cases(report.pages.RESULTS)
     charted = {row.id for family in report.families.group(rows) for row in family.cases}
     assert {row.id for row in rows if row.baselines and not row.id.startswith("model/")} - charted <= {
         "linear/host_time"
     }
+
+
+@pytest.mark.parametrize("page", report.pages.PAGES, ids=lambda page: page.name)
+def test_the_docs_show_the_recorded_figures(page):
+    text = page.read_text(encoding="utf-8")
+    assert "<!-- generated: models -->" in text
+    figures = report.figures.Figures(report.pages.RESULTS)
+    assert text == report.pages.filled(text, figures), "run `python -m benchmarks.report`"
+
+
+def test_the_chart_in_the_docs_shows_the_recorded_families():
+    """By its texts, since the outlines depend on the release of matplotlib."""
+    texts = re.findall("<!-- (.*) -->", report.pages.CHART.read_text(encoding="utf-8"))
+    families = report.families.group(report.families.read_cases(report.pages.RESULTS)[1])
+    assert {family.label for family in families} <= set(texts)
+    means = [text for text in texts if re.fullmatch(r"\d+\.\d\d×", text)]
+    assert means == [f"{family.mean:.2f}×" for family in families], "run `python -m benchmarks.report`"
+
+
+def filled_docs(path, rows):
+    path.write_text(json.dumps({"device": "GPU", "method": "isolated", "rows": rows}))
+    return report.pages.filled(report.pages.PAGES[1].read_text(encoding="utf-8"), report.figures.Figures(path))
+
+
+def test_the_docs_leave_out_what_was_not_measured(tmp_path):
+    rows = [
+        {"id": "linear/w8a8_dynamic/M1_N4096_K4096", "us": 12.34, "peers": {"bfloat16": 1234.5}},
+        {"id": "linear/fp8_block/M128_N4096_K4096", "us": 20, "peers": {}},
+    ]
+    text = filled_docs(tmp_path / "results.json", rows)
+    assert "| N × K | M | `w8a8_dynamic` | `fp8_block` | torch in bfloat16 |" in text
+    assert "| 4096 × 4096 | 1 | 12.3 |  | 1,234 |\n| 4096 × 4096 | 128 |  | 20.0 |  |\n\n" in text
+    assert "<!-- generated: experts -->\n\nNot measured." in text
+
+
+def test_the_docs_need_no_baseline(tmp_path):
+    rows = [row | {"peers": {}} for row in json.loads(report.pages.RESULTS.read_text())["rows"]]
+    text = filled_docs(tmp_path / "results.json", rows)
+    assert "×)" not in text
+    assert "| FlashMLA |" not in text
