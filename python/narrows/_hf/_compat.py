@@ -100,7 +100,7 @@ CACHE_ARGUMENT = (
 
 def count_kv_cache_layers(model: Any) -> int:
     """The layers of a model's cache, if it can decode from a static cache of keys and values alone. Otherwise 0."""
-    if not model._can_compile_fullgraph or model._is_stateful or not model.is_backend_compatible():
+    if not model._can_compile_fullgraph or getattr(model, "_is_stateful", False) or not model.is_backend_compatible():
         return 0
     layers = StaticCache(model.config, max_cache_len=1).layers
     plain = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)

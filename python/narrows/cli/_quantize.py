@@ -50,12 +50,12 @@ def run(arguments: argparse.Namespace) -> None:
         writer.check_scheme(canonical_scheme(arguments.scheme))
     device = choose_device(arguments.device)
     checkpoint = open_checkpoint(arguments)
-    draft = _plan(checkpoint, arguments).draft(checkpoint.config)
-    for problem in consumer_problems(draft, writer.name, None if checkpoint.is_quantized else arguments.group_size):
+    plan = _plan(checkpoint, arguments)
+    for problem in consumer_problems(plan, writer.name, None if checkpoint.is_quantized else arguments.group_size):
         report("warning", problem)
     with new_folder(out) as folder:
         checkpoint.files.copy(companion_files(checkpoint.files), folder)
-        size = write_checkpoint(folder, draft, writer, device, SHARD_BYTES)
+        size = write_checkpoint(folder, plan.draft(checkpoint.config), writer, device, SHARD_BYTES)
     print(f"wrote {one_line(out)}: {format_bytes(size)} of weights in the {writer.name} format")
 
 

@@ -33,6 +33,7 @@ _FAMILIES = {
     "mixtral": {**_ROUTED, "num_local_experts": 3},
     "granitemoe": {**_ROUTED, "num_local_experts": 3},
     "gpt_oss": {**_ROUTED, "num_local_experts": 4, "head_dim": 32},
+    "llama4_text": {**_GATED, "num_local_experts": 2, "intermediate_size_mlp": 64, "head_dim": 32},
     # Its checkpoints hold fused layers, which transformers splits.
     "hrm_text": {"intermediate_size": 192, "head_dim": 32, "H_cycles": 1, "L_cycles": 1},
     "deepseek_v3": {
