@@ -16,7 +16,7 @@ from narrows.bench._case import Outcome, Result
 from narrows.bench._formulas import normalize, rotate
 from narrows.bench._machine import roofline_us
 from narrows.nn import DeepseekV41Attention, DeepseekV41Cache, DeepseekV41Config
-from narrows.nn.deepseek_v41._cache import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT
+from narrows.nn.deepseek_v41._metadata import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT
 
 _KINDS = ("source", "reindex", "reuse")
 _CONFIG = DeepseekV41Config(
@@ -61,7 +61,7 @@ def measure(wanted: Collection[str], device: torch.device) -> Iterator[Result]:
 def _filled_cache(context: int, device: torch.device) -> DeepseekV41Cache:
     """Random entries, and a step of one token that completes the context."""
     cache = DeepseekV41Cache(_CONFIG, 1, context, max_step_rows=_CHUNK, device=device)
-    source, step = cache._sources[0], cache._step
+    source, step = cache._sources[0], cache._builder.metadata
     for start in range(0, context - 1, _CHUNK):
         rows = torch.randn(min(_CHUNK, context - 1 - start), _CONFIG.head_dim, dtype=torch.bfloat16, device=device)
         cache.begin_step([len(rows)])
@@ -71,6 +71,7 @@ def _filled_cache(context: int, device: torch.device) -> DeepseekV41Cache:
         for window in cache._windows:
             write_cache(rows, window, step.window_slots[: len(rows)], format=WINDOW_FORMAT)
     cache.begin_step([1])
+    cache._gaps.clear()  # These writes stood in for the layers.
     return cache
 
 
@@ -85,7 +86,7 @@ def _formula(layer: DeepseekV41Attention, number: int, x: Tensor, cache: Deepsee
             read_cache(cache._sources[0].compressed, chosen.to(x.device), format=COMPRESSED_FORMAT),
         ]
     ).float()
-    cos, sin = cache._step.angles[1][:1].unbind(1)
+    cos, sin = cache._builder.metadata.angles[1][:1].unbind(1)
     q = layer.wq_b(normalize(layer.wq_a(x), layer.q_norm.weight).bfloat16()).view(1, _CONFIG.n_heads, -1)
     terms = (rotate(q, cos, sin).float() @ rows.T * _CONFIG.head_dim**-0.5).exp()
     out = rotate(terms @ rows / (terms.sum(-1) + layer.attn_sink.exp())[..., None], cos, -sin)

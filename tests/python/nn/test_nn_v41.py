@@ -1,5 +1,6 @@
 """DeepseekV41Attention and its cache."""
 
+import copy
 import dataclasses
 import json
 import os
@@ -16,6 +17,7 @@ from support.v41 import Reference, random_layers, run_steps
 
 import narrows
 from narrows.nn import DeepseekV41Attention, DeepseekV41Cache, DeepseekV41Config
+from narrows.nn.deepseek_v41._functional import attention
 
 # Window only, a source of ratio 2, reuse, a source of ratio 1 with candidates, re-index, reuse.
 CONFIG = DeepseekV41Config(
@@ -208,6 +210,61 @@ def test_misuse_of_a_layer():
     with pytest.raises(ValueError, match="layer 1 must be an index source that has run in this step"):
         reuse(x, cache)
     assert reuse(source(x[:0], cache), cache).shape == (0, CONFIG.dim)
+
+
+def test_a_layer_that_missed_a_step_refuses_that_sequence():
+    layer, cache = DeepseekV41Attention(CONFIG, 0), DeepseekV41Cache(CONFIG, 2, 10)
+    x = torch.randn(1, CONFIG.dim).bfloat16()
+    cache.begin_step([1, 0])  # As if this step had failed before the layer.
+    cache.begin_step([0, 1])
+    want = layer(x, cache)
+    cache.begin_step([1, 0])
+    with pytest.raises(ValueError, match=r"layer 0 was left out of an earlier step.* sequence 0"):
+        layer(x, cache)
+    cache.release(0)
+    cache.begin_step([1, 0])
+    assert torch.equal(layer(x, cache), want)
+
+
+def test_a_layer_that_selects_anew_needs_its_source():
+    config = dataclasses.replace(CONFIG, candidate_source_layer=-1)
+    cache = DeepseekV41Cache(config, 1, 10)
+    cache.begin_step([3])
+    with pytest.raises(ValueError, match="layer 3 must be an index source that has run"):
+        DeepseekV41Attention(config, 4)(torch.randn(3, config.dim).bfloat16(), cache)
+
+
+def test_no_gradient_skips_the_layer():
+    layer, cache = DeepseekV41Attention(CONFIG, 0), DeepseekV41Cache(CONFIG, 1, 10)
+    x = torch.randn(3, CONFIG.dim, dtype=torch.bfloat16, requires_grad=True)
+    cache.begin_step([3])
+    y = x + layer(x, cache)
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        y.sum().backward()
+
+
+def test_overwritten_weights_count_at_once(device):
+    inputs, other = random_inputs(9), random_layers(CONFIG, device)
+
+    def run(layers):
+        return run_steps(CONFIG, layers, DeepseekV41Cache(CONFIG, 1, 9, device=device), inputs, [[9]])[0][0]
+
+    with torch.inference_mode():
+        layers = random_layers(CONFIG, device)
+        assert not torch.equal(run(layers), run(other))
+        layers.load_state_dict(other.state_dict())
+        assert torch.equal(run(layers), run(other))
+
+
+def test_the_function_needs_no_cache_manager(device):
+    """It repeats a step on copies of the caches, which the manager does not know."""
+    layer, cache = random_layers(CONFIG, device)[1], DeepseekV41Cache(CONFIG, 1, 40, device=device)
+    x = torch.randn(40, CONFIG.dim, dtype=torch.bfloat16, device=device)
+    cache.begin_step([40])
+    caches, metadata, _ = copy.deepcopy(cache._begin_layer(CONFIG, 1, x))
+    y, selection = attention(CONFIG, 1, layer, x, caches, metadata, None)
+    assert torch.equal(y, layer(x, cache))
+    assert torch.equal(selection.indices, cache.selection(1))
 
 
 def test_the_long_context_example(device, monkeypatch, capsys):

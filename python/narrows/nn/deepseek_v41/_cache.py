@@ -1,88 +1,28 @@
-"""What DeepSeek V4.1's attention layers keep between steps, and what they share within one."""
+"""The cache manager of DeepSeek V4.1's attention: it owns the pages, and says which belong to each step."""
 
-import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from narrows._native import integer, integers
-from narrows._ops.sparse_mla import SparseMlaPlan
-from narrows.nn.deepseek_v41._config import HEAD_DIM, INDEX_HEAD_DIM, PAGE_TOKENS, DeepseekV41Config, frequencies
+from narrows.nn.deepseek_v41._config import HEAD_DIM, PAGE_TOKENS, DeepseekV41Config, latest
+from narrows.nn.deepseek_v41._metadata import (
+    COMPRESSED_BYTES,
+    KEY_BYTES,
+    KEY_SCALES,
+    WINDOW_BYTES,
+    AttentionMetadata,
+    LayerCaches,
+    Selection,
+    SourceCaches,
+)
+from narrows.nn.deepseek_v41._metadata_builder import MetadataBuilder
 from narrows.nn.deepseek_v41._page_table import PageTable
 
-WINDOW_FORMAT, WINDOW_BYTES = "v41_fp8", 528
-COMPRESSED_FORMAT, _COMPRESSED_BYTES = "v41_fp4", 288
-INDEX_FORMAT, _KEY_BYTES, _KEY_SCALES = "mxfp4", INDEX_HEAD_DIM // 2, INDEX_HEAD_DIM // 32
-# More than a group, so that a short step can run twice, as in the warm-up of a graph.
-_LEAST_RING = 32
-
-
-class SourceCaches(NamedTuple):
-    """What one KV source writes. `state` is None for a ratio of 1."""
-
-    compressed: Tensor
-    keys: Tensor
-    key_scales: Tensor
-    state: Tensor | None
-
-
-class Selection(NamedTuple):
-    """What one index source hands to later layers."""
-
-    indices: Tensor
-    candidates: Tensor | None
-    plan: SparseMlaPlan
-
-
-class Step:
-    """The rows of the present step. Its tensors keep their addresses, so a CUDA graph sees each new step.
-
-    Angles are `[rows, 2, pairs]`, cosines and then sines. A group's angles and slot stand at the row of its last token.
-    Padding rows have the slot -1, and so has one more row at the end, which the index -1 reads.
-    """
-
-    def __init__(self, config: DeepseekV41Config, sequences: int, max_rows: int, device: torch.device) -> None:
-        self.rows: int | None = None
-        self.selections: dict[int, Selection] = {}
-        self._lengths = torch.zeros(3 * sequences + 1, dtype=torch.int32, device=device)
-        self.starts, self.seq_lens, self.cu_seqlens = self._lengths.split([sequences, sequences, sequences + 1])
-        self._places = torch.full((3, max_rows + 1), -1, dtype=torch.int64, device=device)
-        self.positions, self.window_slots, self._slots = self._places
-        ratios = sorted(set(config.compress_ratios))
-        self._frequencies = {ratio: frequencies(config, ratio).to(device) for ratio in ratios}
-        shape = (max_rows + 1, 2, config.rope_head_dim // 2)
-        self.angles = {ratio: torch.zeros(shape, dtype=torch.float32, device=device) for ratio in ratios}
-        self.group_angles = {ratio: self.angles[ratio].clone() for ratio in ratios if ratio}
-        self.group_slots = {ratio: self._slots.clone() for ratio in ratios if ratio}
-        self.head_rows = torch.arange(max_rows * config.n_heads, device=device)
-
-    def begin(self, starts: list[int], ends: list[int], window_pages: PageTable, pages: PageTable) -> None:
-        counts = [end - start for start, end in zip(starts, ends, strict=True)]
-        offsets = [0, *itertools.accumulate(counts)]
-        lengths = torch.tensor(starts + ends + offsets, dtype=torch.int32, device="cpu")
-        owners = torch.repeat_interleave(torch.tensor(counts, device="cpu"))
-        positions = (
-            torch.arange(len(owners), device="cpu") + (lengths[: len(starts)] - lengths[-len(offsets) : -1])[owners]
-        )
-        places = torch.stack([positions, window_pages.slots(owners, positions), pages.slots(owners, positions)])
-
-        rows = self.rows = len(owners)
-        self.selections.clear()
-        self._lengths.copy_(lengths, non_blocking=True)
-        self._places[:, :rows].copy_(places, non_blocking=True)
-        self._places[:, rows:] = -1
-        for ratio, angles in self.angles.items():
-            self._turn(self.positions[:rows], ratio, angles)
-        for ratio, angles in self.group_angles.items():
-            self._turn(self.positions[:rows] + (1 - ratio), ratio, angles)
-            torch.floor_divide(self._slots, ratio, out=self.group_slots[ratio])
-
-    def _turn(self, positions: Tensor, ratio: int, angles: Tensor) -> None:
-        phases = positions[:, None] * self._frequencies[ratio]
-        torch.stack([phases.cos(), phases.sin()], 1, out=angles[: len(positions)])
+# A compressor's state holds more tokens than a group, so that a short step can run twice, as in the warm-up of a graph.
+_MIN_STATE_TOKENS = 32
 
 
 class DeepseekV41Cache:
@@ -113,8 +53,7 @@ class DeepseekV41Cache:
         self._lengths = [0] * sequences
         # Normal tensors, which begin_step can change both inside and outside of inference mode.
         with torch.inference_mode(False):
-            self._rings = torch.arange(sequences, dtype=torch.int32, device=device)[:, None]
-            self._device = self._rings.device
+            self._device = torch.empty(0, device=device).device
             pages = sequences * _pages(max_length) if max_tokens is None else _pages(_size("max_tokens", max_tokens))
             self._pages = PageTable(sequences, max_length, pages, PAGE_TOKENS, self._device)
             # A window and the step's tokens after it may start and end inside a page.
@@ -122,7 +61,14 @@ class DeepseekV41Cache:
             self._window_pages = PageTable(sequences, max_length, window_pages, PAGE_TOKENS, self._device)
             self._windows = [self._bytes(window_pages, PAGE_TOKENS, WINDOW_BYTES) for _ in config.compress_ratios]
             self._sources = {layer: self._source(config.compress_ratios[layer]) for layer in config.kv_source_layers}
-            self._step = Step(config, sequences, max_step_rows, self._device)
+            self._builder = MetadataBuilder(config, max_step_rows, self._pages, self._window_pages)
+        # Of the present step: each sequence's new tokens, the layers that have yet to run, and the selections so far.
+        self._counts: Sequence[int] | None = None
+        self._waiting: set[int] = set()
+        self._selections: dict[int, Selection] = {}
+        # By layer, the sequences of which it missed tokens. A graph's replays go unseen, so a capture ends the count.
+        self._gaps: dict[int, set[int]] = {}
+        self._is_captured = False
 
     def _bytes(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.uint8, device=self._device)
@@ -130,10 +76,10 @@ class DeepseekV41Cache:
     def _source(self, ratio: int) -> SourceCaches:
         compressed, keys, key_scales = (
             self._bytes(self._pages.pages, PAGE_TOKENS // ratio, width)
-            for width in (_COMPRESSED_BYTES, _KEY_BYTES, _KEY_SCALES)
+            for width in (COMPRESSED_BYTES, KEY_BYTES, KEY_SCALES)
         )
-        ring = (len(self._lengths), max(2 * ratio, _LEAST_RING), 2 * HEAD_DIM)
-        state = torch.empty(ring, dtype=torch.float32, device=self._device) if ratio > 1 else None
+        shape = (len(self._lengths), max(2 * ratio, _MIN_STATE_TOKENS), 2 * HEAD_DIM)
+        state = torch.empty(shape, dtype=torch.float32, device=self._device) if ratio > 1 else None
         return SourceCaches(compressed, keys, key_scales, state)
 
     @property
@@ -145,7 +91,7 @@ class DeepseekV41Cache:
     def bytes_per_token(self) -> float:
         """What one more token of context takes, in all layers. Windows do not grow."""
         entries = sum(1 / self._config.compress_ratios[layer] for layer in self._sources)
-        return entries * (_COMPRESSED_BYTES + _KEY_BYTES + _KEY_SCALES)
+        return entries * (COMPRESSED_BYTES + KEY_BYTES + KEY_SCALES)
 
     def begin_step(self, new_tokens: Sequence[int]) -> None:
         """Makes room for so many more tokens of each sequence, which every layer must then be given, in order.
@@ -169,8 +115,17 @@ class DeepseekV41Cache:
         self._pages.hold(runs)
         behind = self._config.window_size - 1
         self._window_pages.hold([range(max(start - behind, 0), end) for start, end in zip(starts, ends, strict=True)])
-        self._step.begin(starts, ends, self._window_pages, self._pages)
-        self._lengths = ends
+        self._builder.build(starts, ends)
+        self._note_gaps()
+        self._lengths, self._counts = ends, counts
+        self._waiting = set(range(len(self._windows)))
+        self._selections.clear()
+
+    def _note_gaps(self) -> None:
+        if self._counts is not None and self._waiting and not self._is_captured:
+            missed = {sequence for sequence, count in enumerate(self._counts) if count and self._lengths[sequence]}
+            for layer in self._waiting:
+                self._gaps.setdefault(layer, set()).update(missed)
 
     def release(self, sequence: int) -> None:
         """Empties a sequence between steps, and frees its pages."""
@@ -179,15 +134,62 @@ class DeepseekV41Cache:
         self._pages.release(sequence)
         self._window_pages.release(sequence)
         self._lengths[sequence] = 0
+        for gaps in self._gaps.values():
+            gaps.discard(sequence)
 
     def selection(self, layer: int) -> Tensor:
         """The groups that an index source chose in this step: int32 `[rows, index_topk]`, rising and then -1."""
         return self._selected(layer).indices
 
     def _selected(self, layer: int) -> Selection:
-        if layer not in self._step.selections:
+        if layer not in self._selections:
             raise ValueError(f"layer {layer} must be an index source that has run in this step")
-        return self._step.selections[layer]
+        return self._selections[layer]
+
+    def _begin_layer(
+        self, config: DeepseekV41Config, layer: int, x: Tensor
+    ) -> tuple[LayerCaches, AttentionMetadata, Selection | None]:
+        """Checks a layer's call against the step. Returns what `attention` takes besides the input and the weights."""
+        if config != self._config:
+            raise ValueError("DeepseekV41Attention: cache must be a DeepseekV41Cache with the layer's config")
+        if self._counts is None:
+            raise ValueError("DeepseekV41Attention: cache.begin_step must be called first")
+        least, most = sum(self._counts), self._max_step_rows
+        if x.dtype != torch.bfloat16 or x.shape[1:] != (config.dim,) or not least <= len(x) <= most:
+            raise ValueError(
+                f"DeepseekV41Attention: x must be bfloat16 [rows, {config.dim}] with {least} to {most} rows in this "
+                f"step, got {x.dtype} {list(x.shape)}"
+            )
+        if x.device != self._device:
+            raise ValueError(
+                f"DeepseekV41Attention: x and the cache must be on one device, got {x.device} and {self._device}"
+            )
+        if broken := [sequence for sequence in self._gaps.get(layer, ()) if self._counts[sequence]]:
+            raise ValueError(
+                f"DeepseekV41Attention: layer {layer} was left out of an earlier step, so its cache lacks tokens of "
+                f"sequence {min(broken)}; release that sequence and start it again"
+            )
+        source = self._sources[latest(config.kv_source_layers, layer)] if config.compress_ratios[layer] else None
+        return LayerCaches(self._windows[layer], source), self._builder.metadata, self._earlier_selection(layer)
+
+    def _earlier_selection(self, layer: int) -> Selection | None:
+        config = self._config
+        if not config.compress_ratios[layer] or layer in config.kv_source_layers:
+            return None
+        if layer not in config.index_source_layers:
+            return self._selected(latest(config.index_source_layers, layer))
+        # A layer that selects anew needs its KV source to have run, even if it takes no candidates from it.
+        has_candidates = 0 <= config.candidate_source_layer < layer
+        return self._selected(
+            config.candidate_source_layer if has_candidates else latest(config.kv_source_layers, layer)
+        )
+
+    def _end_layer(self, layer: int, selection: Selection | None) -> None:
+        if selection is not None and layer in self._config.index_source_layers:
+            self._selections[layer] = selection
+        self._waiting.discard(layer)
+        if torch.compiler.is_compiling() or (self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+            self._is_captured = True
 
 
 def _size(name: str, argument: int) -> int:
