@@ -54,7 +54,7 @@ def forbid_gradients(operator: str, outputs: Mapping[str, Tensor], sources: Sequ
         if torch._C._are_functorch_transforms_active():  # Only torch.func.grad and its kin get here.
             raise _no_gradient(operator)
         try:
-            _NoGradient.apply(output, operator, *sources)
+            _NoGradient.apply(output, operator, *sources)  # type: ignore[no-untyped-call]
         except RuntimeError as error:
             raise ValueError(
                 f"{operator}: autograd cannot record a write to {name}, so call it under torch.no_grad(): {error}"

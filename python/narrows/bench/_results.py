@@ -23,7 +23,7 @@ class ResultsFile:
         self._path = path.resolve()
         if not os.access(self._path.parent, os.W_OK) or not self._path.parent.is_dir() or self._path.is_dir():
             raise ValueError(f"bench: {path} must be a file in a folder that exists and can be written")
-        empty = {"device": device, "method": METHOD, "rows": []}
+        empty: dict[str, Any] = {"device": device, "method": METHOD, "rows": []}
         self._header: dict[str, Any] = read_results(path) if path.exists() else empty
         if self._header["device"] != device:
             raise ValueError(f"bench: {path} holds results from {self._header['device']!r}, not from {device!r}")
