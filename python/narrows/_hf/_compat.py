@@ -44,6 +44,15 @@ def has_adapter(model: Any) -> bool:
     return bool(model._hf_peft_config_loaded)
 
 
+def undo_rescaling(model: Any) -> None:
+    """RWKV divides some of its weights in place when it first runs, and would do so again after a save and a load."""
+    for module in model.modules():
+        if getattr(module, "layers_are_rescaled", False):
+            training, module.training = module.training, True
+            module._rescale_layers()
+            module.training = training
+
+
 def reset_conversions(model: Any) -> None:
     """Makes transformers use the architecture's default conversions, and not those of the last load."""
     vars(model).pop("_weight_conversions", None)

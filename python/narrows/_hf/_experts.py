@@ -1,13 +1,16 @@
 """Recognizes transformers' modules of routed experts, and builds their quantized counterparts."""
 
+import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from narrows._hf._mixin import Mixin, mix_in
+from narrows._hf._replaceable import tensor_names
 from narrows.nn._experts import PROJECTIONS, SeparateExperts, join_experts, swiglu
 
 _UNGATED_PROJECTIONS = {"up_proj": ("up_proj",), "down_proj": ("down_proj",)}
@@ -54,7 +57,7 @@ def expert_stacks(name: str, module: Any) -> list[ExpertStack]:
     """The parameters of a module of float experts that narrows can run. Empty for any other module."""
     if "down_proj" not in module._parameters:
         return []
-    if type(module).__name__ == _LLAMA4:
+    if type(module).__name__ == _LLAMA4 and "act_fn" in module._modules:
         has_gate, is_transposed = True, True
     elif getattr(module, "is_concatenated", False):
         has_gate, is_transposed = module.has_gate, module.is_transposed
@@ -62,7 +65,7 @@ def expert_stacks(name: str, module: Any) -> list[ExpertStack]:
         return []
     projections: Mapping[str, tuple[str, ...]] = PROJECTIONS if has_gate else _UNGATED_PROJECTIONS
     # Any other tensor or module, such as a bias or a norm, takes part in some way of its own.
-    if module.state_dict().keys() != projections.keys() or not module._modules.keys() <= {"act_fn"}:
+    if tensor_names(module) != projections.keys() or not module._modules.keys() <= {"act_fn"}:
         return []
     if not (_is_swiglu(module) or _applies_act_fn(module)):
         return []
@@ -124,7 +127,17 @@ def _probe(experts: Any) -> tuple[Tensor, Tensor, Tensor]:
     values = torch.tensor([-1e4, -3, -0.5, 0.25, 2, 1e4], dtype=torch.float64, device="cpu")
     gate_up = torch.cartesian_prod(values, values)
     gate, up = gate_up.chunk(2, dim=1)
-    return gate, up, experts._apply_gate(gate_up) if hasattr(experts, "_apply_gate") else experts.act_fn(gate) * up
+    if not hasattr(experts, "_apply_gate"):
+        return gate, up, _stock_activation(experts)(gate) * up
+    twin = copy.copy(experts)
+    if "act_fn" in experts._modules:
+        vars(twin)["act_fn"] = _stock_activation(experts)
+    return gate, up, twin._apply_gate(gate_up)
+
+
+def _stock_activation(experts: Any) -> Callable[[Tensor], Tensor]:
+    """`act_fn` without its hooks, or the GPU kernel from the Hub that transformers may have put in its place."""
+    return partial(type(experts.act_fn).forward, experts.act_fn)
 
 
 def _is_swiglu(experts: Any) -> bool:
@@ -138,4 +151,4 @@ def _applies_act_fn(experts: Any) -> bool:
     if "act_fn" not in experts._modules or "gate_up_proj" not in experts._parameters:
         return "act_fn" in experts._modules
     gate, up, result = _probe(experts)
-    return torch.allclose(result, experts.act_fn(gate) * up, rtol=1e-9)
+    return torch.allclose(result, _stock_activation(experts)(gate) * up, rtol=1e-9)

@@ -40,6 +40,10 @@ def is_customized(module: nn.Module) -> bool:
     )
 
 
+def tensor_names(module: nn.Module) -> set[str]:
+    return {name for name, _ in [*module.named_parameters(remove_duplicate=False), *module.named_buffers()]}
+
+
 def has_call_hooks(module: nn.Module) -> bool:
     return any(getattr(module, hooks) for hooks in CALL_HOOKS)
 
@@ -47,8 +51,12 @@ def has_call_hooks(module: nn.Module) -> bool:
 def _is_patched(module: nn.Module) -> bool:
     """Whether `forward` was replaced, on the instance or on its class."""
     forward = module.forward
-    defined_in = getattr(forward, "__globals__", {}).get("__name__", "")
-    return getattr(forward, "__self__", None) is not module or not defined_in.startswith(("torch.", "transformers."))
+    if not inspect.ismethod(forward) or forward.__self__ is not module:
+        return True
+    # transformers binds the `forward` of a kernel from the Hub, which computes the same, to the modules that it marks.
+    if hasattr(module, "kernel_layer_name") and "forward" in vars(module) and forward.__qualname__.endswith(".forward"):
+        return False
+    return not getattr(forward, "__globals__", {}).get("__name__", "").startswith(("torch.", "transformers."))
 
 
 @functools.cache

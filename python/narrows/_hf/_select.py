@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from narrows._hf._experts import expert_stacks
-from narrows._hf._replaceable import is_customized, layers_read_as_tensors
+from narrows._hf._replaceable import is_customized, layers_read_as_tensors, tensor_names
 from narrows._hf._skip import skipped_layers
 from narrows.checkpoint._entries import layer_of, some
 from narrows.nn._module import QuantizedModule
@@ -127,7 +127,7 @@ def _layer_names(model: nn.Module, stored_names: Callable[[str], Iterable[str]])
     def names_of(*keys: str) -> list[str]:
         return [name.removesuffix(".weight") for key in keys for name in (key, *stored_names(key))]
 
-    names = {}
+    names: dict[str, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         if stacks := expert_stacks(name, module):
             names |= {layer: names_of(f"{layer}.weight", stack.key) for stack in stacks for layer in stack.layers}
@@ -148,7 +148,8 @@ def _descendants(parent: nn.Module, prefix: str, read: frozenset[str]) -> Iterat
     """Leaves out what stays float by design. A module that the model uses twice comes under both names."""
     # BLOOM reads its weights only in a mode that is off by default.
     if getattr(parent, "slow_but_exact", True):
-        read |= layers_read_as_tensors(type(parent))
+        parent_class: type = type(parent)
+        read |= layers_read_as_tensors(parent_class)
     # `gate` is a router only beside experts. Elsewhere it is half of a SwiGLU.
     has_experts = any("expert" in name for name in parent._modules)
     for name, child in parent._modules.items():
@@ -176,7 +177,7 @@ def _uses_child_weights(module: nn.Module) -> bool:
 
 def _is_replaceable(module: nn.Module) -> bool:
     """Pruning and weight normalization, for example, give a linear layer other tensors than its weight and bias."""
-    has_other_state = is_linear(module) and (module.state_dict().keys() - {"bias"} != {"weight"} or module._modules)
+    has_other_state = is_linear(module) and (tensor_names(module) - {"bias"} != {"weight"} or module._modules)
     return not has_other_state and not is_customized(module)
 
 

@@ -141,7 +141,10 @@ class Files:
         return {name for name in names | self._pending.keys() if self._pending.get(name, name) is not None}
 
     def _download(self, file: str) -> Path:
-        options = self._hub._asdict() | {"revision": self._revision or self._hub.revision, "subfolder": None}
+        options: dict[str, Any] = self._hub._asdict() | {
+            "revision": self._revision or self._hub.revision,
+            "subfolder": None,
+        }
         path = hf_hub_download(self.name, self._prefix + file, **options)
         self._downloaded.add(file)
         return Path(path)

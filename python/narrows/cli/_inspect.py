@@ -71,7 +71,7 @@ def _examine(checkpoint: Checkpoint) -> tuple[Entries, list[str]]:
         return {}, [str(error)]
     entries = {name: contents.entries[name] for name in sorted(contents.entries, key=dot_natural_key)}
     try:
-        return entries, plan_load(checkpoint.config, checkpoint.files.name, contents).problems
+        return entries, plan_load(checkpoint, contents).problems
     except ValueError as error:
         return entries, [str(error), *contents.faults.values()]
 

@@ -72,7 +72,7 @@ def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace) -> LoadPlan:
         raise ValueError(f"{name} is already quantized, and converting it changes no code; leave --skip out")
     config = None if checkpoint.is_quantized else QuantConfig(arguments.scheme, arguments.group_size)
     contents = checkpoint.contents()
-    plan = plan_load(checkpoint.config, name, contents)
+    plan = plan_load(checkpoint, contents)
     # Layers that the model leaves out are copied too, so they must be sound as well.
     raise_first([*contents.faults.values(), *plan.problems])
     if config is not None:

@@ -1,5 +1,7 @@
 """Models with patches, hooks and adapters compute after quantize_model what they did before."""
 
+import types
+
 import pytest
 import torch
 import transformers
@@ -49,6 +51,17 @@ def test_a_change_to_a_module_stays_in_effect(name, change, monkeypatch):
     assert isinstance(model.model.layers[1].self_attn.v_proj, narrows.nn.Linear)
 
 
+def test_experts_whose_activation_is_a_kernel_from_the_hub_are_quantized():
+    class Kernel:
+        def forward(self, x):
+            raise AssertionError("it takes only CUDA tensors")
+
+    model = tiny_model("qwen3_moe", num_hidden_layers=1)
+    act_fn = model.model.layers[0].mlp.experts.act_fn
+    act_fn.kernel_layer_name, act_fn.forward = "SiLU", types.MethodType(Kernel.forward, act_fn)
+    assert isinstance(narrows.quantize_model(model, "w8a8_dynamic").model.layers[0].mlp.experts, narrows.nn.Experts)
+
+
 def test_a_layer_that_stays_float_is_named():
     model = tiny_model()
     negate_output(model.model.layers[0].mlp.up_proj, None)
@@ -81,6 +94,8 @@ def test_rwkv_rescales_its_weights_as_before(tmp_path):
     loaded = narrows.load_model(tmp_path, scheme="w8a8_dynamic", device="cpu")
     assert "rwkv.blocks.1.attention.key" in linear_weights(loaded)
     assert relative_error(logits(loaded), logits(model)) < 0.05
+    loaded.save_pretrained(tmp_path)
+    assert torch.equal(logits(narrows.load_model(tmp_path, device="cpu")), logits(loaded))
 
 
 @pytest.mark.parametrize("use_dora", [False, True])

@@ -9,6 +9,7 @@ from support.checkpoints import edit_json, edit_tensors, stored_tensors
 from support.tiny_models import SCHEMES, logits, tiny_model
 
 import narrows
+from narrows._hf.loading._config import parse_config
 from narrows._ops.quant_config import QuantConfig
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -214,6 +215,7 @@ def test_a_broken_file_is_named(sharded, file, change, message):
         ({"quantization_config": "int8"}, "must be an object"),
         ({"model_type": "vit"}, "'vit', which is not a causal language model"),
         ({"model_type": "custom", "auto_map": {"AutoConfig": "custom.Config"}}, "runs no code"),
+        ({"rotary_dim": 16}, "rotary_dim is 16, and transformers' model rotates 32"),
         ({"hidden_size": "wide"}, "config.json .* is not valid"),
     ],
 )
@@ -303,6 +305,10 @@ def test_a_bad_generation_config_is_refused(folder, changes):
     edit_json(folder / "generation_config.json", **changes)
     with pytest.raises(ValueError, match=rf"generation_config\.json .* is not valid.*{next(iter(changes))}"):
         load(folder)
+
+
+def test_mimos_published_window_leaves_out_the_query():
+    assert parse_config({"model_type": "mimo_v2_flash", "sliding_window_size": 64}, "MiMo").sliding_window == 65
 
 
 def test_the_hubs_options_choose_the_files(tmp_path, monkeypatch):

@@ -101,6 +101,27 @@ def test_codes_are_never_taken_for_floats(tmp_path):
         from_pretrained(tmp_path)
 
 
+class OtherName(str):
+    """Equals no other string."""
+
+    __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
+
+
+def test_a_model_may_be_spread_over_devices(device, tmp_path):
+    """accelerate takes two spellings of one device for two devices."""
+    tiny_model("qwen2_moe", tie_word_embeddings=True).save_pretrained(tmp_path)
+    first, second = (0, "cuda:0") if device == "cuda" else (torch.device("cpu"), OtherName("cpu"))
+    names = ("model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm", "lm_head")
+    device_map = dict.fromkeys(names, first) | {"model.layers.1": second}
+    want = logits(narrows.load_model(tmp_path, scheme="w8a8_dynamic", device=device))
+    ours = narrows.load_model(tmp_path, scheme="w8a8_dynamic", device_map=device_map)
+    for model in (ours, from_pretrained(tmp_path, device_map=device_map)):
+        assert model.model.layers[1].mlp.experts._hf_hook.execution_device == second
+        assert torch.equal(logits(model), want)
+    ours.save_pretrained(tmp_path)
+    assert torch.equal(logits(narrows.load_model(tmp_path, device=device)), want)
+
+
 def test_offloading_is_refused(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     device_map = {"model": "cpu", "lm_head": "disk"}

@@ -61,7 +61,7 @@ def load_model(
     target, spread = _placement(device, device_map)
 
     # Imported here, since these take seconds and the operators do not need them.
-    from narrows._hf.loading._config import read_config, read_generation_config, refuse_adapter
+    from narrows._hf.loading._config import read_config, read_generation_config
     from narrows._hf.loading._from_plan import load_from_plan
     from narrows._hf.loading._load_plan import plan_load
     from narrows._hf.loading._origin import record_origin
@@ -74,11 +74,10 @@ def load_model(
     # What the JSON files can show comes before any weight is downloaded.
     if config is not None:
         checkpoint.require_float()
-    refuse_adapter(files)
     read_config(checkpoint)
     generation_config = read_generation_config(checkpoint)
 
-    plan = plan_load(checkpoint.config, files.name, checkpoint.contents(), dtype)
+    plan = plan_load(checkpoint, checkpoint.contents(), dtype)
     raise_first(plan.problems)
     model = load_from_plan(
         plan if config is None else quantize_lazily(plan, config, patterns),

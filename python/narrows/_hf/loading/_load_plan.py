@@ -11,7 +11,7 @@ from torch import Tensor
 
 from narrows._hf._compat import dot_natural_key
 from narrows._hf._experts import ExpertStack
-from narrows._hf.loading._config import model_classes, parse_config
+from narrows._hf.loading._config import model_classes, parse_config, read_generation_config, refuse_adapter
 from narrows._hf.loading._meta_model import MetaModel
 from narrows.checkpoint._entries import (
     FLOATS,
@@ -27,9 +27,19 @@ from narrows.checkpoint._entries import (
 )
 from narrows.checkpoint._files import CONFIG
 from narrows.checkpoint._format import Draft
+from narrows.checkpoint._read import Checkpoint
 
 
-def plan_load(settings: Mapping[str, Any], name: str, contents: Contents, dtype: torch.dtype | None = None) -> LoadPlan:
+def plan_load(checkpoint: Checkpoint, contents: Contents, dtype: torch.dtype | None = None) -> LoadPlan:
+    """The plan for a checkpoint. Raises ValueError if one of its JSON files is at fault."""
+    refuse_adapter(checkpoint.files)
+    read_generation_config(checkpoint)
+    return plan_for_config(checkpoint.config, checkpoint.files.name, contents, dtype)
+
+
+def plan_for_config(
+    settings: Mapping[str, Any], name: str, contents: Contents, dtype: torch.dtype | None = None
+) -> LoadPlan:
     """The plan for the model that a config describes. Raises ValueError if the config itself is at fault.
 
     Args:

@@ -20,11 +20,10 @@ from narrows.checkpoint._entries import layer_of
 
 _NUMBERED_PROJECTION = re.compile(r"(?<=\d\.)w[123](?=\.\w+$)")
 _PROJECTION_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-# Multi-token prediction heads: the settings that count them, the layers that only they have, and other names for
-# them. msmodelslim stores the rotation of their input as rot.weight.
+# Multi-token prediction heads: the settings that count them, the layers that only they have, and their names.
 _HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules", "mtp_num_hidden_layers")
 _HEAD_LAYERS = {"eh_proj", "enorm", "hnorm", "shared_head"}
-_HEAD_NAMES = re.compile(r"(^|\.)mtp(_\w+)?\.|^rot\.weight$")
+_HEAD_NAMES = re.compile(r"(^|\.)mtp(_\w+)?\.")
 # Masks and tables that a model computes from its config, and that no tensor of a checkpoint bounds.
 _MAX_BUFFER_BYTES = 2**32
 
@@ -62,6 +61,7 @@ class MetaModel:
         computed = sum(buffer.nbytes for key, buffer in model.named_buffers() if key not in meta.tensors)
         if computed > _MAX_BUFFER_BYTES:
             raise ValueError(f"it calls for {computed} bytes of masks and tables, and narrows takes at most 4 GiB")
+        _check_rotary_dim(model)
         return meta
 
     @property
@@ -132,6 +132,15 @@ class MetaModel:
     def _stored_names(self) -> dict[str, str]:
         places = {name: self.locate(name) for name in self.conversions.revert(self.tensors)}
         return {key: name for name, (key, pattern) in places.items() if pattern is None}
+
+
+def _check_rotary_dim(model: Any) -> None:
+    """A config keeps a setting that its class does not know, and the model then ignores it."""
+    config = model.config.get_text_config()
+    wanted = None if hasattr(type(config), "rotary_dim") else getattr(config, "rotary_dim", None)
+    frequencies = getattr(getattr(model.get_decoder(), "rotary_emb", None), "inv_freq", None) if wanted else None
+    if frequencies is not None and 2 * len(frequencies) != wanted:
+        raise ValueError(f"its rotary_dim is {wanted}, and transformers' model rotates {2 * len(frequencies)} channels")
 
 
 @contextlib.contextmanager

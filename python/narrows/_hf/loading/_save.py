@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from narrows._hf._compat import convert_file_size_to_int
+from narrows._hf._compat import convert_file_size_to_int, undo_rescaling
 from narrows._hf._experts import ExpertStack, swiglu_limit
 from narrows._hf._mixin import original_class
 from narrows._hf.loading._config import parse_generation_config, refuse_adapter
-from narrows._hf.loading._load_plan import LoadPlan, expert_layer_name, plan_load
+from narrows._hf.loading._load_plan import LoadPlan, expert_layer_name, plan_for_config
 from narrows._hf.loading._meta_model import MetaModel
 from narrows._hf.loading._origin import Origin, origin_of
 from narrows._ops.weight import QuantizedWeight, pack_weight
@@ -42,6 +42,7 @@ def save_model(
     raise_first(f"saving would lose a layer that the model does not run: {fault}" for fault in origin.faults)
     if any(hasattr(type(module), "adapter_layer_names") for module in model.modules()):
         raise ValueError("a checkpoint cannot hold PEFT adapters; merge them into the float model before quantizing")
+    undo_rescaling(model)
     try:
         config, plan = _plan_save(model, origin, state_dict)
         if model.can_generate():
@@ -72,7 +73,7 @@ def _plan_save(model: Any, origin: Origin, state_dict: Mapping[str, Tensor] | No
             raise ValueError("state_dict cannot stand for quantized weights; call load_state_dict first")
         held = {key: state_dict.get(key, tensor) for key, tensor in held.items()}
     entries = _named(held, meta, origin) | {name: _lazy(value) for name, value in origin.unused.items()}
-    plan = plan_load(config, f"this {type(model).__name__}", Contents(entries, unapplied=origin.unapplied))
+    plan = plan_for_config(config, f"this {type(model).__name__}", Contents(entries, unapplied=origin.unapplied))
     raise_first(plan.problems)
     return config, plan
 
