@@ -8,16 +8,26 @@ from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 from narrows._hf._select import FLOAT_NAMES
 from narrows._ops.quant_config import QuantConfig
 from narrows.checkpoint._entries import LazyWeight, layer_of
+from narrows.checkpoint._read import raise_first
+from narrows.integrations.vllm._compile_key import add_description
 from narrows.integrations.vllm._experts import NarrowsMoEMethod, is_plain_swiglu
 from narrows.integrations.vllm._linear import NarrowsLinearMethod
-from narrows.integrations.vllm._loader import LOAD_FORMAT, install_loader, open_checkpoint, read_entries, stored_names
+from narrows.integrations.vllm._loader import (
+    LOAD_FORMAT,
+    install_loader,
+    open_checkpoint,
+    stored_names,
+    uses_fp8_scales,
+)
 from narrows.integrations.vllm._source import METHOD, Options
 
 # In vLLM's models, `gate` is always a router.
@@ -64,21 +74,25 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
 
     def maybe_update_config(self, model_name: str, hf_config: Any = None, revision: str | None = None) -> None:
         self._model = (model_name, revision)
+        if hf_config is not None:
+            add_description(hf_config, model_name)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self._mappers.append(hf_to_vllm_mapper)
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, Attention | MLAAttention):
+            return BaseKVCacheMethod(self) if uses_fp8_scales(layer.kv_cache_dtype) else None
         if isinstance(layer, RoutedExperts):
             ours = is_plain_swiglu(layer) and self._quantizes([prefix])
-            return NarrowsMoEMethod(layer.moe_config, self._recipe) if ours else None
+            return NarrowsMoEMethod(prefix, self._recipe, layer.moe_config) if ours else None
         if not isinstance(layer, LinearBase):
             return None
         # vLLM fills a layer's padding rows by writing to its float weight.
         if prefix.rpartition(".")[2] in _ALWAYS_FLOAT or getattr(layer, "padding_size", None):
             return UnquantizedLinearMethod()
         if self._quantizes(stored_names(prefix, self.packed_modules_mapping)):
-            return NarrowsLinearMethod(self._recipe)
+            return NarrowsLinearMethod(prefix, self._recipe)
         return UnquantizedLinearMethod()
 
     def in_model(self, name: str) -> str:
@@ -115,8 +129,10 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
     @functools.cached_property
     def _quantized_modules(self) -> set[str]:
         """The checkpoint's quantized layers, and the modules that hold them."""
-        entries = read_entries(*self._model, get_current_vllm_config().load_config)
-        weights = (self.in_model(name) for name, entry in entries.items() if isinstance(entry, LazyWeight))
+        checkpoint = open_checkpoint(*self._model, get_current_vllm_config().load_config, weights=True)
+        contents = checkpoint.decode(checkpoint.stored_tensors())
+        raise_first(contents.faults.values())
+        weights = (self.in_model(name) for name, entry in contents.entries.items() if isinstance(entry, LazyWeight))
         return {module for name in weights for module in _holders(name)}
 
 

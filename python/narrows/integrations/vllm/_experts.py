@@ -4,13 +4,13 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from narrows._ops.quant_config import QuantConfig
 from narrows.checkpoint._entries import some
-from narrows.integrations.vllm._pieces import Piece, placeholder
+from narrows.integrations.vllm._layers import PiecewiseMethod, dummy_weight, placeholder
+from narrows.integrations.vllm._pieces import Piece
 from narrows.integrations.vllm._source import receive
 from narrows.nn._experts import SeparateExperts, expert_layers, join_experts
 
@@ -26,15 +26,10 @@ def is_plain_swiglu(layer: Any) -> bool:
     )
 
 
-class NarrowsMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
+class NarrowsMoEMethod(PiecewiseMethod, FusedMoEMethodBase):  # type: ignore[misc]
     """Serves one layer, and gives it `local_experts`, the module that holds this rank's share."""
 
-    def __init__(self, moe: Any, recipe: QuantConfig | None) -> None:
-        super().__init__(moe)
-        self._recipe = recipe
-        self._eager = get_current_vllm_config().model_config.enforce_eager
-        # By names such as "3.up_proj", in this rank's numbering.
-        self._pieces: dict[str, Piece] = {}
+    _ATTRIBUTE = "local_experts"
 
     def maybe_roundup_sizes(
         self, hidden_size: int, intermediate_size_per_partition: int, *_: Any, **__: Any
@@ -53,6 +48,9 @@ class NarrowsMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
+        self._start(layer)
+        self._eager = get_current_vllm_config().model_config.enforce_eager
+        # The pieces are kept by names such as "3.up_proj", in this rank's numbering.
         self._names = [name for name, *_ in expert_layers(num_experts, "")]
         load = functools.partial(self._load, layer)
         layer.register_parameter("w13_weight", placeholder(hidden_size, params_dtype, load))
@@ -72,28 +70,39 @@ class NarrowsMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
         local = layer.expert_map_manager.map_global_to_local(expert_id)
         if local < 0:
             return False
-        name = f"{layer.layer_name}.{expert_id}.{_PROJECTIONS[shard_id]}"
-        rank, ranks, width = self.moe.tp_rank, self.moe.tp_size, self.moe.intermediate_size_per_partition
-        shape = (layer.hidden_size, ranks * width) if shard_id == "w2" else (ranks * width, layer.hidden_size)
-        if loaded_weight.shape != shape:
+        name = f"{self._name}.{expert_id}.{_PROJECTIONS[shard_id]}"
+        if loaded_weight.shape != (shape := self._whole_shape(layer, shard_id)):
             raise ValueError(f"the weight of {name} has shape {tuple(loaded_weight.shape)}, not {shape}")
+        rank, ranks, width = self.moe.tp_rank, self.moe.tp_size, self.moe.intermediate_size_per_partition
         whole = Piece(*receive(name, loaded_weight, self._recipe, param.device))
-        piece = whole.columns(rank, ranks) if shard_id == "w2" else whole.rows(rank * width, width)
+        piece = whole.columns(rank, ranks) if shard_id == "w2" else whole.rows(rank * width, width).joinable()
         self._pieces[f"{local}.{_PROJECTIONS[shard_id]}"] = piece
+        if len(self._pieces) == len(self._names):
+            self._finish(layer)
         return True
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        if hasattr(layer, "local_experts") and not self._pieces:
-            return
-        if missing := set(self._names) - self._pieces.keys():
-            raise ValueError(f"the checkpoint lacks {some(missing)} among this rank's experts in {layer.layer_name}")
-        modules = {name: self._pieces.pop(name).module(layer.w2_weight) for name in self._names}
-        layer.local_experts = join_experts(modules, layer.swiglu_limit)
-        if isinstance(layer.local_experts, SeparateExperts) and layer.w2_weight.is_cuda and not self._eager:
+    def _whole_shape(self, layer: Any, shard_id: str) -> tuple[int, int]:
+        width = self.moe.tp_size * self.moe.intermediate_size_per_partition
+        return (layer.hidden_size, width) if shard_id == "w2" else (width, layer.hidden_size)
+
+    def _shortfall(self) -> str | None:
+        missing = set(self._names) - self._pieces.keys()
+        return f"lacks {some(missing)} among this rank's experts in {self._name}" if missing else None
+
+    def _build(self, layer: Any, pieces: dict[Any, Piece]) -> nn.Module:
+        experts = join_experts({name: pieces[name].module(layer.w2_weight) for name in self._names}, layer.swiglu_limit)
+        if isinstance(experts, SeparateExperts) and layer.w2_weight.is_cuda and not self._eager:
             raise ValueError(
-                f"the experts in {layer.layer_name} are static, biased or of mixed schemes, so they run one at a time, "
+                f"the experts in {self._name} are static, biased or of mixed schemes, so they run one at a time, "
                 "which a CUDA graph cannot hold; pass --enforce-eager"
             )
+        return experts
+
+    def _load_dummy_weights(self, layer: Any) -> None:
+        for shard_id in _PROJECTIONS:
+            weight = dummy_weight(self._whole_shape(layer, shard_id), layer.w2_weight)
+            for expert in range(layer.global_num_experts):
+                self._load(layer, layer.w2_weight, weight, "", shard_id, expert)
 
     def apply(
         self,

@@ -9,19 +9,16 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
 
 from narrows._ops.linear import linear
-from narrows._ops.quant_config import QuantConfig
-from narrows.integrations.vllm._pieces import Piece, fuse, placeholder
+from narrows.integrations.vllm._layers import PiecewiseMethod, dummy_weight, placeholder
+from narrows.integrations.vllm._pieces import Piece, fuse
 from narrows.integrations.vllm._source import receive
 from narrows.nn._linear import Linear
 
 
-class NarrowsLinearMethod(LinearMethodBase):  # type: ignore[misc]
+class NarrowsLinearMethod(PiecewiseMethod, LinearMethodBase):  # type: ignore[misc]
     """Serves one layer, and gives it `parts`: modules whose outputs lie side by side. Usually there is just one."""
 
-    def __init__(self, recipe: QuantConfig | None) -> None:
-        self._recipe = recipe
-        # By their first row in this rank's output.
-        self._pieces: dict[int, Piece] = {}
+    _ATTRIBUTE = "parts"
 
     def create_weights(
         self,
@@ -33,7 +30,8 @@ class NarrowsLinearMethod(LinearMethodBase):  # type: ignore[misc]
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        self._rows = sum(output_partition_sizes)
+        self._start(layer)
+        self._sizes, self._rows = output_partition_sizes, sum(output_partition_sizes)
         load = functools.partial(self._load, layer, extra_weight_attrs["weight_loader"])
         layer.register_parameter("weight", placeholder(input_size_per_partition, params_dtype, load))
 
@@ -51,21 +49,30 @@ class NarrowsLinearMethod(LinearMethodBase):  # type: ignore[misc]
             loader(sources, torch.arange(shape[0], device="cpu"), *args, **kwargs)
         except (AssertionError, RuntimeError) as error:
             raise misfit from error
-        whole = Piece(*receive(layer.prefix, loaded_weight, self._recipe, param.device))
-        if layer.bias is not None:  # vLLM loads that one and passes it to `apply`.
-            whole = whole._replace(bias=None)
-        if isinstance(layer, RowParallelLinear):
-            whole = whole.columns(layer.tp_rank, layer.tp_size)
+        whole = self._receive(layer, loaded_weight)
+        # The pieces are kept by their first row in this rank's output.
         for target, first, count in _runs(sources):
             self._pieces[target] = whole.rows(first, count)
+        if self._shortfall() is None:
+            self._finish(layer)
 
-    def process_weights_after_loading(self, layer: Any) -> None:
-        if hasattr(layer, "parts") and not self._pieces:
-            return
-        pieces = [self._pieces.pop(target) for target in sorted(self._pieces)]
-        if (filled := sum(piece.weight.shape[0] for piece in pieces)) != self._rows:
-            raise ValueError(f"the checkpoint fills only {filled} of the {self._rows} rows of {layer.prefix}")
-        layer.parts = nn.ModuleList(piece.module(layer.weight) for piece in fuse(pieces))
+    def _receive(self, layer: Any, loaded_weight: Tensor) -> Piece:
+        whole = Piece(*receive(self._name, loaded_weight, self._recipe, layer.weight.device))
+        if layer.bias is not None:  # vLLM loads that one and passes it to `apply`.
+            whole = whole._replace(bias=None)
+        return whole.columns(layer.tp_rank, layer.tp_size) if isinstance(layer, RowParallelLinear) else whole
+
+    def _shortfall(self) -> str | None:
+        filled = sum(piece.weight.shape[0] for piece in self._pieces.values())
+        return None if filled == self._rows else f"fills only {filled} of the {self._rows} rows of {self._name}"
+
+    def _build(self, layer: Any, pieces: dict[Any, Piece]) -> nn.Module:
+        return nn.ModuleList(piece.module(layer.weight) for piece in fuse([pieces[row] for row in sorted(pieces)]))
+
+    def _load_dummy_weights(self, layer: Any) -> None:
+        for index, rows in enumerate(self._sizes):
+            self._pieces[index] = self._receive(layer, dummy_weight((rows, layer.input_size), layer.weight))
+        self._finish(layer)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         first = layer.parts[0]

@@ -4,27 +4,28 @@ So the formats stay in narrows.checkpoint, and what goes where stays in vLLM's m
 """
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from vllm.logger import init_logger
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 from vllm.model_executor.model_loader.weight_utils import download_weights_from_hf
+from vllm.v1.kv_cache_interface import is_quantized_kv_cache
 
-from narrows.checkpoint._entries import Entries, LazyTensor, LazyWeight, layer_of, some
+from narrows.checkpoint._entries import some
 from narrows.checkpoint._files import Files
-from narrows.checkpoint._progress import progress
-from narrows.checkpoint._read import Checkpoint, raise_first
-from narrows.integrations.vllm._source import METHOD, StoredWeight
+from narrows.checkpoint._format import Reader
+from narrows.checkpoint._read import Checkpoint
+from narrows.integrations.vllm._compile_key import add_layout
+from narrows.integrations.vllm._layers import after_each_load
+from narrows.integrations.vllm._source import METHOD
+from narrows.integrations.vllm._stream import WeightStream
 
 LOAD_FORMAT = "auto"
 # Not every model lists these in its packed_modules_mapping.
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-# vLLM shows only the loggers below its own.
-_logger = init_logger(f"vllm.{METHOD}")
 
 
 @functools.cache
@@ -44,75 +45,102 @@ def open_checkpoint(model: str, revision: str | None, load_config: Any, *, weigh
     return Checkpoint(Files(folder))
 
 
-def read_entries(model: str, revision: str | None, load_config: Any) -> Entries:
-    contents = open_checkpoint(model, revision, load_config, weights=True).contents()
-    raise_first(contents.faults.values())
-    return contents.entries
-
-
 def stored_names(module: str, packed_modules: Mapping[str, Sequence[str]]) -> list[str]:
     """A module's own name, then those of the layers that it may be fused from."""
     parent, dot, last = module.rpartition(".")
     return [module, *(parent + dot + part for part in packed_modules.get(last, _FUSED.get(last, ())))]
 
 
+def uses_fp8_scales(cache_dtype: str) -> bool:
+    """E5M2 has the range to do without, and vLLM refuses scales for it."""
+    return bool(is_quantized_kv_cache(cache_dtype)) and cache_dtype != "fp8_e5m2"
+
+
 class NarrowsLoader(DefaultModelLoader):  # type: ignore[misc]
     """Leaves float checkpoints, and the models of other methods, to its base class."""
 
     enable_weights_track: bool | None
+    # Of the checkpoint that the model was last loaded from, or None if the base class read it.
+    _stream: WeightStream | None = None
+    _fp8_cache = False
+    _is_first_load = False
 
-    def create_model(self, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-        self._quant_config = vllm_config.quant_config
-        return super().create_model(vllm_config, *args, **kwargs)
-
-    def load_weights(self, model: nn.Module, model_config: Any) -> None:
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        if model_config.quantization != METHOD:
+            return super().load_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)
         # vLLM looks for unfilled parameters only in float models, unless it is asked to.
-        if model_config.quantization == METHOD and self.enable_weights_track is None:
+        if self.enable_weights_track is None:
             self.enable_weights_track = True
-        self._float_biases: dict[str, LazyTensor] = {}
+        self._fp8_cache = uses_fp8_scales(vllm_config.cache_config.cache_dtype)
+        self._quant_config, self._is_first_load = vllm_config.quant_config, True
+        model = super().load_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)
+        add_layout(model, vllm_config)
+        return model
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
         super().load_weights(model, model_config)
-        if self._float_biases:
-            biases = {self._quant_config.in_model(name): bias for name, bias in self._float_biases.items()}
-            _add_biases(model, biases, self._quant_config.packed_modules_mapping)
+        if self._stream is not None and self._is_first_load:
+            self._add_biases(model, self._stream)
+            self._decode_later_weights(model)
+        self._is_first_load = False
+
+    def reload_model(self, vllm_config: Any, model_config: Any, model: nn.Module, **options: Any) -> None:
+        if model_config.quantization == METHOD:
+            old, new = self._stream, self._open(model_config)
+            if changed := old.differences(new) if old and new else ["every layer"] if old or new else []:
+                raise ValueError(
+                    f"cannot reload from {model_config.model}, which differs from the loaded checkpoint in the scheme "
+                    f"or the shape of {some(changed)}; the model is unchanged"
+                )
+            self._stream = new
+        super().reload_model(vllm_config, model_config, model, **options)
 
     def get_all_weights(self, model_config: Any, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+        if self._stream is None or self._stream.was_read:
+            self._stream = self._open(model_config) if model_config.quantization == METHOD else None
+        yield from super().get_all_weights(model_config, model) if self._stream is None else self._stream.from_files()
+
+    def _open(self, model_config: Any) -> WeightStream | None:
         place = (model_config.model, model_config.revision, self.load_config)
-        if model_config.quantization != METHOD or not open_checkpoint(*place, weights=False).is_quantized:
-            yield from super().get_all_weights(model_config, model)
-            return
-        entries = read_entries(*place)
-        biases = {layer_of(n): e for n, e in entries.items() if n.endswith(".bias") and isinstance(e, LazyTensor)}
-        dequantized: set[str] = set()
-        for name, entry in progress(entries.items(), "Loading weights"):
-            if isinstance(entry, LazyWeight):
-                layer = layer_of(name)
-                yield name, StoredWeight(layer, entry, biases.get(layer), model_config.dtype, dequantized)
-            else:
-                yield name, entry.read()
-        # A weight that stays quantized carries its bias with it.
-        self._float_biases = {
-            f"{layer}.bias": bias
-            for layer, bias in biases.items()
-            if layer in dequantized or not isinstance(entries.get(f"{layer}.weight"), LazyWeight)
-        }
-        if dequantized:
-            _logger.warning("This model needs float weights for %s, so narrows dequantized them.", some(dequantized))
+        if open_checkpoint(*place, weights=False).format == Reader.name:
+            return None
+        return WeightStream(open_checkpoint(*place, weights=True), model_config.dtype, fp8_cache=self._fp8_cache)
 
+    def _decode_later_weights(self, model: Any) -> None:
+        """Trainers hand their weights to the model itself."""
+        load_floats = model.load_weights
 
-def _add_biases(
-    model: nn.Module, biases: Mapping[str, LazyTensor], packed_modules: Mapping[str, Sequence[str]]
-) -> None:
-    """Smoothing gives biases to layers that the architecture builds without, and vLLM drops those in silence."""
-    for name, module in model.named_modules():
-        if getattr(module, "bias", None) is not None:
-            continue
-        for key in biases.keys() & {f"{layer}.bias" for layer in stored_names(name, packed_modules)}:
-            if not (bias := biases[key].read()).any():
+        @functools.wraps(load_floats)
+        def load_weights(weights: Iterable[tuple[str, Tensor]]) -> Any:
+            assert self._stream is not None
+            loaded = load_floats(self._stream.from_tensors(weights))
+            self._add_biases(model, self._stream)
+            return loaded
+
+        def check_complete() -> None:
+            assert self._stream is not None
+            self._stream.check_complete()
+
+        model.load_weights = load_weights
+        after_each_load(model, check_complete)
+
+    def _add_biases(self, model: nn.Module, stream: WeightStream) -> None:
+        """Smoothing gives biases to layers that the architecture builds without, and vLLM drops those in silence."""
+        biases = {self._quant_config.in_model(name): bias for name, bias in stream.take_float_biases().items()}
+        for name, module in model.named_modules() if biases else ():
+            if getattr(module, "bias", None) is not None:
                 continue
-            if not isinstance(module, RMSNorm | GemmaRMSNorm) or bias.shape != module.weight.shape:
-                raise ValueError(f"the checkpoint holds {key}, for which vLLM's {type(module).__name__} has no place")
-            module.bias = nn.Parameter(bias.to(module.weight.device), requires_grad=False)
-            module.register_forward_hook(_add_bias)
+            keys = {f"{layer}.bias" for layer in stored_names(name, self._quant_config.packed_modules_mapping)}
+            for key in biases.keys() & keys:
+                if not (bias := biases[key].read()).any():
+                    continue
+                if not isinstance(module, RMSNorm | GemmaRMSNorm) or bias.shape != module.weight.shape:
+                    kind = type(module).__name__
+                    raise ValueError(f"the checkpoint holds {key}, for which vLLM's {kind} has no place")
+                if not self._is_first_load:
+                    raise ValueError(f"the new weights have a {key}, which the old lacked; restart vLLM with them")
+                module.bias = nn.Parameter(bias.to(module.weight.device), requires_grad=False)
+                module.register_forward_hook(_add_bias)
 
 
 def _add_bias(norm: Any, _inputs: object, output: Any) -> Any:

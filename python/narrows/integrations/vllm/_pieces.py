@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from narrows._ops.weight import QuantizedWeight
+from narrows._ops.weight import QuantizedWeight, pack_weight
 from narrows.nn._experts import join_rows
 from narrows.nn._linear import Linear
 
@@ -36,10 +36,21 @@ class Piece(NamedTuple):
             return Piece(self.weight.chunk(world_size, 1)[rank].clone(), bias)
         return Piece(self.weight.shard("row", rank, world_size), bias)
 
+    def joinable(self) -> Piece:
+        """With a per-tensor scale repeated for each row.
+
+        Joining keeps one scale only if the parts happen to have the same, and reloaded weights might not.
+        """
+        if isinstance(self.weight, Tensor) or self.weight.scheme != "fp8_per_tensor":
+            return self
+        parts = self.weight.unpack()
+        scale = parts["scale"].expand(self.weight.shape[0])
+        return Piece(pack_weight(parts["values"], scale, "fp8_per_channel"), self.bias)
+
     def module(self, like: Tensor) -> nn.Module:
         """A float weight takes the type and the device of `like`."""
         if isinstance(self.weight, QuantizedWeight):
-            return Linear(self.weight, self.bias)
+            return Linear(self.weight, None if self.bias is None else self.bias.to(torch.float32, copy=True))
         module = nn.Linear(self.weight.shape[1], self.weight.shape[0], bias=False, device="meta")
         module.weight = nn.Parameter(self.weight.to(like), requires_grad=False)
         return module
@@ -47,6 +58,8 @@ class Piece(NamedTuple):
 
 def fuse(pieces: Sequence[Piece]) -> list[Piece]:
     """Joins neighbours along N wherever that changes no value."""
+    if len(pieces) > 1:
+        pieces = [piece.joinable() for piece in pieces]
     fused = [pieces[0]]
     for piece in pieces[1:]:
         joined = _joined(fused[-1], piece)
@@ -68,10 +81,3 @@ def _joined(first: Piece, second: Piece) -> Piece | None:
         for piece in (first, second)
     ]
     return Piece(weight, torch.cat([bias.float() for bias in biases]))
-
-
-def placeholder(columns: int, dtype: torch.dtype, weight_loader: object) -> nn.Parameter:
-    """An empty parameter on the layer's device, by whose name vLLM's models find `weight_loader`."""
-    parameter = nn.Parameter(torch.empty(0, columns, dtype=dtype), requires_grad=False)
-    parameter.weight_loader = weight_loader  # type: ignore[attr-defined]
-    return parameter

@@ -87,11 +87,13 @@ class _StackOfOne(StoredWeight):
 def receive(
     name: str, loaded: Tensor, recipe: QuantConfig | None, device: torch.device
 ) -> tuple[QuantizedWeight | Tensor, Tensor | None]:
-    """The whole weight that vLLM hands to the layer `name`, and its bias if the checkpoint has one that is not zero.
+    """The whole weight that vLLM hands to the layer `name`, and its bias if it needs one.
 
     It is quantized before it is cut, so that its codes do not depend on the number of ranks.
     """
     if isinstance(loaded, StoredWeight):
         bias = None if loaded.bias is None else loaded.bias.read().to(device)
-        return loaded.entry.read(device), bias if bias is not None and bias.any() else None
+        # A static layer's bias is often zero, and a reload may bring one that is not.
+        is_needed = bias is not None and (loaded.entry.scheme == "w8a8_static" or bias.any())
+        return loaded.entry.read(device), bias if is_needed else None
     return (loaded if recipe is None else recipe.quantize(name, loaded.to(device))), None
