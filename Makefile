@@ -34,7 +34,7 @@ test: build
 test-vllm:
 	$(MAKE) vllm-tests VENV=$(VLLM_VENV)
 
-vllm-tests: $(VENV)/vllm-runtime.installed $(VENV)/vllm.installed
+vllm-tests: $(VENV)/vllm.installed
 	$(call install,vllm,OFF)
 	"$(BIN)/python" -m pytest tests/vllm $(PYTEST_ARGS)
 
@@ -83,7 +83,7 @@ $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv --upgrade-deps $(VENV) || { rm -f $@; exit 1; }
 
 $(VENV)/dev.installed: $(VENV)/build.installed
-$(VENV)/cuda.installed $(VENV)/vllm.installed: PIP += --no-deps
+$(VENV)/cuda.installed: PIP += --no-deps
 $(VENV)/%.installed: requirements/%.txt | $(VENV)/pyvenv.cfg
 	$(PIP) --requirement $<
 	touch $@
