@@ -17,15 +17,15 @@ from narrows.checkpoint._read import Checkpoint
 _CAUSAL_MODELS: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 _MULTIMODAL_MODELS: Any = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING
 
-MAX_LAYERS = 1024
-MAX_EXPERTS = 4096
-MAX_EXPERTS_IN_ALL = 2**17
+_MAX_LAYERS = 1024
+_MAX_EXPERTS = 4096
+_MAX_EXPERTS_IN_ALL = 2**17
 # transformers loops over these counts while it reads a config or builds a model, by the names of their settings.
 _LIMITS = {
-    re.compile(r"((num|n|encoder|decoder)_(\w+_)?(layers?|blocks|stages)|depths?|\w_cycles)"): MAX_LAYERS,
-    re.compile(r"(\w+_)?(num|n)_(\w+_)?experts?"): MAX_EXPERTS,
+    re.compile(r"((num|n|encoder|decoder)_(\w+_)?(layers?|blocks|stages)|depths?|\w_cycles)"): _MAX_LAYERS,
+    re.compile(r"(\w+_)?(num|n)_(\w+_)?experts?"): _MAX_EXPERTS,
     re.compile(r"(\w+_)?(num|n)_(\w+_)?heads?"): 4096,
-    re.compile(r"num_labels"): 2**17,
+    re.compile(r"num_labels"): 2**15,
 }
 # The JSON types of the generation settings that transformers takes on trust.
 _GENERATION_TYPES: dict[re.Pattern[str], tuple[type, ...]] = {
@@ -147,10 +147,10 @@ def _check_counts(settings: Mapping[str, Any], name: str) -> None:
                 if count > limit:
                     raise ValueError(f"{CONFIG} of {name} has {key} = {count}, and narrows takes at most {limit}")
     layers, experts, *_ = largest.values()
-    if layers * experts > MAX_EXPERTS_IN_ALL:
+    if layers * experts > _MAX_EXPERTS_IN_ALL:
         raise ValueError(
             f"{CONFIG} of {name} has {layers} layers of {experts} experts, and narrows takes at most "
-            f"{MAX_EXPERTS_IN_ALL} experts in all"
+            f"{_MAX_EXPERTS_IN_ALL} experts in all"
         )
 
 

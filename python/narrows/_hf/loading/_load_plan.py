@@ -97,7 +97,10 @@ class LoadPlan:
         self.unused_faults = [fault for layer, fault in contents.faults.items() if layer not in needed]
         self.unused = {name: contents.entries[name] for name in unused}
         if missing := meta.required(self._missing_keys()):
-            self.missing.append(f"the checkpoint lacks {some(meta.stored_name(key) or key for key in missing)}")
+            # Finding the stored names takes long for a model that is far larger than its checkpoint.
+            if len(meta.shapes) < 4 * len(contents.entries) + 10_000:
+                missing = {meta.stored_name(key) or key for key in missing}
+            self.missing.append(f"the checkpoint lacks {some(missing)}")
         if surplus := [name for name, key in unused.items() if key in unexplained]:
             self.surplus.append(f"the checkpoint holds {some(surplus)}, which the model in its {CONFIG} does not use")
 
