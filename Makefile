@@ -4,11 +4,14 @@ PYTHON ?= python3
 VENV ?= .venv
 VLLM_VENV ?= build/vllm-venv
 WERROR ?= OFF
+# The release for `make test-transformers`. Empty means the newest.
+TRANSFORMERS ?=
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 PIP := "$(BIN)/python" -m pip install --disable-pip-version-check
 GOOGLETEST := $(CURDIR)/build/googletest
+TRANSFORMERS_DIR := $(CURDIR)/build/transformers-$(or $(TRANSFORMERS),newest)
 HOPPER = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -x 9.0)
 CXX_FILES = $(shell find benchmarks bindings examples include src tests -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 
@@ -16,7 +19,7 @@ CXX_FILES = $(shell find benchmarks bindings examples include src tests -regex '
 # has its own folder, so going from one to the other recompiles nothing.
 install = NARROWS_CUDA=$(or $(NARROWS_CUDA),$(2)) $(PIP) --quiet --no-build-isolation --editable . -C build-dir=build/$(1)
 
-.PHONY: demo test test-vllm vllm-tests build lint format sanitize sanitize-cuda example googletest clean
+.PHONY: demo test test-transformers test-vllm vllm-tests build lint format sanitize sanitize-cuda example googletest clean
 # The targets share the virtual environment, and ninja uses every core by itself.
 .NOTPARALLEL:
 
@@ -29,6 +32,15 @@ demo: $(VENV)/build.installed $(VENV)/cuda.installed
 test: build
 	"$(BIN)/ctest" --test-dir build/test --output-on-failure --no-tests=error
 	"$(BIN)/python" -m pytest $(PYTEST_ARGS)
+
+# The environment has the oldest supported transformers. Another release and its own dependencies go in a folder that
+# comes first on the path, so torch and the build are shared.
+test-transformers: build
+	rm -rf "$(TRANSFORMERS_DIR)"
+	$(PIP) --quiet --no-compile --no-warn-conflicts --target "$(TRANSFORMERS_DIR)" \
+	    transformers$(if $(TRANSFORMERS),==$(TRANSFORMERS))
+	PYTHONPATH="$(TRANSFORMERS_DIR)" "$(BIN)/python" -c "import transformers; print('transformers', transformers.__version__)"
+	PYTHONPATH="$(TRANSFORMERS_DIR)" "$(BIN)/python" -m pytest $(addprefix tests/python/,hf cli checkpoint) $(PYTEST_ARGS)
 
 # vLLM needs another release of torch, so it gets an environment of its own.
 test-vllm:
