@@ -72,7 +72,7 @@ class Writer(ABC):
         """The tensors to store, by the last part of their names. `parts` is `weight.unpack()`."""
 
     def omits(self, name: str) -> bool:
-        """Whether `encode` has made a float entry needless."""
+        """Whether a float entry is needless in this format."""
         return False
 
     def keeps(self, name: str) -> bool:

@@ -12,7 +12,7 @@ from narrows.checkpoint._entries import Entries, Latest, LazyTensor, LazyWeight,
 from narrows.checkpoint._layer import CODE_TYPES, StoredLayer
 
 FUSED = "gate_up_proj"
-_MAX_EXPERTS = 2**16
+_MAX_EXPERTS = 2**14
 # GraniteMoE has names of its own.
 _RENAMED = {"input_linear": FUSED, "output_linear": "down_proj"}
 # `experts.down_proj` or `experts.down_proj.weight`, and with it `experts.down_proj_scale` or the like.

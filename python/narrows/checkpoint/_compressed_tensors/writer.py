@@ -1,6 +1,5 @@
 """Writes compressed-tensors checkpoints."""
 
-import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from narrows._ops.weight import SCALE_BLOCK, QuantizedWeight
 from narrows.checkpoint._compressed_tensors.groups import GROUPS, NAME, PACKED, TOP_BITS, Arguments, Group
-from narrows.checkpoint._entries import LazyWeight, layer_of, some
+from narrows.checkpoint._entries import LazyTensor, LazyWeight, layer_of, some
 from narrows.checkpoint._files import CONFIG
 from narrows.checkpoint._format import Draft, Writer
 from narrows.checkpoint._layer import ATTENTION_SCALES, ATTENTION_ZERO_POINTS, ONE_ELEMENT, block_grid
@@ -28,11 +27,11 @@ class CompressedTensorsWriter(Writer):
         super().__init__(draft)
         self._layers: dict[Group, list[str]] = {}
         self._input_scales: set[str] = set()
-        if draft.added_biases:
-            warnings.warn(
-                f"the architecture has no {some(draft.added_biases)}, so in the {self.name} format other programs "
-                "than narrows will drop or refuse them",
-                stacklevel=1,
+        # A checkpoint with these would load in vLLM and transformers, which drop them, and give wrong results.
+        biases = ((name, draft.entries[name]) for name in draft.added_biases)
+        if needed := [name for name, bias in biases if isinstance(bias, LazyTensor) and bias.read().any()]:
+            raise ValueError(
+                f"the {self.name} format cannot hold {some(needed)}, which the architecture lacks; write msmodelslim"
             )
 
     def encode(self, layer: str, weight: QuantizedWeight, parts: dict[str, Any]) -> dict[str, Tensor]:
@@ -58,6 +57,9 @@ class CompressedTensorsWriter(Writer):
             tensors["input_scale"] = parts["input_scale"].reshape(1)
             tensors["input_zero_point"] = parts["input_zero_point"].reshape(1).to(torch.int8)
         return tensors | {"weight_scale": scale}
+
+    def omits(self, name: str) -> bool:
+        return name in self.draft.added_biases
 
     def keeps(self, name: str) -> bool:
         return name in self._input_scales or name.rpartition(".")[2] in (*ATTENTION_SCALES, *ATTENTION_ZERO_POINTS)
