@@ -70,8 +70,22 @@ struct HashParams {
     return bits;
   }
 
+  /// The first row that an int32 id cannot name.
+  static constexpr uint32_t kNoRow = uint32_t{1} << 31;
+
+  /// A size that is not positive counts as kNoRow, so that later buckets, whose offsets it spoils, get no rows either.
   [[nodiscard]] NARROWS_INLINE uint32_t bucket_size(int layer, int column) const {
-    return larger(bucket_sizes[layer * columns() + column], 1);
+    const int32_t size = bucket_sizes[layer * columns() + column];
+    return size > 0 ? size : kNoRow;
+  }
+
+  /// The first row of a bucket of `size` rows that follows `rows_before` others, or kNoRow if it has none.
+  [[nodiscard]] static NARROWS_INLINE uint32_t first_row(uint64_t rows_before, uint32_t size) {
+    return size == kNoRow ? kNoRow : static_cast<uint32_t>(smaller<uint64_t>(rows_before, kNoRow));
+  }
+
+  [[nodiscard]] static NARROWS_INLINE int32_t id_of(uint32_t row) {
+    return row < kNoRow ? static_cast<int32_t>(row) : -1;
   }
 };
 

@@ -18,12 +18,12 @@ struct ReferenceHash {
     }
     const HashParams::Window window = params.window(token, location.sequence);
     for (int layer = 0; layer < params.layers; ++layer) {
-      uint32_t offset = 0;
+      uint64_t offset = 0;
       for (int length = 2; length <= params.max_ngram; ++length) {
         const uint64_t hash = params.hash(window, layer, length);
         for (int head = 0; head < params.heads; ++head) {
           const uint32_t size = params.bucket_size(layer, (length - 2) * params.heads + head);
-          *out++ = static_cast<int32_t>(hash % size + offset);
+          *out++ = HashParams::id_of(HashParams::first_row(offset, size) + static_cast<uint32_t>(hash % size));
           offset += size;
         }
       }

@@ -26,7 +26,9 @@ TEST_P(Engram, HashesWhateverTheTensorsHold) {
     const Tensor ids = random_integers({150}, -100, 1000);
     const Tensor starts = random_integers({4}, -50, 200);
     const Tensor multipliers = random_codes(DType::kInt64, {2, 4});
-    const Tensor sizes = random_codes(DType::kInt32, {2, 3, heads});
+    // The last buckets pass 2^31, and a few sizes may be negative.
+    const Tensor sizes =
+        random_integers({2, 3, heads}, -1e6F / static_cast<float>(heads), 2e9F / static_cast<float>(heads));
     const Tensor history = random_integers({3, 3}, -100, 1000);
     const Tensor want = host_tensor(DType::kInt32, {150, 2, 3 * heads});
     engram_hash(Forced(context(), "engram_hash"), {ids, starts, multipliers, sizes, history, 2}, want);

@@ -63,7 +63,17 @@ def test_hash_survives_bad_values(device):
     ids, starts, multipliers, sizes, history = draw_hash([3, 3, 3], device)
     starts = starts.new_tensor([-(2**31), 7, 2, 2**31 - 1])
     rows = narrows.engram_hash(ids * 2**45, starts, -multipliers, sizes % 3 - 2, history, pad_id=2**62)
-    assert ((rows == -1) | (rows == torch.arange(24, device=device))).all()  # Every size counts as 1.
+    assert (rows == -1).all()  # No size is positive.
+
+
+def test_hash_gives_no_row_where_an_id_would_wrap(device):
+    ids, starts, multipliers, sizes, _ = draw_hash([200], device, (1, 1, 4))
+    size = 3 * 2**29
+    rows = narrows.engram_hash(ids, starts, multipliers, sizes.fill_(size), pad_id=PAD_ID)[:, 0].long()
+    first = check_hash(ids, starts, multipliers, sizes[..., :1])[:, 0, 0].long()
+    assert_same(rows[:, 0], first)
+    assert_same(rows[:, 1], torch.where(first + size < 2**31, first + size, -1))
+    assert (rows[:, 2:] == -1).all()
 
 
 @given(

@@ -28,8 +28,8 @@ struct Bucket {
   uint32_t size;
   uint32_t offset;
 
-  /// Barrett reduction. The estimated quotient is at most one too small and `size` is below 2^31, so the remainder fits
-  /// 32 bits.
+  /// Barrett reduction. The estimated quotient is at most one too small and `size` is at most 2^31, so the remainder
+  /// fits 32 bits.
   __device__ __forceinline__ uint32_t row_of(uint64_t hash) const {
     const auto remainder = static_cast<uint32_t>(hash - __umul64hi(hash, reciprocal) * size);
     return offset + (remainder >= size ? remainder - size : remainder);
@@ -40,10 +40,10 @@ __device__ __forceinline__ Bucket describe_bucket(const HashArgs& args, int inde
   const int layer = args.columns.divide(index);
   const int column = index - layer * args.columns.value();
   const uint32_t size = args.params.bucket_size(layer, column);
-  uint32_t offset = 0;
+  uint64_t offset = 0;
 #pragma unroll 8
   for (int before = 0; before < column; ++before) offset += args.params.bucket_size(layer, before);
-  return {UINT64_MAX / size, size, offset};
+  return {UINT64_MAX / size, size, HashParams::first_row(offset, size)};
 }
 
 __global__ void __launch_bounds__(kThreads) hash_kernel(const __grid_constant__ HashArgs args) {
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kThreads) hash_kernel(const __grid_constant__ 
     const int token = args.buckets.divide(index);
     const int bucket = index - token * args.buckets.value();
     const uint64_t hash = hashes[token][args.heads.divide(bucket)];
-    out[index] = is_padding[token] ? -1 : static_cast<int32_t>(buckets[bucket].row_of(hash));
+    out[index] = is_padding[token] ? -1 : HashParams::id_of(buckets[bucket].row_of(hash));
   }
 }
 
