@@ -119,6 +119,15 @@ def test_extreme_logits(device):
     compressor.feed([tokens])
 
 
+def test_a_softmax_with_no_finite_answer_gives_nan(device):
+    compressor = Compressor(device, 4)
+    tokens = compressor.tokens(12)
+    tokens[:4, 35], tokens[9, 40] = -torch.inf, torch.inf
+    latent = narrows.compress_kv(**compressor.arguments([tokens])).latent
+    assert latent[[0, 2]].isnan().all()
+    assert latent[1].isfinite().all()
+
+
 def test_a_nan_spoils_only_its_own_group(device):
     compressor = Compressor(device, 4)
     tokens = compressor.tokens(12)
