@@ -70,8 +70,8 @@ struct RowFormat {
   /// Scales follow `rule`, unless `cache` names a KV-cache format, which has its own rule and may use E4M3 scales.
   ScaleRule rule;
   CacheEncoding cache = CacheEncoding::kPlain;
-  /// For static int8 quantization: the scale and then the zero point of all rows. No scale is stored, and
-  /// through_float16 must be set. Null for dynamic quantization.
+  /// For static int8 quantization: the scale and then the zero point of all rows. through_float16 must be set, and
+  /// `scales` may be null. Null for dynamic quantization.
   const float* static_scale = nullptr;
   /// For int8: round each quotient to float16 before rounding it to an integer, as Ascend's kernels do.
   bool through_float16 = false;
@@ -98,8 +98,12 @@ struct RowFormat {
     return tiled((column - coded) * float_bytes(float_dtype));
   }
 
-  /// The scale of a group, from its amax as magnitude_bits. If the scale is not finite, the group's codes are zero.
+  [[nodiscard]] NARROWS_INLINE bool stores_scales() const { return static_scale == nullptr || scales.data != nullptr; }
+
+  /// The scale of a group, from its amax as magnitude_bits. If the scale is not finite, the group's codes are zero. A
+  /// static scale becomes NaN too if the group is not finite, since int8 codes could not pass that on.
   [[nodiscard]] NARROWS_INLINE float derive_scale(uint32_t amax_bits) const {
+    if (static_scale != nullptr) return amax_bits < kInfinityBits ? static_scale[0] : bits_float(kNanBits);
     return cache == CacheEncoding::kPlain ? dynamic_scale(rule, amax_bits) : cache_scale(cache, amax_bits);
   }
 

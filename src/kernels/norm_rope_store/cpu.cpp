@@ -116,9 +116,8 @@ class RowWorker {
     const RowFormat& format = params_.format;
     const int64_t first = group * format.group_size;
     const int64_t last = smaller(first + format.group_size, format.coded);
-    const float scale =
-        format.static_scale == nullptr ? format.derive_scale(amax(first, last)) : format.static_scale[0];
-    if (format.static_scale == nullptr) format.write_scale(coord, group, scale);
+    const float scale = format.stores_scales() ? format.derive_scale(amax(first, last)) : format.static_scale[0];
+    if (format.stores_scales()) format.write_scale(coord, group, scale);
     const CodeType type = format.rule.type;
     uint8_t* codes = format.codes.at(coord);
     for (int64_t column = first; column < last; column += kLanes) {

@@ -77,8 +77,8 @@ struct ReferenceNormRopeStore {
     const int64_t last = smaller(first + format.group_size, format.coded);
     uint32_t amax = 0;
     for (int64_t column = first; column < last; ++column) amax = larger(amax, magnitude_bits(rotated(row, column)));
-    const float scale = format.static_scale == nullptr ? format.derive_scale(amax) : format.static_scale[0];
-    if (format.static_scale == nullptr) format.write_scale(coord, group, scale);
+    const float scale = format.stores_scales() ? format.derive_scale(amax) : format.static_scale[0];
+    if (format.stores_scales()) format.write_scale(coord, group, scale);
     for (int64_t column = first; column < last; ++column) {
       float value = rotated(row, column) / scale;
       if (format.static_scale != nullptr) value += format.static_scale[1];

@@ -182,6 +182,21 @@ def test_tokens_are_independent(device, kind):
     assert_same(*(narrows.read_cache(cache, call.slots[others]) for cache in (new_cache, old_cache)))
 
 
+@pytest.mark.parametrize("backend", ["native", "reference"])
+@pytest.mark.parametrize("cache", ["split", "int8"])
+@pytest.mark.parametrize("kinds", [("w8a8_static",) * 2, ("float", "w8a8_static"), ("w8a8_dynamic",) * 2])
+def test_a_token_that_is_not_finite_gives_nan(device, kinds, cache, backend):
+    call = Call(Sizes(), 4, device, *kinds, cache)
+    call.slots = torch.arange(4, device=device)
+    call.hidden[1, 7], call.hidden[2, 0] = math.nan, -math.inf
+    with narrows.gemm_backend(backend):
+        result, caches = call.run()
+    for part in (*result, *(pages[0, :4] for pages in caches)):
+        if part.is_floating_point():
+            assert not part[1:3].isfinite().any()
+            assert part[[0, 3]].isfinite().all()
+
+
 def test_a_row_of_zeros_gives_the_biases(device):
     call = Call(Sizes(), 3, device, biases=True)
     call.hidden[1] = 0

@@ -224,9 +224,9 @@ class RowThread {
     const RowFormat& format = params_.format;
     const bool coded = active_ && column_ < static_cast<int>(format.coded);
     if (format.coded > 0) {
-      const float scale = format.static_scale == nullptr ? derive_scale(coded ? fragment.amax() : 0, coded, coord)
-                                                         : format.static_scale[0];
-      const float zero_point = format.static_scale == nullptr ? 0 : format.static_scale[1];
+      const float scale =
+          format.stores_scales() ? derive_scale(coded ? fragment.amax() : 0, coded, coord) : format.static_scale[0];
+      const float zero_point = format.static_scale == nullptr || is_nan(scale) ? 0 : format.static_scale[1];
       uint8_t* codes = format.codes.at(coord) + format.code_offset(column_);
       if (kType == DType::kBFloat16 && params_.norm.rounds && format.cache == CacheEncoding::kV41Fp4) {
         if (coded)
