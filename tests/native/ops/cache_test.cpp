@@ -144,6 +144,20 @@ TEST_P(Cache, TheNormIsCloseToTheReference) {
   }
 }
 
+TEST_P(Cache, AnOddWidthHasOnlyTheReferenceAndADryRunWritesNothing) {
+  const Tensor x = upload(random_floats(DType::kFloat32, {kTokens, 10}));
+  const RopeAngles tables = angles(3, true);
+  const Tensor out = poisoned(x.dtype, x.shape);
+  KernelQuery query{"rope"};
+  Context dry = context();
+  dry.dry_run = &query;
+  rope(dry, x, tables, out);
+  EXPECT_EQ(query.available, std::vector<std::string>{"reference"});
+  EXPECT_TRUE(same_bits(out, poisoned(x.dtype, x.shape)));
+  const Forced vectorized(context(), "rope", x.device.is_cuda() ? "cuda" : "cpu");
+  EXPECT_THROW(rope(vectorized, x, tables, out), std::invalid_argument);
+}
+
 NARROWS_TEST_ON(Cache, all_targets());
 
 }  // namespace
