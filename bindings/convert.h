@@ -30,7 +30,7 @@ QuantizedWeight view(const ffi::TensorView& storage, const ffi::Shape& descripto
 /// Hands a contiguous tensor that the library allocated over to Python.
 ffi::Tensor release(const Tensor& tensor);
 
-/// torch's threads, current stream and caching allocator, and the thread's choice of GEMM back end.
+/// torch's threads, current stream and caching allocator, and the thread's choice of kernels.
 Context torch_context(Device device);
 
 /// Raises the library's std::invalid_argument as ValueError.

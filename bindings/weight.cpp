@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "convert.h"
+#include "narrows/detail/scheme_descriptor.h"
+#include "narrows/detail/weight_rows.h"
 
 namespace narrows::bindings {
 namespace {
@@ -25,6 +27,22 @@ ffi::Array<ffi::Any> release(const QuantizedWeight& weight) {
 }
 
 ffi::String canonical_scheme(const ffi::String& name) { return to_name(to_scheme(name)); }
+
+/// The fields of Python's SchemeDescriptor, for each scheme.
+ffi::Array<ffi::Any> schemes() {
+  ffi::Array<ffi::Any> rows;
+  for (const detail::SchemeDescriptor& row : detail::scheme_descriptors()) {
+    const auto name = [](CodeType type) { return ffi::String(std::string(code_type_name(type))); };
+    std::vector<int64_t> group_sizes;
+    for (int64_t size = row.weight.groups.max_size; row.weight.groups.allow(size); size /= 2)
+      group_sizes.push_back(size);
+    rows.push_back(ffi::Array<ffi::Any>{to_name(row.scheme), name(row.weight.type),
+                                        row.activation.type ? ffi::Any(name(*row.activation.type)) : ffi::Any(),
+                                        row.weight.block_rows(), row.weight.block_columns(), to_shape(group_sizes),
+                                        row.activation.is_static});
+  }
+  return rows;
+}
 
 ffi::Array<ffi::Any> quantize_weight(ffi::TensorView w, const ffi::String& scheme,
                                      const ffi::Optional<int64_t>& group_size) {
@@ -69,14 +87,20 @@ void dequantize_weight(ffi::TensorView storage, const ffi::Shape& descriptor, ff
 }
 
 /// The first storage also comes alone, as tvm-ffi finds torch's stream and allocator through a direct argument.
+template <QuantizedWeight (*kJoin)(const Context&, std::span<const QuantizedWeight>)>
 ffi::Array<ffi::Any> join_weights(ffi::TensorView first, const ffi::Array<ffi::Tensor>& storages,
-                                  const ffi::Array<ffi::Shape>& descriptors, bool stack) {
+                                  const ffi::Array<ffi::Shape>& descriptors) {
   std::vector<QuantizedWeight> weights;
   for (int64_t part = 0; part < static_cast<int64_t>(storages.size()); ++part) {
     weights.push_back(view(storages[part], descriptors[part]));
   }
-  const Context context = torch_context(view("parts", first).device);
-  return release(stack ? stack_weights(context, weights) : concat_weights(context, weights));
+  return release(kJoin(torch_context(view("parts", first).device), weights));
+}
+
+ffi::Array<ffi::Any> slice_rows(ffi::TensorView storage, const ffi::Shape& descriptor, int64_t first, int64_t count,
+                                const ffi::String& scheme) {
+  const QuantizedWeight weight = view(storage, descriptor);
+  return release(detail::slice_rows(torch_context(weight.device()), weight, first, count, to_scheme(scheme)));
 }
 
 ffi::Array<ffi::Any> shard_weight(ffi::TensorView storage, const ffi::Shape& descriptor, bool by_row, int64_t rank,
@@ -90,11 +114,15 @@ ffi::Array<ffi::Any> shard_weight(ffi::TensorView storage, const ffi::Shape& des
 }  // namespace
 
 NARROWS_EXPORT(canonical_scheme, canonical_scheme);
+NARROWS_EXPORT(schemes, schemes);
 NARROWS_EXPORT(quantize_weight, quantize_weight);
 NARROWS_EXPORT(pack_weight, pack_weight);
 NARROWS_EXPORT(unpack_weight, unpack_weight);
 NARROWS_EXPORT(dequantize_weight, dequantize_weight);
-NARROWS_EXPORT(join_weights, join_weights);
+NARROWS_EXPORT(concat_weights, join_weights<concat_weights>);
+NARROWS_EXPORT(concat_any_rows, join_weights<detail::concat_any_rows>);
+NARROWS_EXPORT(stack_weights, join_weights<stack_weights>);
+NARROWS_EXPORT(slice_rows, slice_rows);
 NARROWS_EXPORT(shard_weight, shard_weight);
 
 }  // namespace narrows::bindings

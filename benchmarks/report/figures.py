@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from narrows._ops.weight import DYNAMIC_SCHEMES
+from narrows._ops.schemes import DYNAMIC_SCHEMES
 from narrows.bench import _shapes
 from narrows.bench._results import read_results
 from narrows.bench._timer import METHOD

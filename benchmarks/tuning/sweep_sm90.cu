@@ -37,7 +37,7 @@ constexpr std::array<int64_t, 32> kTokens = {1,   4,   8,   16,   17,   32,   33
 
 struct Step {
   double ratio = 0;
-  std::string place;
+  std::string point;
 };
 
 Step sweep(const std::string& scheme, int64_t n, int64_t k) {
@@ -47,9 +47,9 @@ Step sweep(const std::string& scheme, int64_t n, int64_t k) {
   Step worst;
   for (size_t i = 0; i < kTokens.size(); ++i) {
     const double ratio = times[i] / *std::min_element(times.begin() + i, times.end());
-    const std::string place = concat(scheme, ',', kTokens[i], ',', n, ',', k, ',', layer.kernel(kTokens[i]));
-    std::printf("%s,%.2f,%.3f\n", place.c_str(), times[i], ratio);
-    if (ratio > worst.ratio) worst = {ratio, place};
+    const std::string point = concat(scheme, ',', kTokens[i], ',', n, ',', k, ',', layer.kernel(kTokens[i]));
+    std::printf("%s,%.2f,%.3f\n", point.c_str(), times[i], ratio);
+    if (ratio > worst.ratio) worst = {ratio, point};
   }
   std::fflush(stdout);
   return worst;
@@ -70,5 +70,5 @@ int main(int count, char** arguments) {
       if (step.ratio > worst.ratio) worst = step;
     }
   }
-  std::printf("# The worst step is %.3f, at %s\n", worst.ratio, worst.place.c_str());
+  std::printf("# The worst step is %.3f, at %s\n", worst.ratio, worst.point.c_str());
 }

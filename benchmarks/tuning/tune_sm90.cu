@@ -1,7 +1,8 @@
-// Times `linear` under every plausible launch plan, to calibrate the cost models in src/kernels/gemm/sm90/choose.cpp.
+// Times `linear` under every plausible launch plan, to calibrate the cost models in
+// src/kernels/gemm/sm90/heuristics.cpp.
 //
 // Reads lines of "scheme M N K" from standard input and writes CSV. `difference` is the largest gap between a plan's
-// result and the default plan's, relative to the largest result. The default plan's row has width 0. The other plans
+// result and the default plan's, relative to the largest result. The default plan's row has block_n 0. The other plans
 // overlap their neighbours as that one does.
 #include <cstdio>
 #include <iostream>
@@ -12,6 +13,8 @@
 
 namespace narrows {
 namespace {
+
+namespace sm90 = gemm::sm90;
 
 /// Raises largest[0] to the largest gap and largest[1] to the largest value, as magnitude_bits.
 __global__ void compare(const uint16_t* got, const uint16_t* wanted, int64_t count, uint32_t* largest) {
@@ -35,50 +38,51 @@ double difference(const Tensor& got, const Tensor& wanted) {
   return largest[0] / largest[1];
 }
 
-bool is_plausible(const GemmParams& params, const cuda::DeviceProps& gpu, const sm90::Choice& choice) {
-  const std::optional<sm90::Plan> plan = sm90::make_plan(params, gpu, choice);
-  if (!plan || (choice.pair > 1 && params.m < 256) || (params.m > 1024 && choice.width < 128)) return false;
-  const int64_t tokens = plan->tiles.tile_tokens;
-  const bool is_too_wide = !choice.tokens_left && tokens > 16 && tokens >= 2 * params.m;
+bool is_plausible(const GemmParams& params, const cuda::DeviceProps& gpu, const sm90::TileConfig& tile) {
+  const std::optional<sm90::Plan> plan = sm90::make_plan(params, gpu, tile);
+  if (!plan || (tile.multicast > 1 && params.m < 256) || (params.m > 1024 && tile.block_n < 128)) return false;
+  const int64_t tokens = plan->scheduler.tile_tokens;
+  const bool is_too_wide = tile.swap_ab && tokens > 16 && tokens >= 2 * params.m;
   if (4 * tokens < std::min<int64_t>(params.m, 384) || is_too_wide) return false;
-  return choice.split == 1 || plan->tiles.clusters * plan->tiles.cluster_size() <= gpu.sm_count * choice.blocks_per_sm;
+  return tile.split_k == 1 ||
+         plan->scheduler.clusters * plan->scheduler.cluster_size() <= gpu.sm_count * tile.ctas_per_sm;
 }
 
-std::vector<sm90::Choice> plausible_choices(const GemmParams& params) {
+std::vector<sm90::TileConfig> plausible_tiles(const GemmParams& params) {
   const cuda::DeviceProps& gpu = cuda::device_props(kGpu.index);
-  sm90::Choice choice = sm90::choose(params, gpu);
-  std::vector<sm90::Choice> choices;
-  for (const int width : sm90::kWidths) {
+  sm90::TileConfig tile = sm90::choose_tile_config(params, gpu);
+  std::vector<sm90::TileConfig> tiles;
+  for (int block_n = 16; block_n <= 256; block_n += 16) {
     for (int bits = 0; bits < 64; ++bits) {
-      choice.width = width;
-      choice.split = (bits & 7) + 1;
-      choice.tokens_left = (bits & 8) != 0;
-      choice.pair = (bits & 16) != 0 ? 2 : 1;
-      choice.blocks_per_sm = (bits & 32) != 0 ? 2 : 1;
-      if (is_plausible(params, gpu, choice)) choices.push_back(choice);
+      tile.block_n = block_n;
+      tile.split_k = (bits & 7) + 1;
+      tile.swap_ab = (bits & 8) == 0;
+      tile.multicast = (bits & 16) != 0 ? 2 : 1;
+      tile.ctas_per_sm = (bits & 32) != 0 ? 2 : 1;
+      if (is_plausible(params, gpu, tile)) tiles.push_back(tile);
     }
   }
-  return choices;
+  return tiles;
 }
 
 void tune(const std::string& scheme, long m, long n, long k) {
   ColdLayer layer(parse_scheme(scheme), m, n, k);
   const Tensor wanted = random_matrix(m, n);
-  const auto report = [&](const sm90::Choice& choice, double microseconds) {
-    std::printf("%s,%ld,%ld,%ld,%d,%d,%d,%d,%d,%.2f,%.2g\n", scheme.c_str(), m, n, k, choice.width, choice.tokens_left,
-                choice.pair, choice.split, choice.blocks_per_sm, microseconds, difference(layer.out(), wanted));
+  const auto report = [&](const sm90::TileConfig& tile, double microseconds) {
+    std::printf("%s,%ld,%ld,%ld,%d,%d,%d,%d,%d,%.2f,%.2g\n", scheme.c_str(), m, n, k, tile.block_n, tile.swap_ab,
+                tile.multicast, tile.split_k, tile.ctas_per_sm, microseconds, difference(layer.out(), wanted));
     std::fflush(stdout);
   };
-  sm90::force_choice(std::nullopt);
+  sm90::force_tile_config(std::nullopt);
   const double by_default = layer.microseconds(m);
   ok(cudaMemcpy(wanted.data, layer.out().data, 2 * wanted.numel(), cudaMemcpyDeviceToDevice));
-  report({.width = 0}, by_default);
+  report({.block_n = 0}, by_default);
 
-  GemmParams params = describe_product(layer.weight(), m);
+  GemmParams params = describe_gemm(layer.weight(), m);
   params.out_dtype = DType::kBFloat16;
-  for (const sm90::Choice& choice : plausible_choices(params)) {
-    sm90::force_choice(choice);
-    report(choice, layer.microseconds(m));
+  for (const sm90::TileConfig& tile : plausible_tiles(params)) {
+    sm90::force_tile_config(tile);
+    report(tile, layer.microseconds(m));
   }
 }
 
@@ -86,7 +90,7 @@ void tune(const std::string& scheme, long m, long n, long k) {
 }  // namespace narrows
 
 int main() {
-  std::puts("scheme,m,n,k,width,tokens_left,pair,split,blocks_per_sm,us,difference");
+  std::puts("scheme,m,n,k,block_n,swap_ab,multicast,split_k,ctas_per_sm,us,difference");
   std::string scheme;
   for (long m, n, k; std::cin >> scheme >> m >> n >> k;) narrows::tune(scheme, m, n, k);
 }

@@ -50,6 +50,9 @@ struct ForcedKernel {
 /// Asks which kernels serve a call of the operator `op`. See Context::dry_run.
 struct KernelQuery {
   std::string op;
+  /// Whether to fill in `available` too, which may load cuBLASLt.
+  bool lists_available = false;
+
   /// The back end and a slash, as in "native/", and then a description that may change between releases. A call with
   /// nothing to compute leaves it as it is.
   std::string chosen = "none";

@@ -1,4 +1,4 @@
-// Matrix products of low-bit operands. See docs/ops/linear.md.
+// GEMMs of low-bit operands. See docs/ops/linear.md.
 #pragma once
 
 #include <optional>

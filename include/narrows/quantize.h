@@ -14,6 +14,7 @@ enum class CodeType { kInt8, kInt4, kFp8, kHiFloat8, kMxFp8, kMxFp4 };
 
 /// Accepts "int8", "int4", "fp8", "hifloat8", "mxfp8" and "mxfp4".
 CodeType parse_code_type(std::string_view name);
+std::string_view code_type_name(CodeType type);
 
 /// Which elements share a scale.
 struct Granularity {

@@ -79,7 +79,8 @@ void dequantize_weight(const Context& context, const QuantizedWeight& weight, co
 /// Joins weights along N without requantizing. Per-tensor scales that differ become per-channel scales.
 QuantizedWeight concat_weights(const Context& context, std::span<const QuantizedWeight> parts);
 
-/// Makes one [E, N, K] weight of E matrices that have the same shape, scheme and kind of scales.
+/// Makes one [E, N, K] weight of E matrices that have the same shape, scheme and kind of scales. Among
+/// per-channel experts, per-tensor scales become per-channel scales.
 QuantizedWeight stack_weights(const Context& context, std::span<const QuantizedWeight> experts);
 
 /// Tensor parallelism: kColumn cuts N, so that outputs are concatenated, and kRow cuts K, so that they are summed.

@@ -11,7 +11,8 @@ from narrows._ops.compressor import CompressedKV, compress_kv
 from narrows._ops.engram import engram_gate, engram_hash, engram_lookup
 from narrows._ops.hyper_connections import HyperMix, hc_post, hc_pre
 from narrows._ops.indexer import IndexerPlan, IndexerResult, indexer_plan, indexer_topk, prepare_indices
-from narrows._ops.linear import gemm_backend, linear, scaled_mm, which_kernel
+from narrows._ops.kernels import available_kernels, force_kernel, gemm_backend, which_kernel
+from narrows._ops.linear import linear, scaled_mm
 from narrows._ops.mla_preprocess import MlaPreprocessResult, MlaWeights, mla_preprocess
 from narrows._ops.moe import Routing, fused_moe, moe_route
 from narrows._ops.nz import from_nz, to_nz
@@ -49,11 +50,13 @@ __all__ = [
     "SparseMlaPlan",
     "SparseMlaResult",
     "WeightBuilder",
+    "available_kernels",
     "compress_kv",
     "dequantize",
     "engram_gate",
     "engram_hash",
     "engram_lookup",
+    "force_kernel",
     "from_nz",
     "fused_moe",
     "gemm_backend",

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string_view>
 
 #include "formats/floats.h"
 #include "formats/hifloat8.h"
@@ -14,9 +13,9 @@ inline constexpr int64_t kMxBlock = 32;
 inline constexpr uint8_t kE4M3Nan = 0x7F;
 inline constexpr uint8_t kE8M0Nan = 0xFF;
 
-std::string_view code_type_name(CodeType type);
-
 NARROWS_INLINE constexpr bool is_mx(CodeType type) { return type == CodeType::kMxFp8 || type == CodeType::kMxFp4; }
+
+NARROWS_INLINE constexpr bool is_integer(CodeType type) { return type == CodeType::kInt8 || type == CodeType::kInt4; }
 
 /// Four-bit codes share a byte, the even element in the low half.
 NARROWS_INLINE constexpr int codes_per_byte(CodeType type) {
@@ -64,7 +63,7 @@ NARROWS_INLINE constexpr int decode_int4(uint8_t nibble) { return ((nibble & 15)
 /// The code of a value that is already divided by its scale, in the low bits of a byte. `lowest` is the smallest code
 /// of an integer type: -Q with a dynamic scale, and -Q - 1 with a given one.
 NARROWS_INLINE uint8_t encode(CodeType type, float value, float lowest) {
-  if (type == CodeType::kInt8 || type == CodeType::kInt4) {
+  if (is_integer(type)) {
     const int32_t code = is_nan(value) ? 0 : round_to_int(clamped(value, lowest, code_limit(type)));
     return static_cast<uint8_t>(type == CodeType::kInt4 ? code & 15 : code);
   }

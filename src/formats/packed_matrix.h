@@ -4,18 +4,19 @@
 #include <cstdint>
 
 #include "formats/codes.h"
+#include "formats/scale_types.h"
 #include "formats/schemes.h"
 
 namespace narrows {
 
-/// In every layout, four neighbours along K that start at a multiple of 4 (a quad) lie in four consecutive bytes.
-/// Four-bit codes are stored plus 8, and column k shares its byte with column k + 16: the low half comes first.
+/// In every layout, four consecutive columns that start at a multiple of 4 (a quad) lie in four consecutive bytes. With
+/// four-bit codes, column k is the low nibble of its byte and column k + 16 the high one.
 enum class CodeLayout {
-  /// Plain rows: the operand of scaled_mm, and 8-bit weights on the GPU.
+  /// Row-major: the operand of scaled_mm, and 8-bit weights on the GPU.
   kRows,
   /// The CPU's: panels of 16 rows, in which 64 consecutive bytes hold the same quad of each row.
   kPanels,
-  /// Four-bit weights on the GPU: tiles of 128 × 128 in the order in which WGMMA wants its register operand.
+  /// Four-bit weights on the GPU: tiles of 128 × 128 in the order of an MMA's A fragments.
   kFragments,
 };
 
@@ -25,29 +26,28 @@ inline constexpr int64_t kFragmentTile = 128;
 /// The bits in which a byte of CodeLayout::kPanels differs from its code: int8 is stored plus 128, as an unsigned byte.
 NARROWS_INLINE constexpr uint8_t panel_flip(CodeType type) { return type == CodeType::kInt8 ? 0x80 : 0; }
 
-enum class GroupScales {
-  kNone,
-  /// int8. Every product of a code and its group scale fits int8 too, so one int32 sum can run over all of K.
-  kInteger,
-  kFloat,
-};
+/// What is added to a four-bit code to make its nibble: int4 is stored plus 8, as an unsigned number.
+NARROWS_INLINE constexpr int nibble_bias(CodeType type) { return is_integer(type) ? 8 : 0; }
 
 struct PackedMatrix {
   CodeType type = CodeType::kInt8;
   CodeLayout layout = CodeLayout::kRows;
-  /// Rows are padded to a multiple of band_rows(). All padding holds the value zero, with group scales of zero.
+  /// Rows are padded to a multiple of interleaved_rows(). All padding holds the value zero, with zero scale bytes.
   const uint8_t* codes = nullptr;
   /// Bytes for each row, padding included. A packed weight's rows hold a multiple of 64 codes.
   int64_t row_bytes = 0;
 
-  /// Row n and block j of 128 columns have the scale
-  /// scale[(n >> scale_row_shift) * scale_row_stride + j], with j = 0 unless block_scaled.
+  /// Row n and block j of block_columns() have the scale scale[(n >> scale_row_shift) * scale_row_stride + j], with
+  /// j = 0 unless block_scaled.
   const float* scale = nullptr;
   int64_t scale_row_stride = 0;
   int scale_row_shift = 0;
   bool block_scaled = false;
+  uint8_t scale_column_shift = 0;
 
-  GroupScales group_scales = GroupScales::kNone;
+  /// With kInt8, every code times its group scale fits int8 too, so one int32 accumulator can run over all of K.
+  ScaleType group_scale_type = ScaleType::kNone;
+  WeightFormat format = {};
   const void* group_scale = nullptr;
   int64_t group_size = 0;
   /// Groups in a padded row.
@@ -56,33 +56,40 @@ struct PackedMatrix {
   /// Σ_k of each row's codes, in packed int8 weights.
   const int32_t* row_sums = nullptr;
 
-  [[nodiscard]] NARROWS_INLINE int64_t band_rows() const {
+  /// The rows whose codes, and whose group scales, are interleaved.
+  [[nodiscard]] NARROWS_INLINE int64_t interleaved_rows() const {
     if (layout == CodeLayout::kRows) return 1;
     return layout == CodeLayout::kPanels ? kPanelRows : kFragmentTile;
   }
 
+  [[nodiscard]] NARROWS_INLINE bool has_nibbles() const { return codes_per_byte(type) == 2; }
   [[nodiscard]] NARROWS_INLINE uint8_t flip() const { return layout == CodeLayout::kPanels ? panel_flip(type) : 0; }
 
   /// The byte that holds the code at row n and column k.
   [[nodiscard]] NARROWS_INLINE int64_t code_offset(int64_t n, int64_t k) const {
     if (layout == CodeLayout::kRows) return n * row_bytes + k;
     if (layout == CodeLayout::kPanels) {
-      const int64_t quad = type == CodeType::kInt4 ? k / 32 * 4 + k % 16 / 4 : k / 4;
+      const int64_t quad = has_nibbles() ? k / 32 * 4 + k % 16 / 4 : k / 4;
       return n / kPanelRows * kPanelRows * row_bytes + quad * 64 + n % kPanelRows * 4 + k % 4;
     }
     // A warp owns 16 rows. Lane 4r + q holds quad q of every 16 columns for the rows r and r + 8, and reads 16 bytes
-    // for each half of the tile's width.
+    // for each 64 columns.
     const int64_t tile = n / kFragmentTile * kFragmentTile * row_bytes + k / kFragmentTile * 8192;
     const int64_t lane = n % 8 * 4 + k % 16 / 4;
     const int64_t word = k % 64 / 32 * 2 + n % 16 / 8;
     return tile + n % kFragmentTile / 16 * 1024 + k % kFragmentTile / 64 * 512 + lane * 16 + word * 4 + k % 4;
   }
 
-  /// The code at row n and column k as a byte of WeightParts::values: four-bit codes are widened to int8.
+  /// The code at row n and column k as a byte of WeightParts::values, in which int4 is sign-extended.
   [[nodiscard]] NARROWS_INLINE uint8_t code(int64_t n, int64_t k) const {
     const uint8_t byte = codes[code_offset(n, k)] ^ flip();
-    return type == CodeType::kInt4 ? static_cast<uint8_t>(((byte >> (k % 32 / 16 * 4)) & 15) - 8) : byte;
+    return has_nibbles() ? static_cast<uint8_t>(((byte >> (k % 32 / 16 * 4)) & 15) - nibble_bias(type)) : byte;
   }
+
+  /// For block_scaled only.
+  [[nodiscard]] NARROWS_INLINE int64_t block_columns() const { return int64_t{1} << scale_column_shift; }
+  /// The block of column k, or 0 without block scales.
+  [[nodiscard]] NARROWS_INLINE int64_t block_of(int64_t k) const { return block_scaled ? k >> scale_column_shift : 0; }
 
   [[nodiscard]] NARROWS_INLINE float scale_at(int64_t n, int64_t block = 0) const {
     return scale[(n >> scale_row_shift) * scale_row_stride + block];
@@ -91,16 +98,14 @@ struct PackedMatrix {
   /// As in a shard that was cut inside a block of rows.
   [[nodiscard]] NARROWS_INLINE bool has_block_scales_by_row() const { return block_scaled && scale_row_shift == 0; }
 
-  /// The scales of one group are consecutive for the rows of a band.
   [[nodiscard]] NARROWS_INLINE int64_t group_index(int64_t n, int64_t group) const {
-    const int64_t band = band_rows();
-    return (n / band * groups + group) * band + n % band;
+    const int64_t rows = interleaved_rows();
+    return (n / rows * groups + group) * rows + n % rows;
   }
 
-  [[nodiscard]] NARROWS_INLINE float group_scale_at(int64_t n, int64_t group) const {
-    if (group_scales == GroupScales::kNone) return 1;
-    if (group_scales == GroupScales::kFloat) return static_cast<const float*>(group_scale)[group_index(n, group)];
-    return static_cast<const int8_t*>(group_scale)[group_index(n, group)];
+  /// The group scale of the element at row n and column k, or 1 without groups.
+  [[nodiscard]] NARROWS_INLINE float group_scale_at(int64_t n, int64_t k) const {
+    return group_size == 0 ? 1 : decode_scale(group_scale_type, group_scale, group_index(n, k / group_size));
   }
 };
 

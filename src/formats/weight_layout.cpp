@@ -9,13 +9,13 @@ namespace narrows {
 namespace {
 
 /// Raise it with any change to a packed layout, so that bytes which were stored against advice are refused.
-constexpr int32_t kPackingVersion = 1;
+constexpr int32_t kPackingVersion = 2;
 
 struct DescriptorFields {
   WeightLayout layout;
   int32_t version = kPackingVersion;
   DeviceType device = DeviceType::kCpu;
-  std::array<int64_t, 7> spare = {};
+  std::array<int64_t, 6> spare = {};
 };
 
 /// A matrix without its pointers, and the byte offsets that will give them.
@@ -28,31 +28,36 @@ struct Sections {
   int64_t end = 0;
 };
 
+/// Of a block's side, which is a power of two or 0.
+uint8_t log2_of(int64_t side) { return side == 0 ? 0 : std::countr_zero(static_cast<uint64_t>(side)); }
+
 Sections locate(const WeightLayout& layout, DeviceType device) {
   Sections sections;
   PackedMatrix& matrix = sections.matrix;
-  matrix.type = traits(layout.scheme).weight_type;
-  const CodeLayout gpu_layout = matrix.type == CodeType::kInt4 ? CodeLayout::kFragments : CodeLayout::kRows;
+  const SchemeDescriptor& scheme = describe(layout.scheme);
+  matrix.type = scheme.weight.type;
+  matrix.format = layout.format().value_or(WeightFormat());
+  const CodeLayout gpu_layout = matrix.has_nibbles() ? CodeLayout::kFragments : CodeLayout::kRows;
   matrix.layout = device == DeviceType::kCpu ? CodeLayout::kPanels : gpu_layout;
   const int64_t columns = round_up(layout.stored_columns, matrix.layout == CodeLayout::kFragments ? kFragmentTile : 64);
-  const int64_t rows = round_up(layout.rows, matrix.band_rows());
+  const int64_t rows = round_up(layout.rows, matrix.interleaved_rows());
   matrix.row_bytes = columns / codes_per_byte(matrix.type);
 
   const Shape scale = layout.scale_shape();
-  matrix.block_scaled = scale.rank() == 2;
+  matrix.block_scaled = layout.scales.has_column_axis();
   matrix.scale_row_stride = matrix.block_scaled ? scale[1] : scale.rank();
-  matrix.scale_row_shift = layout.block_rows == kScaleBlock ? std::countr_zero(uint64_t{kScaleBlock}) : 0;
-  matrix.group_scales = layout.group_scales;
+  matrix.scale_row_shift = log2_of(layout.scales.block_rows);
+  matrix.scale_column_shift = log2_of(layout.scales.block_columns);
+  matrix.group_scale_type = layout.group_scale_type;
   matrix.group_size = layout.group_size;
   matrix.groups = layout.group_size == 0 ? 0 : ceil_div(columns, layout.group_size);
 
   const auto after = [](int64_t offset, int64_t bytes) { return round_up(offset + bytes, 256); };
-  const int64_t group_scale_bytes = layout.group_scales == GroupScales::kFloat ? 4 : 1;
   sections.scale = after(0, rows * matrix.row_bytes);
   sections.group_scale = after(sections.scale, scale.product() * 4);
-  sections.row_sums = after(sections.group_scale, rows * matrix.groups * group_scale_bytes);
+  sections.row_sums = after(sections.group_scale, rows * matrix.groups * scale_bytes(layout.group_scale_type));
   sections.input = after(sections.row_sums, matrix.type == CodeType::kInt8 ? rows * 4 : 0);
-  sections.end = after(sections.input, layout.scheme == Scheme::kW8A8Static ? 8 : 0);
+  sections.end = after(sections.input, scheme.activation.is_static ? 8 : 0);
   return sections;
 }
 
@@ -73,10 +78,9 @@ Shape WeightLayout::with_experts(const Shape& tail) const {
   return shape;
 }
 
-Shape WeightLayout::scale_shape() const {
-  if (scheme == Scheme::kFp8PerTensor) return {};
-  if (scheme == Scheme::kFp8Block) return {ceil_div(rows, block_rows), ceil_div(stored_columns, kScaleBlock)};
-  return {rows};
+std::optional<WeightFormat> WeightLayout::format() const {
+  const SchemeDescriptor& row = describe(scheme);
+  return find_format({"", row.weight.type, row.activation.type, scales.block_columns, group_scale_type});
 }
 
 int64_t WeightLayout::storage_bytes(DeviceType device) const { return matrices() * locate(*this, device).end; }
@@ -86,7 +90,7 @@ PackedMatrix WeightLayout::matrix(const Tensor& storage, int64_t expert) const {
   PackedMatrix matrix = sections.matrix;
   matrix.codes = static_cast<const uint8_t*>(storage.data) + expert * sections.end;
   matrix.scale = reinterpret_cast<const float*>(matrix.codes + sections.scale);
-  if (group_scales != GroupScales::kNone) matrix.group_scale = matrix.codes + sections.group_scale;
+  if (group_scale_type != ScaleType::kNone) matrix.group_scale = matrix.codes + sections.group_scale;
   if (matrix.type == CodeType::kInt8) {
     matrix.row_sums = reinterpret_cast<const int32_t*>(matrix.codes + sections.row_sums);
   }

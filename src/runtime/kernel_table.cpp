@@ -20,8 +20,7 @@ std::string_view forced_kernel(const Context& context, std::string_view op) {
 }
 
 std::string kernel_label(std::string_view name, const std::string& description) {
-  if (name == "reference") return "reference/scalar";
-  if (name == "cublaslt") return concat(name, "/", description);
+  if (name == "reference" || name == "cublaslt") return concat(name, "/", description.empty() ? "scalar" : description);
   if (!description.empty()) return "native/" + description;
   return concat("native/", name == "cpu" ? cpu::isa_name(cpu::current_isa()) : name);
 }

@@ -48,13 +48,10 @@ std::string_view unsupported_reason(const Kernel<Params>& kernel, const DeviceCa
   return !mismatch.empty() || kernel.unsupported_reason == nullptr ? mismatch : kernel.unsupported_reason(call, params);
 }
 
-/// The kernel that the context forces on the operator, or else the one named `preferred`, or else the first that serves
-/// the call. Fails through `check` if a kernel that was asked for by name cannot serve it.
+/// The kernel named `wanted`, or without a name the first that serves the call. Fails through `check` if there is none.
 template <class Params, size_t kCount>
-const Kernel<Params>& select_kernel(const Check& check, const Kernel<Params> (&table)[kCount], const DeviceCall& call,
-                                    const Params& params, std::string_view preferred = {}) {
-  const std::string_view forced = forced_kernel(call.context(), check.op());
-  const std::string_view wanted = forced.empty() ? preferred : forced;
+const Kernel<Params>& find_kernel(const Check& check, const Kernel<Params> (&table)[kCount], const DeviceCall& call,
+                                  const Params& params, std::string_view wanted) {
   for (const Kernel<Params>& kernel : table) {
     if (!wanted.empty() && kernel.name != wanted) continue;
     const std::string_view reason = unsupported_reason(kernel, call, params);
@@ -65,6 +62,14 @@ const Kernel<Params>& select_kernel(const Check& check, const Kernel<Params> (&t
   std::string names;
   for (const Kernel<Params>& kernel : table) names.append(names.empty() ? "" : ", ").append(kernel.name);
   check.fail("the forced kernel must be one of ", names, ", got '", wanted, "'");
+}
+
+/// The kernel that the context forces on the operator check.op(), or else find_kernel's for `preferred`.
+template <class Params, size_t kCount>
+const Kernel<Params>& select_kernel(const Check& check, const Kernel<Params> (&table)[kCount], const DeviceCall& call,
+                                    const Params& params, std::string_view preferred = {}) {
+  const std::string_view forced = forced_kernel(call.context(), check.op());
+  return find_kernel(check, table, call, params, forced.empty() ? preferred : forced);
 }
 
 /// Runs what select_kernel picks. In a dry run, it only reports the choice.
@@ -78,7 +83,7 @@ void run_kernel(const Check& check, const Kernel<Params> (&table)[kCount], const
   query->chosen = kernel_label(kernel.name, kernel.describe == nullptr ? "" : kernel.describe(call, params));
   query->available.clear();
   for (const Kernel<Params>& each : table) {
-    if (unsupported_reason(each, call, params).empty()) query->available.emplace_back(each.name);
+    if (query->lists_available && unsupported_reason(each, call, params).empty()) query->available.emplace_back(each.name);
   }
 }
 

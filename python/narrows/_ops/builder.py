@@ -10,7 +10,7 @@ from torch import Tensor
 from narrows._devices import resolve_device
 from narrows._native import integer, integers
 from narrows._ops.dispatch import load_time_tensor
-from narrows._ops.weight import QuantizedWeight, join, quantize_weight
+from narrows._ops.weight import QuantizedWeight, quantize_weight, stack_experts
 
 _LISTED_PIECES = 8
 
@@ -95,7 +95,7 @@ class WeightBuilder:
             if self._result is None:
                 self._check_complete()
                 weights = [self._done[expert] for expert in self._experts]
-                self._result = weights[0] if None in self._done else join(weights, stack=True)
+                self._result = weights[0] if None in self._done else stack_experts(weights)
                 self._done.clear()
             return self._result
 

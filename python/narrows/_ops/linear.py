@@ -1,21 +1,16 @@
-"""Matrix products of low-bit operands, and the choice of their back end."""
+"""GEMMs of low-bit operands."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from narrows._native import check_optional_tensors, check_tensors, float_type, library
+from narrows._native import float_type, library
 from narrows._ops.dispatch import traceable
 from narrows._ops.weight import QuantizedWeight, weight_arguments
 
-_thread = threading.local()
 
-
-def _empty_product(
+def _empty_result(
     a: Tensor, b: Tensor, _a_scale: Tensor, _b_scale: Tensor, _bias: Tensor | None, out_dtype: torch.dtype
 ) -> Tensor:
     return a.new_empty((*a.shape[:1], *b.shape[:1]), dtype=out_dtype)
@@ -23,12 +18,12 @@ def _empty_product(
 
 @traceable(
     "scaled_mm(Tensor a, Tensor b, Tensor a_scale, Tensor b_scale, Tensor? bias, ScalarType out_dtype) -> Tensor",
-    _empty_product,
+    _empty_result,
 )
 def _scaled_mm(
     a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Tensor | None, out_dtype: torch.dtype
 ) -> Tensor:
-    out = _empty_product(a, b, a_scale, b_scale, bias, out_dtype)
+    out = _empty_result(a, b, a_scale, b_scale, bias, out_dtype)
     library.scaled_mm(a, b, a_scale, b_scale, bias, out)
     return out
 
@@ -95,57 +90,3 @@ def _swiglu_linear(
 def swiglu_linear(gate_up: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
     """`linear` of silu(gate) · up, from `[..., 2K]`, in a dynamic scheme. Fast only for 16-bit floats on a GPU."""
     return _swiglu_linear(gate_up, *weight_arguments("linear: weight", weight), weight._shape[-2], bias)
-
-
-@contextlib.contextmanager
-def gemm_backend(name: str) -> Iterator[None]:
-    """Chooses who computes this thread's matrix products inside a `with` block, whatever NARROWS_GEMM says.
-
-    `name` is "auto", "native", "cublaslt" or "reference". A call that a forced back end cannot serve raises ValueError
-    with the reason.
-    """
-    previous = getattr(_thread, "backend", None)
-    library.set_gemm_backend(str(name))
-    _thread.backend = name
-    try:
-        yield
-    finally:
-        _thread.backend = previous
-        library.set_gemm_backend(previous)
-
-
-def _scaled_mm_kernel(
-    a: Tensor,
-    b: Tensor,
-    a_scale: Tensor,
-    b_scale: Tensor,
-    bias: Tensor | None = None,
-    *,
-    out_dtype: torch.dtype | str = "bfloat16",
-) -> str:
-    check_tensors(a=a, b=b, a_scale=a_scale, b_scale=b_scale)
-    check_optional_tensors(bias=bias)
-    out = _empty_product(a, b, a_scale, b_scale, bias, float_type("out_dtype", out_dtype))
-    return str(library.scaled_mm_kernel(a, b, a_scale, b_scale, bias, out))
-
-
-def _linear_kernel(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> str:
-    packed = weight_arguments("linear: weight", weight)
-    check_tensors(x=x)
-    check_optional_tensors(bias=bias)
-    out = _empty_output(x, weight.shape[-2])
-    return str(library.linear_kernel(x, *packed, bias, out))
-
-
-def which_kernel(op: str | Callable[..., Any], *args: Any, **kwargs: Any) -> str:
-    """Names the kernel that `op(*args, **kwargs)` would use, or raises what that call would raise.
-
-    `op` is `linear` or `scaled_mm`, as the function or by name. The result starts with the back end and a slash, as in
-    "native/". The rest is for people to read, and may change between releases. A call with no rows runs no
-    kernel, and gives "none".
-    """
-    if op in ("linear", linear):
-        return _linear_kernel(*args, **kwargs)
-    if op in ("scaled_mm", scaled_mm):
-        return _scaled_mm_kernel(*args, **kwargs)
-    raise ValueError(f"which_kernel: op must be linear or scaled_mm, got {op!r}")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from narrows._ops.weight import GROUP_SIZES, QuantizedWeight, quantize_weight
+from narrows._ops.schemes import GROUP_SIZES
+from narrows._ops.weight import QuantizedWeight, quantize_weight
 
 
 @dataclass

@@ -14,12 +14,6 @@ from narrows._native import integer, integers, library
 from narrows._ops.dispatch import load_time_tensor, optional_load_time_tensors, traceable
 from narrows._ops.pickling import to_bytes
 
-# The schemes that need no calibration data.
-DYNAMIC_SCHEMES = ("w8a8_dynamic", "w4a8_dynamic", "fp8_per_tensor", "fp8_per_channel", "fp8_block")
-GROUP_SIZES = (256, 128, 64, 32)
-# The side of the squares that share a scale in fp8_block.
-SCALE_BLOCK = 128
-
 
 class QuantizedWeight:
     """An immutable weight `[N, K]`, or `[E, N, K]` for experts. `quantize_weight` and `pack_weight` make one."""
@@ -83,7 +77,7 @@ class QuantizedWeight:
         """
         if not isinstance(parts, Iterable):
             raise ValueError(f"cat: parts must be a sequence of QuantizedWeight, got {type(parts).__name__}")
-        return join(list(parts), stack=False)
+        return _join(library.concat_weights, list(parts))
 
     def shard(self, mode: str, rank: int, world_size: int, *, splits: Sequence[int] | None = None) -> QuantizedWeight:
         """One rank's slice for tensor parallelism. Every element keeps its exact value, wherever the cut falls.
@@ -138,17 +132,25 @@ def weight_arguments(name: str, weight: object) -> tuple[Tensor, Sequence[int]]:
     return weight._storage, weight._descriptor if torch.compiler.is_dynamo_compiling() else weight._native_descriptor
 
 
-def join(parts: list[QuantizedWeight], *, stack: bool) -> QuantizedWeight:
-    """Joins weights along N, or stacks them as experts."""
+def join_rows(*parts: QuantizedWeight) -> QuantizedWeight:
+    """As `QuantizedWeight.cat`, also where a part ends inside a block of scales."""
+    return _join(library.concat_any_rows, parts)
+
+
+def stack_experts(experts: Sequence[QuantizedWeight]) -> QuantizedWeight:
+    return _join(library.stack_weights, experts)
+
+
+def slice_rows(joined: QuantizedWeight, start: int, stop: int, scheme: str) -> QuantizedWeight:
+    """Undoes `QuantizedWeight.cat` for one part, which had `scheme`."""
+    return QuantizedWeight(library.slice_rows(joined._storage, joined._native_descriptor, start, stop - start, scheme))
+
+
+def _join(function: Callable[..., Any], parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     if not parts or not all(isinstance(part, QuantizedWeight) for part in parts):
         raise ValueError(f"cat: parts must be one or more QuantizedWeight, got {[type(p).__name__ for p in parts]}")
     storages = [part._storage for part in parts]
-    return QuantizedWeight(library.join_weights(storages[0], storages, [p._native_descriptor for p in parts], stack))
-
-
-def canonical_scheme(scheme: str) -> str:
-    """The canonical name of a scheme or alias. Raises ValueError for anything else."""
-    return str(library.canonical_scheme(str(scheme)))
+    return QuantizedWeight(function(storages[0], storages, [part._native_descriptor for part in parts]))
 
 
 def quantize_weight(w: Tensor, scheme: str, *, group_size: int | None = 128) -> QuantizedWeight:

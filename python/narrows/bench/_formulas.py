@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from narrows._ops.quantize import Granularity
-from narrows._ops.weight import SCALE_BLOCK
+from narrows._ops.schemes import SCALE_BLOCK
 
 _LARGEST = {"int8": 127, "int4": 7, "fp8": 448, "hifloat8": 32768, "mxfp8": 448, "mxfp4": 6}
 _MX_TOP_EXPONENT = {"mxfp8": 8, "mxfp4": 2}

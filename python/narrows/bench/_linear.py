@@ -7,8 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from narrows._ops.linear import gemm_backend, linear, which_kernel
-from narrows._ops.weight import DYNAMIC_SCHEMES, QuantizedWeight, pack_weight, quantize_weight
+from narrows._ops.kernels import gemm_backend, which_kernel
+from narrows._ops.linear import linear
+from narrows._ops.schemes import DYNAMIC_SCHEMES
+from narrows._ops.weight import QuantizedWeight, pack_weight, quantize_weight
 from narrows.bench import _baselines, _checkout, _shapes
 from narrows.bench._case import Baseline, Outcome, Result
 from narrows.bench._formulas import Formula, relative_error

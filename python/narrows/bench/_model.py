@@ -16,7 +16,7 @@ from torch import Tensor
 
 from narrows._hf._convert import quantize_model
 from narrows._hf.loading._load import load_model
-from narrows._ops.weight import DYNAMIC_SCHEMES
+from narrows._ops.schemes import DYNAMIC_SCHEMES
 from narrows.bench import _baselines, _shapes, _timer
 from narrows.bench._case import Baseline, Outcome, Result
 from narrows.bench._formulas import relative_error

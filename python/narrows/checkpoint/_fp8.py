@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrows._ops.weight import SCALE_BLOCK
+from narrows._ops.schemes import SCALE_BLOCK
 from narrows.checkpoint._entries import FLOATS, LazyTensor, LazyWeight
 from narrows.checkpoint._format import Reader
 from narrows.checkpoint._layer import FINITE, ONE_ELEMENT, StoredLayer, block_grid, by_channel

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from narrows._ops.weight import GROUP_SIZES, SCALE_BLOCK, QuantizedWeight, pack_weight
+from narrows._ops.schemes import GROUP_SIZES, SCALE_BLOCK
+from narrows._ops.weight import QuantizedWeight, pack_weight
 from narrows.checkpoint._entries import FLOATS, Entries, LazyTensor, LazyWeight, some, type_name
 
 ONE_ELEMENT = ((1,), (), (1, 1))

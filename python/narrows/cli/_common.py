@@ -12,7 +12,7 @@ from rich.table import Table
 
 import narrows
 from narrows._devices import resolve_device
-from narrows._ops.weight import GROUP_SIZES
+from narrows._ops.schemes import GROUP_SIZES
 from narrows.cli._terminal import one_line
 
 

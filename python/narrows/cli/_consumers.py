@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from narrows._ops.weight import GROUP_SIZES, SCALE_BLOCK
+from narrows._ops.schemes import GROUP_SIZES, SCALE_BLOCK
 from narrows.checkpoint._entries import Entries, LazyWeight, layer_of, schemes_of
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from narrows._ops.weight import DYNAMIC_SCHEMES
+from narrows._ops.schemes import DYNAMIC_SCHEMES
 from narrows.checkpoint._entries import type_name
 from narrows.cli._common import add_model_options, format_bytes, positive
 from narrows.cli._conversation import Conversation

@@ -7,7 +7,7 @@ import torch
 
 import narrows
 from narrows._native import library
-from narrows._ops.weight import DYNAMIC_SCHEMES
+from narrows._ops.schemes import DYNAMIC_SCHEMES
 from narrows.cli._common import print_table, why_unusable
 
 _FEATURES = 4096

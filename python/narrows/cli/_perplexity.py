@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from narrows._ops.weight import DYNAMIC_SCHEMES, canonical_scheme
+from narrows._ops.schemes import DYNAMIC_SCHEMES, canonical_scheme
 from narrows.checkpoint._entries import type_name
 from narrows.cli._common import add_model_options, format_bytes, positive, print_table
 from narrows.cli._scoring import Scorer

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from narrows._ops.quant_config import QuantConfig
-from narrows._ops.weight import DYNAMIC_SCHEMES, canonical_scheme
+from narrows._ops.schemes import DYNAMIC_SCHEMES, canonical_scheme
 from narrows.cli._common import add_device, add_group_size, choose_device, format_bytes
 from narrows.cli._companions import companion_files
 from narrows.cli._consumers import consumer_problems

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from narrows._native import real
 from narrows._ops.moe import fused_moe
-from narrows._ops.weight import SCALE_BLOCK, QuantizedWeight, join, pack_weight
+from narrows._ops.weight import QuantizedWeight, join_rows, stack_experts
 from narrows.nn._linear import Linear
 from narrows.nn._module import QuantizedModule
 
@@ -123,32 +123,10 @@ def join_experts(layers: Mapping[str, nn.Module], swiglu_limit: float | None) ->
     if len(weights) == len(layers):
         experts = range(len(layers) // 3)
         try:
-            gate_up = _stack([join_rows(weights[f"{e}.gate_proj"], weights[f"{e}.up_proj"]) for e in experts])
-            return Experts(gate_up, _stack([weights[f"{e}.down_proj"] for e in experts]), swiglu_limit=swiglu_limit)
+            gate_up = stack_experts([join_rows(weights[f"{e}.gate_proj"], weights[f"{e}.up_proj"]) for e in experts])
+            return Experts(
+                gate_up, stack_experts([weights[f"{e}.down_proj"] for e in experts]), swiglu_limit=swiglu_limit
+            )
         except ValueError:  # Their schemes or group sizes differ, or they are static.
             pass
     return SeparateExperts(layers, swiglu_limit)
-
-
-def join_rows(gate: QuantizedWeight, up: QuantizedWeight) -> QuantizedWeight:
-    """As `QuantizedWeight.cat`, also where the gate ends inside a block."""
-    if gate.scheme == "fp8_block" and gate.shape[-2] % SCALE_BLOCK:
-        gate = _with_row_scales(gate)
-    return QuantizedWeight.cat([gate, up])
-
-
-def _stack(weights: Sequence[QuantizedWeight]) -> QuantizedWeight:
-    # A gate and an up keep one per-tensor scale only in the experts where theirs are equal.
-    if {weight.scheme for weight in weights} == {"fp8_per_tensor", "fp8_per_channel"}:
-        weights = [_with_row_scales(weight) if weight.scheme == "fp8_per_tensor" else weight for weight in weights]
-    return join(list(weights), stack=True)
-
-
-def _with_row_scales(weight: QuantizedWeight) -> QuantizedWeight:
-    """The same values, with per-tensor or block scales repeated for each row."""
-    parts, rows = weight.unpack(), weight.shape[-2]
-    if weight.scheme == "fp8_per_tensor":
-        return pack_weight(parts["values"], parts["scale"].expand(rows), "fp8_per_channel")
-    if parts["scale"].shape[-2] == rows:  # A shard that was cut inside a block has them already.
-        return weight
-    return pack_weight(parts["values"], parts["scale"].repeat_interleave(SCALE_BLOCK, -2)[..., :rows, :], weight.scheme)

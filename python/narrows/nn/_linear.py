@@ -8,8 +8,8 @@ from torch import Tensor
 
 from narrows._native import check_optional_tensors
 from narrows._ops.linear import linear
-from narrows._ops.weight import SCALE_BLOCK, QuantizedWeight, pack_weight
-from narrows.nn._fused_linear import Projection, Rows
+from narrows._ops.weight import QuantizedWeight, slice_rows
+from narrows.nn._fused_linear import Projection
 from narrows.nn._module import QuantizedModule
 
 
@@ -46,7 +46,8 @@ class Linear(QuantizedModule, Projection):
     @property
     def weight(self) -> QuantizedWeight:
         """Of a layer that is fused with others, a new copy of its own rows."""
-        return self._matrix if self._rows is None else _cut(self._matrix, self._rows, self._scheme)
+        rows = self._rows
+        return self._matrix if rows is None else slice_rows(self._matrix, rows.start, rows.stop, self._scheme)
 
     @weight.setter
     def weight(self, weight: QuantizedWeight) -> None:
@@ -72,15 +73,3 @@ class Linear(QuantizedModule, Projection):
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
             f"scheme={self._scheme}"
         )
-
-
-def _cut(joined: QuantizedWeight, rows: Rows, scheme: str) -> QuantizedWeight:
-    """Undoes `QuantizedWeight.cat` for one part, which had `scheme`."""
-    parts = joined.unpack()
-    for name in parts.keys() & {"values", "group_scale"}:
-        parts[name] = parts[name][rows.start : rows.stop]
-    if scheme == "fp8_block" and len(parts["scale"]) < joined.shape[0]:
-        parts["scale"] = parts["scale"][rows.start // SCALE_BLOCK : -(-rows.stop // SCALE_BLOCK)]
-    elif joined.scheme != "fp8_per_tensor":
-        parts["scale"] = parts["scale"][rows.start : rows.start + 1 if scheme == "fp8_per_tensor" else rows.stop]
-    return pack_weight(**{**parts, "scheme": scheme})

@@ -15,7 +15,7 @@
 
 namespace narrows::cpu::NARROWS_ISA {
 
-inline constexpr int kStripVectors = 2;
+inline constexpr int kNBlockVectors = 2;
 inline constexpr int kIntegerTileTokens = 8;
 inline constexpr int kFloatTileTokens = 8;
 inline constexpr bool kNarrowPartials = false;
@@ -28,12 +28,12 @@ NARROWS_INLINE U32 add_products(U32 partials, U32 unsigned_bytes, U32 signed_byt
 
 NARROWS_INLINE U32 widen_partials(U32 partials, U32 factors) { return partials * factors; }
 
-NARROWS_INLINE U32 add_quads(U32 sums, U32 unsigned_bytes, U32 signed_bytes) {
-  return add_products(sums, unsigned_bytes, signed_bytes);
+NARROWS_INLINE U32 add_quads(U32 acc, U32 unsigned_bytes, U32 signed_bytes) {
+  return add_products(acc, unsigned_bytes, signed_bytes);
 }
 
-NARROWS_INLINE U32 add_pairs(U32 sums, U32 a, U32 b) {
-  return sums + bits_as<U32>(_mm512_madd_epi16(bits_as<__m512i>(a), bits_as<__m512i>(b)));
+NARROWS_INLINE U32 add_pairs(U32 acc, U32 a, U32 b) {
+  return acc + bits_as<U32>(_mm512_madd_epi16(bits_as<__m512i>(a), bits_as<__m512i>(b)));
 }
 
 NARROWS_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }

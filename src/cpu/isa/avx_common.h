@@ -8,7 +8,7 @@
 
 namespace narrows::cpu::NARROWS_ISA {
 
-inline constexpr int kStripVectors = 2;
+inline constexpr int kNBlockVectors = 2;
 inline constexpr int kFloatTileTokens = 6;
 
 NARROWS_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }

@@ -17,12 +17,12 @@ NARROWS_INLINE U32 add_products(U32 partials, U32 unsigned_bytes, U32 signed_byt
 
 NARROWS_INLINE U32 widen_partials(U32 partials, U32 factors) { return partials * factors; }
 
-NARROWS_INLINE U32 add_quads(U32 sums, U32 unsigned_bytes, U32 signed_bytes) {
-  return add_products(sums, unsigned_bytes, signed_bytes);
+NARROWS_INLINE U32 add_quads(U32 acc, U32 unsigned_bytes, U32 signed_bytes) {
+  return add_products(acc, unsigned_bytes, signed_bytes);
 }
 
-NARROWS_INLINE U32 add_pairs(U32 sums, U32 a, U32 b) {
-  return sums + bits_as<U32>(_mm256_madd_epi16(bits_as<__m256i>(a), bits_as<__m256i>(b)));
+NARROWS_INLINE U32 add_pairs(U32 acc, U32 a, U32 b) {
+  return acc + bits_as<U32>(_mm256_madd_epi16(bits_as<__m256i>(a), bits_as<__m256i>(b)));
 }
 
 }  // namespace narrows::cpu::NARROWS_ISA

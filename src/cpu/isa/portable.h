@@ -8,17 +8,17 @@
 
 namespace narrows::cpu::NARROWS_ISA {
 
-/// The register tile of the integer products: vectors of weight rows, by tokens.
-inline constexpr int kStripVectors = 4;
+/// The register tile of the integer GEMMs: vectors of weight rows, by tokens.
+inline constexpr int kNBlockVectors = 4;
 inline constexpr int kIntegerTileTokens = 2;
-/// The tokens of an FP8 tile, which has two vectors of sums for each.
+/// The tokens of an FP8 tile, which has two vectors of accumulators for each.
 inline constexpr int kFloatTileTokens = 4;
 
-/// Whether a lane of partial sums is two int16, one for each pair of bytes, and not one int32. Then the two products of
-/// a pair must add up to an int16 too.
+/// Whether a lane of a partial accumulator is two int16, one for each pair of bytes, and not one int32. Then the two
+/// products of a pair must add up to an int16 too.
 inline constexpr bool kNarrowPartials = true;
 
-/// Multiplies four unsigned bytes by four signed ones in each lane, and adds the products to its partial sums.
+/// Multiplies four unsigned bytes by four signed ones in each lane, and adds the products to its partial accumulator.
 NARROWS_INLINE U32 add_products(U32 partials, U32 unsigned_bytes, U32 signed_bytes) {
   const auto left = bits_as<U16>(unsigned_bytes);
   const auto even = bits_as<U16>(bits_as<I16>(bits_as<U16>(signed_bytes) << 8) >> 8);
@@ -26,19 +26,19 @@ NARROWS_INLINE U32 add_products(U32 partials, U32 unsigned_bytes, U32 signed_byt
   return bits_as<U32>(bits_as<U16>(partials) + (left & 255) * even + (left >> 8) * odd);
 }
 
-/// Each lane's partial sums as one int32, times a factor that fits int8.
+/// Each lane's partial accumulator as one int32, times a factor that fits int8.
 NARROWS_INLINE U32 widen_partials(U32 partials, U32 factors) {
   return bits_as<U32>((bits_as<I32>(partials << 16) >> 16) + (bits_as<I32>(partials) >> 16)) * factors;
 }
 
-/// add_products for sums that are one int32 a lane.
-NARROWS_INLINE U32 add_quads(U32 sums, U32 unsigned_bytes, U32 signed_bytes) {
-  return sums + widen_partials(add_products(U32{}, unsigned_bytes, signed_bytes), broadcast(1U));
+/// add_products for accumulators that are one int32 a lane.
+NARROWS_INLINE U32 add_quads(U32 acc, U32 unsigned_bytes, U32 signed_bytes) {
+  return acc + widen_partials(add_products(U32{}, unsigned_bytes, signed_bytes), broadcast(1U));
 }
 
 /// Multiplies two int16 by two others in each lane, all within the range of int8, and adds the products to its sum.
-NARROWS_INLINE U32 add_pairs(U32 sums, U32 a, U32 b) {
-  return sums + widen_partials(bits_as<U32>(bits_as<U16>(a) * bits_as<U16>(b)), broadcast(1U));
+NARROWS_INLINE U32 add_pairs(U32 acc, U32 a, U32 b) {
+  return acc + widen_partials(bits_as<U32>(bits_as<U16>(a) * bits_as<U16>(b)), broadcast(1U));
 }
 
 /// a · b + c, rounded once or twice.

@@ -1,41 +1,51 @@
-// The matrix-product kernels, and the choice among them.
+// The GEMM's kernel table, which linear, scaled_mm and mla_preprocess share.
 #pragma once
 
 #include <span>
 #include <string>
 #include <string_view>
 
-#include "core/check.h"
 #include "kernels/gemm/params.h"
-#include "runtime/device_call.h"
+#include "runtime/kernel_table.h"
 
 namespace narrows {
 
-struct GemmKernel {
-  /// Why it cannot serve the call, or an empty view. Like `name`, it looks at the sizes and types in `params`, and at
-  /// whether bias and a_zero_point are null, but at no address.
-  std::string_view (*refusal)(const DeviceCall& call, const GemmParams& params);
-  std::string (*name)(const DeviceCall& call, const GemmParams& params);
-  void (*run)(const DeviceCall& call, const GemmParams& params);
-};
-
-/// The refusal of a kernel that serves every call on its device.
-inline std::string_view refuses_nothing(const DeviceCall& /*call*/, const GemmParams& /*params*/) { return {}; }
-
-extern const GemmKernel kReferenceGemm;  // Scalar code for either device.
-extern const GemmKernel kCpuGemm;
-extern const GemmKernel kSm90Gemm;
-extern const GemmKernel kCublasLtGemm;
-
-/// kCpuGemm for one or more products of one kind and one depth, which share the threads.
-void run_cpu_products(const DeviceCall& call, std::span<const GemmParams> products);
-
-std::string_view gemm_kind_name(GemmKind kind);
+using GemmKernel = Kernel<GemmParams>;
 
 /// The context's choice, or else the environment's.
 GemmBackend wanted_gemm_backend(const Context& context);
 
-/// Follows the context's back end. Fails through `check` if that one cannot serve the call.
-const GemmKernel& select_gemm(const Check& check, const DeviceCall& call, const GemmParams& params);
+/// Runs the GEMM that is the kernel of the operator check.op(). Fails through `check` if the entry that the context
+/// forces, or its GEMM back end, cannot serve the call.
+void run_gemm(const Check& check, const DeviceCall& call, const GemmParams& params);
 
+/// For an operator with a table of its own, in which a GEMM is one step. The GEMM back end steers the choice for
+/// quantized weights. It depends on no address in `params` but that of the output.
+const GemmKernel& select_inner_gemm(const Check& check, const DeviceCall& call, const GemmParams& params);
+
+/// The CPU kernel for several GEMMs of one format and one K, which share the threads.
+void run_cpu_gemms(const DeviceCall& call, std::span<const GemmParams> gemms);
+
+// The entries' functions.
+namespace gemm {
+
+std::string_view reference_unsupported_reason(const DeviceCall& call, const GemmParams& params);
+void run_reference(const DeviceCall& call, const GemmParams& params);
+
+std::string_view cpu_unsupported_reason(const DeviceCall& call, const GemmParams& params);
+std::string describe_cpu_kernel(const DeviceCall& call, const GemmParams& params);
+void run_cpu(const DeviceCall& call, const GemmParams& params);
+
+namespace sm90 {
+std::string_view unsupported_reason(const DeviceCall& call, const GemmParams& params);
+std::string describe_kernel(const DeviceCall& call, const GemmParams& params);
+void run(const DeviceCall& call, const GemmParams& params);
+}  // namespace sm90
+
+namespace cublaslt {
+std::string_view unsupported_reason(const DeviceCall& call, const GemmParams& params);
+void run(const DeviceCall& call, const GemmParams& params);
+}  // namespace cublaslt
+
+}  // namespace gemm
 }  // namespace narrows

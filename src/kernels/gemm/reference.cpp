@@ -2,19 +2,14 @@
 
 #include "kernels/gemm/kernels.h"
 
-namespace narrows {
-namespace {
+namespace narrows::gemm {
 
-std::string name(const DeviceCall& /*call*/, const GemmParams& params) {
-  return concat("reference/", gemm_kind_name(params.kind()));
+std::string_view reference_unsupported_reason(const DeviceCall& /*call*/, const GemmParams& params) {
+  return describe(params.b.format).activation_type ? "" : "it needs quantized activations";
 }
 
-void run(const DeviceCall& call, const GemmParams& params) {
+void run_reference(const DeviceCall& call, const GemmParams& params) {
   call.for_each_index(params.m * params.n, params.k, ReferenceDot{params});
 }
 
-}  // namespace
-
-const GemmKernel kReferenceGemm = {refuses_nothing, name, run};
-
-}  // namespace narrows
+}  // namespace narrows::gemm

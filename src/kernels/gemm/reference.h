@@ -1,4 +1,4 @@
-// The definition of the matrix products, an output element at a time.
+// The definition of the quantized GEMMs, an output element at a time.
 #pragma once
 
 #include "kernels/gemm/params.h"
@@ -11,38 +11,35 @@ struct ReferenceDot {
   NARROWS_INLINE void operator()(int64_t index) const {
     const int64_t token = index / params.n;
     const int64_t row = index % params.n;
-    params.finish(token, row, params.b.type == CodeType::kFp8 ? fp8_sum(token, row) : integer_sum(token, row));
-  }
-
-  [[nodiscard]] NARROWS_INLINE float integer_sum(int64_t token, int64_t row) const {
-    const auto* a = reinterpret_cast<const int8_t*>(params.a + token * params.a_stride);
-    const int64_t size = params.b.group_size == 0 ? params.k : params.b.group_size;
-    double sum = -params.zero_point_term(row);
-    for (int64_t first = 0; first < params.k; first += size) {
-      int32_t group = 0;
-      for (int64_t k = first; k < smaller(first + size, params.k); ++k) {
-        group += a[k] * static_cast<int8_t>(params.b.code(row, k));
+    const PackedMatrix& b = params.b;
+    // All the scales are constant within a segment.
+    int64_t segment = b.block_scaled ? b.block_columns() : params.k;
+    if (b.group_size != 0) segment = smaller(segment, b.group_size);
+    double acc = -params.zero_point_term(row);
+    for (int64_t first = 0; first < params.k; first += segment) {
+      double partial = dot(token, row, first, smaller(first + segment, params.k)) * b.group_scale_at(row, first);
+      if (b.block_scaled) {
+        partial *= params.a_scale[token * params.a_scale_stride + b.block_of(first) * params.a_scale_block_stride];
+        partial *= b.scale_at(row, b.block_of(first));
       }
-      sum += static_cast<double>(group) * params.b.group_scale_at(row, first / size);
+      acc += partial;
     }
-    return static_cast<float>(sum);
+    params.finish(token, row, static_cast<float>(acc));
   }
 
-  [[nodiscard]] NARROWS_INLINE float fp8_sum(int64_t token, int64_t row) const {
+  /// Of the codes in the columns `first` to last - 1. Integer codes give the exact sum.
+  [[nodiscard]] NARROWS_INLINE double dot(int64_t token, int64_t row, int64_t first, int64_t last) const {
     const uint8_t* a = params.a + token * params.a_stride;
-    double sum = 0;
-    for (int64_t block = 0; block * kScaleBlock < params.k; ++block) {
-      double part = 0;
-      for (int64_t k = block * kScaleBlock; k < smaller((block + 1) * kScaleBlock, params.k); ++k) {
-        part += decode_e4m3(a[k]) * decode_e4m3(params.b.code(row, k));
-      }
-      if (params.b.block_scaled) {
-        part *= params.a_scale[token * params.a_scale_stride + block * params.a_scale_block_stride];
-        part *= params.b.scale_at(row, block);
-      }
-      sum += part;
+    if (is_integer(params.a_type) && is_integer(params.b.type)) {
+      int32_t sum = 0;
+      for (int64_t k = first; k < last; ++k)
+        sum += static_cast<int8_t>(a[k]) * static_cast<int8_t>(params.b.code(row, k));
+      return sum;
     }
-    return static_cast<float>(sum);
+    double sum = 0;
+    for (int64_t k = first; k < last; ++k)
+      sum += decode(params.a_type, a[k]) * decode(params.b.type, params.b.code(row, k));
+    return sum;
   }
 };
 

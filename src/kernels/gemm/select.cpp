@@ -17,6 +17,28 @@ GemmBackend parse_backend(std::string_view source, std::string_view name) {
   return static_cast<GemmBackend>(found - kBackendNames.begin());
 }
 
+std::string format_name(const DeviceCall& /*call*/, const GemmParams& params) {
+  return std::string(describe(params.b.format).name);
+}
+
+constexpr GemmKernel kKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"sm90", Arch::kSm90, gemm::sm90::run, gemm::sm90::unsupported_reason, gemm::sm90::describe_kernel},
+    {"cublaslt", Arch::kCuda, gemm::cublaslt::run, gemm::cublaslt::unsupported_reason, format_name},
+#else
+    {"cublaslt", Arch::kCuda, nullptr},  // So that asking for it gives the reason.
+#endif
+    {"cpu", Arch::kCpu, gemm::run_cpu, gemm::cpu_unsupported_reason, gemm::describe_cpu_kernel},
+    {"reference", Arch::kAny, gemm::run_reference, gemm::reference_unsupported_reason, format_name},
+};
+
+/// The entry that the GEMM back end names, or an empty view for the default.
+std::string_view backend_kernel(const Context& context) {
+  const GemmBackend backend = wanted_gemm_backend(context);
+  const bool names_an_entry = backend == GemmBackend::kCublasLt || backend == GemmBackend::kReference;
+  return names_an_entry ? kBackendNames.at(static_cast<size_t>(backend)) : "";
+}
+
 }  // namespace
 
 GemmBackend wanted_gemm_backend(const Context& context) {
@@ -27,26 +49,13 @@ GemmBackend wanted_gemm_backend(const Context& context) {
 
 GemmBackend parse_gemm_backend(std::string_view name) { return parse_backend("the GEMM back end", name); }
 
-std::string_view gemm_kind_name(GemmKind kind) {
-  constexpr std::array<std::string_view, 6> kNames = {"int8", "int4",      "int4_float_groups",
-                                                      "fp8",  "fp8_block", "halves"};
-  return kNames.at(static_cast<size_t>(kind));
+void run_gemm(const Check& check, const DeviceCall& call, const GemmParams& params) {
+  run_kernel(check, kKernels, call, params, backend_kernel(call.context()));
 }
 
-const GemmKernel& select_gemm(const Check& check, const DeviceCall& call, [[maybe_unused]] const GemmParams& params) {
-  const GemmBackend backend = wanted_gemm_backend(call.context());
-  if (backend == GemmBackend::kReference) return kReferenceGemm;
-  constexpr std::string_view kRefused = "the cublaslt back end cannot serve this call: ";
-  if constexpr (kBuiltWithCuda) {
-    if (call.on_gpu()) {
-      if (backend != GemmBackend::kCublasLt) return kSm90Gemm;
-      const std::string_view refusal = kCublasLtGemm.refusal(call, params);
-      check.that(refusal.empty(), kRefused, refusal);
-      return kCublasLtGemm;
-    }
-  }
-  check.that(backend != GemmBackend::kCublasLt, kRefused, "the tensors are on the CPU");
-  return kCpuGemm;
+const GemmKernel& select_inner_gemm(const Check& check, const DeviceCall& call, const GemmParams& params) {
+  const bool is_quantized = describe(params.b.format).weight_type.has_value();
+  return find_kernel(check, kKernels, call, params, is_quantized ? backend_kernel(call.context()) : "");
 }
 
 }  // namespace narrows

@@ -1,4 +1,3 @@
-#include <bit>
 #include <cstdint>
 
 #include "core/views.h"
@@ -14,8 +13,8 @@ constexpr Check kScaledMm("scaled_mm");
 constexpr Check kLinear("linear");
 
 /// Checks and records what the two operators have in common. `params` has its sizes already.
-void describe_output(const Check& check, const std::optional<Tensor>& bias, const Tensor& out, Device device,
-                     GemmParams& params) {
+void check_output(const Check& check, const std::optional<Tensor>& bias, const Tensor& out, Device device,
+                  GemmParams& params) {
   check.that(params.m <= kMaxGemmSize && params.n <= kMaxGemmSize && params.k <= kMaxGemmSize,
              "M, N and K may be at most ", kMaxGemmSize, ", got ", params.m, ", ", params.n, " and ", params.k);
   if (bias) {
@@ -32,22 +31,22 @@ void describe_output(const Check& check, const std::optional<Tensor>& bias, cons
   params.out_dtype = out.dtype;
 }
 
-void describe_scales(const ScaledMmArguments& arguments, GemmParams& params) {
+void check_scales(const ScaledMmArguments& arguments, GemmParams& params) {
   const Tensor& a_scale = arguments.a_scale;
   const Tensor& b_scale = arguments.b_scale;
   kScaledMm.dtype("a_scale", a_scale, {DType::kFloat32});
   kScaledMm.dtype("b_scale", b_scale, {DType::kFloat32});
   kScaledMm.device("a_scale", a_scale, arguments.a.device);
   kScaledMm.device("b_scale", b_scale, arguments.a.device);
-  params.b.block_scaled = a_scale.rank() == 2 || b_scale.rank() == 2;
-  if (params.b.block_scaled) {
-    kScaledMm.that(params.b.type == CodeType::kFp8, "a_scale and b_scale may have two axes for FP8 only, got ",
-                   a_scale.shape, " and ", b_scale.shape, " with int8");
+  const CodeType type = arguments.a.dtype == DType::kInt8 ? CodeType::kInt8 : CodeType::kFp8;
+  const bool in_blocks = a_scale.rank() == 2 || b_scale.rank() == 2;
+  kScaledMm.that(!in_blocks || type == CodeType::kFp8, "a_scale and b_scale may have two axes for FP8 only, got ",
+                 a_scale.shape, " and ", b_scale.shape, " with int8");
+  set_plain_operands(params, type, in_blocks ? kScaleBlock : 0);
+  if (in_blocks) {
     const int64_t blocks = ceil_div(params.k, kScaleBlock);
     kScaledMm.shape("a_scale", a_scale, {params.m, blocks});
     kScaledMm.shape("b_scale", b_scale, {ceil_div(params.n, kScaleBlock), blocks});
-    params.b.scale_row_stride = blocks;
-    params.b.scale_row_shift = std::countr_zero(uint64_t{kScaleBlock});
     params.a_scale_stride = 1;
     return;
   }
@@ -60,7 +59,7 @@ void describe_scales(const ScaledMmArguments& arguments, GemmParams& params) {
   params.b.scale_row_stride = stride("b_scale", b_scale, params.n);
 }
 
-GemmParams describe(const ScaledMmArguments& arguments) {
+GemmParams make_params(const ScaledMmArguments& arguments) {
   const Tensor& a = arguments.a;
   const Tensor& b = arguments.b;
   kScaledMm.dtype("a", a, {DType::kInt8, DType::kFloat8E4M3});
@@ -73,17 +72,16 @@ GemmParams describe(const ScaledMmArguments& arguments) {
   params.m = a.shape[0];
   params.n = b.shape[0];
   params.k = a.shape[1];
-  params.b.type = a.dtype == DType::kInt8 ? CodeType::kInt8 : CodeType::kFp8;
-  kScaledMm.that(a.dtype != DType::kInt8 || params.k <= kMaxInt8Depth, "int8 a and b may have at most ", kMaxInt8Depth,
+  kScaledMm.that(a.dtype != DType::kInt8 || params.k <= kMaxInt8K, "int8 a and b may have at most ", kMaxInt8K,
                  " columns, so that int32 holds their sums, got ", params.k);
-  describe_scales(arguments, params);
+  check_scales(arguments, params);
   kScaledMm.shape("out", arguments.out, {params.m, params.n});
-  describe_output(kScaledMm, arguments.bias, arguments.out, a.device, params);
+  check_output(kScaledMm, arguments.bias, arguments.out, a.device, params);
   return params;
 }
 
 /// A row of x has `parts` times K elements.
-GemmParams describe(const LinearArguments& arguments, int64_t parts = 1) {
+GemmParams make_params(const LinearArguments& arguments, int64_t parts = 1) {
   const Tensor& x = arguments.x;
   const Tensor& storage = arguments.weight.storage();
   const Shape shape = arguments.weight.shape();
@@ -92,9 +90,9 @@ GemmParams describe(const LinearArguments& arguments, int64_t parts = 1) {
   kLinear.that(x.rank() >= 1 && x.shape[-1] == parts * shape[1], "x must be [..., ", parts * shape[1], "], got ",
                x.shape);
   kLinear.that(x.device == storage.device, "x must be on the weight's device, ", storage.device, ", got ", x.device);
-  GemmParams params = describe_product(arguments.weight, count_rows(x.shape));
+  GemmParams params = describe_gemm(arguments.weight, count_rows(x.shape));
   kLinear.shape("out", arguments.out, replace_last(x.shape, 1, {params.n}));
-  describe_output(kLinear, arguments.bias, arguments.out, x.device, params);
+  check_output(kLinear, arguments.bias, arguments.out, x.device, params);
   return params;
 }
 
@@ -111,25 +109,27 @@ Tensor readable_codes(const DeviceCall& call, const Tensor& codes) {
   return buffer.codes;
 }
 
-void run(const DeviceCall& call, const GemmKernel& kernel, const std::optional<Tensor>& bias, GemmParams& params) {
+void run(const Check& check, const DeviceCall& call, const std::optional<Tensor>& bias, GemmParams& params) {
   const Tensor dense_bias = bias ? call.contiguous(*bias) : Tensor();
   params.bias = dense_bias.data;
-  kernel.run(call, params);
+  run_gemm(check, call, params);
 }
 
-std::string kernel_name(const Check& check, const Context& context, Device device, const GemmParams& params) {
-  const DeviceCall call(context, device);
-  return params.m == 0 ? "none" : select_gemm(check, call, params).name(call, params);
+template <class Arguments>
+std::string kernel_name(const Check& check, void (*op)(const Context&, const Arguments&), Context context,
+                        const Arguments& arguments) {
+  KernelQuery query{std::string(check.op())};
+  context.dry_run = &query;
+  op(context, arguments);
+  return query.chosen;
 }
 
 }  // namespace
 
 void scaled_mm(const Context& context, const ScaledMmArguments& arguments) {
-  GemmParams params = describe(arguments);
+  GemmParams params = make_params(arguments);
   const DeviceCall call(context, arguments.a.device);
   if (params.m == 0) return;
-  const GemmKernel& kernel = select_gemm(kScaledMm, call, params);
-
   const Tensor a = readable_codes(call, arguments.a);
   const Tensor b = readable_codes(call, arguments.b);
   const Tensor b_scale = call.contiguous(arguments.b_scale);
@@ -140,40 +140,38 @@ void scaled_mm(const Context& context, const ScaledMmArguments& arguments) {
   params.b.scale = static_cast<const float*>(b_scale.data);
   Tensor a_scale;
   if (params.b.block_scaled) {
-    a_scale = place_block_scales(call.scratch(DType::kFloat32, {count_block_scales(params)}), params);
+    a_scale = attach_block_scales(call.scratch(DType::kFloat32, {count_block_scales(params)}), params);
     call.copy(arguments.a_scale, a_scale);
   } else {
     a_scale = call.contiguous(arguments.a_scale);
     params.a_scale = static_cast<const float*>(a_scale.data);
   }
-  run(call, kernel, arguments.bias, params);
+  run(kScaledMm, call, arguments.bias, params);
 }
 
 void linear(const Context& context, const LinearArguments& arguments) {
-  GemmParams params = describe(arguments);
+  GemmParams params = make_params(arguments);
   const DeviceCall call(context, arguments.x.device);
   if (params.m == 0) return;
-  const GemmKernel& kernel = select_gemm(kLinear, call, params);
   const CodeBuffer activations = quantize_activations(call, arguments.x, arguments.weight.scheme(), params);
-  run(call, kernel, arguments.bias, params);
+  run(kLinear, call, arguments.bias, params);
 }
 
 void detail::swiglu_linear(const Context& context, const LinearArguments& arguments) {
-  GemmParams params = describe(arguments, 2);
+  GemmParams params = make_params(arguments, 2);
   kLinear.that(params.a_zero_point == nullptr, "a fused SwiGLU needs a dynamic scheme");
   const DeviceCall call(context, arguments.x.device);
   if (params.m == 0) return;
-  const GemmKernel& kernel = select_gemm(kLinear, call, params);
   const CodeBuffer activations = quantize_gated_activations(call, arguments.x, arguments.weight.scheme(), params);
-  run(call, kernel, arguments.bias, params);
+  run(kLinear, call, arguments.bias, params);
 }
 
 std::string which_kernel(const Context& context, const ScaledMmArguments& arguments) {
-  return kernel_name(kScaledMm, context, arguments.a.device, describe(arguments));
+  return kernel_name(kScaledMm, scaled_mm, context, arguments);
 }
 
 std::string which_kernel(const Context& context, const LinearArguments& arguments) {
-  return kernel_name(kLinear, context, arguments.x.device, describe(arguments));
+  return kernel_name(kLinear, linear, context, arguments);
 }
 
 }  // namespace narrows

@@ -12,14 +12,14 @@ Projection::Projection(const DeviceCall& call, const GemmF16Params& gemm,
   gemm_.layout = projection_layout(call);
   gemm_.out = result_.data;
   gemm_.out_width = gemm.n;
-  if (quantized) params_ = describe_product(*quantized, gemm.tokens);
+  if (quantized) params_ = describe_gemm(*quantized, gemm.tokens);
   params_.is_chained = true;
   params_.bias = gemm.bias;
   params_.out = result_.data;
   params_.out_dtype = gemm.dtype;
   if (!quantized) return;
-  kernel_ = &select_gemm(kMlaPreprocess, call, params_);
-  through_float16_ = params_.kind() == GemmKind::kInt8;
+  kernel_ = &select_inner_gemm(kMlaPreprocess, call, params_);
+  through_float16_ = params_.b.type == CodeType::kInt8;
 }
 
 RowFormat Projection::allocate_input() {
@@ -37,8 +37,8 @@ RowFormat Projection::allocate_input() {
     params_.a_scale_stride = 1;
   }
   return {.coded = params_.k,
-          .group_size = params_.b.block_scaled ? kScaleBlock : params_.k,
-          .rule = {params_.a_type()},
+          .group_size = params_.b.block_scaled ? params_.b.block_columns() : params_.k,
+          .rule = {params_.a_type},
           .static_scale = static_scale,
           .through_float16 = through_float16_,
           .codes = plane_of(buffer.codes),
@@ -51,7 +51,7 @@ void Projection::run() {
   if (is_quantized()) return kernel_->run(call_, params_);
   if (wants_reference(call_)) return gemm_f16_reference(call_, gemm_);
   if (!call_.on_gpu()) return gemm_f16_cpu(call_, gemm_);
-  params_.has_halves = true;
+  set_plain_operands(params_, std::nullopt);
   params_.m = gemm_.tokens;
   params_.n = gemm_.n;
   params_.k = params_.a_stride = params_.b.row_bytes = gemm_.k * size_of(gemm_.dtype);
@@ -59,7 +59,7 @@ void Projection::run() {
   params_.a_scale = params_.b.scale = one_;
   params_.b.codes = reinterpret_cast<const uint8_t*>(gemm_.weights);
   params_.b_is_packed = true;
-  if constexpr (kBuiltWithCuda) kSm90Gemm.run(call_, params_);
+  select_inner_gemm(kMlaPreprocess, call_, params_).run(call_, params_);
 }
 
 }  // namespace narrows

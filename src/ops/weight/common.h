@@ -28,6 +28,4 @@ inline void check_weight_shape(const Check& check, std::string_view name, const 
              " must be [N, K] or [E, N, K] with no empty axis, got ", shape);
 }
 
-constexpr bool is_group_size(int64_t size) { return size == 32 || size == 64 || size == 128 || size == 256; }
-
 }  // namespace narrows

@@ -9,30 +9,34 @@
 namespace narrows {
 
 /// Codes as WeightParts::values holds them.
-struct PlainCodes {
+struct UnpackedCodes {
   const uint8_t* data;
   int64_t stride;
-  bool paired;  // Two four-bit codes to a byte.
+  CodeType type;
+  bool two_per_byte;
   ColumnRange columns;
 
   /// Zero outside `columns`.
   [[nodiscard]] NARROWS_INLINE int8_t at(int64_t n, int64_t k) const {
     if (k < columns.first || k >= columns.last) return 0;
     const uint8_t* row = data + n * stride;
-    return static_cast<int8_t>(paired ? decode_int4(load_code(CodeType::kInt4, row, k)) : row[k]);
+    if (!two_per_byte) return static_cast<int8_t>(row[k]);
+    const uint8_t nibble = load_code(type, row, k);
+    return static_cast<int8_t>(is_integer(type) ? decode_int4(nibble) : nibble);
   }
 };
 
-/// Call n reports on row n of a W4A8 weight.
-struct InspectInt4Row {
+/// Call n reports on row n of a weight with four-bit codes or with groups.
+struct InspectRow {
   static constexpr uint8_t kCodeOutOfRange = 1;
-  static constexpr uint8_t kScaleNotFinite = 2;
+  static constexpr uint8_t kBadScale = 2;
   static constexpr uint8_t kProductsDoNotFitInt8 = 4;
 
-  PlainCodes codes;
+  UnpackedCodes codes;
   const float* group_scale;  // Null for a per-channel weight, which counts as one group.
   int64_t groups;
   int64_t group_size;
+  ScaleType scale_type;
   uint8_t* findings;
 
   NARROWS_INLINE void operator()(int64_t n) const {
@@ -44,9 +48,10 @@ struct InspectInt4Row {
         low = smaller<int>(low, codes.at(n, k));
         high = larger<int>(high, codes.at(n, k));
       }
-      if (low < -8 || high > 7) found |= kCodeOutOfRange;
+      const int bias = nibble_bias(codes.type);
+      if (codes_per_byte(codes.type) == 2 && (low + bias < 0 || high + bias > 15)) found |= kCodeOutOfRange;
       const float scale = group_scale == nullptr ? 1 : group_scale[n * groups + group];
-      if (!is_finite(scale)) found |= kScaleNotFinite;
+      if (!holds_scale(scale_type, scale)) found |= kBadScale;
       if (!fits_int8(scale) || !fits_int8(scale * static_cast<float>(low)) ||
           !fits_int8(scale * static_cast<float>(high))) {
         found |= kProductsDoNotFitInt8;
@@ -65,7 +70,7 @@ struct InspectInt4Row {
 struct PackCodes {
   static constexpr int64_t kRun = 64;
 
-  PlainCodes from;
+  UnpackedCodes from;
   int64_t rows;
   PackedMatrix to;
 
@@ -76,20 +81,22 @@ struct PackCodes {
     const int64_t first = index % runs_per_row() * kRun;
     int8_t run[kRun] = {};
     for (int k = 0; n < rows && k < kRun; ++k) run[k] = from.at(n, first + k);
-    const bool four_bits = to.type == CodeType::kInt4;
+    const bool four_bits = to.has_nibbles();
+    const int bias = nibble_bias(to.type);
     for (int k = 0; k < kRun; k += 4) {
       if (four_bits && k % 32 >= 16) continue;
       uint8_t* quad = const_cast<uint8_t*>(to.codes) + to.code_offset(n, first + k);
       for (int i = k; i < k + 4; ++i) {
-        quad[i - k] = static_cast<uint8_t>(four_bits ? (run[i] + 8) | ((run[i + 16] + 8) << 4) : run[i] ^ to.flip());
+        quad[i - k] =
+            static_cast<uint8_t>(four_bits ? (run[i] + bias) | ((run[i + 16] + bias) << 4) : run[i] ^ to.flip());
       }
     }
   }
 };
 
 /// Call n fills in row n's group scales and its sum, whichever the matrix has.
-struct PackRowFacts {
-  PlainCodes codes;
+struct PackRowScales {
+  UnpackedCodes codes;
   const float* group_scale;
   int64_t groups;
   PackedMatrix to;
@@ -97,12 +104,7 @@ struct PackRowFacts {
   NARROWS_INLINE void operator()(int64_t n) const {
     void* packed = const_cast<void*>(to.group_scale);
     for (int64_t group = 0; packed != nullptr && group < groups; ++group) {
-      const float scale = group_scale[n * groups + group];
-      if (to.group_scales == GroupScales::kFloat) {
-        static_cast<float*>(packed)[to.group_index(n, group)] = scale;
-      } else {
-        static_cast<int8_t*>(packed)[to.group_index(n, group)] = static_cast<int8_t>(scale);
-      }
+      encode_scale(to.group_scale_type, packed, to.group_index(n, group), group_scale[n * groups + group]);
     }
     if (to.row_sums == nullptr) return;
     int32_t sum = 0;
@@ -126,20 +128,18 @@ struct UnpackRun {
   NARROWS_INLINE void operator()(int64_t index) const {
     const int64_t n = index / ceil_div(width(), kRun);
     const int64_t first = index % ceil_div(width(), kRun) * kRun;
-    if (group_scale != nullptr && first % from.group_size == 0) {
-      group_scale[(n * width() + first) / from.group_size] = from.group_scale_at(n, first / from.group_size);
-    }
-    for (int64_t place = first; place < smaller(first + kRun, width()); ++place) {
-      const int64_t k = columns.first + place;
-      if (values != nullptr) values[n * width() + place] = from.code(n, k);
-      if (real_values != nullptr) real_values[n * width() + place] = real_value(n, k);
+    for (int64_t column = first; column < smaller(first + kRun, width()); ++column) {
+      const int64_t k = columns.first + column;
+      if (group_scale != nullptr && k % from.group_size == 0) {
+        group_scale[(n * width() + k) / from.group_size] = from.group_scale_at(n, k);
+      }
+      if (values != nullptr) values[n * width() + column] = from.code(n, k);
+      if (real_values != nullptr) real_values[n * width() + column] = real_value(n, k);
     }
   }
 
   [[nodiscard]] NARROWS_INLINE float real_value(int64_t n, int64_t k) const {
-    const float code = decode(from.type == CodeType::kFp8 ? CodeType::kFp8 : CodeType::kInt8, from.code(n, k));
-    const float group_factor = from.group_size == 0 ? 1 : from.group_scale_at(n, k / from.group_size);
-    return code * group_factor * from.scale_at(n, from.block_scaled ? k / kScaleBlock : 0);
+    return decode(from.type, from.code(n, k)) * from.group_scale_at(n, k) * from.scale_at(n, from.block_of(k));
   }
 };
 
@@ -158,10 +158,9 @@ struct QuantizeInt4Row {
   float* group_scale;
 
   NARROWS_INLINE void operator()(int64_t n) const {
-    uint32_t largest = 0;
-    for (int64_t k = 0; k < columns; ++k)
-      largest = larger(largest, magnitude_bits(load_float(w, dtype, n * stride + k)));
-    const float row_scale = larger(bits_float(largest) / (group_scale == nullptr ? 7 : kFirstLevelLimit), 0x1p-126F);
+    uint32_t amax = 0;
+    for (int64_t k = 0; k < columns; ++k) amax = larger(amax, magnitude_bits(load_float(w, dtype, n * stride + k)));
+    const float row_scale = larger(bits_float(amax) / (group_scale == nullptr ? 7 : kFirstLevelLimit), 0x1p-126F);
     scale[n] = row_scale;
     if (!is_finite(row_scale)) return;
     int8_t* row = values + n * columns;
@@ -176,9 +175,9 @@ struct QuantizeInt4Row {
   /// Turns first-level codes into four-bit ones, and returns their scale.
   [[nodiscard]] NARROWS_INLINE float quantize_group(int8_t* group) const {
     // In floats, as the ptxas of CUDA 13.0 drops the negation from an integer max(a, max(b, -b)).
-    float largest = 0;
-    for (int64_t k = 0; k < group_size; ++k) largest = larger(largest, fabsf(static_cast<float>(group[k])));
-    const auto step = static_cast<float>(larger(round_to_int(largest / 7), 1));
+    float amax = 0;
+    for (int64_t k = 0; k < group_size; ++k) amax = larger(amax, fabsf(static_cast<float>(group[k])));
+    const auto step = static_cast<float>(larger(round_to_int(amax / 7), 1));
     for (int64_t k = 0; k < group_size; ++k) {
       group[k] = static_cast<int8_t>(clamped(round_to_int(static_cast<float>(group[k]) / step), -8, 7));
     }

@@ -14,8 +14,8 @@ constexpr Check kCheck("pack_weight");
 
 void describe_codes(const WeightParts& parts, WeightLayout& layout) {
   const Tensor& values = parts.values;
-  const CodeType type = traits(parts.scheme).weight_type;
-  if (type == CodeType::kInt4) {
+  const CodeType type = describe(parts.scheme).weight.type;
+  if (codes_per_byte(type) == 2) {
     kCheck.dtype("values", values, {DType::kInt8, DType::kUInt8});
   } else {
     kCheck.dtype("values", values, {values_dtype(type)});
@@ -23,13 +23,16 @@ void describe_codes(const WeightParts& parts, WeightLayout& layout) {
   check_weight_shape(kCheck, "values", values.shape);
   layout.experts = values.rank() == 3 ? values.shape[0] : 0;
   layout.rows = values.shape[-2];
-  layout.stored_columns = values.shape[-1] * (values.dtype == DType::kUInt8 ? 2 : 1);
-  kCheck.that(type == CodeType::kFp8 || layout.stored_columns <= kMaxInt8Depth, "values may have at most ",
-              kMaxInt8Depth, " columns, so that int32 holds their sums, got ", layout.stored_columns);
+  layout.stored_columns = values.shape[-1] * (values.dtype == DType::kUInt8 ? codes_per_byte(type) : 1);
+  kCheck.that(!is_integer(type) || layout.stored_columns <= kMaxInt8K, "values may have at most ", kMaxInt8K,
+              " columns, so that int32 holds their sums, got ", layout.stored_columns);
 
   const auto [first, last] = layout.columns = parts.columns.value_or(ColumnRange{0, layout.stored_columns});
-  kCheck.that(!parts.columns || parts.group_scale || parts.scheme == Scheme::kFp8Block,
-              "columns is only for fp8_block, and for w4a8_dynamic with a group_scale");
+  if (parts.columns && !parts.group_scale && !layout.scales.has_column_axis()) {
+    kCheck.fail("columns is only for ",
+                schemes_where([](const auto& row) { return ScaleLayout::of(row.weight).has_column_axis(); }),
+                ", and for a weight with a group_scale");
+  }
   kCheck.that(0 <= first && first < last && last <= layout.stored_columns, "columns must be a range within 0 to ",
               layout.stored_columns, ", got ", first, " to ", last);
 }
@@ -38,32 +41,37 @@ void describe_scales(const WeightParts& parts, WeightLayout& layout) {
   const Tensor& scale = parts.scale;
   kCheck.floating("scale", scale);
   kCheck.device("scale", scale, parts.values.device);
-  if (parts.scheme == Scheme::kFp8Block) {
-    const bool per_row = layout.rows > 1 && scale.rank() >= 2 && scale.shape[-2] == layout.rows;
-    layout.block_rows = per_row ? 1 : kScaleBlock;
+  if (layout.scales.block_rows > 1 && layout.rows > 1 && scale.rank() >= 2 && scale.shape[-2] == layout.rows) {
+    layout.scales = layout.scales.by_row();
   }
-  if (parts.scheme != Scheme::kFp8PerTensor || scale.numel() != 1 || layout.matrices() != 1) {
+  if (!layout.scales.is_per_tensor() || scale.numel() != 1 || layout.matrices() != 1) {
     kCheck.shape("scale", scale, layout.with_experts(layout.scale_shape()));
   }
+  const GroupSpec& spec = describe(parts.scheme).weight.groups;
+  kCheck.that(parts.group_scale || !spec.exist() || spec.optional, scheme_name(parts.scheme), " needs a group_scale");
   if (!parts.group_scale) return;
   const Tensor& group_scale = *parts.group_scale;
-  kCheck.that(parts.scheme == Scheme::kW4A8Dynamic, "group_scale is for w4a8_dynamic only, got ",
-              scheme_name(parts.scheme));
+  if (!spec.exist()) {
+    kCheck.fail("group_scale is for ", schemes_where([](const auto& row) { return row.weight.groups.exist(); }),
+                " only, got ", scheme_name(parts.scheme));
+  }
   kCheck.floating("group_scale", group_scale);
   kCheck.device("group_scale", group_scale, parts.values.device);
   const int64_t groups = group_scale.rank() == 0 ? 0 : group_scale.shape[-1];
-  kCheck.that(groups > 0 && layout.stored_columns % groups == 0 && is_group_size(layout.stored_columns / groups),
-              "group_scale must cut K = ", layout.stored_columns, " into groups of 32, 64, 128 or 256, got shape ",
-              group_scale.shape);
+  kCheck.that(groups > 0 && layout.stored_columns % groups == 0 && spec.allow(layout.stored_columns / groups),
+              "group_scale must cut K = ", layout.stored_columns, " into groups of ", list_group_sizes(spec),
+              ", got shape ", group_scale.shape);
   kCheck.shape("group_scale", group_scale, layout.with_experts({layout.rows, groups}));
   layout.group_size = layout.stored_columns / groups;
+  layout.group_scale_type = spec.scale_type;
 }
 
 void check_static_inputs(const WeightParts& parts, const WeightLayout& layout) {
-  const bool is_static = parts.scheme == Scheme::kW8A8Static;
-  kCheck.that(!is_static || parts.input_scale, "w8a8_static needs an input_scale");
+  const bool is_static = describe(parts.scheme).activation.is_static;
+  kCheck.that(!is_static || parts.input_scale, scheme_name(parts.scheme), " needs an input_scale");
   const auto check_input = [&](std::string_view name, const Tensor& tensor) {
-    kCheck.that(is_static, name, " is for w8a8_static only, got ", scheme_name(parts.scheme));
+    kCheck.that(is_static, name, " is for ", schemes_where([](const auto& row) { return row.activation.is_static; }),
+                " only, got ", scheme_name(parts.scheme));
     kCheck.that(tensor.numel() == 1 || tensor.shape == layout.with_experts({}), name, " must have one element, got ",
                 tensor.shape);
     kCheck.device(name, tensor, parts.values.device);
@@ -80,7 +88,11 @@ void check_static_inputs(const WeightParts& parts, const WeightLayout& layout) {
 }
 
 void check_scale_values(const DeviceCall& call, const WeightParts& parts) {
-  kCheck.that(all_finite(call, parts.scale), "scale must be finite, got a NaN or an infinity");
+  for (const float scale : read_floats(call, parts.scale)) {
+    kCheck.that(is_finite(scale), "scale must be finite, got a NaN or an infinity");
+    kCheck.that(holds_scale(describe(parts.scheme).weight.scale_type, scale),
+                "scale must be exact in the scale type of ", scheme_name(parts.scheme), ", got ", scale);
+  }
   if (parts.input_scale) {
     for (const float scale : read_floats(call, *parts.input_scale)) {
       kCheck.that(is_finite(scale) && scale > 0, "input_scale must be finite and positive, got ", scale);
@@ -88,28 +100,33 @@ void check_scale_values(const DeviceCall& call, const WeightParts& parts) {
   }
   if (parts.input_zero_point) {
     for (const float point : read_floats(call, *parts.input_zero_point)) {
-      kCheck.that(InspectInt4Row::fits_int8(point), "input_zero_point must be an integer from -128 to 127, got ",
-                  point);
+      kCheck.that(InspectRow::fits_int8(point), "input_zero_point must be an integer from -128 to 127, got ", point);
     }
   }
 }
 
-/// Checks the codes and group scales of all experts, and says how the scales can be stored.
-GroupScales inspect_int4(const DeviceCall& call, const WeightLayout& layout, const PlainCodes& codes,
-                         const float* group_scale) {
+/// Checks the codes and group scales of all experts. The scales become int8 where they can, and a format takes those.
+void inspect_groups(const DeviceCall& call, WeightLayout& layout, const UnpackedCodes& codes,
+                    const float* group_scale) {
   const int64_t rows = layout.matrices() * layout.rows;
   const int64_t size = group_scale == nullptr ? layout.stored_columns : layout.group_size;
   const Tensor findings = call.scratch(DType::kUInt8, {rows});
-  call.for_each_index(
-      rows, layout.stored_columns,
-      InspectInt4Row{codes, group_scale, layout.stored_columns / size, size, static_cast<uint8_t*>(findings.data)});
+  call.for_each_index(rows, layout.stored_columns,
+                      InspectRow{codes, group_scale, layout.stored_columns / size, size, layout.group_scale_type,
+                                 static_cast<uint8_t*>(findings.data)});
   std::vector<uint8_t> by_row(rows);
   call.read(findings, by_row.data());
   const int found = std::accumulate(by_row.begin(), by_row.end(), 0, std::bit_or<>());
-  kCheck.that((found & InspectInt4Row::kCodeOutOfRange) == 0, "values must lie in -8 to 7 for w4a8_dynamic");
-  kCheck.that((found & InspectInt4Row::kScaleNotFinite) == 0, "group_scale must be finite, got a NaN or an infinity");
-  if (group_scale == nullptr) return GroupScales::kNone;
-  return (found & InspectInt4Row::kProductsDoNotFitInt8) == 0 ? GroupScales::kInteger : GroupScales::kFloat;
+  const int bias = nibble_bias(codes.type);
+  kCheck.that((found & InspectRow::kCodeOutOfRange) == 0, "values must lie in ", -bias, " to ", 15 - bias, " for ",
+              scheme_name(layout.scheme));
+  kCheck.that((found & InspectRow::kBadScale) == 0, "group_scale must be finite",
+              layout.group_scale_type == ScaleType::kFloat32 ? ", got a NaN or an infinity"
+                                                             : ", and exact in the scheme's scale type");
+  if (group_scale == nullptr || (found & InspectRow::kProductsDoNotFitInt8) != 0) return;
+  WeightLayout narrowed = layout;
+  narrowed.group_scale_type = ScaleType::kInt8;
+  if (narrowed.format()) layout = narrowed;
 }
 
 /// The same float32 section of every expert, as one tensor of the public shape.
@@ -153,7 +170,9 @@ void unpack_experts(const DeviceCall& call, const QuantizedWeight& weight, Unpac
 
 QuantizedWeight pack_weight(const Context& context, const WeightParts& parts) {
   WeightLayout layout;
+  const WeightSpec& spec = describe(parts.scheme).weight;
   layout.scheme = parts.scheme;
+  layout.scales = ScaleLayout::of(spec);
   describe_codes(parts, layout);
   describe_scales(parts, layout);
   check_static_inputs(parts, layout);
@@ -162,10 +181,11 @@ QuantizedWeight pack_weight(const Context& context, const WeightParts& parts) {
 
   const Tensor values = call.dense_rows(parts.values);
   const Tensor group_scale = parts.group_scale ? call.contiguous(*parts.group_scale, DType::kFloat32) : Tensor();
-  PlainCodes codes{static_cast<const uint8_t*>(values.data), row_stride(values).value_or(0),
-                   values.dtype == DType::kUInt8, layout.columns};
+  UnpackedCodes codes{static_cast<const uint8_t*>(values.data), row_stride(values).value_or(0), spec.type,
+                      values.dtype == DType::kUInt8 && codes_per_byte(spec.type) == 2, layout.columns};
   const auto* group_scales = static_cast<const float*>(group_scale.data);
-  if (parts.scheme == Scheme::kW4A8Dynamic) layout.group_scales = inspect_int4(call, layout, codes, group_scales);
+  if (codes_per_byte(spec.type) == 2 || parts.group_scale) inspect_groups(call, layout, codes, group_scales);
+  kCheck.that(layout.format().has_value(), "no weight format serves ", scheme_name(parts.scheme));
 
   const Tensor storage = call.allocate(DType::kUInt8, {layout.storage_bytes(call.device().type)});
   call.fill_zero(storage);
@@ -173,16 +193,15 @@ QuantizedWeight pack_weight(const Context& context, const WeightParts& parts) {
   for (int64_t expert = 0; expert < layout.matrices(); ++expert) {
     codes.data = static_cast<const uint8_t*>(values.data) + expert * layout.rows * codes.stride;
     const PackCodes pack{codes, layout.rows, layout.matrix(storage, expert)};
-    call.for_each_index(round_up(layout.rows, pack.to.band_rows()) * pack.runs_per_row(), PackCodes::kRun, pack);
+    call.for_each_index(round_up(layout.rows, pack.to.interleaved_rows()) * pack.runs_per_row(), PackCodes::kRun, pack);
     call.for_each_index(layout.rows, layout.stored_columns,
-                        PackRowFacts{codes, group_scales + expert * layout.rows * groups, groups, pack.to});
+                        PackRowScales{codes, group_scales + expert * layout.rows * groups, groups, pack.to});
   }
   store_floats(call, parts.scale, section(layout, storage, layout.matrix(storage, 0).scale, layout.scale_shape()));
   const float* input = layout.input_quantization(storage, 0);
   if (parts.input_scale) store_floats(call, *parts.input_scale, section(layout, storage, input, {}));
   if (parts.input_zero_point) store_floats(call, *parts.input_zero_point, section(layout, storage, input + 1, {}));
-  // The GPU kernels fetch weights without waiting for the kernels before them, so a weight must be whole once it
-  // exists.
+  // GEMMs prefetch packed weights before their pdl_wait, so a weight must be complete as soon as it exists.
   call.synchronize();
   return layout.weight(storage);
 }
@@ -193,11 +212,11 @@ WeightParts unpack_weight(const Context& context, const QuantizedWeight& weight)
   const DeviceCall call(context, weight.device());
   WeightParts parts;
   parts.scheme = layout.scheme;
-  const bool fp8 = traits(layout.scheme).weight_type == CodeType::kFp8;
-  parts.values =
-      call.allocate(fp8 ? DType::kFloat8E4M3 : DType::kInt8, layout.with_experts({layout.rows, layout.stored_columns}));
+  const SchemeDescriptor& scheme = describe(layout.scheme);
+  const DType dtype = codes_per_byte(scheme.weight.type) == 2 ? DType::kInt8 : values_dtype(scheme.weight.type);
+  parts.values = call.allocate(dtype, layout.with_experts({layout.rows, layout.stored_columns}));
   parts.scale = load_floats(call, section(layout, storage, layout.matrix(storage, 0).scale, layout.scale_shape()));
-  if (layout.scheme == Scheme::kW8A8Static) {
+  if (scheme.activation.is_static) {
     const float* input = layout.input_quantization(storage, 0);
     parts.input_scale = load_floats(call, section(layout, storage, input, {}));
     parts.input_zero_point = load_floats(call, section(layout, storage, input + 1, {}));

@@ -7,7 +7,7 @@ namespace {
 
 constexpr Check kCheck("quantize_weight");
 
-WeightParts quantize_to_four_bits(const DeviceCall& call, const Tensor& w, std::optional<int64_t> group_size) {
+WeightParts quantize_to_int4(const DeviceCall& call, const Tensor& w, std::optional<int64_t> group_size) {
   const Tensor dense = call.dense_rows(w);
   const int64_t columns = w.shape[-1];
   WeightParts parts;
@@ -26,11 +26,10 @@ WeightParts quantize_to_four_bits(const DeviceCall& call, const Tensor& w, std::
   return parts;
 }
 
-WeightParts quantize_to_eight_bits(const DeviceCall& call, const Tensor& w, const SchemeTraits& scheme) {
+WeightParts quantize_by_block(const DeviceCall& call, const Tensor& w, const WeightSpec& spec) {
   // One scale for each expert is one tile for each matrix.
-  const bool per_tensor = scheme.weight_granularity.kind == Granularity::Kind::kTensor;
-  const CodeFormat format{scheme.weight_type,
-                          per_tensor ? Granularity::tile(w.shape[-2], w.shape[-1]) : scheme.weight_granularity};
+  const bool per_tensor = spec.block.kind == Granularity::Kind::kTensor;
+  const CodeFormat format{spec.type, per_tensor ? Granularity::tile(w.shape[-2], w.shape[-1]) : spec.block};
   WeightParts parts;
   parts.values = call.scratch(values_dtype(format.type), w.shape);
   parts.scale = call.scratch(DType::kFloat32, scale_shape(format, w.shape));
@@ -43,18 +42,19 @@ WeightParts quantize_to_eight_bits(const DeviceCall& call, const Tensor& w, cons
 
 QuantizedWeight quantize_weight(const Context& context, const Tensor& w, Scheme scheme,
                                 std::optional<int64_t> group_size) {
-  kCheck.that(scheme != Scheme::kW8A8Static,
-              "scheme w8a8_static needs calibration data; give its scales to pack_weight, or use w8a8_dynamic");
+  const WeightSpec& spec = describe(scheme).weight;
+  kCheck.that(!describe(scheme).activation.is_static, "scheme ", scheme_name(scheme),
+              " needs calibration data; give its scales to pack_weight, or use w8a8_dynamic");
   kCheck.floating("w", w);
   check_weight_shape(kCheck, "w", w.shape);
-  const bool four_bits = scheme == Scheme::kW4A8Dynamic;
-  if (four_bits && group_size) {
-    kCheck.that(is_group_size(*group_size), "group_size must be 32, 64, 128 or 256, got ", *group_size);
+  if (spec.groups.exist() && group_size) {
+    kCheck.that(spec.groups.allow(*group_size), "group_size must be ", list_group_sizes(spec.groups), ", got ",
+                *group_size);
     kCheck.that(w.shape[-1] % *group_size == 0, "group_size must divide K = ", w.shape[-1], ", got ", *group_size);
   }
   const DeviceCall call(context, w.device);
   WeightParts parts =
-      four_bits ? quantize_to_four_bits(call, w, group_size) : quantize_to_eight_bits(call, w, traits(scheme));
+      spec.type == CodeType::kInt4 ? quantize_to_int4(call, w, group_size) : quantize_by_block(call, w, spec);
   parts.scheme = scheme;
   kCheck.that(all_finite(call, parts.scale), "w must be finite, got a NaN or an infinity");
   return pack_weight(context, parts);

@@ -1,4 +1,4 @@
-// The Hopper matrix product under each of its launch plans, whether or not the cost model would pick it.
+// The Hopper GEMM with each of its tile configs, whether or not the heuristics would pick it.
 #include "core/check.h"
 #include "kernels/gemm/sm90/plan.h"
 #include "support/layers.h"
@@ -6,7 +6,7 @@
 namespace narrows::test {
 namespace {
 
-using sm90::Choice;
+using gemm::sm90::TileConfig;
 
 class HopperKernels : public LayerTest {
  protected:
@@ -15,75 +15,76 @@ class HopperKernels : public LayerTest {
     LayerTest::TearDown();
   }
 
-  /// Runs `choice` with every width that it fits.
-  static void check_tiles(const Layer& layer, Choice choice, DType out_dtype) {
+  /// Runs `tile` with every block_n that is compiled and fits.
+  static void check_tiles(const Layer& layer, TileConfig tile, DType out_dtype) {
     int fitting = 0;
-    for (const int width : sm90::kWidths) {
-      choice.width = width;
-      force(choice);
+    for (int block_n = 16; block_n <= 256; block_n += 16) {
+      tile.block_n = block_n;
+      force(tile);
       try {
-        EXPECT_TRUE(layer.is_right(out_dtype)) << describe(choice);
+        EXPECT_TRUE(layer.is_right(out_dtype)) << to_string(tile);
         ++fitting;
       } catch (const std::invalid_argument& error) {
-        EXPECT_STREQ(error.what(), "the forced launch plan does not fit this product");
+        EXPECT_STREQ(error.what(), "the forced tile does not fit this GEMM");
       }
     }
-    EXPECT_GT(fitting, 0) << describe(choice);
+    EXPECT_GT(fitting, 0) << to_string(tile);
   }
 
-  static void check_kinds(const Shape& mnk, std::initializer_list<Choice> choices, DType out_dtype) {
+  static void check_kinds(const Shape& mnk, std::initializer_list<TileConfig> tiles, DType out_dtype) {
     for (const WeightKind& kind : kWeightKinds) {
       SCOPED_TRACE(kind.name);
       const Layer layer = random_layer(kind, mnk, DType::kBFloat16);
-      for (const Choice& choice : choices) check_tiles(layer, choice, out_dtype);
+      for (const TileConfig& tile : tiles) check_tiles(layer, tile, out_dtype);
     }
   }
 
  private:
-  static void force([[maybe_unused]] std::optional<Choice> choice) {
-    if constexpr (kBuiltWithCuda) sm90::force_choice(choice);
+  static void force([[maybe_unused]] std::optional<TileConfig> tile) {
+    if constexpr (kBuiltWithCuda) gemm::sm90::force_tile_config(tile);
   }
 
-  static std::string describe(const Choice& choice) {
-    return concat("width ", choice.width, ", tokens left ", choice.tokens_left, ", pair ", choice.pair, ", split ",
-                  choice.split, ", blocks per SM ", choice.blocks_per_sm);
+  static std::string to_string(const TileConfig& tile) {
+    return concat("block_n ", tile.block_n, ", swap_ab ", tile.swap_ab, ", multicast ", tile.multicast, ", split_k ",
+                  tile.split_k, ", CTAs per SM ", tile.ctas_per_sm);
   }
 };
 
-// Each size ends inside a tile, and the odd count of row tiles leaves the last pair half empty.
+// Each size ends inside a tile, and the odd count of channel tiles leaves the last multicast half empty.
 
-TEST_P(HopperKernels, StagedStores) { check_kinds({270, 264, 300}, {{}, {.pair = 2}}, DType::kBFloat16); }
+TEST_P(HopperKernels, TmaEpilogue) { check_kinds({270, 264, 300}, {{}, {.multicast = 2}}, DType::kBFloat16); }
 
-TEST_P(HopperKernels, TokensOnTheLeft) {
+TEST_P(HopperKernels, Unswapped) {
   for (const WeightKind& kind : kWeightKinds) {
     if (kind.scheme == Scheme::kW4A8Dynamic) continue;
     SCOPED_TRACE(kind.name);
-    // Enough rows for a tile to start at each place in a block, and then enough slices to refill the lanes' scales.
-    check_tiles(random_layer(kind, {140, 648, 300}, DType::kBFloat16), {.tokens_left = true}, DType::kBFloat16);
-    check_tiles(random_layer(kind, {300, 200, 1100}, DType::kBFloat16), {.tokens_left = true, .pair = 2},
+    // Enough rows for a tile to start at each offset in a scale block, and then enough K blocks to refill the lanes'
+    // scales.
+    check_tiles(random_layer(kind, {140, 648, 300}, DType::kBFloat16), {.swap_ab = false}, DType::kBFloat16);
+    check_tiles(random_layer(kind, {300, 200, 1100}, DType::kBFloat16), {.swap_ab = false, .multicast = 2},
                 DType::kBFloat16);
-    check_tiles(random_layer(kind, {20, 264, 4300}, DType::kBFloat16), {.tokens_left = true}, DType::kFloat16);
-    check_tiles(random_layer(kind, {140, 264, 1100}, DType::kBFloat16), {.tokens_left = true, .split = 3},
+    check_tiles(random_layer(kind, {20, 264, 4300}, DType::kBFloat16), {.swap_ab = false}, DType::kFloat16);
+    check_tiles(random_layer(kind, {140, 264, 1100}, DType::kBFloat16), {.swap_ab = false, .split_k = 3},
                 DType::kBFloat16);
   }
 }
 
-TEST_P(HopperKernels, StoresByPatches) {
-  check_kinds({270, 259, 300}, {{}, {.pair = 2}}, DType::kFloat32);
+TEST_P(HopperKernels, GenericEpilogue) {
+  check_kinds({270, 259, 300}, {{}, {.multicast = 2}}, DType::kFloat32);
   check_kinds({270, 261, 300}, {{}}, DType::kFloat16);
 }
 
-TEST_P(HopperKernels, SplitsOfK) {
-  check_kinds({70, 259, 1100}, {{.split = 3}, {.split = 8}}, DType::kFloat32);
-  check_kinds({270, 264, 1100}, {{.split = 2}, {.pair = 2, .split = 4}}, DType::kBFloat16);
+TEST_P(HopperKernels, SplitK) {
+  check_kinds({70, 259, 1100}, {{.split_k = 3}, {.split_k = 8}}, DType::kFloat32);
+  check_kinds({270, 264, 1100}, {{.split_k = 2}, {.multicast = 2, .split_k = 4}}, DType::kBFloat16);
 }
 
-TEST_P(HopperKernels, MoreSlicesThanStages) {
-  check_kinds({20, 136, 3500}, {{.release_lead = 0, .paced_bytes = 40000}, {.blocks_per_sm = 2}, {.pair = 2}},
+TEST_P(HopperKernels, MoreKBlocksThanStages) {
+  check_kinds({20, 136, 3500}, {{.pdl_lead_bytes = 0, .prefetch_bytes = 40000}, {.ctas_per_sm = 2}, {.multicast = 2}},
               DType::kFloat16);
 }
 
-TEST_P(HopperKernels, SeveralJobsForEachBlock) { check_kinds({260, 8584, 130}, {{.pair = 2}}, DType::kBFloat16); }
+TEST_P(HopperKernels, SeveralWaves) { check_kinds({260, 8584, 130}, {{.multicast = 2}}, DType::kBFloat16); }
 
 TEST_P(HopperKernels, CublasLtAgreesWhereItIsInstalled) {
   Context cublaslt = context();
@@ -108,25 +109,25 @@ GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HopperKernels);
 /// The same kernels on a few tiles, for racecheck, whose time grows with the traffic in shared memory.
 class FewTiles : public HopperKernels {
  protected:
-  /// With one kind of weight for each kind of kernel.
-  static void check_kernels(const Shape& mnk, const Choice& choice, DType out_dtype) {
+  /// With one kind of weight for each weight format.
+  static void check_kernels(const Shape& mnk, const TileConfig& tile, DType out_dtype) {
     for (const int kind : {1, 3, 5, 8, 9}) {
-      if (choice.tokens_left && kWeightKinds[kind].scheme == Scheme::kW4A8Dynamic) continue;
+      if (!tile.swap_ab && kWeightKinds[kind].scheme == Scheme::kW4A8Dynamic) continue;
       SCOPED_TRACE(kWeightKinds[kind].name);
-      check_tiles(random_layer(kWeightKinds[kind], mnk, DType::kBFloat16), choice, out_dtype);
+      check_tiles(random_layer(kWeightKinds[kind], mnk, DType::kBFloat16), tile, out_dtype);
     }
   }
 };
 
-TEST_P(FewTiles, WeightsOnTheLeft) { check_kernels({12, 72, 200}, {}, DType::kBFloat16); }
+TEST_P(FewTiles, Swapped) { check_kernels({12, 72, 200}, {}, DType::kBFloat16); }
 
-TEST_P(FewTiles, TokensOnTheLeft) { check_kernels({12, 56, 200}, {.tokens_left = true}, DType::kBFloat16); }
+TEST_P(FewTiles, Unswapped) { check_kernels({12, 56, 200}, {.swap_ab = false}, DType::kBFloat16); }
 
-TEST_P(FewTiles, Pairs) { check_kernels({12, 136, 200}, {.pair = 2}, DType::kBFloat16); }
+TEST_P(FewTiles, Multicast) { check_kernels({12, 136, 200}, {.multicast = 2}, DType::kBFloat16); }
 
-TEST_P(FewTiles, LapsOfTheRing) { check_kernels({12, 72, 1300}, {}, DType::kBFloat16); }
+TEST_P(FewTiles, PipelineWraps) { check_kernels({12, 72, 1300}, {}, DType::kBFloat16); }
 
-TEST_P(FewTiles, SplitsOfK) { check_kernels({12, 67, 200}, {.split = 2}, DType::kFloat32); }
+TEST_P(FewTiles, SplitK) { check_kernels({12, 67, 200}, {.split_k = 2}, DType::kFloat32); }
 
 NARROWS_TEST_ON(FewTiles, gpu_targets());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(FewTiles);

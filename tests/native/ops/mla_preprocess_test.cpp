@@ -122,9 +122,9 @@ TEST_P(MlaPreprocess, IsCloseToTheReference) {
 
 TEST_P(MlaPreprocess, FloatProjectionsTakeWideTiles) {
   if constexpr (kBuiltWithCuda) {
-    sm90::force_choice(sm90::Choice{.width = 128});
+    gemm::sm90::force_tile_config(gemm::sm90::TileConfig{.block_n = 128});
     expect_as_reference({std::nullopt, DType::kBFloat16, 64, 32, 32, 9, DType::kBFloat16, false});
-    sm90::force_choice(std::nullopt);
+    gemm::sm90::force_tile_config(std::nullopt);
   }
 }
 

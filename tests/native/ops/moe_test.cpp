@@ -2,7 +2,6 @@
 #include <cmath>
 #include <span>
 
-#include "ops/moe/route/kernels.h"
 #include "support/layers.h"
 
 namespace narrows::test {
@@ -24,7 +23,8 @@ class Moe : public TargetTest {
     const Shape shape = {host.logits.shape[0], host.top_k};
     host.topk_weights = host_tensor(DType::kFloat32, shape);
     host.topk_ids = host_tensor(DType::kInt32, shape);
-    moe_route_reference(context(), host);
+    const ForcedKernel forced[] = {{"moe_route", "reference"}};
+    moe_route({.allocate = {}, .gemm_backend = {}, .forced_kernels = forced}, host);
     MoeRouteArguments placed = host;
     placed.logits = upload(host.logits, placement);
     for (auto* tensor : {&placed.bias, &placed.image_bias, &placed.image_mask, &placed.token_ids, &placed.hash_table}) {
@@ -114,13 +114,13 @@ NARROWS_TEST_ON(Moe, all_targets());
 
 using HopperMoe = Moe;
 
-TEST_P(HopperMoe, WideGroupsOfTokens) {
+TEST_P(HopperMoe, LargeTokenTiles) {
   for (const WeightKind& kind : kWeightKinds) {
     if (kind.scheme != Scheme::kW8A8Static) check_experts(kind, {60, 1, 72, 64}, DType::kBFloat16, {});
   }
 }
 
-TEST_P(HopperMoe, ManyGroupsOfTokens) {
+TEST_P(HopperMoe, ManyTokenTiles) {
   for (const WeightKind& kind : kWeightKinds) {
     if (kind.scheme == Scheme::kW8A8Static) continue;
     check_experts(kind, {400, 3, 264, 136}, DType::kBFloat16, kPlacements[1]);
@@ -128,7 +128,7 @@ TEST_P(HopperMoe, ManyGroupsOfTokens) {
   }
 }
 
-TEST_P(HopperMoe, BusyExperts) {
+TEST_P(HopperMoe, UnswappedTiles) {
   for (const WeightKind& kind : kWeightKinds) {
     if (kind.scheme != Scheme::kFp8Block) continue;
     check_experts(kind, {330, 3, 512, 256}, DType::kBFloat16, kPlacements[0]);

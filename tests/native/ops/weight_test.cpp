@@ -94,7 +94,7 @@ TEST_P(Weight, ShardsKeepEveryValueAndMultiplyLikeTheReference) {
     const Tensor want = poisoned(DType::kFloat32, {3, 48});
     linear(context(), {x, shard, std::nullopt, got});
     linear({nullptr, nullptr, {}, GemmBackend::kReference}, {x, shard, std::nullopt, want});
-    const bool fp8 = traits(kind.scheme).weight_type == CodeType::kFp8;
+    const bool fp8 = describe(kind.scheme).weight.type == CodeType::kFp8;
     EXPECT_TRUE(close_to(got, download(want), allowed_share(fp8 || kind.float_groups, fp8, x.device)));
   }
 }

@@ -17,12 +17,12 @@ Tensor random_integers(const Shape& shape, float largest) {
 }  // namespace
 
 WeightParts random_parts(const WeightKind& kind, int64_t n, int64_t k) {
-  const CodeType type = traits(kind.scheme).weight_type;
+  const CodeType type = describe(kind.scheme).weight.type;
   WeightLayout layout;
   layout.scheme = kind.scheme;
   layout.rows = n;
   layout.stored_columns = round_up(k, larger<int64_t>(kind.group_size, 1));
-  layout.block_rows = kScaleBlock;
+  layout.scales = ScaleLayout::of(describe(kind.scheme).weight);
   WeightParts parts;
   parts.scheme = kind.scheme;
   parts.values = random_codes(type == CodeType::kFp8 ? DType::kFloat8E4M3 : DType::kInt8, {n, layout.stored_columns});

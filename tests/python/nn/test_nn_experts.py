@@ -9,7 +9,7 @@ from support.simulation import simulated
 from support.tiny_models import SCHEMES, logits, relative_error, tiny_model
 
 import narrows
-from narrows.nn._experts import join_rows
+from narrows._ops.weight import join_rows
 
 
 def quantized(scheme, device, *shape):

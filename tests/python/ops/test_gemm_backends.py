@@ -69,7 +69,7 @@ def test_which_kernel_takes_functions_and_names(device):
     with pytest.raises(ValueError, match=r"x must be \[..., 64\]"):
         narrows.which_kernel("linear", x[:, 1:], weight)
     with pytest.raises(ValueError, match="op must be linear or scaled_mm, got 'rope'"):
-        narrows.which_kernel("rope", x)
+        narrows.which_kernel("load_model", x)
 
 
 def test_cublaslt_says_why_it_refuses(device):

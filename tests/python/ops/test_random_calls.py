@@ -81,7 +81,8 @@ def try_calls(device, request):
 def test_the_table_has_every_operator():
     """Classes are results, or are reached through MlaWeights, build_weight, shard and cat."""
     functions = {name for name in narrows.__all__ if inspect.isfunction(getattr(narrows, name))}
-    others = {"load_model", "load_weights", "quantize_model", "gemm_backend", "which_kernel"}
+    others = {"load_model", "load_weights", "quantize_model", "gemm_backend"}
+    others |= {"which_kernel", "available_kernels", "force_kernel"}
     assert functions - set(OPERATORS) == others
 
 

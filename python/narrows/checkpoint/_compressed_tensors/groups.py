@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from narrows._ops.weight import GROUP_SIZES, SCALE_BLOCK
+from narrows._ops.schemes import GROUP_SIZES, SCALE_BLOCK
 from narrows.checkpoint._fp8 import is_supported_block
 
 NAME = "compressed-tensors"

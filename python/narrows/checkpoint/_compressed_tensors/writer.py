@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrows._ops.weight import SCALE_BLOCK, QuantizedWeight
+from narrows._ops.schemes import SCALE_BLOCK
+from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._compressed_tensors.groups import GROUPS, NAME, PACKED, TOP_BITS, Arguments, Group
 from narrows.checkpoint._entries import LazyTensor, LazyWeight, layer_of, some
 from narrows.checkpoint._files import CONFIG

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from narrows._ops.weight import QuantizedWeight, pack_weight
-from narrows.nn._experts import join_rows
+from narrows._ops.weight import QuantizedWeight, join_rows, pack_weight
 from narrows.nn._linear import Linear
 
 

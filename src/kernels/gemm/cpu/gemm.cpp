@@ -10,11 +10,11 @@ namespace {
 namespace simd = cpu::NARROWS_ISA;
 using simd::kLanes;
 
-/// GemmParams::finish for the rows of one strip, with the same roundings.
-class StripOutput {
+/// GemmParams::finish for the rows of one N block, with the same roundings.
+class Epilogue {
  public:
-  StripOutput(const GemmParams& params, const simd::Strip& strip)
-      : params_(params), first_row_(strip.first_row), vectors_(strip.rows / kLanes), rows_(strip.rows) {
+  Epilogue(const GemmParams& params, const simd::NBlock& n_block)
+      : params_(params), first_row_(n_block.first_row), vectors_(n_block.rows / kLanes), rows_(n_block.rows) {
     for (int64_t v = 0; v < vectors_; ++v) {
       const int64_t row = first_row_ + v * kLanes;
       scales_[v] = row_scales(row);
@@ -22,14 +22,14 @@ class StripOutput {
     }
   }
 
-  void operator()(int64_t token, const simd::StripSums& sums) const {
+  void operator()(int64_t token, const simd::NBlockAccumulators& acc) const {
     const float token_scale = params_.b.block_scaled ? 1 : params_.a_scale[token * params_.a_scale_stride];
     for (int64_t v = 0; v < vectors_; ++v) {
       simd::store_floats(params_.out, params_.out_dtype, token * params_.n + first_row_ + v * kLanes,
-                         sums[v] * scales_[v] * token_scale + bias_[v]);
+                         acc[v] * scales_[v] * token_scale + bias_[v]);
     }
     for (int64_t row = vectors_ * kLanes; row < rows_; ++row) {
-      params_.finish(token, first_row_ + row, sums[row / kLanes][row % kLanes]);
+      params_.finish(token, first_row_ + row, acc[row / kLanes][row % kLanes]);
     }
   }
 
@@ -40,8 +40,8 @@ class StripOutput {
     return b.scale_row_stride == 0 ? simd::broadcast(*b.scale) : simd::load<simd::F32>(b.scale + row);
   }
 
-  simd::StripSums scales_ = {};
-  simd::StripSums bias_ = {};
+  simd::NBlockAccumulators scales_ = {};
+  simd::NBlockAccumulators bias_ = {};
   const GemmParams& params_;
   int64_t first_row_;
   int64_t vectors_;  // Those whose rows all exist.
@@ -52,60 +52,67 @@ simd::Activations activations(const GemmParams& params) {
   return {.codes = params.a,
           .stride = params.a_stride,
           .tokens = params.m,
-          .depth = params.k,
+          .k = params.k,
           .zero_point = params.a_zero_point == nullptr ? 0 : static_cast<int32_t>(*params.a_zero_point),
           .block_scale = params.a_scale,
           .scale_token_stride = params.a_scale_stride,
           .scale_block_stride = params.a_scale_block_stride};
 }
 
-/// Calls body(product, its number, the offset of its prepared tiles) for each product in turn.
+/// Calls body(driver, its index, the offset of its prepared tiles) for each GEMM.
 template <class Body>
-void for_each_product(CpuProducts products, const Body& body) {
+void for_each_gemm(CpuGemms gemms, const Body& body) {
   int64_t offset = 0;
-  for (int64_t index = 0; index < products.count; ++index) {
-    const GemmParams& params = products.list[index];
-    simd::with_product(activations(params), params.b, params.n, [&](const auto& product) {
-      body(product, index, offset);
-      offset += product.prepared_bytes();
+  for (int64_t index = 0; index < gemms.count; ++index) {
+    const GemmParams& params = gemms.list[index];
+    simd::with_driver(activations(params), params.b, params.n, [&](const auto& driver) {
+      body(driver, index, offset);
+      offset += driver.prepared_bytes();
     });
   }
 }
 
-/// Tiles are numbered through all the products.
-void prepare_tiles(CpuProducts products, int64_t first, int64_t last, uint8_t* scratch) {
-  for_each_product(products, [&](const auto& product, int64_t /*index*/, int64_t offset) {
-    product.prepare(larger<int64_t>(first, 0), smaller(last, product.tiles()), scratch + offset);
-    first -= product.tiles();
-    last -= product.tiles();
+/// Tiles are numbered through all the GEMMs.
+void prepare_tiles(CpuGemms gemms, int64_t first, int64_t last, uint8_t* scratch) {
+  for_each_gemm(gemms, [&](const auto& driver, int64_t /*index*/, int64_t offset) {
+    driver.prepare(larger<int64_t>(first, 0), smaller(last, driver.tiles()), scratch + offset);
+    first -= driver.tiles();
+    last -= driver.tiles();
   });
 }
 
-/// A worker takes a share of every product, which balances any mix of sizes. The shares rotate, as they may be unequal.
-void run_shares(CpuProducts products, const CpuGemmPlan& plan, int64_t worker, uint8_t* scratch) {
+/// A worker takes a part of every GEMM, which balances any mix of sizes. The parts rotate, as they may be unequal.
+void run_worker(CpuGemms gemms, const CpuGemmPlan& plan, int64_t worker, uint8_t* scratch) {
   uint8_t* own = scratch + plan.prepared_bytes + worker * plan.worker_bytes;
-  for_each_product(products, [&](const auto& product, int64_t index, int64_t offset) {
-    const int64_t share = (worker + index) % plan.workers;
-    product.run(share * product.tasks() / plan.workers, (share + 1) * product.tasks() / plan.workers, scratch + offset,
-                own, [&](const simd::Strip& strip) { return StripOutput(products.list[index], strip); });
+  for_each_gemm(gemms, [&](const auto& driver, int64_t index, int64_t offset) {
+    const int64_t part = (worker + index) % plan.workers;
+    driver.run(part * driver.tasks() / plan.workers, (part + 1) * driver.tasks() / plan.workers, scratch + offset, own,
+               [&](const simd::NBlock& n_block) { return Epilogue(gemms.list[index], n_block); });
   });
 }
 
 }  // namespace
 
 template <>
-CpuGemmPlan plan_cpu_gemm<cpu::Isa::NARROWS_ISA>(const Context& context, CpuProducts products) {
-  constexpr double kProductsWorthAThread = 32768;
+bool has_microkernel<cpu::Isa::NARROWS_ISA>(WeightFormat format) {
+  bool found = false;
+  with_format(format, [&](auto tag) { found = simd::HasMicrokernel<decltype(tag)::value>; });
+  return found;
+}
+
+template <>
+CpuGemmPlan plan_cpu_gemm<cpu::Isa::NARROWS_ISA>(const Context& context, CpuGemms gemms) {
+  constexpr double kMultipliesWorthAThread = 32768;
   CpuGemmPlan plan;
   int64_t tasks = 0;
   double wanted = 0;
-  for_each_product(products, [&](const auto& product, int64_t index, int64_t offset) {
-    const GemmParams& params = products.list[index];
-    plan.tiles += product.tiles();
-    plan.prepared_bytes = offset + product.prepared_bytes();
-    plan.worker_bytes = larger(plan.worker_bytes, product.worker_bytes());
-    tasks += product.tasks();
-    wanted += static_cast<double>(params.n * params.k) * static_cast<double>(params.m) / kProductsWorthAThread;
+  for_each_gemm(gemms, [&](const auto& driver, int64_t index, int64_t offset) {
+    const GemmParams& params = gemms.list[index];
+    plan.tiles += driver.tiles();
+    plan.prepared_bytes = offset + driver.prepared_bytes();
+    plan.worker_bytes = larger(plan.worker_bytes, driver.worker_bytes());
+    tasks += driver.tasks();
+    wanted += static_cast<double>(params.n * params.k) * static_cast<double>(params.m) / kMultipliesWorthAThread;
   });
   plan.workers = static_cast<int64_t>(
       clamped<double>(wanted, 1, static_cast<double>(smaller<int64_t>(num_threads(context), tasks))));
@@ -113,13 +120,13 @@ CpuGemmPlan plan_cpu_gemm<cpu::Isa::NARROWS_ISA>(const Context& context, CpuProd
 }
 
 template <>
-void run_cpu_gemm<cpu::Isa::NARROWS_ISA>(const Context& context, CpuProducts products, const CpuGemmPlan& plan,
+void run_cpu_gemm<cpu::Isa::NARROWS_ISA>(const Context& context, CpuGemms gemms, const CpuGemmPlan& plan,
                                          uint8_t* scratch) {
   constexpr int64_t kTileColumnsWorthAThread = 8192;
-  for_each_range(context, plan.tiles, ceil_div(kTileColumnsWorthAThread, products.list->k),
-                 [&](int64_t first, int64_t last) { prepare_tiles(products, first, last, scratch); });
+  for_each_range(context, plan.tiles, ceil_div(kTileColumnsWorthAThread, gemms.list->k),
+                 [&](int64_t first, int64_t last) { prepare_tiles(gemms, first, last, scratch); });
   for_each_range(context, plan.workers, 1, [&](int64_t first, int64_t last) {
-    for (int64_t worker = first; worker < last; ++worker) run_shares(products, plan, worker, scratch);
+    for (int64_t worker = first; worker < last; ++worker) run_worker(gemms, plan, worker, scratch);
   });
 }
 

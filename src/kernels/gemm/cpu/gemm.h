@@ -1,4 +1,4 @@
-// The part of the CPU's matrix product that is compiled once for each instruction set.
+// The part of the CPU GEMM that is compiled once for each instruction set.
 #pragma once
 
 #include <cstdint>
@@ -9,13 +9,13 @@
 
 namespace narrows {
 
-/// Products of one kind and one depth, which run together.
-struct CpuProducts {
+/// GEMMs of one format and one K, which run together.
+struct CpuGemms {
   const GemmParams* list;
   int64_t count;
 };
 
-/// Scratch memory holds the prepared tiles of all the products, and then each worker's own bytes.
+/// Scratch memory holds the prepared tiles of all the GEMMs, and then each worker's own bytes.
 struct CpuGemmPlan {
   int64_t tiles = 0;
   int64_t prepared_bytes = 0;
@@ -23,10 +23,14 @@ struct CpuGemmPlan {
   int64_t worker_bytes = 0;
 };
 
+/// The same for every instruction set.
 template <cpu::Isa kIsa>
-CpuGemmPlan plan_cpu_gemm(const Context& context, CpuProducts products);
+bool has_microkernel(WeightFormat format);
 
 template <cpu::Isa kIsa>
-void run_cpu_gemm(const Context& context, CpuProducts products, const CpuGemmPlan& plan, uint8_t* scratch);
+CpuGemmPlan plan_cpu_gemm(const Context& context, CpuGemms gemms);
+
+template <cpu::Isa kIsa>
+void run_cpu_gemm(const Context& context, CpuGemms gemms, const CpuGemmPlan& plan, uint8_t* scratch);
 
 }  // namespace narrows

@@ -1,4 +1,4 @@
 #include "cuda/for_each.cuh"
 #include "kernels/gemm/cublaslt/finish.h"
 
-template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::cublaslt::FinishElement&);
+template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::gemm::cublaslt::FinishElement&);

@@ -9,8 +9,7 @@
 #include "kernels/gemm/cublaslt/library.h"
 #include "kernels/gemm/kernels.h"
 
-namespace narrows {
-namespace cublaslt {
+namespace narrows::gemm::cublaslt {
 namespace {
 
 constexpr int64_t kAlignment = 16;
@@ -32,9 +31,9 @@ struct Scales {
 
 using Algorithm = std::optional<cublasLtMatmulHeuristicResult_t>;
 
-class Product {
+class Matmul {
  public:
-  Product(const Library& functions, const GemmParams& params, const Scales& scales, DType result)
+  Matmul(const Library& functions, const GemmParams& params, const Scales& scales, DType result)
       : functions_(functions), params_(params), result_(result) {
     const bool fp8 = is_fp8(params);
     functions.check(functions.init_operation(
@@ -57,8 +56,9 @@ class Product {
   }
 
   Algorithm find_algorithm(const DeviceCall& call) {
-    thread_local Memo<std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, GemmKind, DType, int>, Algorithm> found;
-    return found.get({params_.m, params_.n, params_.k, params_.a_stride, params_.b.row_bytes, params_.kind(), result_,
+    thread_local Memo<std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t, WeightFormat, DType, int>, Algorithm>
+        found;
+    return found.get({params_.m, params_.n, params_.k, params_.a_stride, params_.b.row_bytes, params_.b.format, result_,
                       call.device().index},
                      [&] { return search(call); });
   }
@@ -83,7 +83,7 @@ class Product {
       functions_.check(functions_.set_preference_attribute(&preference, attribute, &value, sizeof(value)));
     };
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMaxWorkspace);
-    // The other schemes add up a split of K in the type of the result.
+    // The other schemes reduce a split-K in the output type.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, uint32_t{kAlignment});
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, uint32_t{kAlignment});
@@ -140,8 +140,14 @@ Tensor scale_vector(const DeviceCall& call, const float* scales, int64_t count, 
   return aligned_scales(call, view, count);
 }
 
-std::string_view refusal(const DeviceCall& call, const GemmParams& params) {
-  if (params.b.type == CodeType::kInt4) return "it has no product with four-bit weights";
+}  // namespace
+
+std::string_view unsupported_reason(const DeviceCall& call, const GemmParams& params) {
+  if (params.b.has_nibbles()) return "it has no GEMM with four-bit weights";
+  if (params.b.type != params.a_type || params.b.group_size != 0 || !describe(params.b.format).weight_type ||
+      (params.b.block_scaled && params.b.block_columns() != kScaleBlock)) {
+    return "it has no GEMM for this weight format";
+  }
   if (library() == nullptr) return "libcublasLt, of CUDA 12.9 or later, was not found";
   if (params.n % kAlignment != 0 || params.k % kAlignment != 0) return "it needs N and K to be multiples of 16";
   if (params.b.block_scaled) {
@@ -150,12 +156,8 @@ std::string_view refusal(const DeviceCall& call, const GemmParams& params) {
   }
   // The search reads no scale, and only wants to see aligned addresses.
   alignas(kAlignment) static const float placeholder = 0;
-  Product product(*library(), params, {&placeholder, &placeholder}, result_type(params));
-  return product.find_algorithm(call) ? "" : "it has no kernel for this shape and these types";
-}
-
-std::string name(const DeviceCall& /*call*/, const GemmParams& params) {
-  return concat("cublaslt/", gemm_kind_name(params.kind()));
+  Matmul matmul(*library(), params, {&placeholder, &placeholder}, result_type(params));
+  return matmul.find_algorithm(call) ? "" : "it has no kernel for this shape and these types";
 }
 
 void run(const DeviceCall& call, const GemmParams& params) {
@@ -170,19 +172,14 @@ void run(const DeviceCall& call, const GemmParams& params) {
     weight_scales = scale_vector(call, params.b.scale, params.n, params.b.scale_row_stride);
     token_scales = scale_vector(call, params.a_scale, params.m, params.a_scale_stride);
   }
-  Product product(*library(), params, {weight_scales.data, token_scales.data}, result_type(params));
+  Matmul matmul(*library(), params, {weight_scales.data, token_scales.data}, result_type(params));
   if (writes_directly(params)) {
-    product.run(call, params.out);
+    matmul.run(call, params.out);
     return;
   }
-  const Tensor sums = call.scratch(result_type(params), {params.m, params.n});
-  product.run(call, sums.data);
-  call.for_each_index(params.m * params.n, 1, FinishElement{params, sums.data});
+  const Tensor acc = call.scratch(result_type(params), {params.m, params.n});
+  matmul.run(call, acc.data);
+  call.for_each_index(params.m * params.n, 1, FinishElement{params, acc.data});
 }
 
-}  // namespace
-}  // namespace cublaslt
-
-const GemmKernel kCublasLtGemm = {cublaslt::refusal, cublaslt::name, cublaslt::run};
-
-}  // namespace narrows
+}  // namespace narrows::gemm::cublaslt

@@ -9,7 +9,7 @@
 
 #include "core/check.h"
 
-namespace narrows::cublaslt {
+namespace narrows::gemm::cublaslt {
 namespace {
 
 constexpr size_t kOldestVersion = 120900;
@@ -59,4 +59,4 @@ const Library* library() {
   return loaded ? &*loaded : nullptr;
 }
 
-}  // namespace narrows::cublaslt
+}  // namespace narrows::gemm::cublaslt

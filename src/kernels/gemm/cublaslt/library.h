@@ -3,7 +3,7 @@
 
 #include <cublasLt.h>
 
-namespace narrows::cublaslt {
+namespace narrows::gemm::cublaslt {
 
 struct Library {
   decltype(&cublasLtCreate) create;
@@ -25,4 +25,4 @@ struct Library {
 /// Null if the library is missing, or too old to have vector and block scales.
 const Library* library();
 
-}  // namespace narrows::cublaslt
+}  // namespace narrows::gemm::cublaslt

@@ -2,121 +2,132 @@
 
 #include <algorithm>
 
-namespace narrows::sm90 {
+namespace narrows::gemm::sm90 {
 namespace {
 
 constexpr int kMaxStages = 24;
-/// The tokens in a band of DenseTiles: about as many as the rows that run beside them.
-constexpr int kBandTokens = 2048;
+/// The tokens in a swizzle group: about as many as the channels that one wave covers beside them.
+constexpr int kSwizzleTokens = 2048;
 constexpr int kMaxClusterSize = 8;
-/// What the driver keeps of an SM's shared memory for each block.
+/// What the driver keeps of an SM's shared memory for each CTA.
 constexpr int kReservedBytes = 1024;
-/// Left over beside two blocks or those of a split, for a block of the kernel that quantizes their input.
-constexpr int kNeighbourBytes = 2048;
+/// Left free beside two CTAs, or a split-K one, for a CTA of the activation quantizer.
+constexpr int kQuantizerBytes = 2048;
 
 int count(int64_t size, int64_t step) { return static_cast<int>(ceil_div(size, step)); }
 
-int scale_bytes(const GemmParams& params, int tokens) {
-  if (params.b.block_scaled) return (tokens + kMaxRuns) * 4;
-  if (params.b.group_scales == GroupScales::kNone) return 0;
-  return count(kSliceColumns, params.b.group_size) * kLeftLines *
-         (params.b.group_scales == GroupScales::kFloat ? 4 : 1);
+int stage_scale_bytes(const GemmParams& params, const FormatTraits& traits, int tokens) {
+  if (traits.block_scaled) return (tokens + kMaxWeightScales) * 4;
+  if (params.b.group_size == 0) return 0;
+  return count(kBlockK, params.b.group_size) * kBlockM * traits.group_scale_bytes;
 }
 
-DenseTiles cut(const GemmParams& params, const cuda::DeviceProps& gpu, const Variant& variant, const Choice& choice) {
-  const int token_pair = variant.tokens_left ? choice.pair : 1;
-  DenseTiles tiles{.tile_rows = variant.rows(),
-                   .tile_tokens = variant.tokens(),
-                   .token_groups = count(params.m, int64_t{variant.tokens()} * token_pair),
-                   .row_groups = count(params.n, int64_t{variant.rows()} * choice.pair / token_pair),
-                   .slices = count(params.k, kSliceColumns),
-                   .pair = choice.pair,
-                   .pairs_tokens = variant.tokens_left,
-                   .split = choice.split};
-  const int band = std::min(kBandTokens / variant.tokens() / token_pair, tiles.token_groups);
-  tiles.band = FastDivmod(band);
-  tiles.last_band = FastDivmod((tiles.token_groups - 1) % band + 1);
-  tiles.band_jobs = FastDivmod(band * tiles.row_groups);
-  tiles.shares = FastDivmod(tiles.split);
-  // A split reuses the stages for its partial sums, so its cluster does one job. Otherwise the fewest clusters that
-  // need no more rounds leave the most bandwidth and power to each.
-  const int rounds = choice.split > 1 ? 1 : count(tiles.jobs(), gpu.sm_count * choice.blocks_per_sm / choice.pair);
-  tiles.clusters = count(tiles.jobs(), rounds);
-  return tiles;
+TileScheduler schedule(const GemmParams& params, const cuda::DeviceProps& gpu, const KernelConfig& config,
+                       const TileConfig& tile) {
+  const int along_tokens = config.swap_ab ? 1 : tile.multicast;
+  TileScheduler scheduler{.tile_channels = config.channels(),
+                          .tile_tokens = config.tokens(),
+                          .token_tiles = count(params.m, int64_t{config.tokens()} * along_tokens),
+                          .channel_tiles = count(params.n, int64_t{config.channels()} * tile.multicast / along_tokens),
+                          .k_blocks = count(params.k, kBlockK),
+                          .multicast = tile.multicast,
+                          .multicast_weights = !config.swap_ab,
+                          .split_k = tile.split_k};
+  const int swizzle = std::min(kSwizzleTokens / config.tokens() / along_tokens, scheduler.token_tiles);
+  scheduler.swizzle = FastDivmod(swizzle);
+  scheduler.last_swizzle = FastDivmod((scheduler.token_tiles - 1) % swizzle + 1);
+  scheduler.swizzle_work_tiles = FastDivmod(swizzle * scheduler.channel_tiles);
+  scheduler.k_partitions = FastDivmod(scheduler.split_k);
+  // The split-K reduction overwrites the stages, so such a cluster is not persistent. Otherwise, launch the fewest
+  // clusters that need no extra wave, which leaves each the most bandwidth and power.
+  const int waves =
+      tile.split_k > 1 ? 1 : count(scheduler.work_tiles(), gpu.sm_count * tile.ctas_per_sm / tile.multicast);
+  scheduler.clusters = count(scheduler.work_tiles(), waves);
+  return scheduler;
 }
 
-int shared_budget(const cuda::DeviceProps& gpu, const Choice& choice) {
-  if (choice.blocks_per_sm == 1) return gpu.shared_bytes - (choice.split > 1 ? kNeighbourBytes : 0);
-  return (gpu.shared_bytes - kReservedBytes - kNeighbourBytes) / 2;
+int shared_budget(const cuda::DeviceProps& gpu, const TileConfig& tile) {
+  if (tile.ctas_per_sm == 1) return gpu.shared_bytes - (tile.split_k > 1 ? kQuantizerBytes : 0);
+  return (gpu.shared_bytes - kReservedBytes - kQuantizerBytes) / 2;
 }
 
-/// Turns the choice's bytes of the whole GPU into those of a block.
-void plan_overlap(const GemmParams& params, const Choice& choice, Plan& plan) {
-  const DenseTiles& tiles = plan.tiles;
-  // Blocks with other tokens read the same weights.
+/// Converts the whole GPU's byte counts in `tile` to one CTA's.
+void plan_overlap(const GemmParams& params, const KernelConfig& config, const TileConfig& tile, Plan& plan) {
+  const TileScheduler& scheduler = plan.scheduler;
+  // CTAs that differ only in their tokens read the same weights, and count once.
   const int64_t readers =
-      ceil_div(int64_t{tiles.clusters} * tiles.cluster_size(), ceil_div(params.m, tiles.tile_tokens));
-  plan.paced_bytes = count(choice.paced_bytes, readers);
-  if (!choice.release_lead) return;
-  const int64_t slice_bytes = readers * tiles.tile_rows * kSliceColumns / codes_per_byte(params.b.type);
-  const int64_t slices = tiles.rounds() * (tiles.slices / tiles.split) - *choice.release_lead / slice_bytes;
-  plan.release_after = static_cast<int>(std::clamp<int64_t>(slices, 1, INT32_MAX));
+      ceil_div(int64_t{scheduler.clusters} * scheduler.cluster_size(), ceil_div(params.m, scheduler.tile_tokens));
+  plan.prefetch_bytes = count(tile.prefetch_bytes, readers);
+  if (!tile.pdl_lead_bytes) return;
+  const int64_t k_block_bytes = readers * scheduler.tile_channels * config.weight_row_bytes();
+  const int64_t k_blocks =
+      scheduler.waves() * (scheduler.k_blocks / scheduler.split_k) - *tile.pdl_lead_bytes / k_block_bytes;
+  plan.pdl_trigger = static_cast<int>(std::clamp<int64_t>(k_blocks, 1, INT32_MAX));
+}
+
+bool is_compiled(WeightFormat format, const TileConfig& tile) {
+  const std::span<const CompiledTile> tiles = policy_of(format).dense;
+  return std::any_of(tiles.begin(), tiles.end(), [&](const CompiledTile& compiled) {
+    return compiled.block_n == tile.block_n && compiled.swap_ab == tile.swap_ab;
+  });
 }
 
 }  // namespace
 
-bool can_stage(const GemmParams& params) {
+bool can_store_by_tma(const GemmParams& params) {
   return params.out_dtype != DType::kFloat32 && params.n % 8 == 0 && is_aligned(params.out, 16) &&
-         (params.a_zero_point == nullptr || params.k <= kMaxInt8Depth / 2);
+         (params.a_zero_point == nullptr || params.k <= kMaxInt8K / 2);
 }
 
-bool allows_tokens_left(const GemmParams& params) { return can_stage(params) && !params.b.has_block_scales_by_row(); }
+bool allows_unswapped(const GemmParams& params) {
+  return can_store_by_tma(params) && !params.b.has_block_scales_by_row();
+}
 
-SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceProps& gpu, const Choice& choice,
-                            const DenseTiles& tiles, bool has_sender) {
+SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceProps& gpu, const TileConfig& tile,
+                            const TileScheduler& scheduler, const KernelConfig& config) {
   SharedLayout shared;
-  shared.stage_bytes = (tiles.tile_rows / codes_per_byte(params.b.type) + tiles.tile_tokens) * kSliceColumns;
-  shared.scale_bytes = scale_bytes(params, tiles.tile_tokens);
-  const bool staged = can_stage(params);
-  const int box_step = choice.tokens_left ? kPieceLines / kChunkLines : 1;
-  shared.staging_chunks = staged ? count(choice.width / kChunkLines, box_step) * box_step : 0;
-  const int result_bytes = staged ? 2 * shared.staging_chunks * kChunkBytes : kConsumerWarps * kPatchBytes;
-  int staging_bytes = result_bytes;
-  if (choice.split > 1) {
-    staging_bytes = 0;  // After its one tile, the stages take the other blocks' sums and then the results.
-  } else if (staged && has_sender) {
-    staging_bytes = std::max(count_pieces(choice.width) - shared.stage_bytes / kPieceBytes, 0) * kPieceBytes;
+  shared.stage_bytes = scheduler.tile_channels * config.weight_row_bytes() + scheduler.tile_tokens * kBlockK;
+  shared.scale_bytes = stage_scale_bytes(params, config.traits, scheduler.tile_tokens);
+  const bool by_tma = can_store_by_tma(params);
+  const int chunk_multiple = tile.swap_ab ? 1 : kSubtileN / kChunkN;
+  shared.staging_chunks = by_tma ? count(tile.block_n / kChunkN, chunk_multiple) * chunk_multiple : 0;
+  const int output_bytes = by_tma ? 2 * shared.staging_chunks * kChunkBytes : kConsumerWarps * kFragmentBytes;
+  int staging_bytes = output_bytes;
+  if (tile.split_k > 1) {
+    staging_bytes = 0;  // After the CTA's one tile, the stages hold the other partitions' accumulators and the output.
+  } else if (by_tma && config.has_store_warp()) {
+    staging_bytes = std::max(count_subtiles(tile.block_n) - shared.stage_bytes / kSubtileBytes, 0) * kSubtileBytes;
   }
-  const int factor_bytes = (3 * tiles.tile_rows + tiles.tile_tokens) * 4;
+  const int epilogue_scale_bytes = (3 * scheduler.tile_channels + scheduler.tile_tokens) * 4;
   constexpr int kBarrierPairBytes = 16;
-  const int room = shared_budget(gpu, choice) - staging_bytes - factor_bytes - 2 * kBarrierPairBytes;
-  const int64_t useful = tiles.rounds() * ceil_div(tiles.slices, tiles.split);
+  const int room = shared_budget(gpu, tile) - staging_bytes - epilogue_scale_bytes - 2 * kBarrierPairBytes;
+  const int64_t useful = scheduler.waves() * ceil_div(scheduler.k_blocks, scheduler.split_k);
   shared.stages = std::min(room / (shared.stage_bytes + shared.scale_bytes + kBarrierPairBytes),
                            static_cast<int>(std::clamp<int64_t>(useful, 2, kMaxStages)));
-  const int ring_bytes = shared.stages * shared.stage_bytes;
-  shared.staging = choice.split > 1 ? (choice.split - 1) * shared_sum_bytes(choice.width) : ring_bytes;
-  shared.scales = std::max(ring_bytes, shared.staging + (choice.split > 1 ? result_bytes : staging_bytes));
-  shared.factors = shared.scales + shared.stages * shared.scale_bytes;
-  shared.barriers = shared.factors + factor_bytes;
+  const int pipeline_bytes = shared.stages * shared.stage_bytes;
+  shared.staging = tile.split_k > 1 ? (tile.split_k - 1) * partial_tile_bytes(tile.block_n) : pipeline_bytes;
+  shared.scales = std::max(pipeline_bytes, shared.staging + (tile.split_k > 1 ? output_bytes : staging_bytes));
+  shared.epilogue_scales = shared.scales + shared.stages * shared.scale_bytes;
+  shared.barriers = shared.epilogue_scales + epilogue_scale_bytes;
   shared.end = shared.barriers + (shared.stages + 2) * kBarrierPairBytes;
   return shared;
 }
 
-std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceProps& gpu, const Choice& choice) {
-  const Variant variant = {params.kind(), choice.width, choice.tokens_left};
-  if (!variant.is_compiled() || (choice.blocks_per_sm > 1 && !variant.is_light()) ||
-      (choice.tokens_left && !allows_tokens_left(params)) || (choice.split > 1 && !variant.can_split()) ||
-      choice.pair * choice.split > kMaxClusterSize || choice.split > count(params.k, kSliceColumns)) {
+std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceProps& gpu, const TileConfig& tile) {
+  Plan plan;
+  plan.kernel = {params.b.format, tile.block_n, tile.swap_ab};
+  const KernelConfig config = configure(plan.kernel);
+  if (!is_compiled(params.b.format, tile) || (tile.ctas_per_sm > 1 && !config.fits_two_ctas()) ||
+      (!tile.swap_ab && !allows_unswapped(params)) || (tile.split_k > 1 && !config.can_split_k()) ||
+      tile.multicast * tile.split_k > kMaxClusterSize || tile.split_k > count(params.k, kBlockK)) {
     return std::nullopt;
   }
-  Plan plan;
-  plan.variant = variant;
-  plan.tiles = cut(params, gpu, variant, choice);
-  plan.shared = arrange_shared(params, gpu, choice, plan.tiles, variant.has_sender());
-  plan_overlap(params, choice, plan);
+  plan.scheduler = schedule(params, gpu, config, tile);
+  plan.shared = arrange_shared(params, gpu, tile, plan.scheduler, config);
+  plan_overlap(params, config, tile, plan);
   // A consumer holds one stage while it waits for the next.
-  if (plan.shared.stages < 2 || plan.shared.end > shared_budget(gpu, choice)) return std::nullopt;
+  if (plan.shared.stages < 2 || plan.shared.end > shared_budget(gpu, tile)) return std::nullopt;
   return plan;
 }
 
-}  // namespace narrows::sm90
+}  // namespace narrows::gemm::sm90

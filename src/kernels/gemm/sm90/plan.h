@@ -1,99 +1,100 @@
-// Launch plans of the Hopper matrix product. Pure functions of shapes and device facts, so they are tested on any host.
+// Launch plans of the Hopper GEMM. They are pure functions of shapes and device properties, so any host tests them.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 
 #include "cuda/runtime.h"
+#include "kernels/gemm/cuda/tile_scheduler.h"
 #include "kernels/gemm/params.h"
-#include "kernels/gemm/sm90/tiles.h"
-#include "kernels/gemm/sm90/variant.h"
+#include "kernels/gemm/sm90/kernel_config.h"
 
-namespace narrows::sm90 {
+namespace narrows::gemm::sm90 {
 
-/// Results leave through shared memory in chunks of this many lines of the right operand.
-inline constexpr int kChunkLines = 16;
-inline constexpr int kChunkBytes = kChunkLines * kLeftLines / 2 * 2;  // For one warpgroup.
-/// A sender takes pieces of two chunks from each warpgroup. An odd width repeats its last chunk but one.
-inline constexpr int kPieceLines = 2 * kChunkLines;
-inline constexpr int kPieceBytes = 4 * kChunkBytes;
-NARROWS_INLINE constexpr int count_pieces(int width) { return static_cast<int>(ceil_div(width, kPieceLines)); }
-/// The chunks in one store of a product that is not by experts.
-NARROWS_INLINE constexpr int box_chunks(const Variant& variant) {
-  return variant.has_sender() || variant.tokens_left ? 2 : variant.width / kChunkLines;
+/// The TMA epilogue stages its output in chunks: one warpgroup's 64 × 16 results, from one stmatrix in each warp.
+inline constexpr int kChunkN = 16;
+inline constexpr int kChunkBytes = kChunkN * kWarpgroupM * 2;
+/// A store warp takes subtiles of two chunks from each warpgroup. If 32 does not divide block_n, the last subtile
+/// overlaps the one before it.
+inline constexpr int kSubtileN = 2 * kChunkN;
+inline constexpr int kSubtileBytes = 4 * kChunkBytes;
+NARROWS_INLINE constexpr int count_subtiles(int block_n) { return static_cast<int>(ceil_div(block_n, kSubtileN)); }
+/// The chunks in one TMA store of a dense GEMM.
+NARROWS_INLINE constexpr int chunks_per_store(const KernelConfig& config) {
+  return config.has_store_warp() || !config.swap_ab ? 2 : config.block_n / kChunkN;
 }
-/// Otherwise they pass through it as patches: one warp's sums of 16 rows by 8 tokens, with padding against bank
-/// conflicts.
-inline constexpr int kPatchTokens = 8;
-inline constexpr int kPatchBytes = 576;
+/// The generic epilogue transposes one fragment at a time: a warp's accumulators for 16 channels × 8 tokens, padded
+/// against bank conflicts.
+inline constexpr int kFragmentTokens = 8;
+inline constexpr int kFragmentBytes = 576;
 
-/// What one block of a split sends to another: the sums of a warpgroup.
-NARROWS_INLINE constexpr int shared_sum_bytes(int width) { return width * kLeftLines / 2 * 4; }
+/// One warpgroup's accumulators, as a CTA sends them to another in the split-K reduction.
+NARROWS_INLINE constexpr int partial_tile_bytes(int block_n) { return block_n * kWarpgroupM * 4; }
 
-/// A group's results leave in passes of this many tokens, or twice as many if gated.
-inline constexpr int kGroupPassTokens = 128;
+/// The swapped grouped epilogue stores this many tokens at a time, or twice as many with SwiGLU.
+inline constexpr int kGroupedStoreTokens = 128;
 
-/// A stage's block scales are one for each token, and then up to this many for the runs of rows.
-inline constexpr int kMaxRuns = 8;
+/// A stage's block scales are one for each token, and then up to this many for the weights.
+inline constexpr int kMaxWeightScales = 8;
 
-/// The free decisions.
-struct Choice {
-  /// As in Variant. With the tokens on the left, a plan needs results it can stage.
-  int width = 16;
-  bool tokens_left = false;
-  /// 2 makes two blocks each load half of their common right operand for both.
-  int pair = 1;
-  /// Blocks that share K and add their sums through each other's shared memory. Needs can_split.
-  int split = 1;
-  /// 2 keeps a block within half of an SM's shared memory. Needs is_light.
-  int blocks_per_sm = 1;
-  /// Unset lets the next kernels start with this one. Otherwise they start when so many bytes of weights are left to
-  /// load, so that their own loads fill the gap between the two.
-  std::optional<int> release_lead = std::nullopt;
-  /// If not zero, all blocks together keep about so many bytes of weights in flight while they wait for the tokens.
-  int paced_bytes = 0;
+/// What the heuristics choose.
+struct TileConfig {
+  /// As in CompiledTile. Unswapped kernels have only the TMA epilogue.
+  int block_n = 16;
+  bool swap_ab = true;
+  /// 2 makes two CTAs each load half of their common B tile, and multicast it.
+  int multicast = 1;
+  /// CTAs that divide K, and reduce through distributed shared memory. Needs can_split_k.
+  int split_k = 1;
+  /// 2 keeps a CTA within half of an SM's shared memory. Needs fits_two_ctas.
+  int ctas_per_sm = 1;
+  /// Unset launches the dependent kernels at once. Otherwise they launch when this many bytes of weights are left to
+  /// load, so that their prefetch fills the gap between the two kernels.
+  std::optional<int> pdl_lead_bytes = std::nullopt;
+  /// If not zero, about this many bytes of weights are in flight over the whole GPU until the activations arrive.
+  int prefetch_bytes = 0;
 };
 
 /// Byte offsets into dynamic shared memory. The stages start at 0, each with its weights and then its tokens.
 struct SharedLayout {
   int stages = 0;
   int stage_bytes = 0;
-  int staging = 0;
-  int staging_chunks = 0;  // For each warpgroup; 0 without staging.
+  int staging = 0;         // The epilogue's buffer.
+  int staging_chunks = 0;  // For each warpgroup; 0 with the generic epilogue.
   int scales = 0;          // For each stage, its block scales or group scales.
   int scale_bytes = 0;
-  int factors = 0;
+  int epilogue_scales = 0;
   int barriers = 0;
   int end = 0;
 };
 
 struct Plan {
-  Variant variant;
-  DenseTiles tiles;
+  KernelId kernel;
+  TileScheduler scheduler;
   SharedLayout shared;
-  /// The next kernels may start when a block has asked for this many slices of tokens, or for all. 0 is at its start.
-  int release_after = 0;
-  /// One block's part of Choice::paced_bytes.
-  int paced_bytes = 0;
+  /// A CTA launches the dependent kernels after issuing this many K blocks of tokens, or all. 0 is at its start.
+  int pdl_trigger = 0;
+  /// One CTA's part of TileConfig::prefetch_bytes.
+  int prefetch_bytes = 0;
 };
 
-/// Whether results can leave through the copy engine. That path rounds to 16 bits, needs rows that start at multiples
-/// of 16 bytes, and corrects for a zero point in int32.
-bool can_stage(const GemmParams& params);
+/// Whether the TMA epilogue serves the call. It writes 16-bit floats, needs 16-byte aligned output rows, and corrects
+/// for a zero point in int32.
+bool can_store_by_tma(const GemmParams& params);
 
-/// Those kernels have only the staged epilogue, and read square block scales only.
-bool allows_tokens_left(const GemmParams& params);
+/// Unswapped kernels have only that epilogue, and read only square block scales.
+bool allows_unswapped(const GemmParams& params);
 
-SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceProps& gpu, const Choice& choice,
-                            const DenseTiles& tiles, bool has_sender);
+SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceProps& gpu, const TileConfig& tile,
+                            const TileScheduler& scheduler, const KernelConfig& config);
 
-/// Nothing if the choice does not fit the product or the GPU.
-std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceProps& gpu, const Choice& choice);
+/// Nothing if the tile is not compiled, or does not fit the problem or the GPU.
+std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceProps& gpu, const TileConfig& tile);
 
-/// The choice that a cost model expects to be fastest. make_plan accepts it.
-Choice choose(const GemmParams& params, const cuda::DeviceProps& gpu);
+/// The one that a cost model expects to be fastest. make_plan accepts it.
+TileConfig choose_tile_config(const GemmParams& params, const cuda::DeviceProps& gpu);
 
-/// For tests and tuning: this thread's products use `choice`, until it is unset.
-void force_choice(std::optional<Choice> choice);
+/// For tests and tuning: this thread's dense GEMMs use `tile`, until it is unset.
+void force_tile_config(std::optional<TileConfig> tile);
 
-}  // namespace narrows::sm90
+}  // namespace narrows::gemm::sm90

@@ -8,13 +8,22 @@ namespace {
 
 constexpr Check kCheck("fused_moe");
 
-/// Slots and columns are numbered in 32 bits, with room for padding.
+/// Pairs and columns are numbered in 32 bits, with room for padding.
 constexpr int64_t kMaxSize = int64_t{1} << 30;
+
+constexpr Kernel<MoeProblem> kKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"sm90", Arch::kSm90, fused_moe_sm90, fused_moe_sm90_unsupported_reason},
+#endif
+    {"cpu", Arch::kCpu, fused_moe_cpu, fused_moe_cpu_unsupported_reason},
+    {"reference", Arch::kAny, fused_moe_reference},
+};
 
 void check_weight(std::string_view name, const QuantizedWeight& weight, Device device) {
   const Shape shape = weight.shape();
   kCheck.that(shape.rank() == 3, name, " must hold experts, as [E, N, K], got ", shape);
-  kCheck.that(weight.scheme() != Scheme::kW8A8Static, name, " must quantize its input dynamically, got w8a8_static");
+  kCheck.that(!describe(weight.scheme()).activation.is_static, name, " must quantize its input dynamically, got ",
+              scheme_name(weight.scheme()));
   kCheck.that(shape[0] <= kMaxExperts, name, " may hold at most ", kMaxExperts, " experts, got ", shape[0]);
   kCheck.that(shape[1] <= kMaxSize && shape[2] <= kMaxSize, "the sizes of ", name, " may be at most ", kMaxSize,
               ", got ", shape);
@@ -34,7 +43,7 @@ void check_routing(const FusedMoeArguments& arguments) {
 }
 
 /// All but the addresses of the routing.
-MoeParams describe(const FusedMoeArguments& arguments) {
+MoeParams make_params(const FusedMoeArguments& arguments) {
   const Tensor& x = arguments.x;
   check_weight("w_gate_up", arguments.w_gate_up, x.device);
   check_weight("w_down", arguments.w_down, x.device);
@@ -66,21 +75,16 @@ MoeParams describe(const FusedMoeArguments& arguments) {
 }  // namespace
 
 void fused_moe(const Context& context, const FusedMoeArguments& arguments) {
-  MoeParams params = describe(arguments);
+  MoeParams params = make_params(arguments);
   const GemmBackend backend = wanted_gemm_backend(context);
   const DeviceCall call(context, arguments.x.device);
-  if (params.slots() == 0) return call.fill_zero(arguments.out);
+  if (params.pairs() == 0) return call.fill_zero(arguments.out);
   const Tensor ids = call.contiguous(arguments.topk_ids);
   const Tensor weights = call.contiguous(arguments.topk_weights);
   params.ids = ids.data;
   params.weights = weights.data;
-  if (backend == GemmBackend::kReference) {
-    fused_moe_reference(call, arguments, params);
-  } else if (!call.on_gpu()) {
-    fused_moe_cpu(call, arguments, params);
-  } else if constexpr (kBuiltWithCuda) {
-    fused_moe_sm90(call, arguments, params);
-  }
+  run_kernel(kCheck, kKernels, call, MoeProblem{arguments, params},
+             backend == GemmBackend::kReference ? "reference" : "");
 }
 
 }  // namespace narrows

@@ -1,13 +1,13 @@
-// What every kernel of fused_moe receives. A slot is one of a token's top_k places, numbered token · top_k + place.
+// What every kernel of fused_moe receives. A pair is a token and one of its top_k experts, numbered token · top_k + i.
 #pragma once
 
 #include <cstdint>
 
-#include "kernels/gemm/experts.h"
+#include "kernels/gemm/grouped_params.h"
 
 namespace narrows {
 
-/// The GPU counts each expert's slots in shared memory.
+/// The GPU counts each expert's pairs in shared memory.
 inline constexpr int64_t kMaxExperts = 4096;
 
 struct MoeParams {
@@ -27,15 +27,18 @@ struct MoeParams {
   void* out = nullptr;  // Contiguous [tokens, hidden].
   DType dtype = DType::kFloat32;
 
-  [[nodiscard]] NARROWS_INLINE int64_t slots() const { return tokens * top_k; }
+  [[nodiscard]] NARROWS_INLINE int64_t pairs() const { return tokens * top_k; }
 
-  /// -1 if the slot adds nothing.
-  [[nodiscard]] NARROWS_INLINE int expert(int64_t slot) const {
-    const int64_t id = ids_are_int64 ? static_cast<const int64_t*>(ids)[slot] : static_cast<const int32_t*>(ids)[slot];
+  /// -1 if the pair adds nothing.
+  [[nodiscard]] NARROWS_INLINE int expert(int64_t pair_index) const {
+    const int64_t id =
+        ids_are_int64 ? static_cast<const int64_t*>(ids)[pair_index] : static_cast<const int32_t*>(ids)[pair_index];
     return id >= 0 && id < experts ? static_cast<int>(id) : -1;
   }
 
-  [[nodiscard]] NARROWS_INLINE float weight(int64_t slot) const { return load_float(weights, weight_dtype, slot); }
+  [[nodiscard]] NARROWS_INLINE float weight(int64_t pair_index) const {
+    return load_float(weights, weight_dtype, pair_index);
+  }
 };
 
 }  // namespace narrows

@@ -1,4 +1,4 @@
-// The definition of fused_moe, an element at a time. Each slot has a float32 row in every intermediate matrix.
+// The definition of fused_moe, an element at a time. Each pair has a float32 row in every intermediate matrix.
 #pragma once
 
 #include <cmath>
@@ -8,45 +8,47 @@
 
 namespace narrows {
 
-struct ProjectSlot {
+struct ProjectPair {
   MoeParams moe;
-  ExpertParams projection;
-  int64_t slots_per_input;
+  GroupedGemmParams projection;
+  int64_t pairs_per_input;
 
   NARROWS_INLINE void operator()(int64_t index) const {
-    const int64_t slot = index / projection.product.n;
-    if (const int expert = moe.expert(slot); expert >= 0) {
-      ReferenceDot{projection.part(expert, slot / slots_per_input, 1, slot)}(index % projection.product.n);
+    const int64_t pair_index = index / projection.gemm.n;
+    if (const int expert = moe.expert(pair_index); expert >= 0) {
+      ReferenceDot{projection.of_expert(expert, pair_index / pairs_per_input, 1, pair_index)}(index %
+                                                                                              projection.gemm.n);
     }
   }
 };
 
-/// Leaves each result in the place of its gate.
-struct ActivateSlot {
+/// Overwrites each gate with its result.
+struct ActivatePair {
   MoeParams moe;
   float* gate_up;
 
   NARROWS_INLINE void operator()(int64_t index) const {
-    const int64_t slot = index / moe.intermediate;
-    float* place = gate_up + index + slot * moe.intermediate;
-    if (moe.expert(slot) < 0) {
-      *place = 0;
+    const int64_t pair_index = index / moe.intermediate;
+    float* element = gate_up + index + pair_index * moe.intermediate;
+    if (moe.expert(pair_index) < 0) {
+      *element = 0;
       return;
     }
-    const float gate = smaller(*place, moe.limit);
-    *place = gate / (1 + expf(-gate)) * clamped(place[moe.intermediate], -moe.limit, moe.limit);
+    const float gate = smaller(*element, moe.limit);
+    *element = gate / (1 + expf(-gate)) * clamped(element[moe.intermediate], -moe.limit, moe.limit);
   }
 };
 
-struct SumSlots {
+struct CombinePairs {
   MoeParams moe;
   const float* results;
 
   NARROWS_INLINE void operator()(int64_t index) const {
     const int64_t token = index / moe.hidden;
     float sum = 0;
-    for (int64_t slot = token * moe.top_k; slot < (token + 1) * moe.top_k; ++slot) {
-      if (moe.expert(slot) >= 0) sum += moe.weight(slot) * results[slot * moe.hidden + index % moe.hidden];
+    for (int64_t pair_index = token * moe.top_k; pair_index < (token + 1) * moe.top_k; ++pair_index) {
+      if (moe.expert(pair_index) >= 0)
+        sum += moe.weight(pair_index) * results[pair_index * moe.hidden + index % moe.hidden];
     }
     store_float(moe.out, moe.dtype, index, sum);
   }

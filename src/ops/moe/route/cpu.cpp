@@ -22,11 +22,11 @@ class Row {
     score();
     int32_t* ids = params_.ids + row_ * params_.top_k;
     if (params_.is_hashed(row_)) {
-      for (int place = 0; place < params_.top_k; ++place) ids[place] = params_.hashed_expert(row_, place);
+      for (int i = 0; i < params_.top_k; ++i) ids[i] = params_.hashed_expert(row_, i);
     } else {
-      grade(params_.bias_of(row_));
+      order(params_.bias_of(row_));
       if (params_.drops_groups()) drop_groups();
-      for (int place = 0; place < params_.top_k; ++place) ids[place] = take_best();
+      for (int i = 0; i < params_.top_k; ++i) ids[i] = take_best();
     }
     params_.store_weights(row_, scores());
   }
@@ -35,7 +35,7 @@ class Row {
   static constexpr int64_t kMaxVectors = kMaxRoutedExperts / kLanes;
 
   float* scores() { return reinterpret_cast<float*>(scores_); }
-  OrderedScore* grades() { return reinterpret_cast<OrderedScore*>(grades_); }
+  OrderedScore* ordered() { return reinterpret_cast<OrderedScore*>(ordered_); }
   [[nodiscard]] int64_t whole_vectors() const { return params_.experts / kLanes; }
 
   void load_logits() {
@@ -57,36 +57,36 @@ class Row {
   }
 
   void softmax() {
-    F32 largests = simd::broadcast(-bits_float(kInfinityBits));
-    for (int64_t v = 0; v < vectors_; ++v) largests = scores_[v] > largests ? scores_[v] : largests;
-    float largest = largests[0];
-    for (int lane = 1; lane < kLanes; ++lane) largest = larger(largest, largests[lane]);
+    F32 maxima = simd::broadcast(-bits_float(kInfinityBits));
+    for (int64_t v = 0; v < vectors_; ++v) maxima = scores_[v] > maxima ? scores_[v] : maxima;
+    float maximum = maxima[0];
+    for (int lane = 1; lane < kLanes; ++lane) maximum = larger(maximum, maxima[lane]);
     F32 sums = {};
-    for (int64_t v = 0; v < vectors_; ++v) sums += scores_[v] = simd::exponential(scores_[v] - largest);
+    for (int64_t v = 0; v < vectors_; ++v) sums += scores_[v] = simd::exponential(scores_[v] - maximum);
     float sum = 0;
     for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
     for (int64_t v = 0; v < vectors_; ++v) scores_[v] /= sum;
   }
 
-  void grade(const float* bias) {
-    grades_[vectors_ - 1] = simd::broadcast(kUnavailable);
+  void order(const float* bias) {
+    ordered_[vectors_ - 1] = simd::broadcast(kUnavailable);
     for (int64_t v = 0; v < whole_vectors(); ++v) {
       const F32 values = bias == nullptr ? scores_[v] : scores_[v] + simd::load<F32>(bias + v * kLanes);
       const auto sizes = bits_as<U32>(simd::magnitudes(values));
-      const U32 ordered = bits_as<I32>(values) < 0 ? kSignBit - sizes : kSignBit + sizes;
-      grades_[v] = simd::are_nan(values) ? simd::broadcast(choice_grade(bits_float(kNanBits))) : ordered;
+      const U32 ordered_bits = bits_as<I32>(values) < 0 ? kSignBit - sizes : kSignBit + sizes;
+      ordered_[v] = simd::are_nan(values) ? simd::broadcast(choice_score(bits_float(kNanBits))) : ordered_bits;
     }
     for (int64_t expert = whole_vectors() * kLanes; expert < params_.experts; ++expert) {
-      grades()[expert] = choice_grade(scores()[expert] + (bias == nullptr ? 0 : bias[expert]));
+      ordered()[expert] = choice_score(scores()[expert] + (bias == nullptr ? 0 : bias[expert]));
     }
   }
 
   void drop_groups() {
     OrderedScore groups[kMaxRoutedExperts];
-    for (int group = 0; group < params_.num_groups; ++group) groups[group] = params_.group_grade(grades(), group);
+    for (int group = 0; group < params_.num_groups; ++group) groups[group] = params_.score_of_group(ordered(), group);
     for (int group = 0; group < params_.num_groups; ++group) {
       if (params_.keeps_group(groups, group)) continue;
-      memset(grades() + int64_t{group} * params_.group_size, kUnavailable, params_.group_size * sizeof(OrderedScore));
+      memset(ordered() + int64_t{group} * params_.group_size, kUnavailable, params_.group_size * sizeof(OrderedScore));
     }
   }
 
@@ -94,17 +94,17 @@ class Row {
     U32 bests = {};
     U32 vectors = {};
     for (uint32_t v = 0; v < vectors_; ++v) {
-      vectors = grades_[v] > bests ? simd::broadcast(v) : vectors;
-      bests = grades_[v] > bests ? grades_[v] : bests;
+      vectors = ordered_[v] > bests ? simd::broadcast(v) : vectors;
+      bests = ordered_[v] > bests ? ordered_[v] : bests;
     }
     SortKey best = kEmptySortKey;
     for (int lane = 0; lane < kLanes; ++lane) best = larger(best, sort_key(bests[lane], vectors[lane] * kLanes + lane));
-    grades()[index_of_sort_key(best)] = kUnavailable;
+    ordered()[index_of_sort_key(best)] = kUnavailable;
     return index_of_sort_key(best);
   }
 
   F32 scores_[kMaxVectors];
-  U32 grades_[kMaxVectors];
+  U32 ordered_[kMaxVectors];
   const RouteParams& params_;
   int64_t row_;
   int64_t vectors_;

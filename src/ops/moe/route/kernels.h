@@ -7,14 +7,11 @@
 
 namespace narrows {
 
-/// As moe_route, for tensors on the CPU, with the scalar code that defines it.
-void moe_route_reference(const Context& context, const MoeRouteArguments& arguments);
-
 void route_row_reference(const RouteParams& params, int64_t row);
 
 template <cpu::Isa kIsa>
 void route_row_cpu(const RouteParams& params, int64_t row);
 
-void route_sm90(const DeviceCall& call, const RouteParams& params);
+void route_cuda(const DeviceCall& call, const RouteParams& params);
 
 }  // namespace narrows

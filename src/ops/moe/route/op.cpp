@@ -3,6 +3,7 @@
 
 #include "ops/moe/route/kernels.h"
 #include "runtime/inputs.h"
+#include "runtime/kernel_table.h"
 
 namespace narrows {
 namespace {
@@ -52,40 +53,24 @@ void check_arguments(const MoeRouteArguments& arguments) {
   check.output("topk_ids", arguments.topk_ids, DType::kInt32, {logits.shape[0], arguments.top_k});
 }
 
-/// Checks the arguments, and calls kernel(call, params) unless there are no rows.
-template <class Kernel>
-void run(const Context& context, const MoeRouteArguments& arguments, Kernel kernel) {
-  check_arguments(arguments);
-  const DeviceCall call(context, arguments.logits.device);
-  if (arguments.logits.numel() == 0) return;
-  Inputs inputs(call);
-  const auto address = [&](const std::optional<Tensor>& tensor) {
-    return tensor ? inputs.keep(*tensor).data : nullptr;
-  };
-  const Tensor& logits = inputs.keep_blocks(arguments.logits);
-  kernel(call, RouteParams{.rows = logits.shape[0],
-                           .experts = static_cast<int>(logits.shape[1]),
-                           .top_k = static_cast<int>(arguments.top_k),
-                           .logits = logits.data,
-                           .dtype = logits.dtype,
-                           .stride = logits.strides[0],
-                           .bias = static_cast<const float*>(address(arguments.bias)),
-                           .image_bias = static_cast<const float*>(address(arguments.image_bias)),
-                           .image_mask = static_cast<const uint8_t*>(address(arguments.image_mask)),
-                           .token_ids = address(arguments.token_ids),
-                           .token_ids_are_int64 = arguments.token_ids && arguments.token_ids->dtype == DType::kInt64,
-                           .hash_table = inputs.integers(arguments.hash_table),
-                           .vocabulary = arguments.hash_table ? arguments.hash_table->shape[0] : 0,
-                           .scoring = arguments.scoring,
-                           .normalize = arguments.normalize,
-                           .scale = arguments.scale,
-                           .num_groups = static_cast<int>(arguments.num_groups),
-                           .top_groups = static_cast<int>(arguments.top_groups),
-                           .group_size = static_cast<int>(logits.shape[1] / arguments.num_groups),
-                           .group_score = arguments.group_score,
-                           .weights = static_cast<float*>(arguments.topk_weights.data),
-                           .ids = static_cast<int32_t*>(arguments.topk_ids.data)});
+void route_cpu(const DeviceCall& call, const RouteParams& params) {
+  cpu::with_current_isa([&](auto isa) {
+    call.for_each_on_host(params.rows, params.experts,
+                          [&](int64_t row) { route_row_cpu<decltype(isa)::value>(params, row); });
+  });
 }
+
+void route_reference(const DeviceCall& /*call*/, const RouteParams& params) {
+  for (int64_t row = 0; row < params.rows; ++row) route_row_reference(params, row);
+}
+
+constexpr Kernel<RouteParams> kKernels[] = {
+#if NARROWS_WITH_CUDA
+    {"cuda", Arch::kCuda, route_cuda},
+#endif
+    {"cpu", Arch::kCpu, route_cpu},
+    {"reference", Arch::kCpu, route_reference},
+};
 
 }  // namespace
 
@@ -103,21 +88,37 @@ GroupScore parse_group_score(std::string_view name) {
 }
 
 void moe_route(const Context& context, const MoeRouteArguments& arguments) {
-  run(context, arguments, [](const DeviceCall& call, const RouteParams& params) {
-    if constexpr (kBuiltWithCuda) {
-      if (call.on_gpu()) return route_sm90(call, params);
-    }
-    cpu::with_current_isa([&](auto isa) {
-      call.for_each_on_host(params.rows, params.experts,
-                            [&](int64_t row) { route_row_cpu<decltype(isa)::value>(params, row); });
-    });
-  });
-}
-
-void moe_route_reference(const Context& context, const MoeRouteArguments& arguments) {
-  run(context, arguments, [](const DeviceCall& /*call*/, const RouteParams& params) {
-    for (int64_t row = 0; row < params.rows; ++row) route_row_reference(params, row);
-  });
+  check_arguments(arguments);
+  const DeviceCall call(context, arguments.logits.device);
+  if (arguments.logits.numel() == 0) return;
+  Inputs inputs(call);
+  const auto address = [&](const std::optional<Tensor>& tensor) {
+    return tensor ? inputs.keep(*tensor).data : nullptr;
+  };
+  const Tensor& logits = inputs.keep_blocks(arguments.logits);
+  const RouteParams params = {.rows = logits.shape[0],
+                              .experts = static_cast<int>(logits.shape[1]),
+                              .top_k = static_cast<int>(arguments.top_k),
+                              .logits = logits.data,
+                              .dtype = logits.dtype,
+                              .stride = logits.strides[0],
+                              .bias = static_cast<const float*>(address(arguments.bias)),
+                              .image_bias = static_cast<const float*>(address(arguments.image_bias)),
+                              .image_mask = static_cast<const uint8_t*>(address(arguments.image_mask)),
+                              .token_ids = address(arguments.token_ids),
+                              .token_ids_are_int64 = arguments.token_ids && arguments.token_ids->dtype == DType::kInt64,
+                              .hash_table = inputs.integers(arguments.hash_table),
+                              .vocabulary = arguments.hash_table ? arguments.hash_table->shape[0] : 0,
+                              .scoring = arguments.scoring,
+                              .normalize = arguments.normalize,
+                              .scale = arguments.scale,
+                              .num_groups = static_cast<int>(arguments.num_groups),
+                              .top_groups = static_cast<int>(arguments.top_groups),
+                              .group_size = static_cast<int>(logits.shape[1] / arguments.num_groups),
+                              .group_score = arguments.group_score,
+                              .weights = static_cast<float*>(arguments.topk_weights.data),
+                              .ids = static_cast<int32_t*>(arguments.topk_ids.data)};
+  run_kernel(Check(kName), kKernels, call, params);
 }
 
 }  // namespace narrows

@@ -12,11 +12,11 @@ namespace narrows {
 inline constexpr int kMaxRoutedExperts = 2048;
 inline constexpr int kMaxTopK = 32;
 
-/// The grade of an expert that is taken already, or whose group was dropped.
+/// The ordered score of an expert that is taken already, or whose group was dropped.
 inline constexpr OrderedScore kUnavailable = 0;
 
 /// Even NaN is available, so that a row always has enough different experts.
-NARROWS_INLINE OrderedScore choice_grade(float value) { return larger<OrderedScore>(ordered_score(value), 1); }
+NARROWS_INLINE OrderedScore choice_score(float value) { return larger<OrderedScore>(ordered_score(value), 1); }
 
 struct RouteParams {
   int64_t rows = 0;
@@ -58,37 +58,38 @@ struct RouteParams {
   [[nodiscard]] NARROWS_INLINE bool drops_groups() const { return top_groups < num_groups; }
 
   /// -1 where the token or the table's entry is out of range.
-  [[nodiscard]] NARROWS_INLINE int hashed_expert(int64_t row, int place) const {
+  [[nodiscard]] NARROWS_INLINE int hashed_expert(int64_t row, int i) const {
     const int64_t token =
         token_ids_are_int64 ? static_cast<const int64_t*>(token_ids)[row] : static_cast<const int32_t*>(token_ids)[row];
-    const int expert = token >= 0 && token < vocabulary ? hash_table[token * top_k + place] : -1;
+    const int expert = token >= 0 && token < vocabulary ? hash_table[token * top_k + i] : -1;
     return expert >= 0 && expert < experts ? expert : -1;
   }
 
   /// A softmax score is yet to be divided by the sum of its row's.
-  [[nodiscard]] NARROWS_INLINE float score(float x, float largest_logit) const {
-    if (scoring == Scoring::kSoftmax) return expf(x - largest_logit);
+  [[nodiscard]] NARROWS_INLINE float score(float x, float max_logit) const {
+    if (scoring == Scoring::kSoftmax) return expf(x - max_logit);
     if (scoring == Scoring::kSigmoid) return 1 / (1 + expf(-x));
     return sqrtf(x > 20 ? x : log1pf(expf(x)));
   }
 
-  /// `grades` are those of all the experts. Any `start` below the group's size gives the same result.
-  [[nodiscard]] NARROWS_INLINE OrderedScore group_grade(const OrderedScore* grades, int group, int start = 0) const {
+  /// `ordered` has the scores of all the experts. Any `start` below the group's size gives the same result.
+  [[nodiscard]] NARROWS_INLINE OrderedScore score_of_group(const OrderedScore* ordered, int group,
+                                                           int start = 0) const {
     OrderedScore best = kUnavailable;
     OrderedScore second = kUnavailable;
     for (int i = start; i < start + group_size; ++i) {
-      const OrderedScore grade = grades[group * group_size + (i < group_size ? i : i - group_size)];
-      second = larger(second, smaller(best, grade));
-      best = larger(best, grade);
+      const OrderedScore value = ordered[group * group_size + (i < group_size ? i : i - group_size)];
+      second = larger(second, smaller(best, value));
+      best = larger(best, value);
     }
     if (group_score == GroupScore::kMax) return best;
     return ordered_score(score_of_sort_key(sort_key(best, 0)) + score_of_sort_key(sort_key(second, 0)));
   }
 
-  [[nodiscard]] NARROWS_INLINE bool keeps_group(const OrderedScore* group_grades, int group) const {
-    const SortKey own = sort_key(group_grades[group], group);
+  [[nodiscard]] NARROWS_INLINE bool keeps_group(const OrderedScore* group_scores, int group) const {
+    const SortKey own = sort_key(group_scores[group], group);
     int ahead = 0;
-    for (int other = 0; other < num_groups; ++other) ahead += sort_key(group_grades[other], other) > own ? 1 : 0;
+    for (int other = 0; other < num_groups; ++other) ahead += sort_key(group_scores[other], other) > own ? 1 : 0;
     return ahead < top_groups;
   }
 
@@ -100,9 +101,9 @@ struct RouteParams {
   NARROWS_INLINE void store_weights(int64_t row, const float* scores) const {
     const int32_t* chosen = ids + row * top_k;
     float sum = 0;
-    for (int place = 0; place < top_k; ++place) sum += chosen[place] < 0 ? 0 : scores[chosen[place]];
-    for (int place = 0; place < top_k; ++place) {
-      weights[row * top_k + place] = chosen[place] < 0 ? 0 : weight(scores[chosen[place]], sum);
+    for (int i = 0; i < top_k; ++i) sum += chosen[i] < 0 ? 0 : scores[chosen[i]];
+    for (int i = 0; i < top_k; ++i) {
+      weights[row * top_k + i] = chosen[i] < 0 ? 0 : weight(scores[chosen[i]], sum);
     }
   }
 };

@@ -1,0 +1,46 @@
+"""The library's table of schemes. Code asks for a scheme's properties, and does not compare its name."""
+
+from dataclasses import dataclass
+
+from narrows._native import library
+
+
+@dataclass(frozen=True)
+class SchemeDescriptor:
+    name: str
+    # As `quantize` names them. No activation type means 16-bit floats.
+    weight_type: str
+    activation_type: str | None
+    # The sides of the block of weights that share a scale, where 0 is the whole axis.
+    block_rows: int
+    block_columns: int
+    # The sizes that a second level of scales may have, the largest first.
+    group_sizes: tuple[int, ...]
+    # Whether the activations' scale and zero point come with the weight.
+    is_static: bool
+
+    @property
+    def is_per_tensor(self) -> bool:
+        return self.block_rows == 0
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.block_columns != 0
+
+
+SCHEMES = {
+    str(name): SchemeDescriptor(
+        str(name), str(weights), activations and str(activations), rows, columns, tuple(group_sizes), is_static
+    )
+    for name, weights, activations, rows, columns, group_sizes, is_static in library.schemes()
+}
+# Those that need no calibration data.
+DYNAMIC_SCHEMES = tuple(name for name, scheme in SCHEMES.items() if not scheme.is_static)
+GROUP_SIZES = SCHEMES["w4a8_dynamic"].group_sizes
+# The side of the squares that share a scale in fp8_block.
+SCALE_BLOCK = SCHEMES["fp8_block"].block_columns
+
+
+def canonical_scheme(scheme: str) -> str:
+    """The canonical name of a scheme or alias. Raises ValueError for anything else."""
+    return str(library.canonical_scheme(str(scheme)))

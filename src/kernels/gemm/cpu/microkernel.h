@@ -1,0 +1,96 @@
+// What the CPU GEMM's driver and its microkernels exchange. A microkernel multiplies a tile of tokens by an N block of
+// weight rows, over all of K, with the accumulators in registers. It is a class with these members:
+//
+//   kTileTokens                         the most tokens in a tile
+//   Microkernel(activations, weights)
+//   tile_bytes()                        the size of a prepared tile
+//   prepare(tile)                       packs the tile's tokens into the form that the inner loop reads
+//   multiply<tokens>(tile, n_block, fetch, acc)   writes acc[token][vector], and calls fetch.step() for each chunk
+//
+// No accumulator depends on the other tokens of its tile or on their number.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/simd.h"
+#include "formats/packed_matrix.h"
+
+namespace narrows::cpu::NARROWS_ISA {
+
+inline constexpr int64_t kCacheLine = 64;
+inline constexpr int64_t kNBlockRows = kNBlockVectors * kLanes;
+/// Microkernels walk along K in chunks of this many columns.
+inline constexpr int64_t kChunk = 32;
+inline constexpr int kChunkQuads = kChunk / 4;
+/// From one quad of a panel to the next.
+inline constexpr int64_t kQuadStride = 4 * kPanelRows;
+
+/// Codes [tokens, k], of the format's activation type.
+struct Activations {
+  const uint8_t* codes;
+  int64_t stride;
+  int64_t tokens;
+  int64_t k;
+  /// Subtracted from each int8 code. Other than 0, it needs the weights' row sums.
+  int32_t zero_point;
+  /// For block-scaled weights only.
+  const float* block_scale;
+  int64_t scale_token_stride;
+  int64_t scale_block_stride;
+
+  [[nodiscard]] int64_t chunks() const { return ceil_div(k, kChunk); }
+
+  /// With zeros past the end of the row.
+  NARROWS_INLINE void copy_chunk(int64_t token, int64_t chunk, void* to) const {
+    const uint8_t* from = codes + token * stride + chunk * kChunk;
+    if ((chunk + 1) * kChunk <= k) {
+      memcpy(to, from, kChunk);
+    } else {
+      memset(to, 0, kChunk);
+      memcpy(to, from, k - chunk * kChunk);
+    }
+  }
+};
+
+/// Prepared codes lie as [chunk][token][column], so that one pointer reaches all the tokens.
+struct Tile {
+  int64_t first_token;
+  int64_t tokens;
+  uint8_t* data;
+};
+
+/// Where an N block reaches past the last panel, its vectors repeat earlier rows.
+struct NBlock {
+  int64_t first_row;
+  int64_t rows;  // Those that exist.
+  /// Each vector's first row, and that row's first quad.
+  int64_t vector_row[kNBlockVectors];
+  const uint8_t* codes[kNBlockVectors];
+};
+
+using NBlockAccumulators = F32[kNBlockVectors];
+
+/// Into the second-level cache. Takes an integer, because the address may lie outside any array.
+NARROWS_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(bits_as<const void*>(address), 0, 2); }
+
+/// Brings weights that are needed later into the cache, spread evenly over a microkernel's work.
+struct Prefetcher {
+  uintptr_t address;
+  int64_t step_bytes;
+
+  NARROWS_INLINE void step() {
+    for (int64_t offset = 0; offset < step_bytes; offset += kCacheLine) prefetch(address + offset);
+    address += step_bytes;
+  }
+};
+
+/// Each format with a CPU kernel specializes this, with its microkernel as `Type`.
+template <WeightFormat kFormat>
+struct MicrokernelOf {};
+
+template <WeightFormat kFormat>
+concept HasMicrokernel = requires {
+  typename MicrokernelOf<kFormat>::Type;
+};
+
+}  // namespace narrows::cpu::NARROWS_ISA

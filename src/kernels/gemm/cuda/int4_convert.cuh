@@ -1,0 +1,27 @@
+// Upconverts int4 weights to int8 in registers.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/convert.cuh"
+
+namespace narrows::gemm {
+
+/// Turns four codes, stored plus 8 in the low nibbles of a word, into int8 times an integer scale. One IMAD serves all
+/// four: each byte ends as code · scale + 128, within 0 to 255, so no carry is left between them.
+class Int4ToInt8 {
+ public:
+  __device__ __forceinline__ explicit Int4ToInt8(int scale = 1)
+      : scale_(scale), offset_(0x80808080U - scale_ * 0x08080808U) {}
+
+  __device__ __forceinline__ uint32_t operator()(uint32_t word) const {
+    // Left to itself, the compiler factors the scale out of the offset, which costs an addition a word.
+    return cuda::multiply_add_u32(word & 0x0F0F0F0FU, scale_, offset_) ^ 0x80808080U;
+  }
+
+ private:
+  uint32_t scale_;
+  uint32_t offset_;
+};
+
+}  // namespace narrows::gemm

@@ -1,0 +1,82 @@
+// The persistent tile scheduler: which CTA computes which output tile. Plain arithmetic, for the host and the GPU.
+//
+// An output tile spans tokens (M) and output channels (N, the rows of the weight), whichever of them is operand A.
+#pragma once
+
+#include <cstdint>
+
+#include "core/fast_divmod.h"
+#include "kernels/gemm/cuda/expert_tiles.h"
+
+namespace narrows::gemm {
+
+/// The columns of K in one pipeline stage, a K block.
+inline constexpr int kBlockK = 128;
+
+/// What one CTA computes of one output tile.
+struct Tile {
+  int channel = 0;  // It or `token` may be out of bounds, in the second CTA of a multicast cluster.
+  int token = 0;
+  /// In K blocks. With split-K, this is one K partition.
+  int k_begin = 0;
+  int k_end = 0;
+  /// For a grouped GEMM only.
+  int tokens = 0;
+  int expert = 0;
+  bool shares_weights = false;
+};
+
+/// A cluster has multicast × split_k CTAs. Its work tile is `multicast` neighbouring output tiles, and cluster c takes
+/// the work tiles c, c + clusters, and so on. Work tiles are swizzled: they sweep all channels for one swizzle group of
+/// token tiles at a time, so that a wave shares most of its operands in L2.
+struct TileScheduler {
+  int tile_channels = 0;
+  int tile_tokens = 0;
+  /// Work tiles along each dimension.
+  int token_tiles = 0;
+  int channel_tiles = 0;
+  int k_blocks = 0;
+  /// 1 or 2.
+  int multicast = 1;
+  /// Whether the two CTAs of a multicast differ in their tokens, and so share the weights.
+  bool multicast_weights = false;
+  int split_k = 1;
+  int clusters = 1;
+  /// The token tiles in a swizzle group and in the last one, the work tiles in a swizzle group, and split_k again.
+  FastDivmod swizzle{1};
+  FastDivmod last_swizzle{1};
+  FastDivmod swizzle_work_tiles{1};
+  FastDivmod k_partitions{1};
+
+  [[nodiscard]] NARROWS_INLINE int cluster_size() const { return multicast * split_k; }
+  [[nodiscard]] NARROWS_INLINE int work_tiles() const { return token_tiles * channel_tiles; }
+  [[nodiscard]] int64_t waves() const { return ceil_div(work_tiles(), clusters); }
+  /// Of the CTA with this rank in its cluster.
+  [[nodiscard]] NARROWS_INLINE int k_partition(int rank) const { return rank >> (multicast - 1); }
+
+  /// An index into the list of a grouped GEMM, which has no swizzle, multicast or split-K.
+  [[nodiscard]] NARROWS_INLINE int expert_tile_of(int work) const { return swizzle_work_tiles.divide(work); }
+
+  [[nodiscard]] NARROWS_INLINE Tile tile(int work, ExpertTile listed) const {
+    return {.channel = (work - expert_tile_of(work) * channel_tiles) * tile_channels,
+            .token = listed.first,
+            .k_end = k_blocks,
+            .tokens = static_cast<int>(listed.count),
+            .expert = static_cast<int>(listed.expert),
+            .shares_weights = listed.shares_weights != 0};
+  }
+
+  [[nodiscard]] NARROWS_INLINE Tile tile(int work, int rank) const {
+    const int first_token_tile = swizzle_work_tiles.divide(work) * swizzle.value();
+    const FastDivmod own_swizzle = first_token_tile + swizzle.value() <= token_tiles ? swizzle : last_swizzle;
+    const int within = work - first_token_tile * channel_tiles;
+    const int channel_tile = own_swizzle.divide(within);
+    const int token_tile = first_token_tile + within - channel_tile * own_swizzle.value();
+    const int second = rank & (multicast - 1);
+    return {(multicast_weights ? channel_tile : channel_tile * multicast + second) * tile_channels,
+            (multicast_weights ? token_tile * multicast + second : token_tile) * tile_tokens,
+            k_partitions.divide(k_partition(rank) * k_blocks), k_partitions.divide((k_partition(rank) + 1) * k_blocks)};
+  }
+};
+
+}  // namespace narrows::gemm

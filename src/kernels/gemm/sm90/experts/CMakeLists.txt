@@ -1,1 +1,0 @@
-narrows_add_op(SOURCES plan.cpp CUDA kernel.cpp int8.cu int4.cu int4_float_groups.cu fp8.cu fp8_block.cu)

@@ -1,8 +1,0 @@
-#include "kernels/gemm/sm90/experts/launch.cuh"
-#include "kernels/gemm/sm90/fp8.cuh"
-
-namespace narrows::sm90 {
-
-template void launch_experts<GemmKind::kFp8>(const DeviceCall&, const ExpertParams&, const Plan&, const GroupedWork&);
-
-}  // namespace narrows::sm90

@@ -1,0 +1,54 @@
+// int4 × int8 with float group scales: each group's exact int32 accumulator is promoted to float32 with its scale.
+#pragma once
+
+#include "cuda/registers.cuh"
+#include "cuda/sm90/wgmma.cuh"
+#include "kernels/gemm/sm90/formats/int4.cuh"
+
+namespace narrows::gemm::sm90 {
+
+template <KernelConfig kConfig>
+requires(kConfig.format == WeightFormat::kInt4FloatGroups) struct Mainloop<kConfig> {
+  using Accum = float;
+
+  static __device__ __forceinline__ void run_k_loop(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
+                                                    const Tile& tile, Accum (&acc)[kConfig.block_n / 2]) {
+    dispatch_group_size<Mainloop>(cta, pipeline, tile, acc);
+  }
+
+  template <int kGroupSteps>
+  static __device__ __forceinline__ void run(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
+                                             const Tile& tile, Accum (&acc)[kConfig.block_n / 2]) {
+    uint32_t partial_acc[kConfig.block_n / 2] = {};
+    for (int k_block = tile.k_begin; k_block < tile.k_end; ++k_block) {
+      const int stage = pipeline.wait();
+      const float* scales = reinterpret_cast<const float*>(cta.scales(stage)) + cta.acc_row();
+      const uint4 codes[2] = {read_codes(cta, stage, 0), read_codes(cta, stage, 1)};
+#pragma unroll
+      for (int group = 0; group < kStepsPerKBlock / kGroupSteps; ++group) {
+        cuda::RegisterOperand operands[kGroupSteps];
+#pragma unroll
+        for (int i = 0; i < kGroupSteps; ++i) {
+          operands[i] = upconvert_step(codes, group * kGroupSteps + i, Int4ToInt8(), Int4ToInt8());
+        }
+        cuda::fence_operand(partial_acc);
+        cuda::wgmma_fence();
+#pragma unroll
+        for (int i = 0; i < kGroupSteps; ++i) {
+          cuda::wgmma(partial_acc, operands[i], pipeline.b(stage), group * kGroupSteps + i, i > 0);
+        }
+        cuda::wgmma_commit();
+        const float row_scales[2] = {scales[group * kBlockM], scales[group * kBlockM + 8]};
+        cuda::wgmma_wait<0>();
+        cuda::fence_operand(partial_acc);
+#pragma unroll
+        for (int i = 0; i < kConfig.block_n / 2; ++i) {
+          acc[i] = fmaf(static_cast<float>(static_cast<int32_t>(partial_acc[i])), row_scales[i / 2 % 2], acc[i]);
+        }
+      }
+      pipeline.release(stage);
+    }
+  }
+};
+
+}  // namespace narrows::gemm::sm90

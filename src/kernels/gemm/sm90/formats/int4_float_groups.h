@@ -1,0 +1,17 @@
+// int4 weights with float group scales, and int8 activations.
+#pragma once
+
+#include "kernels/gemm/sm90/format_policy.h"
+
+namespace narrows::gemm::sm90 {
+
+inline constexpr CompiledTile kInt4FloatGroupsTiles[] = {{16, true, kTwoCtaRegisters}, {64, true}, {128, true}};
+inline constexpr CompiledTile kInt4FloatGroupsGroupedTiles[] = {{32, true, kTwoCtaRegisters}, {96, true}};
+
+template <>
+inline constexpr FormatPolicy kPolicy<WeightFormat::kInt4FloatGroups> = {
+    {.weight_bits = 4, .converts_weights = true, .needs_promotion = true, .group_scale_bytes = 4},
+    kInt4FloatGroupsTiles,
+    kInt4FloatGroupsGroupedTiles};
+
+}  // namespace narrows::gemm::sm90

@@ -1,0 +1,187 @@
+// Chooses a TileConfig with two cost models, whose constants are fitted to the output of
+// benchmarks/tuning/tune_sm90.cu on an H100 SXM. Times are in microseconds, and leave out what every plan pays alike.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "kernels/gemm/sm90/plan.h"
+
+namespace narrows::gemm::sm90 {
+namespace {
+
+/// Up to this many tokens, a GEMM is bound by memory and by latency.
+constexpr int64_t kFewTokens = 256;
+/// The cost model for such GEMMs stays the better one a little further.
+constexpr int64_t kDecodeModelTokens = 288;
+
+/// One candidate for one problem.
+struct Candidate {
+  const GemmParams& params;
+  const cuda::DeviceProps& gpu;
+  TileConfig tile;
+  Plan plan;
+  KernelConfig config = configure(plan.kernel);
+
+  [[nodiscard]] int ctas() const { return plan.scheduler.clusters * plan.scheduler.cluster_size(); }
+  [[nodiscard]] double waves() const { return static_cast<double>(plan.scheduler.waves()); }
+  [[nodiscard]] double k_blocks() const { return static_cast<double>(ceil_div(plan.scheduler.k_blocks, tile.split_k)); }
+  /// Relative to a tile of 128 × 128.
+  [[nodiscard]] double area() const { return static_cast<double>(config.block_n) / kBlockM; }
+  [[nodiscard]] double weight_bytes() const {
+    return static_cast<double>(params.n * params.k) * config.traits.weight_bits / 8;
+  }
+  /// Swapped, a thread's promotion multiplies by many tokens' block scales.
+  [[nodiscard]] bool has_slow_promotion() const { return config.traits.block_scaled && config.swap_ab; }
+
+  /// The CTAs on the fullest SM, if all run at once. A cluster must fit in one GPC, so those of more than two CTAs
+  /// cannot use every SM. Most GPCs have 16 SMs, but they differ.
+  [[nodiscard]] int64_t ctas_on_an_sm() const {
+    constexpr int kGpcSms = 16;
+    const int in_gpcs = std::max(gpu.sm_count / kGpcSms, 1) * (kGpcSms / tile.split_k * tile.split_k);
+    return ceil_div(ctas(), tile.split_k > 2 ? std::min(gpu.sm_count * 9 / 11, in_gpcs) : gpu.sm_count);
+  }
+};
+
+/// CTAs that could each have an SM still land on the same one if they fit, which matters when they convert weights.
+double co_residency_slowdown(const Candidate& c) {
+  if (c.ctas_on_an_sm() > 1) return 1.99;
+  return c.tile.ctas_per_sm > 1 && c.config.traits.converts_weights ? 1.48 : 1;
+}
+
+/// A CTA's time from the end of the previous kernel to its own, if it never waited for DRAM.
+double critical_path(const Candidate& c) {
+  const GemmParams& params = c.params;
+  const TileConfig& tile = c.tile;
+  double mma = 0.146 * c.area() + (c.config.traits.needs_promotion ? 0.0367 : 0);
+  if (c.has_slow_promotion()) mma += 0.13 * c.area();
+  // In units of 128 bytes. With two CTAs on an SM, each has few stages in flight.
+  const int weight_rows = c.config.channels() * c.config.traits.weight_bits / 8;
+  const auto token_rows = static_cast<double>(std::min<int64_t>(c.config.tokens(), params.m));
+  const double load = weight_rows * (tile.ctas_per_sm > 1 ? 2.04e-3 : 5.53e-4) + token_rows * 4.66e-4;
+  const double convert = c.config.traits.converts_weights ? 0.189 + 0.258 * mma : 0;
+  const double k_block = co_residency_slowdown(c) * std::max({mma, load, convert});
+  const double one_tile = c.k_blocks() * k_block + 0.023 * tile.block_n;
+  const double quantize = 1.03 + 3.82e-6 * static_cast<double>(params.m * params.k);
+  const int64_t reduced_n = tile.swap_ab ? std::min<int64_t>(tile.block_n, round_up(params.m, 8)) : tile.block_n;
+  const double reduce =
+      static_cast<double>((tile.split_k - 1) * reduced_n) * (params.a_zero_point == nullptr ? 0.00104 : 0.0154);
+  return quantize + c.waves() * one_tile + reduce;
+}
+
+double decode_time(const Candidate& c) {
+  const double ctas_per_sm = static_cast<double>(c.ctas()) / c.gpu.sm_count;
+  // More CTAs load DRAM more evenly. Each further token tile reads the weights again from L2.
+  const double per_megabyte =
+      0.2 + 0.063 * c.plan.scheduler.token_tiles + 0.122 * std::max(1 - ctas_per_sm / 1.52, 0.0);
+  // CTAs that find no room beside the previous GEMM's start late.
+  const double late = std::clamp(2 * ctas_per_sm / c.tile.ctas_per_sm - 1, 0.0, 1.0);
+  const double dram = c.weight_bytes() / 1e6 * per_megabyte + late * (c.tile.ctas_per_sm > 1 ? 2.02 : 1.17);
+  // The two overlap, but far from perfectly.
+  return std::hypot(critical_path(c), dram);
+}
+
+/// One CTA's time for one K block: the slowest of its tensor cores, its loads, their latency, L2 and the power limit.
+double k_block_time(const Candidate& c, int multicast) {
+  const int ctas = c.ctas();
+  const int co_resident = ctas > c.gpu.sm_count ? 2 : 1;
+  double mma = 0.302 * c.area();
+  if (c.config.traits.needs_promotion) mma += 0.16;
+  if (c.has_slow_promotion()) mma += 0.139 * c.area();
+  const double convert = c.config.traits.converts_weights ? 0.227 + 0.456 * mma : 0;
+  const double load = c.plan.shared.stage_bytes / 85.5e3;
+  const double latency = 2.31 / c.plan.shared.stages;
+  const int multicast_bytes = (multicast - 1) * c.config.block_n / 2 * kBlockK;
+  const double l2 = ctas * (c.plan.shared.stage_bytes - multicast_bytes) / 9.49e6;
+  // Small tiles move more bytes for each FLOP, and so reach the power limit sooner.
+  const double power = ctas * (c.area() + 0.352) * 2.43e-3;
+  return std::max({co_resident * std::max({mma, load, convert}), latency, l2, power});
+}
+
+double prefill_time(const Candidate& c, int multicast) {
+  const double compute = c.waves() * (c.k_blocks() * k_block_time(c, multicast) + 0.00934 * c.tile.block_n);
+  const double dram = c.weight_bytes() / 3e6;
+  const double reduce = c.tile.split_k == 1 ? 0 : 0.818 + 0.0145 * (c.tile.split_k - 1) * c.tile.block_n;
+  // The 4-norm: the two overlap, but not perfectly.
+  return std::sqrt(std::hypot(compute * compute, dram * dram)) + reduce;
+}
+
+/// Split-K pays only if all its clusters run at once, and each K partition has at least two K blocks.
+bool split_k_pays(const Candidate& c) {
+  if (c.tile.split_k == 1) return true;
+  return c.ctas_on_an_sm() <= c.tile.ctas_per_sm && c.plan.scheduler.k_blocks >= 2 * c.tile.split_k;
+}
+
+/// In a PDL chain, the first stages fill while earlier kernels run. So a short K or a few tokens gain nothing from more
+/// CTAs, which would only keep the following kernels off their SMs.
+bool suits_a_chain(const Candidate& c) {
+  if (!c.params.is_chained) return true;
+  const bool splits_few_tokens = c.plan.scheduler.token_tiles > 1 && c.tile.block_n < 64;
+  const bool splits_short_k = c.tile.split_k > 1 && c.plan.scheduler.k_blocks <= 16;
+  return c.tile.ctas_per_sm == 1 && !splits_few_tokens && !splits_short_k;
+}
+
+/// Sets how the GEMM overlaps its neighbours under PDL, which the cost models do not weigh.
+TileConfig with_overlap(const Candidate& c) {
+  constexpr int kMebibyte = 1 << 20;
+  TileConfig tile = c.tile;
+  if (c.params.m <= kFewTokens) {
+    tile.prefetch_bytes = 3 * kMebibyte;
+    // In a chain, CTAs that launch early would pile up on the few SMs that this GEMM leaves free.
+    tile.pdl_lead_bytes = c.params.is_chained ? 0 : 8 * kMebibyte;
+  } else if (c.params.m <= 512 && c.plan.scheduler.waves() == 1 && tile.block_n <= 128) {
+    tile.pdl_lead_bytes = 0;
+  }
+  return tile;
+}
+
+/// Uses 2-CTA TMA multicast when the B tile is wide, since it cuts L2 traffic and power. Skips it if it adds a wave, or
+/// if an odd tile count would idle one CTA while SMs are scarce.
+int choose_multicast(const Candidate& c) {
+  const TileScheduler& scheduler = c.plan.scheduler;
+  TileConfig tile = c.tile;
+  const bool one_wave = scheduler.waves() == 1;
+  // Promotion with block scales leaves a narrow tile no slack to wait for the other CTA.
+  const bool has_slack = !c.config.traits.block_scaled || tile.block_n > 128;
+  // In a single wave, all CTAs load at the same moment, and L2 is the limit.
+  const bool is_l2_bound = !tile.swap_ab && one_wave && c.params.m > kFewTokens && has_slack;
+  const bool has_partners =
+      tile.swap_ab ? !one_wave && c.params.m >= 1024 : scheduler.token_tiles % 2 == 0 || scheduler.token_tiles >= 16;
+  if (tile.split_k > 1 || !(is_l2_bound || (tile.block_n > 128 && has_partners))) return 1;
+  tile.multicast = 2;
+  const std::optional<Plan> plan = make_plan(c.params, c.gpu, tile);
+  return plan && plan->scheduler.waves() == scheduler.waves() ? 2 : 1;
+}
+
+}  // namespace
+
+TileConfig choose_tile_config(const GemmParams& params, const cuda::DeviceProps& gpu) {
+  TileConfig best;
+  double best_time = std::numeric_limits<double>::infinity();
+  const auto consider = [&](TileConfig tile) {
+    for (;; ++tile.split_k) {
+      const std::optional<Plan> plan = make_plan(params, gpu, tile);
+      if (!plan) return;
+      const Candidate candidate = {params, gpu, tile, *plan};
+      if (!split_k_pays(candidate) || !suits_a_chain(candidate)) return;
+      const int multicast = choose_multicast(candidate);
+      const double time = params.m <= kDecodeModelTokens ? decode_time(candidate) : prefill_time(candidate, multicast);
+      if (time < best_time) {
+        best_time = time;
+        best = with_overlap(candidate);
+        best.multicast = multicast;
+      }
+    }
+  };
+  // Ties go to the unswapped tile, and then to the smaller one.
+  for (const bool swap_ab : {false, true}) {
+    for (const CompiledTile& tile : policy_of(params.b.format).dense) {
+      const bool is_half_empty = swap_ab && tile.block_n > kChunkN && tile.block_n >= 2 * params.m;
+      if (tile.swap_ab != swap_ab || is_half_empty) continue;
+      consider({.block_n = tile.block_n, .swap_ab = swap_ab});
+      if (swap_ab) consider({.block_n = tile.block_n, .ctas_per_sm = 2});
+    }
+  }
+  return best;
+}
+
+}  // namespace narrows::gemm::sm90

@@ -1,0 +1,178 @@
+// One kernel with three kinds of CTAs, none of which waits for another. The first writes the tile list. The next ones
+// each counting-sort a range of pairs: they histogram all the pairs themselves, and so need no grid-wide scan. The rest
+// quantize the tokens.
+#include "core/fast_divmod.h"
+#include "cuda/launch.cuh"
+#include "cuda/scan.cuh"
+#include "cuda/warp.cuh"
+#include "ops/moe/experts/cuda/quantize_rows.cuh"
+
+namespace narrows::moe {
+namespace {
+
+using gemm::kTokenAlignment;
+
+constexpr int kMaxThreads = 512;
+constexpr int kMaxSortCtas = 32;
+/// Tiles are listed by size, in buckets of this many tokens.
+constexpr int kSizeStep = 16;
+static_assert(gemm::kMaxTileTokens / kSizeStep < cuda::kWarpSize);
+
+struct DispatchParams {
+  MoeParams params;
+  Dispatch dispatch;
+  FloatRows x;
+  CodeRows to;
+  int sort_ctas;
+  int pairs_per_cta;
+  int lane_shift;
+  FastDivmod top_k;
+};
+
+/// Adds the pairs `first` to last - 1 to their experts' counts.
+__device__ __forceinline__ void count_pairs(const MoeParams& params, int first, int last, uint32_t* counts) {
+  constexpr int kInFlight = 16;
+  const int threads = static_cast<int>(blockDim.x);
+#pragma unroll 1
+  for (int pair_index = first + static_cast<int>(threadIdx.x); pair_index < last; pair_index += kInFlight * threads) {
+    int experts[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) experts[i] = params.expert(min(pair_index + i * threads, last - 1));
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (experts[i] >= 0 && pair_index + i * threads < last) atomicAdd(counts + experts[i], 1);
+    }
+  }
+}
+
+/// For each expert, in shared memory.
+struct Counters {
+  uint32_t* next_row;  // That this CTA hands out.
+  uint32_t* later;     // Pairs from this CTA's first on.
+};
+
+__device__ __forceinline__ void find_rows(const MoeParams& params, int first_pair, const Counters& counts) {
+  count_pairs(params, 0, first_pair, counts.next_row);
+  count_pairs(params, first_pair, static_cast<int>(params.pairs()), counts.later);
+  __syncthreads();
+  __shared__ cuda::BlockScan::Storage storage;
+  cuda::BlockScan scan(storage);
+  uint32_t rows = 0;
+  for (unsigned first = 0; first < params.experts; first += blockDim.x) {
+    const unsigned expert = first + threadIdx.x;
+    const uint32_t count = expert < params.experts ? counts.next_row[expert] + counts.later[expert] : 0;
+    const cuda::PrefixSum sum = scan((count + kTokenAlignment - 1) / kTokenAlignment * kTokenAlignment);
+    if (expert < params.experts) counts.next_row[expert] += rows + sum.before;
+    rows += sum.total;
+  }
+  __syncthreads();
+}
+
+/// An expert's tokens in the fewest tiles, of about the same size.
+struct ExpertSplit {
+  uint32_t tiles = 1;
+  uint32_t size;
+  uint32_t size_class;
+
+  __device__ __forceinline__ ExpertSplit(uint32_t count, const ExpertTiling& tiling) : size(count) {
+    if (count > tiling.capacity) {
+      tiles = (count + tiling.capacity - 1) / tiling.capacity;
+      size = (count + tiles - 1) / tiles;
+    }
+    const auto padded = [&](uint32_t tokens) { return (tokens + tiling.step - 1) & -tiling.step; };
+    size = padded(size);
+    // Unswapped, only an expert's last tile can be short.
+    size_class = (tiling.swap_ab ? size : padded(count - (tiles - 1) * size)) / kSizeStep;
+  }
+};
+
+/// The largest tiles come first, so that the persistent CTAs finish together. An expert's tiles stay adjacent, and
+/// share its weights in L2. `counts` are those from the first pair on.
+__device__ __forceinline__ void list_tiles(const DispatchParams& work, const Counters& counts, uint32_t* by_size) {
+  const ExpertTiling& tiling = work.dispatch.tiling;
+  const auto for_each_expert = [&](auto body) {
+    for (unsigned expert = threadIdx.x; expert < work.params.experts; expert += blockDim.x) {
+      if (counts.later[expert] > 0) body(expert, ExpertSplit(counts.later[expert], tiling));
+    }
+  };
+  // by_size[s] first counts the tiles that are larger than s, and then hands out list positions.
+  for_each_expert([&](unsigned, ExpertSplit split) { atomicAdd(by_size + split.size_class, split.tiles); });
+  __syncthreads();
+  uint32_t larger = 0;
+  if (threadIdx.x < cuda::kWarpSize) {
+    for (unsigned size = threadIdx.x + 1; size <= tiling.capacity / kSizeStep; ++size) larger += by_size[size];
+    __syncwarp();
+    by_size[threadIdx.x] = larger;
+  }
+  __syncthreads();
+  for_each_expert([&](unsigned expert, ExpertSplit split) {
+    ExpertTile* tile = work.dispatch.tiles + atomicAdd(by_size + split.size_class, split.tiles);
+    for (uint32_t done = 0; done < counts.later[expert]; done += split.size) {
+      *tile++ = {static_cast<int32_t>(counts.next_row[expert] + done), min(split.size, counts.later[expert] - done),
+                 expert, split.tiles > 1};
+    }
+  });
+  for (int tile = by_size[0] + threadIdx.x; tile < tiling.tiles; tile += blockDim.x) work.dispatch.tiles[tile] = {};
+}
+
+__device__ __forceinline__ void sort_pairs(const DispatchParams& work) {
+  const MoeParams& params = work.params;
+  const int experts = static_cast<int>(params.experts);
+  extern __shared__ uint32_t counters[];
+  for (int i = threadIdx.x; i < 2 * experts + cuda::kWarpSize; i += blockDim.x) counters[i] = 0;
+  const Counters counts = {counters, counters + experts};
+  const int first = max(static_cast<int>(blockIdx.x) - 1, 0) * work.pairs_per_cta;
+  const int last = min(first + work.pairs_per_cta, static_cast<int>(params.pairs()));
+  __syncthreads();
+  cuda::pdl_wait();
+  find_rows(params, first, counts);
+  if (blockIdx.x == 0) return list_tiles(work, counts, counters + 2 * experts);
+  // The order of an expert's rows varies from run to run, and no result depends on it.
+  for (int pair_index = first + threadIdx.x; pair_index < last; pair_index += blockDim.x) {
+    const int expert = params.expert(pair_index);
+    const int row = expert < 0 ? -1 : static_cast<int>(atomicAdd(counts.next_row + expert, 1));
+    work.dispatch.row_of_pair[pair_index] = row;
+    if (row >= 0) work.dispatch.token_of_row[row] = work.top_k.divide(pair_index);
+  }
+}
+
+template <DType kType, bool kAligned>
+__global__ void __launch_bounds__(kMaxThreads, 2) dispatch_kernel(const __grid_constant__ DispatchParams work) {
+  cuda::pdl_launch_dependents();
+  if (blockIdx.x <= work.sort_ctas) return sort_pairs(work);
+  RowQuantizer quantizer(work.to, work.lane_shift);
+  const int token =
+      (static_cast<int>(blockIdx.x) - work.sort_ctas - 1) * quantizer.rows_per_cta() + quantizer.row_in_cta();
+  const bool live = token < work.params.tokens;
+  cuda::pdl_wait();
+  quantizer.quantize(live ? token : -1, [&](int pass) {
+    return quantizer.load<kType, kAligned>(work.x, token * work.x.stride, pass, live);
+  });
+}
+
+}  // namespace
+
+void dispatch_tokens(const DeviceCall& call, const MoeParams& params, const Dispatch& dispatch, const FloatRows& x,
+                     const CodeRows& to) {
+  const int threads = params.pairs() > 2 * kMaxThreads ? kMaxThreads : kMaxRowLanes;
+  const int64_t pairs_per_cta = round_up(ceil_div(params.pairs(), kMaxSortCtas), threads);
+  const DispatchParams work = {params,
+                               dispatch,
+                               x,
+                               to,
+                               static_cast<int>(ceil_div(params.pairs(), pairs_per_cta)),
+                               static_cast<int>(pairs_per_cta),
+                               lane_shift(params.tokens, to.columns, call.gpu()),
+                               FastDivmod(static_cast<int>(params.top_k))};
+  const cuda::LaunchConfig shape = {.blocks = 1 + work.sort_ctas + ceil_div(params.tokens, threads >> work.lane_shift),
+                                    .threads = threads,
+                                    .shared_bytes = static_cast<int>(2 * params.experts + cuda::kWarpSize) * 4,
+                                    .max_shared_carveout = threads < kMaxThreads,
+                                    .blocks_per_sm = 2};
+  with_float_type(params.dtype, [&](auto type) {
+    constexpr DType kType = decltype(type)::value;
+    cuda::launch(x.aligned ? dispatch_kernel<kType, true> : dispatch_kernel<kType, false>, shape, call.stream(), work);
+  });
+}
+
+}  // namespace narrows::moe

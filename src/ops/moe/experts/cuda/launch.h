@@ -1,0 +1,54 @@
+// The kernels around the two grouped GEMMs. Each pair with a valid expert gets a row, the same in every intermediate.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/gemm/cuda/expert_tiles.h"
+#include "ops/moe/experts/params.h"
+#include "runtime/device_call.h"
+
+namespace narrows::moe {
+
+using gemm::ExpertTile;
+using gemm::ExpertTiling;
+
+/// Rows of floats of the type of x. A row's `size` elements stand in the columns from `first_column` on.
+struct FloatRows {
+  const void* data = nullptr;
+  int64_t stride = 0;
+  int first_column = 0;
+  int size = 0;
+  /// Whether every eight columns are all absent, or all present at a multiple of 16 bytes.
+  bool aligned = false;
+};
+
+/// The activations of a GEMM, as GemmParams has them.
+struct CodeRows {
+  uint8_t* codes = nullptr;
+  int columns = 0;  // With the padding to a multiple of 128, which gets zeros.
+  CodeType type = CodeType::kInt8;
+  float* scales = nullptr;
+  int64_t block_stride = 0;  // 0 with one scale for each row.
+};
+
+struct Dispatch {
+  ExpertTiling tiling;
+  ExpertTile* tiles = nullptr;
+  int32_t* row_of_pair = nullptr;  // Or -1.
+  int32_t* token_of_row = nullptr;
+};
+
+/// Sorts the pairs by expert, which fills the arrays of `dispatch`, and meanwhile quantizes the tokens.
+void dispatch_tokens(const DeviceCall& call, const MoeParams& params, const Dispatch& dispatch, const FloatRows& x,
+                     const CodeRows& to);
+
+/// Quantizes the SwiGLU of each row, whose up projection follows its gate, or the row itself if `is_activated`.
+///
+/// This and `combine` follow a grouped GEMM directly, so they may read the routing before their pdl_wait.
+void activate_and_quantize(const DeviceCall& call, const MoeParams& params, const int32_t* row_of_pair,
+                           const FloatRows& gates, bool is_activated, const CodeRows& to);
+
+/// Writes each token's weighted sum of its pairs' results.
+void combine(const DeviceCall& call, const MoeParams& params, const int32_t* row_of_pair, const FloatRows& results);
+
+}  // namespace narrows::moe

@@ -1,0 +1,145 @@
+// Reads rows of floats, and quantizes them into a GEMM's activations, with the bits that `quantize` gives.
+#pragma once
+
+#include <bit>
+#include <type_traits>
+
+#include "cuda/encode.cuh"
+#include "cuda/float_types.h"
+#include "cuda/launch.cuh"
+#include "cuda/warp.cuh"
+#include "ops/moe/experts/cuda/launch.h"
+
+namespace narrows::moe {
+
+using cuda::kVector;
+using cuda::with_float_type;
+
+template <DType kType>
+__device__ __noinline__ cuda::FloatVector<kType> gather_vector(const void* row, int first, int size) {
+  const auto at = [&](int index) { return index >= 0 && index < size ? load_float(row, kType, index) : 0; };
+  cuda::FloatVector<kType> vector;
+#pragma unroll
+  for (int i = 0; i < kVector / 2; ++i) vector.set_pair(i, at(first + 2 * i), at(first + 2 * i + 1));
+  return vector;
+}
+
+/// Eight columns of the row that starts at element `start`, with zeros where it has none, or if it is not `live`.
+template <DType kType, bool kAligned>
+__device__ __forceinline__ cuda::FloatVector<kType> load_vector(const FloatRows& rows, int64_t start, int column,
+                                                                bool live) {
+  using Vector = cuda::FloatVector<kType>;
+  const char* row = static_cast<const char*>(rows.data) + start * Vector::kBytes;
+  const int first = column - rows.first_column;
+  if constexpr (!kAligned) return gather_vector<kType>(row, first, live ? rows.size : 0);
+  Vector vector = {};
+  if (live && static_cast<unsigned>(first) < static_cast<unsigned>(rows.size)) {
+    vector = *reinterpret_cast<const Vector*>(row + int64_t{first} * Vector::kBytes);
+  }
+  return vector;
+}
+
+/// A power of two of whole warps holds a row, or one pass over it, in registers.
+inline constexpr int kHeldVectors = 4;
+inline constexpr int kMaxRowLanes = 256;
+
+/// log2 of the lanes for each row. Few rows are bound by latency, and take as many threads as they can use.
+inline int lane_shift(int64_t rows, int columns, const cuda::DeviceProps& gpu) {
+  const int64_t vectors = ceil_div(columns, kVector);
+  const int64_t lanes = rows * vectors <= gpu.sm_count * 1024 ? vectors : ceil_div(vectors, kHeldVectors);
+  return std::bit_width(static_cast<unsigned>(clamped<int64_t>(lanes, cuda::kWarpSize, kMaxRowLanes)) - 1);
+}
+
+struct RowPass {
+  float values[kHeldVectors][kVector];
+};
+
+/// All the threads of a CTA make the same calls, each for its own row.
+class RowQuantizer {
+ public:
+  __device__ RowQuantizer(const CodeRows& to, int shift)
+      : to_(to), shift_(shift), lane_(static_cast<int>(threadIdx.x) & ((1 << shift) - 1)) {}
+
+  __device__ int row_in_cta() const { return static_cast<int>(threadIdx.x) >> shift_; }
+  __device__ int rows_per_cta() const { return static_cast<int>(blockDim.x) >> shift_; }
+  /// The first of this thread's columns in vector `i` of a pass.
+  __device__ int column(int pass, int i) const { return (((pass * kHeldVectors + i) << shift_) + lane_) * kVector; }
+  /// Whether any lane of the row has columns there.
+  __device__ bool is_used(int pass, int i) const {
+    return ((pass * kHeldVectors + i) << shift_) * kVector < to_.columns;
+  }
+
+  /// One pass over the floats that start at element `start`, or zeros unless `live`.
+  template <DType kType, bool kAligned>
+  __device__ __forceinline__ RowPass load(const FloatRows& rows, int64_t start, int pass, bool live) const {
+    cuda::FloatVector<kType> vectors[kHeldVectors];
+#pragma unroll
+    for (int i = 0; i < kHeldVectors; ++i)
+      vectors[i] = load_vector<kType, kAligned>(rows, start, column(pass, i), live);
+    RowPass floats;
+#pragma unroll
+    for (int i = 0; i < kHeldVectors * kVector; ++i) {
+      const float2 pair = vectors[i / kVector].pair(i % kVector / 2);
+      floats.values[i / kVector][i % kVector] = i % 2 == 0 ? pair.x : pair.y;
+    }
+    return floats;
+  }
+
+  /// read(pass) returns a RowPass. A `row` of -1 stores nothing.
+  template <class Read>
+  __device__ __forceinline__ void quantize(int64_t row, Read read) {
+    const int last_pass = (to_.columns - 1) / (kVector * kHeldVectors) >> shift_;
+    const bool by_blocks = to_.block_stride != 0;
+    uint32_t amax = 0;
+    // A long row's amax is taken backwards, so that its first pass is still in registers when encoding starts.
+#pragma unroll 1
+    for (int step = by_blocks ? 0 : -last_pass; step <= last_pass; ++step) {
+      RowPass pass = read(abs(step));
+      if (!by_blocks && step <= 0) {
+#pragma unroll
+        for (const auto& vector : pass.values) amax = max(amax, cuda::amax(vector));
+        if (step < 0) continue;
+        amax = row_amax(amax);
+      }
+      cuda::DynamicEncoder encoder(to_.type, amax);
+#pragma unroll
+      for (int i = 0; i < kHeldVectors; ++i) {
+        if (!is_used(step, i)) break;
+        if (by_blocks) {
+          encoder = {to_.type, cuda::max_in_lanes<kBlockLanes>(cuda::amax(pass.values[i]))};
+        }
+        store(row, column(step, i), encoder.encode(to_.type, pass.values[i]), encoder.scale);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kBlockLanes = kScaleBlock / kVector;
+
+  __device__ __forceinline__ uint32_t row_amax(uint32_t value) {
+    value = __reduce_max_sync(cuda::kFullMask, value);
+    const unsigned warps = (1U << shift_) / cuda::kWarpSize;
+    if (warps == 1) return value;
+    // Calls alternate between two buffers, so that a fast warp cannot overwrite what a slow one has yet to read.
+    __shared__ uint32_t buffers[2][cuda::kWarpSize];
+    uint32_t* by_warp = buffers[buffer_ ^= 1];
+    if (lane_ % cuda::kWarpSize == 0) by_warp[threadIdx.x / cuda::kWarpSize] = value;
+    __syncthreads();
+    return __reduce_max_sync(cuda::kFullMask, by_warp[row_in_cta() * warps + (lane_ & (warps - 1))]);
+  }
+
+  __device__ __forceinline__ void store(int64_t row, int first, uint64_t codes, float scale) const {
+    if (row < 0 || first >= to_.columns) return;
+    *reinterpret_cast<uint64_t*>(to_.codes + row * to_.columns + first) = codes;
+    if (to_.block_stride == 0 ? first == 0 : lane_ % kBlockLanes == 0) {
+      to_.scales[row + first / kScaleBlock * to_.block_stride] = scale;
+    }
+  }
+
+  const CodeRows& to_;
+  int shift_;
+  int lane_;
+  int buffer_ = 0;
+};
+
+}  // namespace narrows::moe

@@ -1,0 +1,166 @@
+// The arithmetic that divides a GEMM among the GPU's CTAs and threads. None of it needs a GPU.
+#include <gtest/gtest.h>
+
+#include <numeric>
+#include <random>
+#include <set>
+#include <vector>
+
+#include "core/fast_divmod.h"
+#include "cuda/accumulator_layout.h"
+#include "kernels/gemm/sm90/grouped/plan.h"
+
+namespace narrows::gemm::sm90 {
+namespace {
+
+constexpr cuda::DeviceProps kH100 = {.sm_count = 132, .shared_bytes = 232448, .compute_capability = 90};
+
+GemmParams make_gemm(WeightFormat format, int64_t m, int64_t n, int64_t k) {
+  const FormatDescriptor& row = describe(format);
+  GemmParams params;
+  params.m = m;
+  params.n = n;
+  params.k = k;
+  params.out_dtype = DType::kBFloat16;
+  params.b.format = format;
+  params.b.block_scaled = row.block_columns != 0;
+  params.b.scale_row_shift = params.b.block_scaled ? 7 : 0;
+  params.b.group_size = row.group_scale_type == ScaleType::kNone ? 0 : 32;
+  return params;
+}
+
+/// The formats with tiles in that list of their policy.
+std::vector<WeightFormat> formats_with(std::span<const CompiledTile> FormatPolicy::*tiles) {
+  std::vector<WeightFormat> formats;
+  for (size_t index = 0; index < kPolicies.size(); ++index) {
+    if (!(kPolicies.at(index).*tiles).empty()) formats.push_back(static_cast<WeightFormat>(index));
+  }
+  return formats;
+}
+
+/// Spread evenly over the orders of magnitude from 1 to 2^bits.
+int64_t draw_size(std::mt19937& random, int bits) {
+  const int64_t limit = int64_t{1} << std::uniform_int_distribution(0, bits)(random);
+  return std::uniform_int_distribution<int64_t>(1, limit)(random);
+}
+
+bool covers_each_k_block_once(const GemmParams& params, const TileScheduler& scheduler) {
+  const int64_t channel_tiles = ceil_div(params.n, scheduler.tile_channels);
+  std::vector<int> next_k(channel_tiles * ceil_div(params.m, scheduler.tile_tokens));
+  for (int work = 0; work < scheduler.work_tiles(); ++work) {
+    for (int rank = 0; rank < scheduler.cluster_size(); ++rank) {
+      const Tile tile = scheduler.tile(work, rank);
+      if (tile.channel >= params.n || tile.token >= params.m) continue;
+      int& next =
+          next_k.at(tile.token / scheduler.tile_tokens * channel_tiles + tile.channel / scheduler.tile_channels);
+      if (tile.k_begin != next || tile.k_end <= next) return false;
+      next = tile.k_end;
+    }
+  }
+  return next_k == std::vector<int>(next_k.size(), static_cast<int>(ceil_div(params.k, kBlockK)));
+}
+
+void expect_sound_plan(const GemmParams& params, const cuda::DeviceProps& gpu) {
+  SCOPED_TRACE(testing::Message() << params.m << " x " << params.n << " x " << params.k);
+  const Plan plan = make_plan(params, gpu, choose_tile_config(params, gpu)).value_or(Plan());
+  const SharedLayout& shared = plan.shared;
+  ASSERT_GE(shared.stages, 2);
+  EXPECT_LE(shared.end, gpu.shared_bytes);
+  EXPECT_EQ((shared.stage_bytes | shared.staging) % 512, 0) << "swizzled boxes need aligned buffers";
+  EXPECT_EQ((shared.scales | shared.scale_bytes | shared.epilogue_scales | shared.barriers) % 16, 0);
+  EXPECT_TRUE(covers_each_k_block_once(params, plan.scheduler));
+}
+
+TEST(HopperPlans, EveryGemmGetsASoundPlan) {
+  const std::vector<WeightFormat> formats = formats_with(&FormatPolicy::dense);
+  std::mt19937 random(1);
+  for (int draw = 0; draw < 2000; ++draw) {
+    const int64_t rows = draw_size(random, 13) * (draw % 2 == 0 ? 8 : 1);
+    GemmParams params =
+        make_gemm(formats.at(draw % formats.size()), draw_size(random, 14), rows, draw_size(random, 16));
+    params.is_chained = draw % 5 == 0;
+    if (draw % 7 == 0) params.out_dtype = DType::kFloat32;
+    // The PCIe card and a MIG instance have fewer SMs.
+    expect_sound_plan(params, {std::array{132, 114, 16}.at(draw % 3), kH100.shared_bytes});
+  }
+}
+
+TEST(HopperPlans, OnlyCompiledTilesGetAPlan) {
+  const GemmParams params = make_gemm(WeightFormat::kInt4, 512, 4096, 4096);
+  EXPECT_TRUE(make_plan(params, kH100, {.block_n = 128}));
+  EXPECT_FALSE(make_plan(params, kH100, {.block_n = 48}));
+  EXPECT_FALSE(make_plan(params, kH100, {.block_n = 128, .swap_ab = false}));
+}
+
+/// Any routing fits the tile list and the rows.
+void expect_room(const ExpertTiling& tiling, const std::vector<int64_t>& loads) {
+  int64_t tiles = 0;
+  int64_t tokens = 0;
+  for (const int64_t load : loads) {
+    tiles += ceil_div(load, tiling.capacity);
+    tokens += round_up(load, kTokenAlignment);
+  }
+  EXPECT_LE(tiles, tiling.tiles);
+  EXPECT_LE(tokens, tiling.tokens);
+}
+
+TEST(HopperPlans, EveryLoadOfExpertsGetsASoundPlan) {
+  const std::vector<WeightFormat> formats = formats_with(&FormatPolicy::grouped);
+  std::mt19937 random(4);
+  for (int draw = 0; draw < 1000; ++draw) {
+    std::vector<int64_t> loads(draw_size(random, 6));
+    for (int64_t& load : loads) load = draw_size(random, draw % 12) - draw % 2;
+    const int64_t tokens = std::accumulate(loads.begin(), loads.end(), int64_t{1});
+    const int64_t rows = round_up(draw_size(random, 13), draw % 7 < 3 ? 256 : 1);
+    const GemmParams params = make_gemm(formats.at(draw % formats.size()), tokens, rows, draw_size(random, 14));
+    const ExpertTiling tiling = choose_tiling(tokens, std::ssize(loads), params, params);
+    expect_room(tiling, loads);
+    const Plan plan = plan_grouped(params, kH100, tiling);
+    EXPECT_TRUE(plan.shared.stages >= 2 && plan.shared.end <= kH100.shared_bytes) << draw;
+    EXPECT_LE(tiling.capacity, configure(plan.kernel).tokens()) << draw;
+    EXPECT_EQ(tiling.capacity % box_tokens(plan.scheduler), 0) << draw;
+  }
+}
+
+TEST(HopperPlans, NarrowLayersSplitKAndWideOnesDoNot) {
+  EXPECT_GT(choose_tile_config(make_gemm(WeightFormat::kInt8, 1, 2112, 7168), kH100).split_k, 1);
+  EXPECT_EQ(choose_tile_config(make_gemm(WeightFormat::kInt8, 1, 34816, 5120), kH100).split_k, 1);
+}
+
+TEST(HopperPlans, BlockScaledPrefillIsUnswapped) {
+  GemmParams params = make_gemm(WeightFormat::kFp8Block, 4096, 4096, 4096);
+  EXPECT_FALSE(choose_tile_config(params, kH100).swap_ab);
+  params.b.scale_row_shift = 0;
+  EXPECT_TRUE(choose_tile_config(params, kH100).swap_ab) << "unswapped kernels cannot read a scale for each row";
+}
+
+TEST(FastDivmod, AgreesWithDivision) {
+  std::mt19937 random(2);
+  for (int draw = 0; draw < 100000; ++draw) {
+    const auto value = static_cast<int>(draw_size(random, 30));
+    const int multiple = static_cast<int>(draw_size(random, 30)) / value * value;
+    for (const int number : {multiple, multiple + (value - 1), INT32_MAX}) {
+      ASSERT_EQ(FastDivmod(value).divide(number), number / value) << number << " / " << value;
+    }
+  }
+}
+
+TEST(AccumulatorLayout, IsThatOfThePtxManual) {
+  // Thread 37 of a warpgroup is lane 5 of warp 1, and its register d6 is at row 25 and column 10.
+  EXPECT_EQ(cuda::accumulator_row(1, 5, 6), 25);
+  EXPECT_EQ(cuda::accumulator_column(5, 6), 10);
+  constexpr int kN = 32;
+  std::set<int> elements;
+  for (int thread = 0; thread < 128; ++thread) {
+    for (int index = 0; index < kN / 2; ++index) {
+      const int column = cuda::accumulator_column(thread % 32, index);
+      ASSERT_LT(column, kN);
+      elements.insert(cuda::accumulator_row(thread / 32, thread % 32, index) * kN + column);
+    }
+  }
+  EXPECT_EQ(elements.size(), 64 * kN);
+  EXPECT_EQ(*elements.rbegin(), 64 * kN - 1);
+}
+
+}  // namespace
+}  // namespace narrows::gemm::sm90
