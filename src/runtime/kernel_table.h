@@ -83,7 +83,8 @@ void run_kernel(const Check& check, const Kernel<Params> (&table)[kCount], const
   query->chosen = kernel_label(kernel.name, kernel.describe == nullptr ? "" : kernel.describe(call, params));
   query->available.clear();
   for (const Kernel<Params>& each : table) {
-    if (query->lists_available && unsupported_reason(each, call, params).empty()) query->available.emplace_back(each.name);
+    if (query->lists_available && unsupported_reason(each, call, params).empty())
+      query->available.emplace_back(each.name);
   }
 }
 

@@ -40,7 +40,9 @@ struct WeightSpec {
   GroupSpec groups = {};
 
   /// The sides of `block`, where 0 is the whole axis.
-  [[nodiscard]] constexpr int64_t block_rows() const { return block.kind == Granularity::Kind::kTensor ? 0 : block.rows; }
+  [[nodiscard]] constexpr int64_t block_rows() const {
+    return block.kind == Granularity::Kind::kTensor ? 0 : block.rows;
+  }
   [[nodiscard]] constexpr int64_t block_columns() const {
     return block.kind == Granularity::Kind::kTensor || block.kind == Granularity::Kind::kRow ? 0 : block.columns;
   }

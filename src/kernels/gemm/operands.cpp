@@ -4,6 +4,7 @@
 
 #include "core/views.h"
 #include "formats/weight_layout.h"
+#include "narrows/detail/static_rows.h"
 #include "narrows/detail/swiglu.h"
 
 namespace narrows {
@@ -39,11 +40,9 @@ GemmParams describe_gemm(const QuantizedWeight& weight, int64_t tokens) {
   params.b = layout.matrix(weight.storage(), 0);
   params.b_is_packed = true;
   params.a_type = activation_format(layout.scheme).type;
+  params.a_scale_stride = 1;
   if (describe(layout.scheme).activation.is_static) {
-    params.a_scale = layout.input_quantization(weight.storage(), 0);
-    params.a_zero_point = params.a_scale + 1;
-  } else {
-    params.a_scale_stride = 1;
+    params.a_zero_point = layout.input_quantization(weight.storage(), 0) + 1;
   }
   return params;
 }
@@ -90,22 +89,19 @@ CodeBuffer allocate_activations(const DeviceCall& call, GemmParams& params) {
   params.a_stride = buffer.codes.strides[0];
   if (params.b.block_scaled) {
     buffer.floats = attach_block_scales(buffer.floats, params);
-  } else if (params.a_zero_point == nullptr) {
+  } else {
     params.a_scale = static_cast<const float*>(buffer.floats.data);
   }
   return buffer;
 }
 
 CodeBuffer quantize_activations(const DeviceCall& call, const Tensor& x, Scheme scheme, GemmParams& params) {
-  const CodeFormat format = activation_format(scheme);
   const Tensor rows = activation_rows(call, x, params);
   CodeBuffer buffer = allocate_activations(call, params);
   if (params.a_zero_point != nullptr) {
-    const auto scalar = [&](const float* value) { return Tensor::contiguous(value, DType::kFloat32, {}, x.device); };
-    quantize_with_scale(call.context(), rows, format, scalar(params.a_scale), scalar(params.a_zero_point),
-                        buffer.codes);
+    detail::quantize_static_rows(call.context(), rows, params.static_scale(), buffer.codes, buffer.floats);
   } else {
-    quantize(call.context(), rows, format, buffer.codes, buffer.floats);
+    quantize(call.context(), rows, activation_format(scheme), buffer.codes, buffer.floats);
   }
   return buffer;
 }

@@ -14,8 +14,8 @@ namespace narrows {
 inline constexpr int64_t kRowAlignment = 16;
 inline constexpr int64_t kMaxGemmSize = INT32_MAX - 1024;
 
-/// The GEMM of `tokens` rows by a packed weight, or by its first expert. It lacks the activations, their scales unless
-/// the weight has those, the bias and the output.
+/// The GEMM of `tokens` rows by a packed weight, or by its first expert. It lacks the activations, their scales, the
+/// bias and the output.
 GemmParams describe_gemm(const QuantizedWeight& weight, int64_t tokens);
 GroupedGemmParams describe_grouped_gemm(const QuantizedWeight& weight, int64_t tokens);
 
@@ -36,8 +36,7 @@ int64_t count_block_scales(const GemmParams& params);
 /// Views `floats` as block scales [m, blocks] with the tokens innermost, and points `params` at them.
 Tensor attach_block_scales(Tensor floats, GemmParams& params);
 
-/// Allocates codes [m, k] and their scales, [m] or [m, blocks], and points `params` at them. A weight with an input
-/// scale of its own keeps that.
+/// Allocates codes [m, k] and their scales, [m] or [m, blocks], and points `params` at them.
 CodeBuffer allocate_activations(const DeviceCall& call, GemmParams& params);
 
 /// Quantizes `x`, of m rows, into scratch memory, which it returns, and points `params` at the result.

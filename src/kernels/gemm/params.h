@@ -42,6 +42,9 @@ struct GemmParams {
   /// A hint that only short kernels lie between this GEMM and the ones before and after it, in one PDL chain.
   bool is_chained = false;
 
+  /// Null, or a static scheme's input scale, which the zero point follows in a packed weight.
+  [[nodiscard]] const float* static_scale() const { return a_zero_point == nullptr ? nullptr : a_zero_point - 1; }
+
   [[nodiscard]] NARROWS_INLINE float bias_at(int64_t row) const {
     return bias == nullptr ? 0 : load_float(bias, bias_dtype, row);
   }

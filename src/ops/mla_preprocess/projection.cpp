@@ -30,16 +30,10 @@ RowFormat Projection::allocate_input() {
   }
   const CodeBuffer buffer = allocate_activations(call_, params_);
   input_ = buffer.codes;
-  const float* static_scale = params_.a_zero_point == nullptr ? nullptr : params_.a_scale;
-  if (static_scale != nullptr) {
-    // Each token gets its own copy of the scale, which is NaN if its input is not finite.
-    params_.a_scale = static_cast<const float*>(buffer.floats.data);
-    params_.a_scale_stride = 1;
-  }
   return {.coded = params_.k,
           .group_size = params_.b.block_scaled ? params_.b.block_columns() : params_.k,
           .rule = {params_.a_type},
-          .static_scale = static_scale,
+          .static_scale = params_.static_scale(),
           .through_float16 = through_float16_,
           .codes = plane_of(buffer.codes),
           .scales = {static_cast<uint8_t*>(buffer.floats.data), size_of(DType::kFloat32)},

@@ -69,8 +69,32 @@ def test_static_zero_points(device, zero_point):
     del parts["input_zero_point"]
     if zero_point is not None:
         parts["input_zero_point"] = torch.tensor([zero_point], device=device)
-    x[0, :3] = torch.tensor([math.inf, -math.inf, math.nan], device=device)
+    x[0, :3] = torch.tensor([3e38, -3e38, 1e-42], device=device)
     check_linear(x, parts, bias)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_TYPES)
+@pytest.mark.parametrize("k", [37, 9000])
+def test_static_rows_that_are_not_finite_give_nan(device, dtype, k):
+    x, parts, bias = random_layer("w8a8_static", (7,), 16, k, device, dtype)
+    weight = narrows.pack_weight(**parts)
+    clean = results(narrows.linear, x, weight, bias)
+    x[0, 0], x[2, k // 2], x[4, -1], x[6] = math.nan, math.inf, -math.inf, math.nan
+    for kernel, got in results(narrows.linear, x, weight, bias).items():
+        assert got[::2].isnan().all()
+        assert_same(got[1::2], clean[kernel][1::2])
+
+
+@pytest.mark.parametrize("input_scale", [1e-25, 0.05, 1e25])
+def test_static_codes_are_those_of_quantize(device, input_scale):
+    """The identity weight shows each code."""
+    x, scale = torch.randn(5, 203, device=device) * 90 * input_scale, torch.tensor([input_scale], device=device)
+    zero_point, identity = torch.tensor([-37], device=device), torch.eye(200, device=device).to(torch.int8)
+    ones = torch.ones(200, device=device)
+    weight = narrows.pack_weight(identity, ones, "w8a8_static", input_scale=scale, input_zero_point=zero_point)
+    for rows in (x[:, :200].contiguous(), x[:, 3:]):
+        codes = narrows.quantize(rows, "int8", scale, zero_point, granularity="tensor").values
+        assert_same(narrows.linear(rows, weight), (codes.float() + 37) * scale)
 
 
 @pytest.mark.parametrize("m", [1, 20])
@@ -125,7 +149,7 @@ def test_rows_do_not_depend_on_other_rows(device, kind, m):
     for kernel, got in results(narrows.linear, x, weight, bias).items():
         assert_same(got[1], clean[kernel][1])
         assert got[3:].isfinite().all()
-        assert (got[[0, 2]].isfinite() if kind == "w8a8_static" else got[[0, 2]].isnan()).all()
+        assert got[[0, 2]].isnan().all()
 
 
 @pytest.mark.parametrize("kind", ["w8a8_dynamic", "w8a8_static", "w4a8_dynamic-int-128"])

@@ -149,8 +149,8 @@ struct Tile {
   __device__ __forceinline__ Tile earlier(int tiles) const { return {number - tiles}; }
 
   /// The named barrier on which QK hands this tile's probabilities to PV.
-  __device__ __forceinline__ uint32_t probs_barrier() const {
-    return static_cast<uint32_t>(NamedBarrier::kProbsFull) + number % kDescriptors;
+  __device__ __forceinline__ NamedBarrier probs_barrier() const {
+    return static_cast<NamedBarrier>(static_cast<uint32_t>(NamedBarrier::kProbsFull) + number % kDescriptors);
   }
 
   /// One arrival for a whole warp.

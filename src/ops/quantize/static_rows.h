@@ -1,0 +1,17 @@
+// The parameters and kernels of detail::quantize_static_rows.
+#pragma once
+
+#include "runtime/device_call.h"
+
+namespace narrows {
+
+struct StaticRowsParams {
+  const Tensor& x;
+  const float* scale_and_zero_point;
+  const Tensor& codes;
+  float* row_scales;
+};
+
+void quantize_static_rows_cuda(const DeviceCall& call, const StaticRowsParams& params);
+
+}  // namespace narrows
