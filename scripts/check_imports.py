@@ -29,6 +29,9 @@ PYTHON_LAYERS = [
 BENCHMARK_PACKAGES = ("baselines", "report")
 CXX_LAYERS = [{"ops"}, {"kernels"}, {"runtime"}, {"cpu", "cuda"}, {"formats"}, {"core"}]
 
+SCHEME_NAME = r"'(w\da\d+_[a-z]+|fp8_per_[a-z]+|fp8_block)'"
+NO_PARTICULAR_SCHEME = "read the descriptor's fields, and name no particular scheme or format"
+
 # What a line must not match, the files that may, and the reason.
 CXX_RULES = [
     (
@@ -44,7 +47,7 @@ CXX_RULES = [
     (
         r"\b(Scheme|WeightFormat)::k",
         r"include/narrows/weight\.h|src/formats/schemes\.(h|cpp)|src/kernels/gemm/\w+/formats/.*|examples/.*",
-        "read the descriptor's fields, and name no particular scheme or format",
+        NO_PARTICULAR_SCHEME,
     ),
 ]
 
@@ -88,6 +91,9 @@ def python_faults(path: Path, uses: set[Path]) -> Iterator[str]:
         if (rank(PYTHON_LAYERS, target) or rank(PYTHON_LAYERS, "") or 0) < own:
             yield f"imports {name}, from a higher layer"
         uses.update(filter(None, [python_file(name)]))
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Compare) and re.search(SCHEME_NAME, text := ast.unparse(node)):
+            yield f"{text}: {NO_PARTICULAR_SCHEME}"
 
 
 def benchmark_faults(path: Path, uses: set[Path]) -> Iterator[str]:

@@ -20,6 +20,7 @@ TREES = {
     "only sm90 files": {"src/ops/a/cuda.cu": '#include "cuda/sm90/tma.cuh"'},
     "inline PTX": {"src/ops/a/sm90.cu": 'asm volatile("trap;");'},
     "no particular scheme": {"src/ops/a/op.cpp": "if (scheme == Scheme::kFp8Block) {}"},
+    "read the descriptor's fields": {"python/narrows/nn/a.py": 'is_static = scheme == "w8a8_static"'},
 }
 
 

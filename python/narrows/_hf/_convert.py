@@ -16,6 +16,7 @@ from narrows._hf._replaceable import CALL_HOOKS, has_call_hooks
 from narrows._hf._select import Selection, float_weight, is_linear, select_layers
 from narrows._hf._skip import parse_skip
 from narrows._ops.quant_config import QuantConfig
+from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight
 from narrows.nn._experts import SeparateExperts
 from narrows.nn._linear import Linear
@@ -94,7 +95,7 @@ def quantize_expert(
 ) -> QuantizedWeight:
     """Quantizes one layer of one expert. Checkpoints store gate and up apart, so they share only a per-tensor scale."""
     joined = stack.joined_with(layer)
-    if config.scheme != "fp8_per_tensor" or len(joined) == 1 or not chosen.issuperset(joined):
+    if not SCHEMES[config.scheme].is_per_tensor or len(joined) == 1 or not chosen.issuperset(joined):
         return config.quantize(layer, read(layer))
     both = config.quantize(layer, torch.cat([read(name) for name in joined]))
     return both.shard("column", joined.index(layer), len(joined))

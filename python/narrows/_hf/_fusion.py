@@ -16,6 +16,7 @@ from narrows._hf._fusion_table import FUSED_CLASSES
 from narrows._hf._hooks import is_hooked
 from narrows._hf._mixin import Mixin, mix_in, original_class
 from narrows._ops.linear import swiglu_linear
+from narrows._ops.schemes import SCHEMES
 from narrows.nn._fused_linear import Projection, are_fused, attach_output, detach_output, fuse, fused_output
 from narrows.nn._linear import Linear
 
@@ -83,7 +84,7 @@ def _is_plain_swiglu(mlp: Any) -> bool:
     if is_hooked(mlp.act_fn) or is_hooked(mlp.down_proj):
         return False
     are_plain = type(mlp.gate_proj) is Linear and type(mlp.up_proj) is Linear and type(mlp.down_proj) is Linear
-    return are_plain and mlp.down_proj._scheme != "w8a8_static"
+    return are_plain and not SCHEMES[mlp.down_proj._scheme].is_static
 
 
 def _join_again(module: Any, _keys: object = None) -> None:

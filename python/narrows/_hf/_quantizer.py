@@ -22,6 +22,7 @@ from narrows._hf.loading._meta_model import MetaModel
 from narrows._hf.loading._origin import record_origin
 from narrows._hf.models import adapt_model
 from narrows._ops.quant_config import QuantConfig
+from narrows._ops.schemes import SCHEMES
 from narrows.checkpoint._entries import layer_of
 from narrows.checkpoint._files import Files
 from narrows.checkpoint._read import Checkpoint, raise_first
@@ -162,7 +163,8 @@ class LayerQuantizer(HfQuantizer):
 
 def element_size(scheme: str) -> float:
     """At most the bytes that a weight's element takes with its scales, by which transformers fills the devices."""
-    return 0.5 + 4 / 32 if scheme == "w4a8_dynamic" else 1
+    descriptor = SCHEMES[scheme]
+    return descriptor.weight_bits / 8 + max((4 / size for size in descriptor.group_sizes), default=0)
 
 
 class _Receive(ConversionOps):

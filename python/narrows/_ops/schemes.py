@@ -27,6 +27,20 @@ class SchemeDescriptor:
     def has_blocks(self) -> bool:
         return self.block_columns != 0
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.weight_type == "fp8"
+
+    @property
+    def weight_bits(self) -> int:
+        return 4 if self.weight_type.endswith("4") else 8
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The tensors that `pack_weight` usually takes."""
+        groups = ("group_scale",) if self.group_sizes else ()
+        return "values", "scale", *groups, *(("input_scale", "input_zero_point") if self.is_static else ())
+
 
 SCHEMES = {
     str(name): SchemeDescriptor(

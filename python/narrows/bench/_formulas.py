@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from narrows._ops.quantize import Granularity
-from narrows._ops.schemes import SCALE_BLOCK
+from narrows._ops.schemes import SCHEMES
 
 _LARGEST = {"int8": 127, "int4": 7, "fp8": 448, "hifloat8": 32768, "mxfp8": 448, "mxfp4": 6}
 _MX_TOP_EXPONENT = {"mxfp8": 8, "mxfp4": 2}
@@ -28,9 +28,8 @@ class Formula:
     @classmethod
     def for_inputs(cls, scheme: str, device: torch.device) -> "Formula":
         """How a dynamic scheme quantizes its activations."""
-        return cls(
-            "fp8" if scheme.startswith("fp8") else "int8", SCALE_BLOCK if scheme == "fp8_block" else "row", device
-        )
+        descriptor = SCHEMES[scheme]
+        return cls(str(descriptor.activation_type), descriptor.block_columns or "row", device)
 
     def quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Codes and derived scales."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import FLOATS, LazyTensor, LazyWeight, layer_of, some
 from narrows.checkpoint._files import CONFIG, Files
@@ -161,7 +162,8 @@ class MsmodelslimReader(Reader):
         layer, _, part = name.rpartition(".")
         if name == "lm_head.weight" or layer in self._smoothed:
             return False
-        if _SCHEMES.get(self._types.get(f"{layer}.weight", "")) == "w8a8_static" and not layer.endswith(".module"):
+        scheme = _SCHEMES.get(self._types.get(f"{layer}.weight", ""))
+        if scheme and SCHEMES[scheme].is_static and not layer.endswith(".module"):
             return part == "weight"
         return part in ("weight", "bias", "weight_offset", "weight_scale_second", "weight_offset_second")
 
@@ -190,7 +192,7 @@ def _differ(first: LazyTensor, second: LazyTensor) -> bool:
 
 
 def _read_dynamic(layer: StoredLayer, scheme: str) -> LazyWeight:
-    values = layer.take("weight", [torch.int8 if scheme == "w8a8_dynamic" else torch.float8_e4m3fn])
+    values = layer.take("weight", [torch.float8_e4m3fn if SCHEMES[scheme].is_fp8 else torch.int8])
     scale = layer.take("weight_scale", FLOATS, [(values.shape[0], 1), values.shape[:1], *ONE_ELEMENT], FINITE)
     return layer.weight(scheme, values.shape, {"values": values, "scale": scale}, by_channel)
 
@@ -259,19 +261,19 @@ class MsmodelslimWriter(Writer):
         self._group_sizes: Counter[int] = Counter()
 
     def encode(self, layer: str, weight: QuantizedWeight, parts: dict[str, Any]) -> dict[str, Tensor]:
-        if weight.scheme == "w8a8_static":
+        if SCHEMES[weight.scheme].is_static:
             tensors = self._encode_static(layer, parts)
         else:
             scale = parts["scale"][:, None]
             tensors = {"weight": parts["values"], "weight_scale": scale, "weight_offset": torch.zeros_like(scale)}
-            if weight.scheme == "w4a8_dynamic":
+            if SCHEMES[weight.scheme].weight_bits == 4:
                 tensors |= self._encode_w4a8(layer, weight, parts)
         self._types |= {f"{layer}.{part}": _TYPES[weight.scheme] for part in tensors}
         return tensors
 
     def omits(self, name: str) -> bool:
         weight = self.draft.entries.get(f"{layer_of(name)}.weight")
-        return name in self.draft.added_biases and isinstance(weight, LazyWeight) and weight.scheme == "w8a8_static"
+        return name in self.draft.added_biases and isinstance(weight, LazyWeight) and SCHEMES[weight.scheme].is_static
 
     def keeps(self, name: str) -> bool:
         return self.draft.unapplied.format == self.name

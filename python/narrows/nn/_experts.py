@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from narrows._native import real
 from narrows._ops.moe import fused_moe
+from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight, join_rows, stack_experts
 from narrows.nn._linear import Linear
 from narrows.nn._module import QuantizedModule
@@ -36,7 +37,7 @@ class Experts(QuantizedModule):
     ) -> None:
         super().__init__()
         for name, weight in zip(PROJECTIONS, (gate_up_proj, down_proj), strict=True):
-            if not isinstance(weight, QuantizedWeight) or len(weight.shape) != 3 or weight.scheme == "w8a8_static":
+            if not isinstance(weight, QuantizedWeight) or len(weight.shape) != 3 or SCHEMES[weight.scheme].is_static:
                 found = weight if isinstance(weight, QuantizedWeight) else type(weight).__name__
                 raise ValueError(f"Experts: {name} must be a QuantizedWeight [E, N, K] that is not static, got {found}")
         count, hidden, intermediate = down_proj.shape

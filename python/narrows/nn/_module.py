@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight, pack_weight
 
-# What `unpack()` may hold besides `values` and `scale`: the parts that a scheme usually has, and those of odd shards.
-_USUAL_PARTS = {"w4a8_dynamic": ("group_scale",), "w8a8_static": ("input_scale", "input_zero_point")}
+# What `unpack()` holds for odd shards, besides the scheme's usual parts.
 _SHARD_PARTS = ("columns",)
 
 
@@ -69,7 +69,7 @@ def _tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
 
 def _loaded(old: QuantizedWeight, state: dict[str, Any], prefix: str, missing: list[str]) -> QuantizedWeight:
     """Takes a weight's tensors out of `state`. The old weight is unpacked only to fill in for absent ones."""
-    usual = ("values", "scale", *_USUAL_PARTS.get(old.scheme, ()))
+    usual = SCHEMES[old.scheme].parts
     parts = {name: state.pop(prefix + name) for name in (*usual, *_SHARD_PARTS) if prefix + name in state}
     if not parts.keys() >= set(usual):
         kept = {name: part for name, part in _tensors(old).items() if name not in parts}

@@ -16,6 +16,7 @@ from narrows._hf._convert import add_bias, float_layer
 from narrows._hf._quantizer import LayerQuantizer, element_size
 from narrows._hf._select import as_rows, quantizable_layers, without_float_ties
 from narrows._hf.loading._load_plan import LoadPlan
+from narrows._ops.schemes import SCHEMES
 from narrows.checkpoint._entries import LazyTensor, LazyWeight, layer_of, some
 from narrows.checkpoint._progress import release_freed_memory
 from narrows.nn._linear import Linear
@@ -136,7 +137,7 @@ class _PlanQuantizer(LayerQuantizer):
         bias = cast(LazyTensor, stored).read().to(device) if stored else None
         if isinstance(weight, LazyWeight):
             # A static layer's bias stands for an int32 term of its sum, which 16 bits cannot hold.
-            dtype = torch.float32 if weight.scheme == "w8a8_static" else dtype
+            dtype = torch.float32 if SCHEMES[weight.scheme].is_static else dtype
             return Linear(weight.read(device), None if bias is None else bias.to(dtype))
         module = float_layer(weight.read().to(device, dtype))
         if bias is not None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrows._ops.schemes import SCHEMES
 from narrows.checkpoint._compressed_tensors.groups import NAME, TOP_BITS, Arguments, Group, parse_group
 from narrows.checkpoint._compressed_tensors.targets import Targets, as_patterns, is_attention
 from narrows.checkpoint._entries import FLOATS, LazyTensor, LazyWeight
@@ -162,7 +163,7 @@ def _read_int(layer: StoredLayer, values: LazyTensor, group: Group) -> LazyWeigh
     else:
         parts["scale"] = LazyTensor.of(torch.ones(1, dtype=torch.float32, device="cpu"))
         parts["group_scale"] = layer.take_group_scale("weight_scale", *values.shape, sizes=[group.weights.group_size])
-    if group.scheme == "w8a8_static":
+    if SCHEMES[group.scheme].is_static:
         parts["input_scale"] = layer.take("input_scale", FLOATS, ONE_ELEMENT, POSITIVE)
         if not group.inputs.symmetric:
             types = (torch.int8, torch.int32, *FLOATS)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrows._ops.schemes import SCALE_BLOCK
+from narrows._ops.schemes import SCALE_BLOCK, SCHEMES
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._compressed_tensors.groups import GROUPS, NAME, PACKED, TOP_BITS, Arguments, Group
 from narrows.checkpoint._entries import LazyTensor, LazyWeight, layer_of, some
@@ -36,9 +36,9 @@ class CompressedTensorsWriter(Writer):
             )
 
     def encode(self, layer: str, weight: QuantizedWeight, parts: dict[str, Any]) -> dict[str, Tensor]:
-        group, scale = GROUPS[weight.scheme], parts["scale"]
+        scheme, group, scale = SCHEMES[weight.scheme], GROUPS[weight.scheme], parts["scale"]
         input_scale = self.draft.unapplied.tensors.get(f"{layer}.input_scale")
-        if weight.scheme in ("fp8_per_tensor", "fp8_per_channel") and input_scale and input_scale.shape in ONE_ELEMENT:
+        if scheme.is_fp8 and not scheme.has_blocks and input_scale and input_scale.shape in ONE_ELEMENT:
             # vLLM runs static experts only with per-tensor scales, which joining gate and up repeated for each row.
             if (scale == scale.flatten()[0]).all():
                 group, scale = GROUPS["fp8_per_tensor"], scale.flatten()[0]
@@ -48,13 +48,13 @@ class CompressedTensorsWriter(Writer):
             scale = scale[:, None] * parts["group_scale"]
             size = weight.shape[1] // scale.shape[1]
             group = group._replace(weights=group.weights._replace(strategy="group", group_size=size))
-        elif weight.scheme == "fp8_block":
+        elif scheme.has_blocks:
             scale = _square_blocks(scale, weight.shape)
         else:
             scale = scale[..., None]
         self._layers.setdefault(group, []).append(layer)
         tensors = _pack(parts["values"]) if group.format == PACKED else {"weight": parts["values"]}
-        if weight.scheme == "w8a8_static":
+        if scheme.is_static:
             tensors["input_scale"] = parts["input_scale"].reshape(1)
             tensors["input_zero_point"] = parts["input_zero_point"].reshape(1).to(torch.int8)
         return tensors | {"weight_scale": scale}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight, join_rows, pack_weight
 from narrows.nn._linear import Linear
 
@@ -40,7 +41,7 @@ class Piece(NamedTuple):
 
         Joining keeps one scale only if the parts happen to have the same, and reloaded weights might not.
         """
-        if isinstance(self.weight, Tensor) or self.weight.scheme != "fp8_per_tensor":
+        if isinstance(self.weight, Tensor) or not SCHEMES[self.weight.scheme].is_per_tensor:
             return self
         parts = self.weight.unpack()
         scale = parts["scale"].expand(self.weight.shape[0])

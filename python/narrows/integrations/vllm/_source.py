@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from narrows._ops.quant_config import QuantConfig
+from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import LazyTensor, LazyWeight
 
@@ -94,6 +95,6 @@ def receive(
     if isinstance(loaded, StoredWeight):
         bias = None if loaded.bias is None else loaded.bias.read().to(device)
         # A static layer's bias is often zero, and a reload may bring one that is not.
-        is_needed = bias is not None and (loaded.entry.scheme == "w8a8_static" or bias.any())
+        is_needed = bias is not None and (SCHEMES[loaded.entry.scheme].is_static or bias.any())
         return loaded.entry.read(device), bias if is_needed else None
     return (loaded if recipe is None else recipe.quantize(name, loaded.to(device))), None
