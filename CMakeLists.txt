@@ -7,6 +7,7 @@ option(NARROWS_PYTHON "Build the library that the Python package loads" OFF)
 option(NARROWS_TESTS "Build the GoogleTest suite" OFF)
 option(NARROWS_WERROR "Treat compiler warnings as errors" OFF)
 option(NARROWS_SANITIZE "Build host code with AddressSanitizer and UBSan" OFF)
+option(NARROWS_LINEINFO "Give the CUDA kernels source lines, for compute-sanitizer and profilers" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)

@@ -74,8 +74,11 @@ sanitize: $(VENV)/build.installed googletest
 	"$(BIN)/cmake" --build build/sanitize
 	"$(BIN)/ctest" --test-dir build/sanitize --output-on-failure --no-tests=error
 
-sanitize-cuda: build
-	"$(BIN)/python" scripts/sanitize_cuda.py build/test/tests/native/narrows_tests build/test/src/libnarrows.a
+sanitize-cuda: $(VENV)/build.installed $(VENV)/cuda.installed googletest
+	"$(BIN)/cmake" -S . -B build/lineinfo -G Ninja -DNARROWS_CUDA=ON -DNARROWS_TESTS=ON -DNARROWS_LINEINFO=ON \
+	    "-DGTest_ROOT=$(GOOGLETEST)"
+	"$(BIN)/cmake" --build build/lineinfo --target narrows_tests
+	"$(BIN)/python" scripts/sanitize_cuda.py build/lineinfo/tests/native/narrows_tests build/lineinfo/src/libnarrows.a
 
 example: build
 	rm -rf build/prefix

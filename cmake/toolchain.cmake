@@ -51,8 +51,8 @@ if(NARROWS_WITH_CUDA)
   set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   set(CMAKE_CUDA_STANDARD 20)
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;-Xptxas=--warn-on-spills>")
-  if(NARROWS_TESTS)
-    # So that compute-sanitizer names source lines. It does not change the machine code.
+  if(NARROWS_LINEINFO)
+    # It changes the register allocation, so such a build may spill, and is not for timing.
     add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>")
   endif()
 
