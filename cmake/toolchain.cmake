@@ -52,7 +52,6 @@ if(NARROWS_WITH_CUDA)
   set(CMAKE_CUDA_STANDARD 20)
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;-Xptxas=--warn-on-spills>")
   if(NARROWS_LINEINFO)
-    # It changes the register allocation, so such a build may spill, and is not for timing.
     add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>")
   endif()
 

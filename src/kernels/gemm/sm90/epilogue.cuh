@@ -291,10 +291,13 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void store_generic(const Tile& tile, const Accumulators& acc) const {
-    uint8_t* buffer = cta_.memory + cta_.layout().staging + cta_.warp * kFragmentBytes;
+    int warp = cta_.warp;
     int lane = cta_.lane;
-    // Otherwise this path's addresses stay in registers through the main loop, and two CTAs have none to spare.
-    if constexpr (kConfig.fits_two_ctas()) cuda::make_opaque(lane);
+    // Otherwise this path's addresses stay in registers through the main loop, and these kernels have none to spare.
+    constexpr bool kConvertsForExperts = kConfig.grouped && kConfig.traits.converts_weights;
+    if constexpr (kConvertsForExperts) cuda::make_opaque(warp);
+    if constexpr (kConvertsForExperts || kConfig.fits_two_ctas()) cuda::make_opaque(lane);
+    uint8_t* buffer = cta_.memory + cta_.layout().staging + warp * kFragmentBytes;
 #pragma unroll 1
     for (int fragment = 0; fragment < live_fragments(tile); ++fragment) {
       // Registers cannot be indexed at run time.
