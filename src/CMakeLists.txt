@@ -26,7 +26,7 @@ foreach(isa IN LISTS narrows_isas)
 endforeach()
 
 narrows_add_op(
-  SOURCES core/check.cpp core/parallel.cpp core/sequence_check.cpp core/tensor.cpp core/views.cpp
+  SOURCES core/activation.cpp core/check.cpp core/parallel.cpp core/sequence_check.cpp core/tensor.cpp core/views.cpp
           formats/cache_formats.cpp formats/codes.cpp formats/row_format.cpp formats/schemes.cpp
           formats/weight_layout.cpp cpu/dispatch.cpp runtime/device_call.cpp runtime/info.cpp
           runtime/kernel_table.cpp
@@ -34,6 +34,7 @@ narrows_add_op(
 
 add_subdirectory(kernels/norm_rope_store)
 add_subdirectory(kernels/gemm)
-foreach(op IN ITEMS quantize nz weight linear moe indexer sparse_mla cache compressor mla_preprocess engram hyper_connections)
+foreach(op IN ITEMS quantize fused_quantize nz weight linear moe indexer sparse_mla cache compressor mla_preprocess engram
+                    hyper_connections)
   add_subdirectory(ops/${op})
 endforeach()

@@ -29,6 +29,7 @@ _FAMILIES = {
     "Sparse attention, few heads": "sparse_mla/",
     "MLA preprocessing": "mla_preprocess/",
     "Quantization and layouts": "(quantize|dequantize|to_nz|from_nz)/",
+    "Fused quantization": "(rms_norm|gated)_quantize/",
     "Caches and compression": "(rope|write_cache|read_cache|compress_kv)/",
     "Routing and indices": "(moe_route|prepare_indices)/",
     "Engram": "engram_",

@@ -28,16 +28,23 @@ struct ScaledMmArguments {
 void scaled_mm(const Context& context, const ScaledMmArguments& arguments);
 
 struct LinearArguments {
-  /// [..., K]: float32, bfloat16 or float16, with any strides.
+  /// [..., K], with any strides: float32, bfloat16 or float16, or with `x_scale` the codes that the scheme would make.
   Tensor x;
   QuantizedWeight weight;
   /// A float [N].
   std::optional<Tensor> bias;
   /// Contiguous [..., N] of a float type.
   Tensor out;
+  /// float32 [...], or [..., ceil(K / 128)] for a scheme in blocks.
+  std::optional<Tensor> x_scale = {};
+  /// Gives a row the same bits alone and in any batch.
+  bool batch_invariant = false;
 };
 
-/// Quantizes `x` as the weight's scheme says, and writes x · Wᵀ + bias.
+/// Whether `x_scale` may be given. It may not for a static scheme, or for a shard that starts inside a block of scales.
+bool accepts_quantized_input(const QuantizedWeight& weight);
+
+/// Quantizes `x` as the weight's scheme says, unless it is quantized already, and writes x · Wᵀ + bias.
 void linear(const Context& context, const LinearArguments& arguments);
 
 /// Names the kernel that the call would use, or throws what the call would throw. Reads and writes no tensor.

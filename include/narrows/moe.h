@@ -5,6 +5,7 @@
 #include <optional>
 #include <string_view>
 
+#include "narrows/activation.h"
 #include "narrows/context.h"
 #include "narrows/tensor.h"
 #include "narrows/weight.h"
@@ -53,7 +54,7 @@ void moe_route(const Context& context, const MoeRouteArguments& arguments);
 
 /// Inputs may have any strides.
 struct FusedMoeArguments {
-  /// A float [T, H].
+  /// A float [T, H], or with `x_scale` the codes that w_gate_up's scheme would make.
   Tensor x;
   /// [E, 2I, H], the gate's rows first, and [E, H, I]. Each may have any scheme but w8a8_static. E is at most 4096.
   QuantizedWeight w_gate_up;
@@ -63,11 +64,42 @@ struct FusedMoeArguments {
   Tensor topk_ids;
   /// A positive L: the gate is at most L, and the up projection within ±L.
   std::optional<float> swiglu_limit;
-  /// Contiguous, with the shape and type of `x`.
+  /// A contiguous float [T, H]. If `x` is a float, this has its type, and may be `x` itself.
   Tensor out;
+  /// As in LinearArguments.
+  std::optional<Tensor> x_scale = {};
+  Activation activation = Activation::kSilu;
+  /// Floats [E, 2I] and [E, H].
+  std::optional<Tensor> gate_up_bias = {};
+  std::optional<Tensor> down_bias = {};
+  /// Whether topk_weights multiply each expert's input, as in Llama 4, and not its output.
+  bool weights_on_input = false;
 };
 
-/// out[t] = Σ_i topk_weights[t, i] · down(silu(gate(x[t])) · up(x[t])), with the weights of expert topk_ids[t, i].
+/// out[t] = Σ_i topk_weights[t, i] · down(activation(gate(x[t])) · up(x[t])), in the expert topk_ids[t, i].
 void fused_moe(const Context& context, const FusedMoeArguments& arguments);
+
+/// Tokens that are grouped by expert already, as DeepEP's low-latency mode delivers them. What is not described here is
+/// as in FusedMoeArguments.
+struct BatchedMoeArguments {
+  /// [E, R, H]. Expert e has its first counts[e] rows, and the rest may hold anything.
+  Tensor x;
+  QuantizedWeight w_gate_up;
+  QuantizedWeight w_down;
+  /// int32 [E]. Each is clamped to between 0 and R.
+  Tensor counts;
+  /// [E, R, H]. Rows past an expert's count are not written.
+  Tensor out;
+  std::optional<Tensor> x_scale = {};
+  Activation activation = Activation::kSilu;
+  std::optional<float> swiglu_limit = {};
+  std::optional<Tensor> gate_up_bias = {};
+  std::optional<Tensor> down_bias = {};
+  /// A hint for the choice of tiles: the average count. Unset means R.
+  std::optional<int64_t> expected_rows = {};
+};
+
+/// out[e, r] = down(activation(gate(x[e, r])) · up(x[e, r])), in expert e.
+void batched_moe(const Context& context, const BatchedMoeArguments& arguments);
 
 }  // namespace narrows

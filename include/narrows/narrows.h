@@ -1,10 +1,12 @@
 // The whole public API.
 #pragma once
 
+#include "narrows/activation.h"
 #include "narrows/cache.h"
 #include "narrows/compressor.h"
 #include "narrows/context.h"
 #include "narrows/engram.h"
+#include "narrows/fused_quantize.h"
 #include "narrows/hyper_connections.h"
 #include "narrows/indexer.h"
 #include "narrows/info.h"

@@ -9,12 +9,13 @@ from narrows._ops.builder import WeightBuilder
 from narrows._ops.cache import read_cache, rope, write_cache
 from narrows._ops.compressor import CompressedKV, compress_kv
 from narrows._ops.engram import engram_gate, engram_hash, engram_lookup
+from narrows._ops.fused_quantize import NormResult, gated_quantize, rms_norm_quantize
 from narrows._ops.hyper_connections import HyperMix, hc_post, hc_pre
 from narrows._ops.indexer import IndexerPlan, IndexerResult, indexer_plan, indexer_topk, prepare_indices
 from narrows._ops.kernels import available_kernels, force_kernel, gemm_backend, which_kernel
 from narrows._ops.linear import linear, scaled_mm
 from narrows._ops.mla_preprocess import MlaPreprocessResult, MlaWeights, mla_preprocess
-from narrows._ops.moe import Routing, fused_moe, moe_route
+from narrows._ops.moe import Routing, batched_moe, fused_moe, moe_route
 from narrows._ops.nz import from_nz, to_nz
 from narrows._ops.quantize import Quantized, dequantize, quantize
 from narrows._ops.sparse_mla import SparseMlaPlan, SparseMlaResult, sparse_mla, sparse_mla_plan
@@ -44,6 +45,7 @@ __all__ = [
     "MlaPreprocessResult",
     "MlaWeights",
     "NarrowsConfig",
+    "NormResult",
     "Quantized",
     "QuantizedWeight",
     "Routing",
@@ -51,6 +53,7 @@ __all__ = [
     "SparseMlaResult",
     "WeightBuilder",
     "available_kernels",
+    "batched_moe",
     "compress_kv",
     "dequantize",
     "engram_gate",
@@ -59,6 +62,7 @@ __all__ = [
     "force_kernel",
     "from_nz",
     "fused_moe",
+    "gated_quantize",
     "gemm_backend",
     "hc_post",
     "hc_pre",
@@ -76,6 +80,7 @@ __all__ = [
     "quantize_model",
     "quantize_weight",
     "read_cache",
+    "rms_norm_quantize",
     "rope",
     "scaled_mm",
     "sparse_mla",

@@ -1,6 +1,7 @@
 // Elementary functions, a vector at a time. Each is within a few units in the last place, and keeps NaN.
 #pragma once
 
+#include "core/activation.h"
 #include "cpu/simd.h"
 
 namespace narrows::cpu::NARROWS_ISA {
@@ -24,6 +25,17 @@ NARROWS_INLINE F32 exponential(F32 x) {
 }
 
 NARROWS_INLINE F32 sigmoid(F32 x) { return 1.0F / (1.0F + exponential(-x)); }
+
+NARROWS_INLINE F32 gated_activation(const GatedActivation& activation, F32 gate, F32 up) {
+  const F32 limit = broadcast(activation.limit);
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : (up < -limit ? -limit : up);
+  if (activation.function == Activation::kSilu) return gate * sigmoid(gate) * up;
+  if (activation.function == Activation::kGeluTanh) return gate * sigmoid(GatedActivation::gelu_tanh_logit(gate)) * up;
+  const F32 t = 1.0F / (1.0F + GatedActivation::kTailSlope * (gate < 0.0F ? -gate : gate));
+  const F32 tail = GatedActivation::normal_tail_factor(t) * exponential(-0.5F * gate * gate);
+  return gate * (gate < 0.0F ? tail : 1.0F - tail) * up;
+}
 
 /// ln(1 + e^x), as max(x, 0) + 2 atanh(z) with z at most 1/3.
 NARROWS_INLINE F32 softplus(F32 x) {

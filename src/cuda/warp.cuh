@@ -19,6 +19,14 @@ __device__ __forceinline__ uint32_t max_in_lanes(uint32_t value) {
   return value;
 }
 
+/// Butterfly sum over each aligned group of kLanes lanes. All of them get the same bits.
+template <int kLanes = kWarpSize>
+__device__ __forceinline__ float sum_in_lanes(float value) {
+#pragma unroll
+  for (int step = 1; step < kLanes; step *= 2) value += __shfl_xor_sync(kFullMask, value, step);
+  return value;
+}
+
 /// A 4 × 4 transpose: element i of the quad's lane j becomes element j of its lane i.
 template <class Word>
 __device__ __forceinline__ void transpose_in_quad(Word (&words)[kQuadLanes], int lane) {

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from narrows._hf._fusion_table import FUSED_CLASSES
 from narrows._hf._hooks import is_hooked
 from narrows._hf._mixin import Mixin, mix_in, original_class
-from narrows._ops.linear import swiglu_linear
-from narrows._ops.schemes import SCHEMES
+from narrows._ops.fused_quantize import gated_quantize
+from narrows._ops.linear import accepts_quantized, linear
 from narrows.nn._fused_linear import Projection, are_fused, attach_output, detach_output, fuse, fused_output
 from narrows.nn._linear import Linear
 
@@ -60,7 +60,9 @@ class Fused(Mixin):
             return super().forward(*args, **kwargs)  # type: ignore[misc]
         x = args[0] if args else kwargs.pop(self._fused.argument)
         if _has_swiglu_kernel(x) and _is_plain_swiglu(self):
-            return swiglu_linear(fused_output(x, layers), self.down_proj.weight, self.down_proj.bias)
+            down = self.down_proj.weight
+            activations = gated_quantize(fused_output(x, layers), down.scheme, prefetch=down)
+            return linear(activations, down, self.down_proj.bias, out_dtype=x.dtype)
         x = attach_output(x, layers)
         try:
             return super().forward(x, *args[1:], **kwargs)  # type: ignore[misc]
@@ -78,13 +80,13 @@ def _has_swiglu_kernel(x: Tensor) -> bool:
 
 
 def _is_plain_swiglu(mlp: Any) -> bool:
-    """Whether `swiglu_linear` computes what the module does now, and nobody would miss the calls that it replaces."""
+    """Whether `gated_quantize` computes what the module does now, and nobody would miss the calls that it replaces."""
     if mlp._fused.gated_mlp is not original_class(mlp).forward or type(mlp.act_fn).__name__ not in _SILU:
         return False
     if is_hooked(mlp.act_fn) or is_hooked(mlp.down_proj):
         return False
     are_plain = type(mlp.gate_proj) is Linear and type(mlp.up_proj) is Linear and type(mlp.down_proj) is Linear
-    return are_plain and not SCHEMES[mlp.down_proj._scheme].is_static
+    return are_plain and accepts_quantized(mlp.down_proj.weight)
 
 
 def _join_again(module: Any, _keys: object = None) -> None:

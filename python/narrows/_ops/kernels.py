@@ -11,18 +11,20 @@ from narrows._native import library
 from narrows._ops.cache import read_cache, rope, write_cache
 from narrows._ops.compressor import compress_kv
 from narrows._ops.engram import engram_gate, engram_hash, engram_lookup
+from narrows._ops.fused_quantize import gated_quantize, rms_norm_quantize
 from narrows._ops.hyper_connections import hc_post, hc_pre
 from narrows._ops.indexer import indexer_plan, indexer_topk, prepare_indices
 from narrows._ops.linear import linear, scaled_mm
 from narrows._ops.mla_preprocess import mla_preprocess
-from narrows._ops.moe import fused_moe, moe_route
+from narrows._ops.moe import batched_moe, fused_moe, moe_route
 from narrows._ops.nz import from_nz, to_nz
 from narrows._ops.quantize import dequantize, quantize
 from narrows._ops.sparse_mla import sparse_mla, sparse_mla_plan
 
 _Operator = Callable[..., Any]
 _FUNCTIONS: tuple[_Operator, ...] = (
-    *(linear, scaled_mm, fused_moe, moe_route, quantize, dequantize, to_nz, from_nz),
+    *(linear, scaled_mm, fused_moe, batched_moe, moe_route),
+    *(quantize, dequantize, rms_norm_quantize, gated_quantize, to_nz, from_nz),
     *(rope, write_cache, read_cache, compress_kv, mla_preprocess),
     *(indexer_plan, indexer_topk, prepare_indices, sparse_mla_plan, sparse_mla),
     *(engram_hash, engram_lookup, engram_gate, hc_pre, hc_post),

@@ -1,12 +1,14 @@
 """GEMMs of low-bit operands."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from narrows._native import float_type, library
+from narrows._native import flag, float_type, library
 from narrows._ops.dispatch import traceable
+from narrows._ops.quantize import Quantized
 from narrows._ops.weight import QuantizedWeight, weight_arguments
 
 
@@ -50,43 +52,80 @@ def scaled_mm(
     return _scaled_mm(a, b, a_scale, b_scale, bias, float_type("out_dtype", out_dtype))
 
 
-def _empty_output(x: Tensor, out_features: int) -> Tensor:
-    return x.new_empty(*x.shape[:-1], out_features)
+def gemm_operands(
+    op: str, x: Tensor | Quantized, out: Tensor | None, out_dtype: torch.dtype | str | None
+) -> tuple[Tensor, Tensor | None, torch.dtype | None]:
+    """The floats or codes of `x`, its scale if it has one, and the result's type if the caller chose one."""
+    dtype = None if out_dtype is None else float_type("out_dtype", out_dtype)
+    if dtype is not None and isinstance(out, Tensor) and out.dtype != dtype:
+        raise ValueError(f"{op}: out must have the type out_dtype, {dtype}, got {out.dtype}")
+    if not isinstance(x, Quantized):
+        return x, None, dtype
+    if out is None and dtype is None:
+        raise ValueError(f"{op}: a quantized x needs out or out_dtype")
+    if x.scale is None:
+        raise ValueError(f"{op}: x.scale must be a tensor, got None")
+    return x.values, x.scale, dtype
+
+
+_OPERANDS = "Tensor x, Tensor? x_scale, Tensor storage, SymInt[] descriptor, Tensor? bias, bool batch_invariant"
 
 
 @traceable(
-    "linear(Tensor x, Tensor storage, SymInt[] descriptor, SymInt out_features, Tensor? bias) -> Tensor",
-    lambda x, _storage, _descriptor, out_features, _bias: _empty_output(x, out_features),
+    f"linear({_OPERANDS}, SymInt out_features, ScalarType? out_dtype) -> Tensor",
+    lambda x, *rest: x.new_empty(*x.shape[:-1], rest[-2], dtype=rest[-1]),
     internal=["storage"],
 )
-def _linear(x: Tensor, storage: Tensor, descriptor: Sequence[int], out_features: int, bias: Tensor | None) -> Tensor:
-    out = _empty_output(x, out_features)
-    library.linear(x, storage, descriptor, bias, out)
-    return out
-
-
-def linear(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
-    """Quantizes `x` as the weight's scheme says, and returns x · Wᵀ + bias.
-
-    `x` is a float `[..., K]`, and the result is `[..., N]` of the same type. A row's result never depends on the
-    values in other rows.
-    """
-    return _linear(x, *weight_arguments("linear: weight", weight), weight._shape[-2], bias)
-
-
-@traceable(
-    "swiglu_linear(Tensor x, Tensor storage, SymInt[] descriptor, SymInt out_features, Tensor? bias) -> Tensor",
-    lambda x, _storage, _descriptor, out_features, _bias: _empty_output(x, out_features),
-    internal=["storage"],
-)
-def _swiglu_linear(
-    x: Tensor, storage: Tensor, descriptor: Sequence[int], out_features: int, bias: Tensor | None
+def _linear(
+    x: Tensor,
+    x_scale: Tensor | None,
+    storage: Tensor,
+    descriptor: Sequence[int],
+    bias: Tensor | None,
+    batch_invariant: bool,
+    out_features: int,
+    out_dtype: torch.dtype | None,
 ) -> Tensor:
-    out = _empty_output(x, out_features)
-    library.swiglu_linear(x, storage, descriptor, bias, out)
+    out = x.new_empty(*x.shape[:-1], out_features, dtype=out_dtype)
+    library.linear(x, x_scale, storage, descriptor, bias, batch_invariant, out)
     return out
 
 
-def swiglu_linear(gate_up: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-    """`linear` of silu(gate) · up, from `[..., 2K]`, in a dynamic scheme. Fast only for 16-bit floats on a GPU."""
-    return _swiglu_linear(gate_up, *weight_arguments("linear: weight", weight), weight._shape[-2], bias)
+@traceable(f"linear_out({_OPERANDS}, Tensor(a!) out) -> ()", lambda *_: None, internal=["storage"])
+def _linear_out(*arguments: Any) -> None:
+    library.linear(*arguments)
+
+
+def linear(
+    x: Tensor | Quantized,
+    weight: QuantizedWeight,
+    bias: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | str | None = None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """Quantizes `x` as the weight's scheme says, and returns x · Wᵀ + bias, `[..., N]`.
+
+    A row's result never depends on the values in other rows.
+
+    Args:
+        x: A float `[..., K]`, or the `Quantized` that the scheme would make of one.
+        weight: `[N, K]`.
+        bias: A float `[N]`.
+        out: A contiguous float tensor to write and return.
+        out_dtype: float32, bfloat16 or float16. By default, the type of `out`, or else of a float `x`.
+        batch_invariant: Gives a row the same bits alone and in any batch.
+    """
+    values, scale, dtype = gemm_operands("linear", x, out, out_dtype)
+    storage, descriptor = weight_arguments("linear: weight", weight)
+    invariant = flag("batch_invariant", batch_invariant)
+    if out is None:
+        return _linear(values, scale, storage, descriptor, bias, invariant, weight._shape[-2], dtype)
+    _linear_out(values, scale, storage, descriptor, bias, invariant, out)
+    return out
+
+
+def accepts_quantized(weight: QuantizedWeight) -> bool:
+    """Whether `linear` takes a `Quantized` for this weight."""
+    return weight._accepts_quantized

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from narrows._native import flag, integer, library, real
 from narrows._ops.dispatch import traceable
+from narrows._ops.linear import gemm_operands
+from narrows._ops.quantize import Quantized
 from narrows._ops.weight import QuantizedWeight, weight_arguments
 
 _MAX_TOP_K = 32
@@ -79,48 +81,125 @@ def moe_route(
     return Routing(*_moe_route(logits, integer("top_k", top_k), *tensors, *weighing, *groups))
 
 
-def _empty_output(x: Tensor, *_: Any) -> Tensor:
-    return torch.empty_like(x, memory_format=torch.contiguous_format)
-
-
-@traceable(
-    "fused_moe(Tensor x, Tensor w_gate_up, SymInt[] gate_up_descriptor, Tensor w_down, SymInt[] down_descriptor, "
-    "Tensor topk_weights, Tensor topk_ids, float swiglu_limit) -> Tensor",
-    _empty_output,
-    internal=["w_gate_up", "w_down"],
+_EXPERTS = (
+    "Tensor x, Tensor? x_scale, Tensor w_gate_up, SymInt[] gate_up_descriptor, Tensor w_down, "
+    "SymInt[] down_descriptor, Tensor? gate_up_bias, Tensor? down_bias, str activation, float swiglu_limit"
 )
-def _fused_moe(x: Tensor, *rest: Any) -> Tensor:
-    out = _empty_output(x)
-    library.fused_moe(x, *rest, out)
+_ROUTED = f"{_EXPERTS}, Tensor topk_weights, Tensor topk_ids, bool weights_on_input"
+_BATCHED = f"{_EXPERTS}, Tensor counts, int? expected_rows"
+_WEIGHTS = ("w_gate_up", "w_down")
+
+
+def _expert_arguments(
+    op: str,
+    w_gate_up: QuantizedWeight,
+    w_down: QuantizedWeight,
+    biases: tuple[Tensor | None, Tensor | None],
+    activation: str,
+    swiglu_limit: float | None,
+) -> tuple[Any, ...]:
+    weights = (*weight_arguments(f"{op}: w_gate_up", w_gate_up), *weight_arguments(f"{op}: w_down", w_down))
+    return *weights, *biases, str(activation), math.inf if swiglu_limit is None else real("swiglu_limit", swiglu_limit)
+
+
+def _empty_output(x: Tensor, *rest: Any) -> Tensor:
+    return torch.empty_like(x, dtype=rest[-1], memory_format=torch.contiguous_format)
+
+
+@traceable(f"fused_moe({_ROUTED}, ScalarType? out_dtype) -> Tensor", _empty_output, internal=_WEIGHTS)
+def _fused_moe(*arguments: Any) -> Tensor:
+    out = _empty_output(*arguments)
+    library.fused_moe(*arguments[:-1], out)
     return out
 
 
+@traceable(f"fused_moe_out({_ROUTED}, Tensor(a!) out) -> ()", lambda *_: None, internal=_WEIGHTS)
+def _fused_moe_out(*arguments: Any) -> None:
+    library.fused_moe(*arguments)
+
+
 def fused_moe(
-    x: Tensor,
+    x: Tensor | Quantized,
     w_gate_up: QuantizedWeight,
     w_down: QuantizedWeight,
     topk_weights: Tensor,
     topk_ids: Tensor,
     *,
     swiglu_limit: float | None = None,
+    activation: str = "silu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    weights_on_input: bool = False,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | str | None = None,
 ) -> Tensor:
-    """Returns each token's weighted sum of down(silu(gate(x)) · up(x)) over its experts, in the shape and type of `x`.
+    """Returns each token's weighted sum of down(activation(gate(x)) · up(x)) over its experts, `[T, H]`.
 
-    Both projections quantize their input as `linear` does. Runs repeat bit for bit.
+    Both projections quantize their input as `linear` does. A token has the same bits in any batch, and in every run.
 
     Args:
-        x: A float `[T, H]`.
+        x: A float `[T, H]`, or the `Quantized` that w_gate_up's scheme would make of one.
         w_gate_up: `[E, 2I, H]`, the gate's rows first, in any scheme but "w8a8_static".
         w_down: `[E, H, I]`, likewise.
         topk_weights: A float `[T, k]`, used as given.
         topk_ids: int32 or int64 `[T, k]`. An id outside 0 to E - 1 adds nothing, and a repeated one counts each time.
         swiglu_limit: A positive L: the gate is at most L, and the up projection within ±L.
+        activation: "silu", "gelu" or "gelu_tanh".
+        gate_up_bias: A float `[E, 2I]`.
+        down_bias: A float `[E, H]`.
+        weights_on_input: Whether `topk_weights` multiply each expert's input, as in Llama 4, and not its output.
+        out: A contiguous tensor to write and return. It may be `x`.
+        out_dtype: The result's type for a quantized `x`. With a float `x`, the result has its type.
     """
-    return _fused_moe(
-        x,
-        *weight_arguments("fused_moe: w_gate_up", w_gate_up),
-        *weight_arguments("fused_moe: w_down", w_down),
-        topk_weights,
-        topk_ids,
-        math.inf if swiglu_limit is None else real("swiglu_limit", swiglu_limit),
-    )
+    values, scale, dtype = gemm_operands("fused_moe", x, out, out_dtype)
+    experts = _expert_arguments("fused_moe", w_gate_up, w_down, (gate_up_bias, down_bias), activation, swiglu_limit)
+    arguments = (values, scale, *experts, topk_weights, topk_ids, flag("weights_on_input", weights_on_input))
+    if out is None:
+        return _fused_moe(*arguments, dtype)
+    _fused_moe_out(*arguments, out)
+    return out
+
+
+@traceable(f"batched_moe({_BATCHED}, ScalarType? out_dtype) -> Tensor", _empty_output, internal=_WEIGHTS)
+def _batched_moe(*arguments: Any) -> Tensor:
+    out = _empty_output(*arguments).zero_()
+    library.batched_moe(*arguments[:-1], out)
+    return out
+
+
+@traceable(f"batched_moe_out({_BATCHED}, Tensor(a!) out) -> ()", lambda *_: None, internal=_WEIGHTS)
+def _batched_moe_out(*arguments: Any) -> None:
+    library.batched_moe(*arguments)
+
+
+def batched_moe(
+    x: Tensor | Quantized,
+    w_gate_up: QuantizedWeight,
+    w_down: QuantizedWeight,
+    counts: Tensor,
+    *,
+    swiglu_limit: float | None = None,
+    activation: str = "silu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    expected_rows: int | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | str | None = None,
+) -> Tensor:
+    """Runs each expert on its own rows, in the layout of DeepEP's low-latency mode, and returns `[E, R, H]`.
+
+    Args:
+        x: `[E, R, H]`, float or `Quantized`. Expert e has its first `counts[e]` rows, and the rest may hold anything.
+        counts: int32 `[E]`. Each is clamped to between 0 and R.
+        expected_rows: A hint for the choice of tiles: the average count. By default, R.
+        out: A contiguous tensor to write and return, whose unused rows stay as they are. Without it they are zero.
+
+    The other arguments are those of `fused_moe`.
+    """
+    values, scale, dtype = gemm_operands("batched_moe", x, out, out_dtype)
+    experts = _expert_arguments("batched_moe", w_gate_up, w_down, (gate_up_bias, down_bias), activation, swiglu_limit)
+    expected = None if expected_rows is None else integer("expected_rows", expected_rows)
+    if out is None:
+        return _batched_moe(values, scale, *experts, counts, expected, dtype)
+    _batched_moe_out(values, scale, *experts, counts, expected, out)
+    return out

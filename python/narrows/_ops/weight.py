@@ -19,7 +19,15 @@ class QuantizedWeight:
     """An immutable weight `[N, K]`, or `[E, N, K]` for experts. `quantize_weight` and `pack_weight` make one."""
 
     # Code that assigns to a layer's `weight.data` must fail, and not set an attribute that nothing reads.
-    __slots__ = ("__weakref__", "_descriptor", "_native_descriptor", "_scheme", "_shape", "_storage")
+    __slots__ = (
+        "__weakref__",
+        "_accepts_quantized",
+        "_descriptor",
+        "_native_descriptor",
+        "_scheme",
+        "_shape",
+        "_storage",
+    )
 
     def __init__(self, _packed: Sequence[Any]) -> None:
         storage, descriptor, scheme, shape = _packed
@@ -29,6 +37,7 @@ class QuantizedWeight:
         self._native_descriptor = tvm_ffi.Shape(self._descriptor)
         self._scheme = str(scheme)
         self._shape = tuple(shape)
+        self._accepts_quantized = bool(library.accepts_quantized(storage, self._native_descriptor))
 
     @property
     def scheme(self) -> str:

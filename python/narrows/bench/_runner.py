@@ -13,6 +13,7 @@ from narrows.bench import (
     _engram,
     _engram_pinned,
     _fused_moe,
+    _fused_quantize,
     _hyper_connections,
     _indexer,
     _linear,
@@ -43,6 +44,7 @@ class _Operator(Protocol):
 _OPERATORS: tuple[_Operator, ...] = (
     _linear,
     _quantize.CASES,
+    _fused_quantize.CASES,
     _nz.CASES,
     _cache.CASES,
     _compressor.CASES,

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from narrows._native import real
+from narrows._native import flag, real
 from narrows._ops.moe import fused_moe
 from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight, join_rows, stack_experts
@@ -27,13 +27,24 @@ class Experts(QuantizedModule):
     Args:
         gate_up_proj: `[E, 2I, H]`, the gate's rows first, in any scheme but "w8a8_static".
         down_proj: `[E, H, I]`, likewise, on the same device.
-        swiglu_limit: As for `fused_moe`.
+
+    The other arguments are those of `fused_moe`.
     """
 
     _WEIGHTS: ClassVar = {name: f"{name}." for name in PROJECTIONS}
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
 
     def __init__(
-        self, gate_up_proj: QuantizedWeight, down_proj: QuantizedWeight, *, swiglu_limit: float | None = None
+        self,
+        gate_up_proj: QuantizedWeight,
+        down_proj: QuantizedWeight,
+        *,
+        swiglu_limit: float | None = None,
+        activation: str = "silu",
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        weights_on_input: bool = False,
     ) -> None:
         super().__init__()
         for name, weight in zip(PROJECTIONS, (gate_up_proj, down_proj), strict=True):
@@ -51,6 +62,10 @@ class Experts(QuantizedModule):
         self.gate_up_proj = gate_up_proj
         self.down_proj = down_proj
         self.swiglu_limit = swiglu_limit
+        self.activation = activation
+        self.weights_on_input = flag("weights_on_input", weights_on_input)
+        self._register_bias("Experts", "gate_up_bias", gate_up_bias, gate_up_proj)
+        self._register_bias("Experts", "down_bias", down_bias, down_proj)
 
     @property
     def num_experts(self) -> int:
@@ -58,14 +73,25 @@ class Experts(QuantizedModule):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """`[T, H]`, and ids and weights `[T, k]`. The ids come first, unlike in `fused_moe`."""
-        weights = (self.gate_up_proj, self.down_proj)
-        return fused_moe(hidden_states, *weights, top_k_weights, top_k_index, swiglu_limit=self.swiglu_limit)
+        return fused_moe(
+            hidden_states,
+            self.gate_up_proj,
+            self.down_proj,
+            top_k_weights,
+            top_k_index,
+            swiglu_limit=self.swiglu_limit,
+            activation=self.activation,
+            gate_up_bias=self.gate_up_bias,
+            down_bias=self.down_bias,
+            weights_on_input=self.weights_on_input,
+        )
 
     def extra_repr(self) -> str:
         count, hidden, intermediate = self.down_proj.shape
         schemes = "/".join(dict.fromkeys([self.gate_up_proj.scheme, self.down_proj.scheme]))
         limit = "" if self.swiglu_limit is None else f", swiglu_limit={self.swiglu_limit}"
-        return f"num_experts={count}, hidden={hidden}, intermediate={intermediate}, scheme={schemes}{limit}"
+        gating = ("" if self.activation == "silu" else f", activation={self.activation}") + limit
+        return f"num_experts={count}, hidden={hidden}, intermediate={intermediate}, scheme={schemes}{gating}"
 
 
 class SeparateExperts(nn.Module):

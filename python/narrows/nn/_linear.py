@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
-from narrows._native import check_optional_tensors
 from narrows._ops.linear import linear
 from narrows._ops.weight import QuantizedWeight, slice_rows
 from narrows.nn._fused_linear import Projection
@@ -32,16 +30,8 @@ class Linear(QuantizedModule, Projection):
         if not isinstance(weight, QuantizedWeight) or len(weight.shape) != 2:
             found = weight if isinstance(weight, QuantizedWeight) else type(weight).__name__
             raise ValueError(f"Linear: weight must be a QuantizedWeight [N, K], got {found}")
-        check_optional_tensors(bias=bias)
-        if bias is not None and (
-            bias.shape != weight.shape[:1] or bias.device != weight.device or not bias.is_floating_point()
-        ):
-            raise ValueError(
-                f"Linear: bias must be a float {weight.shape[:1]} on {weight.device}, "
-                f"got {bias.dtype} {tuple(bias.shape)} on {bias.device}"
-            )
         self.weight = weight
-        self.register_parameter("bias", None if bias is None else torch.nn.Parameter(bias.detach(), False))
+        self._register_bias("Linear", "bias", bias, weight)
 
     @property
     def weight(self) -> QuantizedWeight:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from narrows._native import check_optional_tensors
 from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight, pack_weight
 
@@ -23,6 +24,16 @@ class QuantizedModule(nn.Module):
         """The weight whose memory holds the one of this name."""
         weight: QuantizedWeight = getattr(self, name)
         return weight
+
+    def _register_bias(self, owner: str, name: str, bias: Tensor | None, weight: QuantizedWeight) -> None:
+        check_optional_tensors(**{name: bias})
+        shape = weight.shape[:-1]
+        if bias is not None and (bias.shape != shape or bias.device != weight.device or not bias.is_floating_point()):
+            raise ValueError(
+                f"{owner}: {name} must be a float {shape} on {weight.device}, "
+                f"got {bias.dtype} {tuple(bias.shape)} on {bias.device}"
+            )
+        self.register_parameter(name, None if bias is None else nn.Parameter(bias.detach(), False))
 
     def _scheme_of(self, name: str) -> str:
         return self._stored(name).scheme

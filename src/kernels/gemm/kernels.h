@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "kernels/gemm/params.h"
+#include "kernels/gemm/prefetch.h"
 #include "runtime/kernel_table.h"
 
 namespace narrows {
@@ -22,6 +22,9 @@ void run_gemm(const Check& check, const DeviceCall& call, const GemmParams& para
 /// For an operator with a table of its own, in which a GEMM is one step. The GEMM back end steers the choice for
 /// quantized weights. It depends on no address in `params` but that of the output.
 const GemmKernel& select_inner_gemm(const Check& check, const DeviceCall& call, const GemmParams& params);
+
+/// What the kernel before this GEMM of a packed weight should prefetch, which may be nothing. It reads no activations.
+WeightPrefetch plan_weight_prefetch(const DeviceCall& call, const GemmParams& params);
 
 /// The CPU kernel for several GEMMs of one format and one K, which share the threads.
 void run_cpu_gemms(const DeviceCall& call, std::span<const GemmParams> gemms);
@@ -40,6 +43,7 @@ namespace sm90 {
 std::string_view unsupported_reason(const DeviceCall& call, const GemmParams& params);
 std::string describe_kernel(const DeviceCall& call, const GemmParams& params);
 void run(const DeviceCall& call, const GemmParams& params);
+WeightPrefetch plan_prefetch(const DeviceCall& call, const GemmParams& params);
 }  // namespace sm90
 
 namespace cublaslt {

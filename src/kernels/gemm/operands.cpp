@@ -4,8 +4,8 @@
 
 #include "core/views.h"
 #include "formats/weight_layout.h"
-#include "narrows/detail/static_rows.h"
-#include "narrows/detail/swiglu.h"
+#include "narrows/detail/gemm_input.h"
+#include "narrows/linear.h"
 
 namespace narrows {
 namespace {
@@ -24,9 +24,48 @@ Tensor activation_rows(const DeviceCall& call, const Tensor& x, const GemmParams
   return padded;
 }
 
-CodeFormat activation_format(Scheme scheme) {
-  const ActivationSpec& spec = describe(scheme).activation;
-  return {spec.type.value_or(CodeType()), spec.block};
+int64_t count_block_scales(const GemmParams& params) {
+  return ceil_div(params.k, params.b.block_columns()) * padded_tokens(params);
+}
+
+/// Views `floats` as block scales [m, blocks] with the tokens innermost, and points `params` at them.
+Tensor attach_block_scales(Tensor floats, GemmParams& params) {
+  floats.shape = {params.m, ceil_div(params.k, params.b.block_columns())};
+  floats.strides = {1, padded_tokens(params)};
+  params.a_scale = static_cast<const float*>(floats.data);
+  params.a_scale_block_stride = floats.strides[1];
+  return floats;
+}
+
+/// Views a matrix with the leading axes of `shape` in place of its rows.
+Tensor with_leading_axes(Tensor matrix, const Shape& shape) {
+  Shape strides = shape;
+  strides[-1] = matrix.strides[1];
+  for (int64_t axis = shape.rank() - 2, stride = matrix.strides[0]; axis >= 0;
+       stride *= shape[static_cast<int>(axis--)]) {
+    strides[static_cast<int>(axis)] = stride;
+  }
+  matrix.shape = shape;
+  matrix.strides = strides;
+  return matrix;
+}
+
+/// A copy of `codes` that ends at column `end`, with zeros in the rest of each row if `zero_padded`.
+Tensor copy_codes(const DeviceCall& call, const Tensor& codes, int64_t end, bool zero_padded) {
+  const Tensor rows = CodeBuffer(call, codes.dtype, count_rows(codes.shape), end).codes;
+  if (zero_padded) call.fill_zero(reshape(rows, {rows.shape[0], rows.strides[0]}));
+  call.copy(codes, with_leading_axes(narrow(rows, 1, end - codes.shape[-1], codes.shape[-1]), codes.shape));
+  return rows;
+}
+
+Tensor readable_block_scales(const DeviceCall& call, const Tensor& scale, GemmParams& params) {
+  // A bulk copy may read the padding after the last token, which shares 16 aligned bytes with it.
+  const bool is_in_place = (params.m == 1 || row_stride(scale) == 1) && scale.strides[-1] == padded_tokens(params) &&
+                           is_aligned(scale.data, kRowAlignment);
+  Tensor floats =
+      attach_block_scales(is_in_place ? scale : call.scratch(DType::kFloat32, {count_block_scales(params)}), params);
+  if (!is_in_place) call.copy(scale, with_leading_axes(floats, scale.shape));
+  return floats;
 }
 
 }  // namespace
@@ -70,18 +109,6 @@ CodeBuffer::CodeBuffer(const DeviceCall& call, DType dtype, int64_t rows, int64_
   floats.dtype = DType::kFloat32;
 }
 
-int64_t count_block_scales(const GemmParams& params) {
-  return ceil_div(params.k, params.b.block_columns()) * padded_tokens(params);
-}
-
-Tensor attach_block_scales(Tensor floats, GemmParams& params) {
-  floats.shape = {params.m, ceil_div(params.k, params.b.block_columns())};
-  floats.strides = {1, padded_tokens(params)};
-  params.a_scale = static_cast<const float*>(floats.data);
-  params.a_scale_block_stride = floats.strides[1];
-  return floats;
-}
-
 CodeBuffer allocate_activations(const DeviceCall& call, GemmParams& params) {
   CodeBuffer buffer(call, values_dtype(params.a_type), params.m, params.k,
                     params.b.block_scaled ? count_block_scales(params) : params.m);
@@ -95,23 +122,70 @@ CodeBuffer allocate_activations(const DeviceCall& call, GemmParams& params) {
   return buffer;
 }
 
-CodeBuffer quantize_activations(const DeviceCall& call, const Tensor& x, Scheme scheme, GemmParams& params) {
+CodeFormat activation_format(Scheme scheme) {
+  const ActivationSpec& spec = describe(scheme).activation;
+  return {spec.type.value_or(CodeType()), spec.block};
+}
+
+CodeBuffer quantize_activations(const DeviceCall& call, const Tensor& x, Scheme scheme, GemmParams& params,
+                                const WeightPrefetch& prefetch) {
   const Tensor rows = activation_rows(call, x, params);
   CodeBuffer buffer = allocate_activations(call, params);
   if (params.a_zero_point != nullptr) {
-    detail::quantize_static_rows(call.context(), rows, params.static_scale(), buffer.codes, buffer.floats);
+    detail::quantize_static_rows(call.context(), rows, params.static_scale(), buffer.codes, buffer.floats, prefetch);
   } else {
-    quantize(call.context(), rows, activation_format(scheme), buffer.codes, buffer.floats);
+    detail::quantize_dynamic_rows(call.context(), rows, activation_format(scheme), buffer.codes, buffer.floats,
+                                  prefetch);
   }
   return buffer;
 }
 
-CodeBuffer quantize_gated_activations(const DeviceCall& call, const Tensor& gate_up, Scheme scheme,
-                                      GemmParams& params) {
-  const Tensor gates_and_ups = reshape(call.contiguous(gate_up), {2 * params.m, gate_up.shape[-1] / 2});
-  const Tensor rows = reshape(activation_rows(call, gates_and_ups, params), {params.m, 2 * params.k});
-  CodeBuffer buffer = allocate_activations(call, params);
-  detail::quantize_swiglu(call.context(), rows, activation_format(scheme), buffer.codes, buffer.floats);
+void check_quantized_input(const Check& check, Scheme scheme, std::string_view codes_name, const Tensor& codes,
+                           std::string_view scale_name, const Tensor& scale, const Shape& shape, Device device) {
+  check.that(!describe(scheme).activation.is_static, "the scheme must quantize its input dynamically, got ",
+             scheme_name(scheme));
+  const CodeFormat format = activation_format(scheme);
+  check.dtype(codes_name, codes, {values_dtype(format.type)});
+  check.shape(codes_name, codes, shape);
+  check.device(codes_name, codes, device);
+  check.dtype(scale_name, scale, {DType::kFloat32});
+  check.shape(scale_name, scale, scale_shape(format, shape));
+  check.device(scale_name, scale, device);
+}
+
+void check_quantized_input(const Check& check, const QuantizedWeight& weight, const Tensor& codes,
+                           const Tensor& scale) {
+  check_quantized_input(check, weight.scheme(), "x.values", codes, "x.scale", scale, codes.shape, codes.device);
+  check.that(accepts_quantized_input(weight), "x must be a float for a shard that starts inside a block of scales");
+}
+
+bool accepts_quantized_input(const QuantizedWeight& weight) {
+  const WeightLayout layout = WeightLayout::of(weight);
+  const ActivationSpec& spec = describe(layout.scheme).activation;
+  return !spec.is_static && (spec.block.kind == Granularity::Kind::kRow || layout.columns.first == 0);
+}
+
+Tensor readable_codes(const DeviceCall& call, const Tensor& codes) {
+  const int64_t rows = count_rows(codes.shape);
+  const int64_t stride = rows == 1 ? round_up(codes.shape[-1], kRowAlignment) : row_stride(codes).value_or(0);
+  const bool suits_tma =
+      is_aligned(codes.data, kRowAlignment) && stride % kRowAlignment == 0 && stride >= codes.shape[-1];
+  if (!has_dense_rows(codes) || (call.on_gpu() && !suits_tma)) return copy_codes(call, codes, codes.shape[-1], false);
+  Tensor matrix = codes;
+  matrix.shape = {rows, codes.shape[-1]};
+  matrix.strides = {stride, 1};
+  return matrix;
+}
+
+CodeBuffer attach_activations(const DeviceCall& call, const Tensor& codes, const Tensor& scale, GemmParams& params,
+                              bool whole_k_blocks) {
+  const bool needs_zeros = codes.shape[-1] != params.k || (whole_k_blocks && params.k % 128 != 0);
+  CodeBuffer buffer;
+  buffer.codes = needs_zeros ? copy_codes(call, codes, params.k, true) : readable_codes(call, codes);
+  buffer.floats = params.b.block_scaled ? readable_block_scales(call, scale, params) : call.contiguous(scale);
+  params.a = static_cast<const uint8_t*>(buffer.codes.data);
+  params.a_stride = buffer.codes.strides[0];
+  params.a_scale = static_cast<const float*>(buffer.floats.data);
   return buffer;
 }
 

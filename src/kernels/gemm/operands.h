@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <optional>
 
+#include "core/check.h"
 #include "kernels/gemm/grouped_params.h"
+#include "kernels/gemm/prefetch.h"
 #include "narrows/weight.h"
 #include "runtime/device_call.h"
 
@@ -28,20 +30,32 @@ struct CodeBuffer {
   Tensor codes;
   Tensor floats;
 
+  CodeBuffer() = default;
   CodeBuffer(const DeviceCall& call, DType dtype, int64_t rows, int64_t columns, int64_t float_count = 0);
 };
-
-int64_t count_block_scales(const GemmParams& params);
-
-/// Views `floats` as block scales [m, blocks] with the tokens innermost, and points `params` at them.
-Tensor attach_block_scales(Tensor floats, GemmParams& params);
 
 /// Allocates codes [m, k] and their scales, [m] or [m, blocks], and points `params` at them.
 CodeBuffer allocate_activations(const DeviceCall& call, GemmParams& params);
 
+/// How a scheme quantizes its activations.
+CodeFormat activation_format(Scheme scheme);
+
 /// Quantizes `x`, of m rows, into scratch memory, which it returns, and points `params` at the result.
-CodeBuffer quantize_activations(const DeviceCall& call, const Tensor& x, Scheme scheme, GemmParams& params);
-/// The same for the SwiGLU of each row's gates and up projections, in a dynamic scheme.
-CodeBuffer quantize_gated_activations(const DeviceCall& call, const Tensor& gate_up, Scheme scheme, GemmParams& params);
+CodeBuffer quantize_activations(const DeviceCall& call, const Tensor& x, Scheme scheme, GemmParams& params,
+                                const WeightPrefetch& prefetch = {});
+
+/// Checks that `codes` and `scale` are what a dynamic scheme makes of floats of this shape.
+void check_quantized_input(const Check& check, Scheme scheme, std::string_view codes_name, const Tensor& codes,
+                           std::string_view scale_name, const Tensor& scale, const Shape& shape, Device device);
+/// The same for the input `x` of a weight, which must accept one.
+void check_quantized_input(const Check& check, const QuantizedWeight& weight, const Tensor& codes, const Tensor& scale);
+
+/// `codes` as a matrix that the kernels can read: in place if possible, and otherwise a copy.
+Tensor readable_codes(const DeviceCall& call, const Tensor& codes);
+
+/// Points `params` at activations that are quantized already, or at the copies that it returns. With `whole_k_blocks`,
+/// each row is followed by zeros up to a multiple of 128 columns.
+CodeBuffer attach_activations(const DeviceCall& call, const Tensor& codes, const Tensor& scale, GemmParams& params,
+                              bool whole_k_blocks = false);
 
 }  // namespace narrows

@@ -41,6 +41,10 @@ struct GemmParams {
 
   /// A hint that only short kernels lie between this GEMM and the ones before and after it, in one PDL chain.
   bool is_chained = false;
+  /// A hint that the activations came quantized, probably from a fused kernel that follows another GEMM.
+  bool has_quantized_input = false;
+  /// Whether a token's result must have the same bits for every m.
+  bool batch_invariant = false;
 
   /// Null, or a static scheme's input scale, which the zero point follows in a packed weight.
   [[nodiscard]] const float* static_scale() const { return a_zero_point == nullptr ? nullptr : a_zero_point - 1; }

@@ -53,6 +53,15 @@ void run_gemm(const Check& check, const DeviceCall& call, const GemmParams& para
   run_kernel(check, kKernels, call, params, backend_kernel(call.context()));
 }
 
+WeightPrefetch plan_weight_prefetch(const DeviceCall& call, const GemmParams& params) {
+  if constexpr (kBuiltWithCuda) {
+    if (arch_mismatch(call, Arch::kSm90).empty() && gemm::sm90::unsupported_reason(call, params).empty()) {
+      return gemm::sm90::plan_prefetch(call, params);
+    }
+  }
+  return {};
+}
+
 const GemmKernel& select_inner_gemm(const Check& check, const DeviceCall& call, const GemmParams& params) {
   const bool is_quantized = describe(params.b.format).weight_type.has_value();
   return find_kernel(check, kKernels, call, params, is_quantized ? backend_kernel(call.context()) : "");

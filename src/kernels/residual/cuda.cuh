@@ -47,12 +47,4 @@ __device__ __forceinline__ FloatVector<kType> weighted_sum(const FloatVector<kTy
   return result;
 }
 
-/// Butterfly sum over each aligned group of kLanes lanes. All of them get the same bits.
-template <int kLanes = kWarpSize>
-__device__ __forceinline__ float sum_in_lanes(float value) {
-#pragma unroll
-  for (int step = 1; step < kLanes; step *= 2) value += __shfl_xor_sync(kFullMask, value, step);
-  return value;
-}
-
 }  // namespace narrows::cuda

@@ -3,7 +3,6 @@
 #include "core/views.h"
 #include "kernels/gemm/kernels.h"
 #include "kernels/gemm/operands.h"
-#include "narrows/detail/swiglu.h"
 #include "narrows/linear.h"
 
 namespace narrows {
@@ -80,33 +79,24 @@ GemmParams make_params(const ScaledMmArguments& arguments) {
   return params;
 }
 
-/// A row of x has `parts` times K elements.
-GemmParams make_params(const LinearArguments& arguments, int64_t parts = 1) {
+GemmParams make_params(const LinearArguments& arguments) {
   const Tensor& x = arguments.x;
   const Tensor& storage = arguments.weight.storage();
   const Shape shape = arguments.weight.shape();
   kLinear.that(shape.rank() == 2, "weight must be one matrix [N, K], got ", shape);
-  kLinear.floating("x", x);
-  kLinear.that(x.rank() >= 1 && x.shape[-1] == parts * shape[1], "x must be [..., ", parts * shape[1], "], got ",
-               x.shape);
+  kLinear.that(x.rank() >= 1 && x.shape[-1] == shape[1], "x must be [..., ", shape[1], "], got ", x.shape);
   kLinear.that(x.device == storage.device, "x must be on the weight's device, ", storage.device, ", got ", x.device);
+  if (arguments.x_scale) {
+    check_quantized_input(kLinear, arguments.weight, x, *arguments.x_scale);
+  } else {
+    kLinear.floating("x", x);
+  }
   GemmParams params = describe_gemm(arguments.weight, count_rows(x.shape));
+  params.has_quantized_input = arguments.x_scale.has_value();
+  params.batch_invariant = arguments.batch_invariant;
   kLinear.shape("out", arguments.out, replace_last(x.shape, 1, {params.n}));
   check_output(kLinear, arguments.bias, arguments.out, x.device, params);
   return params;
-}
-
-/// `codes` itself if the kernels can read it in place, and otherwise a copy.
-Tensor readable_codes(const DeviceCall& call, const Tensor& codes) {
-  if (!call.on_gpu()) return call.dense_rows(codes);
-  const int64_t stride = row_stride(codes).value_or(0);
-  if (has_dense_rows(codes) && is_aligned(codes.data, kRowAlignment) && stride % kRowAlignment == 0 &&
-      stride >= codes.shape[1]) {
-    return codes;
-  }
-  const CodeBuffer buffer(call, codes.dtype, codes.shape[0], codes.shape[1]);
-  call.copy(codes, buffer.codes);
-  return buffer.codes;
 }
 
 void run(const Check& check, const DeviceCall& call, const std::optional<Tensor>& bias, GemmParams& params) {
@@ -130,22 +120,12 @@ void scaled_mm(const Context& context, const ScaledMmArguments& arguments) {
   GemmParams params = make_params(arguments);
   const DeviceCall call(context, arguments.a.device);
   if (params.m == 0) return;
-  const Tensor a = readable_codes(call, arguments.a);
+  const CodeBuffer a = attach_activations(call, arguments.a, arguments.a_scale, params);
   const Tensor b = readable_codes(call, arguments.b);
   const Tensor b_scale = call.contiguous(arguments.b_scale);
-  params.a = static_cast<const uint8_t*>(a.data);
-  params.a_stride = a.shape[0] == 1 ? round_up(params.k, kRowAlignment) : a.strides[0];
   params.b.codes = static_cast<const uint8_t*>(b.data);
-  params.b.row_bytes = b.shape[0] == 1 ? round_up(params.k, kRowAlignment) : b.strides[0];
+  params.b.row_bytes = b.strides[0];
   params.b.scale = static_cast<const float*>(b_scale.data);
-  Tensor a_scale;
-  if (params.b.block_scaled) {
-    a_scale = attach_block_scales(call.scratch(DType::kFloat32, {count_block_scales(params)}), params);
-    call.copy(arguments.a_scale, a_scale);
-  } else {
-    a_scale = call.contiguous(arguments.a_scale);
-    params.a_scale = static_cast<const float*>(a_scale.data);
-  }
   run(kScaledMm, call, arguments.bias, params);
 }
 
@@ -153,16 +133,9 @@ void linear(const Context& context, const LinearArguments& arguments) {
   GemmParams params = make_params(arguments);
   const DeviceCall call(context, arguments.x.device);
   if (params.m == 0) return;
-  const CodeBuffer activations = quantize_activations(call, arguments.x, arguments.weight.scheme(), params);
-  run(kLinear, call, arguments.bias, params);
-}
-
-void detail::swiglu_linear(const Context& context, const LinearArguments& arguments) {
-  GemmParams params = make_params(arguments, 2);
-  kLinear.that(params.a_zero_point == nullptr, "a fused SwiGLU needs a dynamic scheme");
-  const DeviceCall call(context, arguments.x.device);
-  if (params.m == 0) return;
-  const CodeBuffer activations = quantize_gated_activations(call, arguments.x, arguments.weight.scheme(), params);
+  const CodeBuffer activations = arguments.x_scale ? attach_activations(call, arguments.x, *arguments.x_scale, params)
+                                                   : quantize_activations(call, arguments.x, arguments.weight.scheme(),
+                                                                          params, plan_weight_prefetch(call, params));
   run(kLinear, call, arguments.bias, params);
 }
 

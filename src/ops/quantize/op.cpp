@@ -3,7 +3,7 @@
 #include "core/check.h"
 #include "core/views.h"
 #include "formats/scale_dtype.h"
-#include "narrows/detail/swiglu.h"
+#include "narrows/detail/gemm_input.h"
 #include "narrows/quantize.h"
 #include "ops/quantize/reference.h"
 #include "runtime/kernel_table.h"
@@ -129,14 +129,6 @@ std::string_view vector_unsupported_reason(const DeviceCall& /*call*/, const Qua
   return params.groups_share_bytes() ? "a group of four-bit codes must have an even number of columns" : "";
 }
 
-std::string_view quantize_unsupported_reason(const DeviceCall& call, const QuantizeParams& params) {
-  const CodeType type = params.rule.type;
-  const bool has_swiglu =
-      call.on_gpu() && params.float_dtype != DType::kFloat32 && (type == CodeType::kInt8 || type == CodeType::kFp8);
-  if (params.up_offset != 0 && !has_swiglu) return "SwiGLU is fused only on a GPU, from 16-bit floats to int8 or fp8";
-  return vector_unsupported_reason(call, params);
-}
-
 void run_quantize_cpu(const DeviceCall& call, const QuantizeParams& params) {
   cpu::with_current_isa([&](auto isa) { quantize_cpu<decltype(isa)::value>(call.context(), params); });
 }
@@ -159,9 +151,9 @@ void dequantize_reference(const DeviceCall& call, const QuantizeParams& params) 
 constexpr Kernel<QuantizeParams> kQuantizeKernels[] = {
 #if NARROWS_WITH_CUDA
     {"cuda_activations", Arch::kCuda, quantize_activations_cuda, quantize_activations_cuda_unsupported_reason},
-    {"cuda", Arch::kCuda, quantize_cuda, quantize_unsupported_reason},
+    {"cuda", Arch::kCuda, quantize_cuda, vector_unsupported_reason},
 #endif
-    {"cpu", Arch::kCpu, run_quantize_cpu, quantize_unsupported_reason},
+    {"cpu", Arch::kCpu, run_quantize_cpu, vector_unsupported_reason},
     {"reference", Arch::kAny, quantize_reference},
 };
 
@@ -174,7 +166,7 @@ constexpr Kernel<QuantizeParams> kDequantizeKernels[] = {
 };
 
 void quantize_dynamic(const Context& context, Operands operands, const CodeFormat& format, bool round_scale_up,
-                      int64_t up_offset) {
+                      const detail::WeightPrefetch* prefetch) {
   constexpr Check kCheck("quantize");
   const Tensor& scale = operands.scale;
   kCheck.floating("x", operands.floats);
@@ -191,7 +183,7 @@ void quantize_dynamic(const Context& context, Operands operands, const CodeForma
 
   const DeviceCall call(context, operands.floats.device);
   QuantizeParams params = make_params(call, granularity, format.type, operands);
-  params.up_offset = up_offset;
+  params.prefetch = prefetch;
   params.dynamic = true;
   params.rule.round_up = round_scale_up;
   // A group with no elements still gets a scale.
@@ -211,14 +203,12 @@ Shape scale_shape(const CodeFormat& format, const Shape& x) {
 
 void quantize(const Context& context, const Tensor& x, const CodeFormat& format, const Tensor& values,
               const Tensor& scale, bool round_scale_up) {
-  quantize_dynamic(context, {x, values, scale, std::nullopt}, format, round_scale_up, 0);
+  quantize_dynamic(context, {x, values, scale, std::nullopt}, format, round_scale_up, nullptr);
 }
 
-void detail::quantize_swiglu(const Context& context, const Tensor& gate_up, const CodeFormat& format,
-                             const Tensor& values, const Tensor& scale) {
-  const int64_t columns = gate_up.shape[-1] / 2;
-  const Tensor gates = narrow(gate_up, gate_up.rank() - 1, 0, columns);
-  quantize_dynamic(context, {gates, values, scale, std::nullopt}, format, false, columns);
+void detail::quantize_dynamic_rows(const Context& context, const Tensor& x, const CodeFormat& format,
+                                   const Tensor& codes, const Tensor& scale, const WeightPrefetch& prefetch) {
+  quantize_dynamic(context, {x, codes, scale, std::nullopt}, format, false, &prefetch);
 }
 
 void quantize_with_scale(const Context& context, const Tensor& x, const CodeFormat& format, const Tensor& scale,

@@ -5,6 +5,7 @@
 
 #include "cpu/dispatch.h"
 #include "formats/scales.h"
+#include "narrows/detail/weight_prefetch.h"
 #include "runtime/device_call.h"
 
 namespace narrows {
@@ -65,9 +66,6 @@ struct QuantizeParams {
   void* floats = nullptr;
   DType float_dtype = DType::kFloat32;
   int64_t float_stride = 0;
-  /// If not 0, quantize first applies SwiGLU: `floats` is the gate, and the up projection lies this many elements
-  /// further on.
-  int64_t up_offset = 0;
   uint8_t* codes = nullptr;
   int64_t code_stride = 0;  // In bytes.
 
@@ -79,6 +77,8 @@ struct QuantizeParams {
   /// Null, or indexed like `scale`.
   const void* zero_point = nullptr;
   DType zero_point_dtype = DType::kFloat32;
+  /// Null, or a hint that only the kernel for the activations of `linear` takes.
+  const detail::WeightPrefetch* prefetch = nullptr;
 
   /// The `lowest` argument of encode().
   [[nodiscard]] NARROWS_INLINE float lowest_code() const { return -code_limit(rule.type) - (dynamic ? 0.0F : 1.0F); }

@@ -1,21 +1,12 @@
 // The scalar reference of quantize and dequantize.
 #pragma once
 
-#include <cmath>
-
 #include "ops/quantize/params.h"
 
 namespace narrows {
 
 NARROWS_INLINE float load_input(const QuantizeParams& params, int64_t row, int64_t column) {
-  const int64_t index = row * params.float_stride + column;
-  const float value = load_float(params.floats, params.float_dtype, index);
-  if (params.up_offset == 0) return value;
-  const float gated =
-      value / (1 + expf(-value)) * load_float(params.floats, params.float_dtype, index + params.up_offset);
-  if (params.float_dtype == DType::kFloat32) return gated;
-  return params.float_dtype == DType::kBFloat16 ? decode_bfloat16(encode_bfloat16(gated))
-                                                : decode_float16(encode_float16(gated));
+  return load_float(params.floats, params.float_dtype, row * params.float_stride + column);
 }
 
 struct ComputeGroupScale {

@@ -1,7 +1,7 @@
 #include "ops/quantize/static_rows.h"
 
 #include "formats/floats.h"
-#include "narrows/detail/static_rows.h"
+#include "narrows/detail/gemm_input.h"
 #include "narrows/quantize.h"
 #include "runtime/kernel_table.h"
 
@@ -46,9 +46,9 @@ constexpr Kernel<StaticRowsParams> kKernels[] = {
 }  // namespace
 
 void detail::quantize_static_rows(const Context& context, const Tensor& x, const float* scale_and_zero_point,
-                                  const Tensor& codes, const Tensor& row_scales) {
+                                  const Tensor& codes, const Tensor& row_scales, const WeightPrefetch& prefetch) {
   run_kernel(Check("quantize_static_rows"), kKernels, DeviceCall(context, x.device),
-             StaticRowsParams{x, scale_and_zero_point, codes, static_cast<float*>(row_scales.data)});
+             StaticRowsParams{x, scale_and_zero_point, codes, static_cast<float*>(row_scales.data), prefetch});
 }
 
 }  // namespace narrows

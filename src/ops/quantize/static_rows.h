@@ -1,6 +1,7 @@
 // The parameters and kernels of detail::quantize_static_rows.
 #pragma once
 
+#include "narrows/detail/weight_prefetch.h"
 #include "runtime/device_call.h"
 
 namespace narrows {
@@ -10,6 +11,7 @@ struct StaticRowsParams {
   const float* scale_and_zero_point;
   const Tensor& codes;
   float* row_scales;
+  const detail::WeightPrefetch& prefetch;
 };
 
 void quantize_static_rows_cuda(const DeviceCall& call, const StaticRowsParams& params);

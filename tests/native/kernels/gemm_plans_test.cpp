@@ -113,7 +113,7 @@ TEST(HopperPlans, EveryLoadOfExpertsGetsASoundPlan) {
     const int64_t tokens = std::accumulate(loads.begin(), loads.end(), int64_t{1});
     const int64_t rows = round_up(draw_size(random, 13), draw % 7 < 3 ? 256 : 1);
     const GemmParams params = make_gemm(formats.at(draw % formats.size()), tokens, rows, draw_size(random, 14));
-    const ExpertTiling tiling = choose_tiling(tokens, std::ssize(loads), params, params);
+    const ExpertTiling tiling = choose_tiling(tokens, tokens, std::ssize(loads), params, params);
     expect_room(tiling, loads);
     const Plan plan = plan_grouped(params, kH100, tiling);
     EXPECT_TRUE(plan.shared.stages >= 2 && plan.shared.end <= kH100.shared_bytes) << draw;

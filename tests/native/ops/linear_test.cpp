@@ -3,7 +3,6 @@
 #include "core/portable.h"
 #include "core/views.h"
 #include "formats/floats.h"
-#include "narrows/detail/swiglu.h"
 #include "support/layers.h"
 
 namespace narrows::test {
@@ -48,36 +47,6 @@ TEST_P(Linear, MatchesTheReference) {
       ++variant;
       const Layer layer = random_layer(kind, size, kFloatTypes[variant % 3], kPlacements[variant / 3 % 3]);
       for (const DType out_dtype : kFloatTypes) EXPECT_TRUE(layer.is_right(out_dtype)) << kind.name << ' ' << size;
-    }
-  }
-}
-
-/// Gates of 32, whose sigmoid rounds to 1, before up projections that bring their SwiGLU back to `x`.
-Tensor gates_and_ups(const Tensor& x) {
-  const int64_t k = x.shape[1];
-  Tensor both = host_tensor(x.dtype, {x.shape[0], 2 * k});
-  for (int64_t index = 0; index < x.numel(); ++index) {
-    const int64_t place = index + index / k * k;
-    store_float(both.data, x.dtype, place, 32);
-    store_float(both.data, x.dtype, place + k, load_float(x.data, x.dtype, index) / 32);
-  }
-  return both;
-}
-
-TEST_P(Linear, TakesGatesAndUpProjections) {
-  for (const WeightKind& kind : {kWeightKinds[0], kWeightKinds[9], kWeightKinds[8]}) {
-    for (const DType dtype : kFloatTypes) {
-      for (const Shape& size : {Shape{3, 5, 31}, Shape{2, 2, 32776}}) {
-        Layer layer = random_layer(kind, size, dtype);
-        LinearArguments& call = layer.arguments;
-        call.x = upload(gates_and_ups(download(call.x)));
-        call.out = poisoned(DType::kFloat32, layer.want.shape);
-        Context with = context();
-        // The long rows are for the quantizer. racecheck would take minutes over their product.
-        if (size[2] > 31) with.gemm_backend = GemmBackend::kReference;
-        detail::swiglu_linear(with, call);
-        EXPECT_TRUE(close_to(call.out, layer.want, layer.share)) << kind.name << ' ' << dtype << ' ' << size;
-      }
     }
   }
 }

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <span>
 
+#include "support/forced.h"
 #include "support/layers.h"
 
 namespace narrows::test {
@@ -39,7 +40,7 @@ class Moe : public TargetTest {
 
   /// `sizes` are the tokens, the experts, and the hidden and intermediate sizes.
   static void check_experts(const WeightKind& kind, const Shape& sizes, DType dtype, Placement placement,
-                            const Context& with = context()) {
+                            const Context& with = context(), bool with_options = false) {
     const auto group = larger<int64_t>(kind.group_size, 1);
     const int64_t hidden = round_up(sizes[2], group);
     const int64_t intermediate = round_up(sizes[3], group);
@@ -52,13 +53,21 @@ class Moe : public TargetTest {
     Context reference = context();
     // The scalar kernel would take seconds on the GPU's large cases. The CPU's fast ones are checked against it.
     reference.gemm_backend = sizes[0] < 50 ? GemmBackend::kReference : GemmBackend::kNative;
-    fused_moe(reference, {x, gate_up, down, weights, ids, 10.0F, want});
     const Tensor got = poisoned(dtype, x.shape);
-    fused_moe(with, {upload(x, placement), placed_gate_up, placed_down, upload(weights), upload(ids), 10.0F, got});
+    FusedMoeArguments host = {x, gate_up, down, weights, ids, 10.0F, want};
+    FusedMoeArguments placed = {upload(x, placement), placed_gate_up, placed_down, upload(weights),
+                                upload(ids),          10.0F,          got};
+    if (with_options) {
+      placed.activation = host.activation = Activation::kGelu;
+      placed.weights_on_input = host.weights_on_input = true;
+      placed.gate_up_bias = upload(*(host.gate_up_bias = random_floats(dtype, {sizes[1], 2 * intermediate})));
+      placed.down_bias = upload(*(host.down_bias = random_floats(DType::kFloat32, {sizes[1], hidden})));
+    }
+    fused_moe(reference, host);
+    fused_moe(with, placed);
     EXPECT_TRUE(close_to(got, DeviceCall(context(), {}).contiguous(want, DType::kFloat32), 5e-2F)) << kind.name;
   }
 
- private:
   /// On the host, and on the target.
   static std::pair<QuantizedWeight, QuantizedWeight> random_experts(const WeightKind& kind, const Shape& shape) {
     std::vector<QuantizedWeight> host;
@@ -106,8 +115,23 @@ TEST_P(Moe, ExpertsTakeEveryTypeAlignedOrNot) {
     for (const WeightKind& kind : {kWeightKinds[0], std::end(kWeightKinds)[-1]}) {
       check_experts(kind, {2, 1, 64, 64}, dtype, {});
       check_experts(kind, {2, 1, 37, 19}, dtype, {});
+      check_experts(kind, {3, 2, 64, 64}, dtype, {}, context(), true);
+      check_experts(kind, {3, 2, 37, 19}, dtype, {}, context(), true);
     }
   }
+}
+
+TEST_P(Moe, BatchedExpertsAgreeWithTheReference) {
+  const auto [gate_up, placed_gate_up] = random_experts(kWeightKinds[0], {3, 128, 72});
+  const auto [down, placed_down] = random_experts(kWeightKinds[0], {3, 72, 64});
+  const Tensor x = random_floats(DType::kFloat32, {3, 5, 72});
+  const Tensor counts = random_ids({3}, -1, 7);
+  // The rows past an expert's count keep these values.
+  const Tensor want = random_floats(x.dtype, x.shape);
+  const Tensor got = upload(want);
+  batched_moe(Forced(context(), "batched_moe"), {x, gate_up, down, counts, want});
+  batched_moe(context(), {upload(x), placed_gate_up, placed_down, upload(counts), got});
+  EXPECT_TRUE(close_to(got, want, 5e-2F));
 }
 
 NARROWS_TEST_ON(Moe, all_targets());

@@ -12,7 +12,6 @@ from support.tiny_models import SCHEMES, logits, relative_error, tiny_model
 
 import narrows
 from narrows._hf import _convert, _fusion
-from narrows._ops.linear import swiglu_linear
 from narrows.nn import _linear
 
 
@@ -183,7 +182,7 @@ def test_the_swiglu_shortcut_compiles():
     torch.compiler.reset()
     explanation = torch._dynamo.explain(mlp)(x)
     assert explanation.graph_break_count == 0
-    assert "swiglu_linear" in explanation.graphs[0].code
+    assert "gated_quantize" in explanation.graphs[0].code
 
 
 def test_threads_share_a_model():
@@ -231,23 +230,6 @@ def test_generate_compiles_to_one_graph_with_a_static_cache(device):
     assert torch.equal(model.generate(**options, cache_implementation="static", compile_config=config), want)
     (graph,) = graphs
     assert sum(node.target is torch.ops.narrows.linear.default for node in graph.graph.nodes) == 4
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("scheme", ["w8a8_dynamic", "fp8_per_channel", "fp8_block"])
-def test_swiglu_inside_the_quantization(scheme, dtype, device):
-    # Ragged, in whole vectors, four vectors a thread, and in several pieces. A shard starts inside a block.
-    for tokens, width, parts in ((3, 37, 1), (5, 256, 1), (40, 17408, 1), (2, 33000, 1), (3, 200, 2)):
-        weight = narrows.quantize_weight(torch.randn(24, width * parts, device=device), scheme)
-        weight = weight.shard("row", parts - 1, parts)
-        gate_up, bias = 3 * torch.randn(tokens, 2 * width, device=device, dtype=dtype), torch.randn(24, device=device)
-        gate_up[0, 0] = -1e4
-        gate, up = gate_up.double().chunk(2, -1)
-        want = narrows.linear((torch.nn.functional.silu(gate) * up).to(dtype), weight, bias)
-        # The last bits of the sigmoid move a few codes.
-        assert relative_error(swiglu_linear(gate_up, weight, bias), want) < 2e-3
-        gate_up[1, -1] = torch.nan
-        assert swiglu_linear(gate_up, weight, bias).isnan().all(1).nonzero().tolist() == [[1]]
 
 
 def test_a_gpu_fuses_swiglu_unless_a_hook_watches(gpu, count_gemms):

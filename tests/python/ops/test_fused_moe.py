@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.moe import Layer, expect_experts, random_layer, random_routing
+from support.moe import MAIN_KINDS, Layer, assert_close, expect_experts, random_layer, random_routing
 from support.tensors import (
     FLOAT_TYPES,
     FP8,
@@ -20,15 +20,6 @@ from support.weights import DYNAMIC_SCHEMES, KINDS, random_parts
 import narrows
 
 EXPERT_KINDS = [kind for kind in KINDS if kind != "w8a8_static"]
-# One for each kind of arithmetic.
-MAIN_KINDS = ["w8a8_dynamic", "w4a8_dynamic-int-128", "w4a8_dynamic-float-64", "fp8_per_tensor", "fp8_block"]
-
-
-def assert_close(got, want, limit):
-    """Each row within three times the limit too, since a norm would overlook one bad token."""
-    errors, sizes = (got.double() - want).norm(dim=1), want.norm(dim=1)
-    assert errors.norm() <= limit * sizes.norm()
-    assert (errors <= 3 * limit * sizes).all()
 
 
 def check(x, layer, weights, ids, **options):

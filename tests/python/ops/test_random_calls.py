@@ -23,6 +23,7 @@ HANG_SECONDS = 60
 INDEXED = [
     *("moe_route", "fused_moe", "write_cache", "read_cache", "compress_kv", "mla_preprocess", "engram_hash"),
     *("engram_lookup", "indexer_topk", "indexer_plan", "prepare_indices", "sparse_mla", "sparse_mla_plan"),
+    "batched_moe",
 ]
 
 

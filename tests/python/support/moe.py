@@ -6,8 +6,19 @@ import torch
 from torch.nn import functional
 
 import narrows
+from support.fused_quantize import gated
 from support.tensors import assert_same, poisoned_allocations
 from support.weights import random_parts, real_activations, real_weight
+
+# One for each kind of arithmetic.
+MAIN_KINDS = ["w8a8_dynamic", "w4a8_dynamic-int-128", "w4a8_dynamic-float-64", "fp8_per_tensor", "fp8_block"]
+
+
+def assert_close(got, want, limit):
+    """Each row within three times the limit too, since a norm would overlook one bad token."""
+    errors, sizes = (got.double() - want).norm(dim=1), want.norm(dim=1)
+    assert errors.norm() <= limit * sizes.norm()
+    assert (errors <= 3 * limit * sizes).all()
 
 
 class Layer(NamedTuple):
@@ -50,16 +61,33 @@ def _project(x, parts):
     return real_activations(x, parts) @ real_weight(parts).T
 
 
-def expect_experts(x, layer, weights, ids, swiglu_limit=None):
+def expect_experts(
+    x,
+    layer,
+    weights,
+    ids,
+    swiglu_limit=None,
+    activation="silu",
+    gate_up_bias=None,
+    down_bias=None,
+    weights_on_input=False,
+):
     out = torch.zeros_like(x, dtype=torch.float64)
     for expert in set(ids.unique().tolist()) & set(range(len(layer.down["values"]))):
         tokens, places = (ids == expert).nonzero(as_tuple=True)
-        gate, up = _project(x[tokens], _expert(layer.gate_up, expert)).chunk(2, dim=1)
-        if swiglu_limit is not None:
-            gate, up = gate.clamp(max=swiglu_limit), up.clamp(-swiglu_limit, swiglu_limit)
-        results = _project((functional.silu(gate) * up).float(), _expert(layer.down, expert))
-        out.index_add_(0, tokens, weights[tokens, places, None].double() * results)
+        weight = weights[tokens, places, None].double()
+        gate_up = _project(x[tokens], _expert(layer.gate_up, expert)) * (weight if weights_on_input else 1)
+        gate_up += 0 if gate_up_bias is None else gate_up_bias[expert]
+        results = _project(gated(gate_up, activation, swiglu_limit).float(), _expert(layer.down, expert))
+        results += 0 if down_bias is None else down_bias[expert]
+        out.index_add_(0, tokens, results if weights_on_input else weight * results)
     return out
+
+
+def expect_batched(x, layer, counts, **options):
+    experts, rows = (torch.arange(size, device=x.device) for size in x.shape[:2])
+    ids = experts[:, None].where(rows < counts[:, None], -1).view(-1, 1)
+    return expect_experts(x.flatten(0, 1), layer, torch.ones_like(ids), ids, **options).view(x.shape)
 
 
 def expect_routing(

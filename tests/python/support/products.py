@@ -82,7 +82,7 @@ def backends(op, *args, **kwargs):
         with narrows.gemm_backend("cublaslt"):
             narrows.which_kernel(op, *args, **kwargs)
     except ValueError as refusal:
-        if "cublaslt back end cannot serve" not in str(refusal):
+        if "cublaslt kernel cannot serve" not in str(refusal):
             raise
         return ["native"]
     return ["native", "cublaslt"]
@@ -99,7 +99,7 @@ def results(op, *args, **kwargs):
 
 def faults(expected, op, *args, **kwargs):
     """One line for each back end whose result is wrong."""
-    dtype = kwargs.get("out_dtype", torch.bfloat16) if op is narrows.scaled_mm else args[0].dtype
+    dtype = kwargs.get("out_dtype") or (torch.bfloat16 if op is narrows.scaled_mm else args[0].dtype)
     found = {kernel: expected.fault(got, dtype) for kernel, got in results(op, *args, **kwargs).items()}
     return [f"{kernel}, K = {args[0].shape[-1]}: {fault}" for kernel, fault in found.items() if fault]
 

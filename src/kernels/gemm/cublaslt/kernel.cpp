@@ -148,6 +148,7 @@ std::string_view unsupported_reason(const DeviceCall& call, const GemmParams& pa
       (params.b.block_scaled && params.b.block_columns() != kScaleBlock)) {
     return "it has no GEMM for this weight format";
   }
+  if (params.batch_invariant && !is_integer(params.b.type)) return "its float sums are not batch-invariant";
   if (library() == nullptr) return "libcublasLt, of CUDA 12.9 or later, was not found";
   if (params.n % kAlignment != 0 || params.k % kAlignment != 0) return "it needs N and K to be multiples of 16";
   if (params.b.block_scaled) {

@@ -33,6 +33,8 @@ struct FormatTraits {
   bool converts_weights = false;
   /// Whether the WGMMA's accumulator is partial, and is added to a float32 one every few K steps.
   bool needs_promotion = false;
+  /// Whether unswapped tiles may promote less often than swapped ones, and so round differently.
+  bool defers_promotion_unswapped = false;
   /// Whether each stage carries block scales for the tokens and the weights, which leaves the epilogue none to apply.
   bool block_scaled = false;
   /// Of one group scale. The groups' scales come with each stage.

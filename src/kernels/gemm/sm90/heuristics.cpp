@@ -120,6 +120,13 @@ bool suits_a_chain(const Candidate& c) {
   return c.tile.ctas_per_sm == 1 && !splits_few_tokens && !splits_short_k;
 }
 
+/// Integer accumulators are exact. Float ones must add the same terms in the same order for every m.
+bool keeps_batch_invariance(const Candidate& c) {
+  const FormatTraits& traits = c.config.traits;
+  if (!c.params.batch_invariant || !traits.needs_promotion) return true;
+  return c.tile.split_k == 1 && (c.tile.swap_ab || !traits.defers_promotion_unswapped);
+}
+
 /// Sets how the GEMM overlaps its neighbours under PDL, which the cost models do not weigh.
 TileConfig with_overlap(const Candidate& c) {
   constexpr int kMebibyte = 1 << 20;
@@ -162,7 +169,7 @@ TileConfig choose_tile_config(const GemmParams& params, const cuda::DeviceProps&
       const std::optional<Plan> plan = make_plan(params, gpu, tile);
       if (!plan) return;
       const Candidate candidate = {params, gpu, tile, *plan};
-      if (!split_k_pays(candidate) || !suits_a_chain(candidate)) return;
+      if (!split_k_pays(candidate) || !suits_a_chain(candidate) || !keeps_batch_invariance(candidate)) return;
       const int multicast = choose_multicast(candidate);
       const double time = params.m <= kDecodeModelTokens ? decode_time(candidate) : prefill_time(candidate, multicast);
       if (time < best_time) {

@@ -1,8 +1,9 @@
-// The kernels of fused_moe.
+// The kernels of fused_moe and batched_moe.
 #pragma once
 
 #include <string_view>
 
+#include "kernels/gemm/operands.h"
 #include "narrows/moe.h"
 #include "ops/moe/experts/params.h"
 #include "runtime/device_call.h"
@@ -10,8 +11,20 @@
 namespace narrows {
 
 struct MoeProblem {
-  const FusedMoeArguments& arguments;
-  MoeParams params;
+  /// [..., H]: floats, or codes with `x_scale`.
+  const Tensor& x;
+  const std::optional<Tensor>& x_scale;
+  const QuantizedWeight& w_gate_up;
+  const QuantizedWeight& w_down;
+  MoeParams params = {};
+  /// About how many pairs have an expert.
+  int64_t expected_pairs = 0;
+
+  /// Points `gemm`, which has a row for each token, at their codes.
+  [[nodiscard]] CodeBuffer token_codes(const DeviceCall& call, GemmParams& gemm) const {
+    return x_scale ? attach_activations(call, x, *x_scale, gemm)
+                   : quantize_activations(call, x, w_gate_up.scheme(), gemm);
+  }
 };
 
 void fused_moe_reference(const DeviceCall& call, const MoeProblem& problem);

@@ -7,11 +7,9 @@
 namespace narrows {
 namespace {
 
-/// `input` has a row for each token, or for each pair.
-Tensor project(const DeviceCall& call, const MoeParams& params, const Tensor& input, const QuantizedWeight& weight) {
-  GroupedGemmParams projection = describe_grouped_gemm(weight, input.shape[0]);
+/// `projection` has a row of activations for each token, or for each pair.
+Tensor project(const DeviceCall& call, const MoeParams& params, GroupedGemmParams projection) {
   GemmParams& gemm = projection.gemm;
-  const CodeBuffer codes = quantize_activations(call, input, weight.scheme(), gemm);
   Tensor results = call.scratch(DType::kFloat32, {params.pairs(), gemm.n});
   gemm.out = results.data;
   call.for_each_index(results.numel(), gemm.k, ProjectPair{params, projection, params.pairs() / gemm.m});
@@ -21,12 +19,16 @@ Tensor project(const DeviceCall& call, const MoeParams& params, const Tensor& in
 }  // namespace
 
 void fused_moe_reference(const DeviceCall& call, const MoeProblem& problem) {
-  const FusedMoeArguments& arguments = problem.arguments;
   const MoeParams& params = problem.params;
-  const Tensor gate_up = project(call, params, arguments.x, arguments.w_gate_up);
+  GroupedGemmParams first = describe_grouped_gemm(problem.w_gate_up, params.tokens);
+  const CodeBuffer tokens = problem.token_codes(call, first.gemm);
+  const Tensor gate_up = project(call, params, first);
   call.for_each_index(gate_up.numel() / 2, 1, ActivatePair{params, static_cast<float*>(gate_up.data)});
-  const Tensor results = project(call, params, narrow(gate_up, 1, 0, params.intermediate), arguments.w_down);
-  call.for_each_index(arguments.out.numel(), params.top_k,
+  GroupedGemmParams second = describe_grouped_gemm(problem.w_down, params.pairs());
+  const CodeBuffer activations =
+      quantize_activations(call, narrow(gate_up, 1, 0, params.intermediate), problem.w_down.scheme(), second.gemm);
+  const Tensor results = project(call, params, second);
+  call.for_each_index(params.tokens * params.hidden, params.top_k,
                       CombinePairs{params, static_cast<const float*>(results.data)});
 }
 

@@ -1,8 +1,6 @@
 // The definition of fused_moe, an element at a time. Each pair has a float32 row in every intermediate matrix.
 #pragma once
 
-#include <cmath>
-
 #include "kernels/gemm/reference.h"
 #include "ops/moe/experts/params.h"
 
@@ -30,12 +28,16 @@ struct ActivatePair {
   NARROWS_INLINE void operator()(int64_t index) const {
     const int64_t pair_index = index / moe.intermediate;
     float* element = gate_up + index + pair_index * moe.intermediate;
-    if (moe.expert(pair_index) < 0) {
+    const int expert = moe.expert(pair_index);
+    if (expert < 0) {
       *element = 0;
       return;
     }
-    const float gate = smaller(*element, moe.limit);
-    *element = gate / (1 + expf(-gate)) * clamped(element[moe.intermediate], -moe.limit, moe.limit);
+    const int64_t column = index % moe.intermediate;
+    const float weight = moe.input_weight(pair_index);
+    *element =
+        moe.activation(weight * *element + moe.gate_up_bias.at(expert, column),
+                       weight * element[moe.intermediate] + moe.gate_up_bias.at(expert, moe.intermediate + column));
   }
 };
 
@@ -45,12 +47,15 @@ struct CombinePairs {
 
   NARROWS_INLINE void operator()(int64_t index) const {
     const int64_t token = index / moe.hidden;
+    const int64_t column = index % moe.hidden;
     float sum = 0;
     for (int64_t pair_index = token * moe.top_k; pair_index < (token + 1) * moe.top_k; ++pair_index) {
-      if (moe.expert(pair_index) >= 0)
-        sum += moe.weight(pair_index) * results[pair_index * moe.hidden + index % moe.hidden];
+      if (const int expert = moe.expert(pair_index); expert >= 0) {
+        sum += moe.output_weight(pair_index) *
+               (results[pair_index * moe.hidden + column] + moe.down_bias.at(expert, column));
+      }
     }
-    store_float(moe.out, moe.dtype, index, sum);
+    if (moe.has_output(token)) store_float(moe.out, moe.dtype, index, sum);
   }
 };
 

@@ -2,6 +2,8 @@
 // the first GEMM does the activation too. docs/ops/moe.md explains the design.
 #include <algorithm>
 
+#include "core/knobs.h"
+#include "core/views.h"
 #include "kernels/gemm/operands.h"
 #include "kernels/gemm/sm90/grouped/plan.h"
 #include "ops/moe/experts/cuda/launch.h"
@@ -16,7 +18,7 @@ using moe::FloatRows;
 /// The first `size` columns of a matrix with dense rows, placed so that they end at column `end`.
 FloatRows float_rows(const Tensor& matrix, int64_t size, int64_t end) {
   constexpr int64_t kVector = 8;
-  const int64_t stride = matrix.shape[0] == 1 ? 0 : matrix.strides[0];
+  const int64_t stride = count_rows(matrix.shape) == 1 ? 0 : row_stride(matrix).value_or(0);
   const bool aligned = is_aligned(matrix.data, 16) && stride * size_of(matrix.dtype) % 16 == 0 && size % kVector == 0 &&
                        end % kVector == 0;
   return {matrix.data, stride, static_cast<int>(end - size), static_cast<int>(size), aligned};
@@ -27,30 +29,42 @@ CodeRows code_rows(const CodeBuffer& buffer, const GemmParams& gemm) {
           static_cast<float*>(buffer.floats.data), gemm.a_scale_block_stride};
 }
 
+/// With few tokens, DRAM would idle while the short kernel before a GEMM runs, so that kernel prefetches `bytes`.
+moe::ExpertPrefetch plan_expert_prefetch(const DeviceCall& call, const MoeParams& params,
+                                         const GroupedGemmParams& projection, int64_t bytes) {
+  constexpr int64_t kMaxPairs = 8;
+  if (params.counts != nullptr || params.tokens > knob(9, 128)) return {};
+  const int pairs = static_cast<int>(std::min(params.pairs(), kMaxPairs));
+  const GemmParams& gemm = projection.gemm;
+  return {prefetch_first_k_blocks(gemm, gemm.n, 1, bytes / pairs,
+                                  static_cast<int>(ceil_div(knob(1, call.gpu().sm_count), pairs))),
+          pairs, projection.expert_bytes};
+}
+
 }  // namespace
 
 std::string_view fused_moe_sm90_unsupported_reason(const DeviceCall& /*call*/, const MoeProblem& problem) {
   const auto is_compiled = [](const QuantizedWeight& weight) {
     return gemm::sm90::has_grouped_kernels(describe_gemm(weight, 0).b.format);
   };
-  return is_compiled(problem.arguments.w_gate_up) && is_compiled(problem.arguments.w_down)
-             ? ""
-             : "it is not compiled for this weight format";
+  return is_compiled(problem.w_gate_up) && is_compiled(problem.w_down) ? ""
+                                                                       : "it is not compiled for this weight format";
 }
 
 void fused_moe_sm90(const DeviceCall& call, const MoeProblem& problem) {
-  const FusedMoeArguments& arguments = problem.arguments;
   const MoeParams& params = problem.params;
   using namespace gemm;
   using namespace gemm::sm90;
   using namespace moe;
-  GroupedGemmParams gate_up = describe_grouped_gemm(arguments.w_gate_up, params.tokens);
-  GroupedGemmParams down = describe_grouped_gemm(arguments.w_down, 0);
+  GroupedGemmParams gate_up = describe_grouped_gemm(problem.w_gate_up, params.tokens);
+  GroupedGemmParams down = describe_grouped_gemm(problem.w_down, 0);
   gate_up.gemm.out_dtype = down.gemm.out_dtype = params.dtype;
-  const ExpertTiling tiling = choose_tiling(params.pairs(), params.experts, gate_up.gemm, down.gemm);
+  const ExpertTiling tiling =
+      choose_tiling(params.pairs(), problem.expected_pairs, params.experts, gate_up.gemm, down.gemm);
   const int64_t rows = tiling.tokens;
-  const Tensor x = call.dense_rows(arguments.x);
-  const CodeBuffer tokens = allocate_activations(call, gate_up.gemm);
+  const Tensor x = problem.x_scale ? Tensor() : call.dense_rows(problem.x);
+  const CodeBuffer tokens = problem.x_scale ? attach_activations(call, problem.x, *problem.x_scale, gate_up.gemm, true)
+                                            : allocate_activations(call, gate_up.gemm);
   gate_up.gemm.m = down.gemm.m = rows;
   const CodeBuffer activations = allocate_activations(call, down.gemm);
 
@@ -64,10 +78,11 @@ void fused_moe_sm90(const DeviceCall& call, const MoeProblem& problem) {
   const auto rows_of = [&](int64_t columns) { return Tensor::contiguous(results.data, params.dtype, {rows, columns}); };
 
   dispatch_tokens(call, params, {tiling, tiles, row_of_pair, token_of_row},
-                  float_rows(x, params.hidden, gate_up.gemm.k), code_rows(tokens, gate_up.gemm));
-  GroupedWork work = {.tiles = tiles, .sources = token_of_row, .swiglu_limit = params.limit};
+                  problem.x_scale ? FloatRows() : float_rows(x, params.hidden, gate_up.gemm.k),
+                  code_rows(tokens, gate_up.gemm), plan_expert_prefetch(call, params, gate_up, knob(7, 8) << 20));
+  GroupedWork work = {.tiles = tiles, .sources = token_of_row, .swiglu_limit = params.activation.limit};
   const CodeRows codes = code_rows(activations, down.gemm);
-  const bool can_fuse = can_fuse_swiglu(gate_up.gemm, tiling);
+  const bool can_fuse = params.is_plain_swiglu() && can_fuse_swiglu(gate_up.gemm, tiling);
   if (can_fuse && !tiling.swap_ab && down.gemm.k == params.intermediate) {
     gate_up.gemm.out = codes.codes;
     work.block_scales = codes.scales;
@@ -81,7 +96,8 @@ void fused_moe_sm90(const DeviceCall& call, const MoeProblem& problem) {
     const bool gated = can_fuse && tiling.swap_ab && first_gemm_rows(1).aligned;
     if (!gated) work.swiglu_limit = 0;
     run_grouped_gemm(call, gate_up, tiling, work);
-    activate_and_quantize(call, params, row_of_pair, first_gemm_rows(gated ? 1 : 2), gated, codes);
+    activate_and_quantize(call, params, row_of_pair, first_gemm_rows(gated ? 1 : 2), gated, codes,
+                          plan_expert_prefetch(call, params, down, knob(8, 12) << 20));
   }
   run_grouped_gemm(call, down, tiling, {.tiles = tiles, .is_ready = true});
   combine(call, params, row_of_pair, float_rows(rows_of(params.hidden), params.hidden, params.hidden));

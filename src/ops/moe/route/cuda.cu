@@ -15,12 +15,6 @@ static_assert(kMaxTopK <= kWarpSize);
 
 NARROWS_INLINE int words_per_row(const RouteParams& params) { return 2 * params.experts + params.num_groups; }
 
-__device__ __forceinline__ float warp_sum(float value) {
-#pragma unroll
-  for (int step = 1; step < kWarpSize; step *= 2) value += __shfl_xor_sync(kFullMask, value, step);
-  return value;
-}
-
 struct Row {
   const RouteParams& params;
   int64_t row;
@@ -73,7 +67,7 @@ struct Row {
     const float maximum = load();
     float sum = 0;
     for_each_expert([&](int expert) { sum += scores[expert] = params.score(scores[expert], maximum); });
-    const float factor = params.scoring == Scoring::kSoftmax ? 1 / warp_sum(sum) : 1;
+    const float factor = params.scoring == Scoring::kSoftmax ? 1 / cuda::sum_in_lanes(sum) : 1;
     for_each_expert([&](int expert) {
       scores[expert] = __fmul_rn(scores[expert], factor);
       ordered[expert] = choice_score(scores[expert] + bits_float(ordered[expert]));
@@ -132,7 +126,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize) route_kernel(const __gri
   row.score_and_order();
   if (!is_hashed) expert = row.choose();
   const float score = expert < 0 ? 0 : row.scores[expert];
-  const float weight = params.weight(score, warp_sum(score));
+  const float weight = params.weight(score, cuda::sum_in_lanes(score));
   if (row.lane >= params.top_k) return;
   params.ids[row.row * params.top_k + row.lane] = expert;
   params.weights[row.row * params.top_k + row.lane] = expert < 0 ? 0 : weight;

@@ -8,6 +8,7 @@
 #include "cuda/launch.cuh"
 #include "cuda/registers.cuh"
 #include "cuda/warp.cuh"
+#include "cuda/weight_prefetch.cuh"
 #include "ops/quantize/cuda/thread_group.cuh"
 
 namespace narrows {
@@ -32,6 +33,9 @@ struct ActivationArgs {
   int64_t scale_group_stride;
   int vectors;
   CacheHint hint;
+  /// The CTAs that quantize. Those after them prefetch.
+  unsigned ctas;
+  detail::WeightPrefetch prefetch;
 };
 
 /// A thread's vectors. A warp's are consecutive in the row, so the offsets between a thread's are constants.
@@ -116,6 +120,7 @@ template <DType kFloat, CodeType kCode, int kPerLane>
 __global__ void __maxnreg__(24 + 4 * kPerLane) quantize_per_token_kernel(const __grid_constant__ ActivationArgs args) {
   __shared__ uint32_t by_warp[kWarpSize];
   pdl_launch_dependents();
+  if (blockIdx.x >= args.ctas) return prefetch_weights(args.prefetch, blockIdx.x - args.ctas);
   using Vectors = ThreadVectors<kFloat, kPerLane>;
   Vectors own(args, blockIdx.x, Vectors::first_vector(threadIdx.x));
   pdl_wait();
@@ -138,6 +143,7 @@ template <DType kFloat>
 __global__ void __maxnreg__(32)
     quantize_per_group_kernel(const __grid_constant__ ActivationArgs args, const FastDivmod ctas_per_row) {
   pdl_launch_dependents();
+  if (blockIdx.x >= args.ctas) return prefetch_weights(args.prefetch, blockIdx.x - args.ctas);
   using Vectors = ThreadVectors<kFloat, 2>;
   const int row = ctas_per_row.divide(blockIdx.x);
   const int first = Vectors::first_vector((blockIdx.x - row * ctas_per_row.value()) * blockDim.x + threadIdx.x);
@@ -168,36 +174,41 @@ int count_threads(const ActivationArgs& args, int vectors) {
 
 /// With few rows, the kernel shares SMs with the GEMMs and so needs their carveout. With many, it wants a large L1 for
 /// its loads in flight.
-LaunchConfig config_for(int64_t rows, int ctas_per_row, int threads) {
-  return {
-      .blocks = rows * ctas_per_row, .threads = threads, .max_shared_carveout = rows <= kFewRows, .blocks_per_sm = 16};
+LaunchConfig config_for(const ActivationArgs& args, int64_t rows, int threads) {
+  return {.blocks = int64_t{args.ctas} + args.prefetch.ctas,
+          .threads = threads,
+          .max_shared_carveout = rows <= kFewRows,
+          .blocks_per_sm = 16};
 }
 
 template <DType kFloat, CodeType kCode>
 void launch_per_token(const DeviceCall& call, int64_t count, const ActivationArgs& args) {
   const int per_lane = count <= kFewRows && args.vectors <= ThreadMap::kMaxLanes ? 2 : 4;
   launch(per_lane == 2 ? quantize_per_token_kernel<kFloat, kCode, 2> : quantize_per_token_kernel<kFloat, kCode, 4>,
-         config_for(count, 1, count_threads(args, per_lane)), call.stream(), args);
+         config_for(args, count, count_threads(args, per_lane)), call.stream(), args);
 }
 
 template <DType kFloat>
 void launch_activations(const DeviceCall& call, const QuantizeParams& params) {
   const ScaleGrid& grid = params.grid;
-  const ActivationArgs args = {.floats = params.floats,
-                               .codes = reinterpret_cast<uint64_t*>(params.codes),
-                               .scales = static_cast<float*>(params.scale),
-                               .float_stride = params.float_stride / kVector,
-                               .code_stride = params.code_stride / kVector,
-                               .scale_row_stride = grid.scale_row_stride,
-                               .scale_group_stride = grid.scale_column_stride,
-                               .vectors = static_cast<int>(grid.columns / kVector),
-                               // A large input should leave L2 to its codes, which the GEMM reads next.
-                               .hint = grid.rows > kFewRows ? CacheHint::kEvictFirst : CacheHint::kEvictNormal};
+  const FastDivmod ctas_per_row(
+      grid.scale_columns > 1 ? static_cast<int>(ceil_div(grid.columns, 2 * kMaxGroupThreads * kVector)) : 1);
+  const ActivationArgs args = {
+      .floats = params.floats,
+      .codes = reinterpret_cast<uint64_t*>(params.codes),
+      .scales = static_cast<float*>(params.scale),
+      .float_stride = params.float_stride / kVector,
+      .code_stride = params.code_stride / kVector,
+      .scale_row_stride = grid.scale_row_stride,
+      .scale_group_stride = grid.scale_column_stride,
+      .vectors = static_cast<int>(grid.columns / kVector),
+      // A large input should leave L2 to its codes, which the GEMM reads next.
+      .hint = grid.rows > kFewRows ? CacheHint::kEvictFirst : CacheHint::kEvictNormal,
+      .ctas = static_cast<unsigned>(smaller<int64_t>(grid.rows * ctas_per_row.value(), UINT32_MAX)),
+      .prefetch = params.prefetch == nullptr ? detail::WeightPrefetch() : *params.prefetch};
   if (grid.scale_columns > 1) {
-    const FastDivmod ctas_per_row(static_cast<int>(ceil_div(args.vectors, 2 * kMaxGroupThreads)));
     const int threads = count_threads(args, 2 * ctas_per_row.value());
-    launch(quantize_per_group_kernel<kFloat>, config_for(grid.rows, ctas_per_row.value(), threads), call.stream(), args,
-           ctas_per_row);
+    launch(quantize_per_group_kernel<kFloat>, config_for(args, grid.rows, threads), call.stream(), args, ctas_per_row);
   } else if (params.rule.type == CodeType::kInt8) {
     launch_per_token<kFloat, CodeType::kInt8>(call, grid.rows, args);
   } else {
@@ -216,7 +227,7 @@ std::string_view quantize_activations_cuda_unsupported_reason(const DeviceCall& 
   const bool suits_groups = grid.scale_columns == 1 ? is_fp8 || params.rule.type == CodeType::kInt8
                                                     : is_fp8 && grid.group_columns == kGroupColumns;
   if (!suits_groups || grid.group_rows != 1) return "it serves int8 or fp8 by row, and fp8 in groups of 128";
-  if (!params.dynamic || params.up_offset != 0 || params.rule.dtype != DType::kFloat32 || params.rule.round_up) {
+  if (!params.dynamic || params.rule.dtype != DType::kFloat32 || params.rule.round_up) {
     return "it computes plain dynamic float32 scales only";
   }
   if (params.float_dtype == DType::kFloat32) return "x must be bfloat16 or float16";

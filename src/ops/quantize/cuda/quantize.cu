@@ -1,9 +1,7 @@
 // The general quantize kernel. A scale group that fits one CTA's registers is read once. A larger one takes two passes,
 // of which the first computes partial amaxes.
-#include "cuda/convert.cuh"
 #include "cuda/encode.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/math.cuh"
 #include "ops/quantize/cuda/thread_group.cuh"
 #include "ops/quantize/params.h"
 
@@ -18,7 +16,7 @@ struct PartialAmax {
 };
 
 /// A thread's slice of the input. It is held in registers if it can be loaded as vectors.
-template <DType kFloat, bool kSwiglu>
+template <DType kFloat>
 struct Input {
   const QuantizeParams& params;
   const ThreadGroup& threads;
@@ -34,41 +32,9 @@ struct Input {
       const FloatVector<kFloat>& vector = floats_at<kFloat>(params, map, slice, i);
       vectors[i] = kLast && kFloat != DType::kFloat32 ? vector.load_evict_first() : vector;
     }
-    if constexpr (kSwiglu) apply_swiglu(map);
   }
 
-  __device__ __forceinline__ void apply_swiglu(const ThreadMap& map) {
-    // Two up vectors at a time. With all eight vectors in registers, an SM would hold only one CTA of a long row.
-#pragma unroll
-    for (int first = 0; first < ThreadMap::kMaxPerLane; first += 2) {
-      if (!threads.is_vectorized(slice) || first >= slice.vectors) break;
-      FloatVector<kFloat> ups[2] = {};
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (first + i < slice.vectors)
-          ups[i] = (&floats_at<kFloat>(params, map, slice, first + i))[params.up_offset / ThreadMap::kVector];
-      }
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-#pragma unroll
-        for (int j = 0; j < ThreadMap::kVector / 2; ++j) {
-          const float2 gate = vectors[first + i].pair(j);
-          const float2 up = ups[i].pair(j);
-          vectors[first + i].set_pair(j, swiglu(gate.x, up.x, INFINITY), swiglu(gate.y, up.y, INFINITY));
-        }
-      }
-    }
-  }
-
-  __device__ __forceinline__ float element(int64_t index) const {
-    const float value = load_float(params.floats, kFloat, index);
-    if constexpr (kSwiglu) {
-      const float gated = swiglu(value, load_float(params.floats, kFloat, index + params.up_offset), INFINITY);
-      return unpack_pair<kFloat>(pack_pair<kFloat>(gated, 0)).x;
-    } else {
-      return value;
-    }
-  }
+  __device__ __forceinline__ float element(int64_t index) const { return load_float(params.floats, kFloat, index); }
 
   __device__ __forceinline__ uint32_t amax() const {
     uint32_t result = 0;
@@ -82,7 +48,7 @@ struct Input {
   }
 };
 
-template <DType kFloat, bool kSwiglu>
+template <DType kFloat>
 __global__ void __launch_bounds__(ThreadMap::kMaxLanes)
     amax_kernel(const __grid_constant__ QuantizeParams params, const __grid_constant__ ThreadMap map,
                 const PartialAmax partial) {
@@ -91,7 +57,7 @@ __global__ void __launch_bounds__(ThreadMap::kMaxLanes)
   uint32_t amax = 0;
   for (; threads.chunk < map.chunks; threads.chunk += partial.count) {
     const ThreadSlice slice = threads.slice();
-    Input<kFloat, kSwiglu> input{params, threads, slice};
+    Input<kFloat> input{params, threads, slice};
     input.template load<false>(map);
     amax = max(amax, input.amax());
   }
@@ -113,8 +79,8 @@ __device__ __forceinline__ CodeVector<kCode> encode_vectorized(const FloatVector
 }
 
 /// For a slice that is ragged or unaligned, or a scale that is extreme or not finite.
-template <DType kFloat, CodeType kCode, bool kSwiglu>
-__device__ __forceinline__ void encode_scalar(const Input<kFloat, kSwiglu>& input, float scale, float zero_point) {
+template <DType kFloat, CodeType kCode>
+__device__ __forceinline__ void encode_scalar(const Input<kFloat>& input, float scale, float zero_point) {
   const QuantizeParams& params = input.params;
   input.threads.for_each_element(input.slice, [&](int64_t index, uint8_t* codes, int column) {
     float value = params.dynamic && !is_finite(scale) ? 0 : input.element(index) / scale;
@@ -129,8 +95,8 @@ __device__ __forceinline__ void encode_scalar(const Input<kFloat, kSwiglu>& inpu
 template <DType kFloat, CodeType kCode, bool kDynamic>
 constexpr int kRegisters = kFloat == DType::kFloat32 ? 64 : (kDynamic ? 40 : 32) + 8 * codes_per_byte(kCode);
 
-template <DType kFloat, CodeType kCode, bool kDynamic, bool kSwiglu = false>
-__global__ void __maxnreg__((kRegisters<kFloat, kCode, kDynamic> + (kSwiglu ? 8 : 0)))
+template <DType kFloat, CodeType kCode, bool kDynamic>
+__global__ void __maxnreg__((kRegisters<kFloat, kCode, kDynamic>))
     quantize_kernel(const __grid_constant__ QuantizeParams params, const __grid_constant__ ThreadMap map,
                     const PartialAmax partial) {
   pdl_launch_dependents();
@@ -139,7 +105,7 @@ __global__ void __maxnreg__((kRegisters<kFloat, kCode, kDynamic> + (kSwiglu ? 8 
   const bool stores_scale = threads.lane == 0 && threads.chunk == 0 && slice.vectors > 0;
   pdl_wait();
 
-  Input<kFloat, kSwiglu> input{params, threads, slice};
+  Input<kFloat> input{params, threads, slice};
   input.template load<true>(map);
   float scale;
   float zero_point = 0;
@@ -190,18 +156,12 @@ void quantize_cuda(const DeviceCall& call, const QuantizeParams& original) {
   cuda::with_types(params, [&](auto floats, auto code) {
     constexpr DType kFloat = decltype(floats)::value;
     constexpr CodeType kCode = decltype(code)::value;
-    auto amax_pass = cuda::amax_kernel<kFloat, false>;
     // An MX type is always dynamic.
-    auto kernel = params.dynamic ? cuda::quantize_kernel<kFloat, kCode, true>
-                                 : cuda::quantize_kernel<kFloat, kCode, is_mx(kCode)>;
-    if constexpr (kFloat != DType::kFloat32 && (kCode == CodeType::kInt8 || kCode == CodeType::kFp8)) {
-      if (params.up_offset != 0) {
-        amax_pass = cuda::amax_kernel<kFloat, true>;
-        kernel = cuda::quantize_kernel<kFloat, kCode, true, true>;
-      }
-    }
+    const auto kernel = params.dynamic ? cuda::quantize_kernel<kFloat, kCode, true>
+                                       : cuda::quantize_kernel<kFloat, kCode, is_mx(kCode)>;
     if (partial.count > 0) {
-      cuda::launch(amax_pass, {groups * partial.count, map.threads()}, call.stream(), params, map, partial);
+      cuda::launch(cuda::amax_kernel<kFloat>, {groups * partial.count, map.threads()}, call.stream(), params, map,
+                   partial);
     }
     cuda::launch(kernel, config, call.stream(), params, map, partial);
   });

@@ -3,6 +3,7 @@
 #include "cuda/float_types.h"
 #include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
+#include "cuda/weight_prefetch.cuh"
 #include "ops/quantize/static_rows.h"
 
 namespace narrows {
@@ -23,12 +24,15 @@ struct StaticRowsArgs {
   int columns;
   /// The leading vectors of each row that are whole and aligned.
   int vectors;
+  unsigned rows;
+  detail::WeightPrefetch prefetch;
 };
 
 template <DType kFloat>
 __global__ void __launch_bounds__(kMaxThreads) static_rows_kernel(const __grid_constant__ StaticRowsArgs args) {
   using Vector = FloatVector<kFloat>;
   pdl_launch_dependents();
+  if (blockIdx.x >= args.rows) return prefetch_weights(args.prefetch, blockIdx.x - args.rows);
   // These are part of a packed weight, which is immutable.
   const float scale = args.scale_and_zero_point[0];
   const float zero_point = args.scale_and_zero_point[1];
@@ -84,10 +88,12 @@ void quantize_static_rows_cuda(const DeviceCall& call, const StaticRowsParams& p
                                .scale_and_zero_point = params.scale_and_zero_point,
                                .row_scales = params.row_scales,
                                .columns = columns,
-                               .vectors = aligned ? columns / kVector : 0};
+                               .vectors = aligned ? columns / kVector : 0,
+                               .rows = static_cast<unsigned>(x.shape[0]),
+                               .prefetch = params.prefetch};
   const int64_t threads = round_up(ceil_div(columns, kPerLane * kVector), kWarpSize);
   // With few rows the kernel shares SMs with the GEMMs, and so needs their carveout.
-  const LaunchConfig config = {.blocks = x.shape[0],
+  const LaunchConfig config = {.blocks = x.shape[0] + params.prefetch.ctas,
                                .threads = static_cast<int>(smaller<int64_t>(threads, kMaxThreads)),
                                .max_shared_carveout = x.shape[0] <= 4 * call.gpu().sm_count,
                                .blocks_per_sm = 16};

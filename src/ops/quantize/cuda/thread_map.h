@@ -82,8 +82,8 @@ inline bool vectors_are_aligned(const QuantizeParams& params) {
   const int64_t code_bytes = ThreadMap::kVector / codes_per_byte(params.rule.type);
   const bool rows_aligned =
       params.float_stride * size_of(params.float_dtype) % 16 == 0 && params.code_stride % code_bytes == 0;
-  return is_aligned(params.floats, 16) && params.up_offset % ThreadMap::kVector == 0 &&
-         is_aligned(params.codes, code_bytes) && (params.grid.rows == 1 || rows_aligned) &&
+  return is_aligned(params.floats, 16) && is_aligned(params.codes, code_bytes) &&
+         (params.grid.rows == 1 || rows_aligned) &&
          (params.grid.scale_columns == 1 || params.grid.group_columns % ThreadMap::kVector == 0);
 }
 

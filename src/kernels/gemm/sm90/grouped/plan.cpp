@@ -36,12 +36,13 @@ KernelId kernel_for(WeightFormat format, const ExpertTiling& tiling) {
 
 }  // namespace
 
-ExpertTiling choose_tiling(int64_t tokens, int64_t experts, const GemmParams& first, const GemmParams& second) {
+ExpertTiling choose_tiling(int64_t tokens, int64_t expected, int64_t experts, const GemmParams& first,
+                           const GemmParams& second) {
   ExpertTiling tiling = {.swap_ab = false, .capacity = kBlockM, .step = kWarpgroupM};
-  if (tokens < kUnswappedLoad * experts || !suits_unswapped(first) || !suits_unswapped(second)) {
+  if (expected < kUnswappedLoad * experts || !suits_unswapped(first) || !suits_unswapped(second)) {
     // Twice the average load holds most experts in one tile. More would only cost pipeline stages.
     const int largest = std::min(largest_block_n(first.b.format, true), largest_block_n(second.b.format, true));
-    const int64_t wanted = std::clamp<int64_t>(ceil_div(2 * tokens, experts), kDynamicNs.front(), largest);
+    const int64_t wanted = std::clamp<int64_t>(ceil_div(2 * expected, experts), kDynamicNs.front(), largest);
     tiling = {.capacity = *std::lower_bound(kDynamicNs.begin(), kDynamicNs.end(), wanted), .step = kChunkN};
   }
   const int64_t used = std::min(experts, tokens);

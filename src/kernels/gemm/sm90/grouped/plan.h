@@ -10,8 +10,9 @@ namespace narrows::gemm::sm90 {
 
 inline bool has_grouped_kernels(WeightFormat format) { return !policy_of(format).grouped.empty(); }
 
-/// For up to `tokens` tokens, however they are routed, and two GEMMs over the same list.
-ExpertTiling choose_tiling(int64_t tokens, int64_t experts, const GemmParams& first, const GemmParams& second);
+/// For up to `tokens` tokens, however they are routed, and two GEMMs over the same list. It is fastest for `expected`.
+ExpertTiling choose_tiling(int64_t tokens, int64_t expected, int64_t experts, const GemmParams& first,
+                           const GemmParams& second);
 
 Plan plan_grouped(const GemmParams& params, const cuda::DeviceProps& gpu, const ExpertTiling& tiling);
 

@@ -16,7 +16,7 @@ struct SortedPairs {
   /// Expert e has the rows starts[e] to starts[e + 1] - 1.
   std::vector<int32_t> starts;
   std::vector<int32_t> row_of_pair;  // Or -1.
-  std::vector<int32_t> token_of_row;
+  std::vector<int32_t> pair_of_row;
 
   explicit SortedPairs(const MoeParams& params) : starts(params.experts + 1), row_of_pair(params.pairs()) {
     for (int64_t pair_index = 0; pair_index < params.pairs(); ++pair_index) {
@@ -24,11 +24,11 @@ struct SortedPairs {
       if (row_of_pair[pair_index] >= 0) ++starts[row_of_pair[pair_index]];
     }
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
-    token_of_row.resize(rows());
+    pair_of_row.resize(rows());
     for (int64_t pair_index = params.pairs() - 1; pair_index >= 0; --pair_index) {
       if (row_of_pair[pair_index] < 0) continue;
       row_of_pair[pair_index] = --starts[row_of_pair[pair_index]];
-      token_of_row[row_of_pair[pair_index]] = static_cast<int32_t>(pair_index / params.top_k);
+      pair_of_row[row_of_pair[pair_index]] = static_cast<int32_t>(pair_index);
     }
   }
 
@@ -36,17 +36,17 @@ struct SortedPairs {
 };
 
 /// Quantizes each token once, and copies it to the rows of its pairs. `gemm` is pointed at those.
-CodeBuffer gather_tokens(const DeviceCall& call, const FusedMoeArguments& arguments, const SortedPairs& sorted,
+CodeBuffer gather_tokens(const DeviceCall& call, const MoeProblem& problem, const SortedPairs& sorted,
                          GemmParams& gemm) {
   GemmParams by_token = gemm;
-  by_token.m = arguments.x.shape[0];
-  const CodeBuffer tokens = quantize_activations(call, arguments.x, arguments.w_gate_up.scheme(), by_token);
+  by_token.m = problem.params.tokens;
+  const CodeBuffer tokens = problem.token_codes(call, by_token);
   CodeBuffer rows = allocate_activations(call, gemm);
   auto* codes = static_cast<uint8_t*>(rows.codes.data);
   auto* scales = static_cast<float*>(rows.floats.data);
   const int64_t blocks = rows.floats.numel() / gemm.m;
   call.for_each_on_host(gemm.m, gemm.k / 4, [&](int64_t row) {
-    const int64_t token = sorted.token_of_row[row];
+    const int64_t token = sorted.pair_of_row[row] / problem.params.top_k;
     std::memcpy(codes + row * gemm.a_stride, by_token.a + token * by_token.a_stride, gemm.k);
     for (int64_t block = 0; block < blocks; ++block) {
       scales[row + block * gemm.a_scale_block_stride] = by_token.a_scale[token + block * by_token.a_scale_block_stride];
@@ -69,14 +69,15 @@ Tensor multiply(const DeviceCall& call, const SortedPairs& sorted, GroupedGemmPa
 }
 
 /// The input of the down projection, [rows, intermediate].
-Tensor activations(const DeviceCall& call, const FusedMoeArguments& arguments, const MoeParams& params,
-                   const SortedPairs& sorted) {
-  GroupedGemmParams projection = describe_grouped_gemm(arguments.w_gate_up, sorted.rows());
-  const CodeBuffer codes = gather_tokens(call, arguments, sorted, projection.gemm);
+Tensor activations(const DeviceCall& call, const MoeProblem& problem, const SortedPairs& sorted) {
+  const MoeParams& params = problem.params;
+  GroupedGemmParams projection = describe_grouped_gemm(problem.w_gate_up, sorted.rows());
+  const CodeBuffer codes = gather_tokens(call, problem, sorted, projection.gemm);
   const Tensor gate_up = multiply(call, sorted, projection);
   cpu::with_current_isa([&](auto isa) {
     call.for_each_on_host(sorted.rows(), params.intermediate, [&](int64_t row) {
-      activate_row<decltype(isa)::value>(params, static_cast<float*>(gate_up.data) + row * gate_up.strides[0]);
+      activate_row<decltype(isa)::value>(params, sorted.pair_of_row[row],
+                                         static_cast<float*>(gate_up.data) + row * gate_up.strides[0]);
     });
   });
   return narrow(gate_up, 1, 0, params.intermediate);
@@ -85,19 +86,20 @@ Tensor activations(const DeviceCall& call, const FusedMoeArguments& arguments, c
 }  // namespace
 
 std::string_view fused_moe_cpu_unsupported_reason(const DeviceCall& call, const MoeProblem& problem) {
-  const std::string_view first = gemm::cpu_unsupported_reason(call, describe_gemm(problem.arguments.w_gate_up, 0));
-  return first.empty() ? gemm::cpu_unsupported_reason(call, describe_gemm(problem.arguments.w_down, 0)) : first;
+  const std::string_view first = gemm::cpu_unsupported_reason(call, describe_gemm(problem.w_gate_up, 0));
+  return first.empty() ? gemm::cpu_unsupported_reason(call, describe_gemm(problem.w_down, 0)) : first;
 }
 
 void fused_moe_cpu(const DeviceCall& call, const MoeProblem& problem) {
-  const FusedMoeArguments& arguments = problem.arguments;
   const MoeParams& params = problem.params;
   const SortedPairs sorted(params);
-  if (sorted.rows() == 0) return call.fill_zero(arguments.out);
-  GroupedGemmParams down = describe_grouped_gemm(arguments.w_down, sorted.rows());
-  const CodeBuffer codes =
-      quantize_activations(call, activations(call, arguments, params, sorted), arguments.w_down.scheme(), down.gemm);
-  const Tensor results = multiply(call, sorted, down);
+  Tensor results;
+  if (sorted.rows() > 0) {
+    GroupedGemmParams down = describe_grouped_gemm(problem.w_down, sorted.rows());
+    const CodeBuffer codes =
+        quantize_activations(call, activations(call, problem, sorted), problem.w_down.scheme(), down.gemm);
+    results = multiply(call, sorted, down);
+  }
   cpu::with_current_isa([&](auto isa) {
     call.for_each_on_host(params.tokens, params.top_k * params.hidden, [&](int64_t token) {
       combine_token<decltype(isa)::value>(params, token, sorted.row_of_pair.data(),

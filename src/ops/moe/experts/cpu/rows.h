@@ -8,9 +8,9 @@
 
 namespace narrows {
 
-/// Replaces the gates of one row by the clamped SwiGLU.
+/// Replaces the gates of a pair's row by their gated activations.
 template <cpu::Isa kIsa>
-void activate_row(const MoeParams& params, float* gate_up);
+void activate_row(const MoeParams& params, int64_t pair_index, float* gate_up);
 
 /// Writes a token's output. `rows` gives each pair's row of `results`, or -1.
 template <cpu::Isa kIsa>

@@ -1,9 +1,10 @@
-// What follows each grouped GEMM: SwiGLU and quantization of each pair's row, and the weighted sum over a token's
-// pairs.
+// What follows each grouped GEMM: the activation and quantization of each pair's row, and the weighted sum over a
+// token's pairs.
 #include "core/fast_divmod.h"
+#include "cuda/activation.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/math.cuh"
 #include "cuda/warp.cuh"
+#include "ops/moe/experts/cuda/prefetch.cuh"
 #include "ops/moe/experts/cuda/quantize_rows.cuh"
 
 namespace narrows::moe {
@@ -11,36 +12,65 @@ namespace {
 
 constexpr int kThreads = 128;
 
+/// What is left to do between the first GEMM and the quantization.
+enum class Gating { kNone, kSwiglu, kGeneral };
+
 struct ActivateParams {
+  MoeParams params;
   const int32_t* row_of_pair;
-  int pairs;
   FloatRows gates;
   CodeRows to;
-  float limit;
   int lane_shift;
+  unsigned first_prefetch_cta;
+  ExpertPrefetch prefetch;
 };
 
-template <DType kType, bool kAligned, bool kIsActivated>
+/// Applies the router's weight and the bias to the first GEMM's results. `offset` is 0 for gates, and I for ups.
+__device__ __forceinline__ void scale_and_add_bias(const ActivateParams& work, const RowQuantizer& quantizer, int pass,
+                                                   int pair_index, int offset, RowPass& floats) {
+  const int expert = work.params.expert(pair_index);
+  const float weight = work.params.input_weight(pair_index);
+#pragma unroll
+  for (int i = 0; i < kHeldVectors * kVector; ++i) {
+    const int column = quantizer.column(pass, i / kVector) + i % kVector - work.gates.first_column;
+    float& value = floats.values[i / kVector][i % kVector];
+    if (column >= 0 && column < work.gates.size) {
+      value = fmaf(weight, value, work.params.gate_up_bias.at(expert, offset + column));
+    }
+  }
+}
+
+template <DType kType, bool kAligned, Gating kGating>
 __global__ void __launch_bounds__(kMaxRowLanes) activate_kernel(const __grid_constant__ ActivateParams work) {
   cuda::pdl_launch_dependents();
+  if (blockIdx.x >= work.first_prefetch_cta) {
+    return prefetch_experts(work.params, work.prefetch, blockIdx.x - work.first_prefetch_cta);
+  }
   RowQuantizer quantizer(work.to, work.lane_shift);
   const int pair_index = static_cast<int>(blockIdx.x) * quantizer.rows_per_cta() + quantizer.row_in_cta();
-  const int row = pair_index < work.pairs ? __ldcg(work.row_of_pair + pair_index) : -1;
+  const int row = pair_index < work.params.pairs() ? __ldcg(work.row_of_pair + pair_index) : -1;
   cuda::pdl_wait();
   if (row < 0 && (quantizer.rows_per_cta() == 1 || (1 << work.lane_shift) == cuda::kWarpSize)) return;
 
   quantizer.quantize(row, [&](int pass) {
     const int64_t start = row * work.gates.stride;
     RowPass floats = quantizer.load<kType, kAligned>(work.gates, start, pass, row >= 0);
-    if constexpr (!kIsActivated) {
-      const RowPass ups = quantizer.load<kType, kAligned>(work.gates, start + work.gates.size, pass, row >= 0);
-#pragma unroll
-      for (int i = 0; i < kHeldVectors; ++i) {
-        if (!quantizer.is_used(pass, i)) break;
-#pragma unroll
-        for (int j = 0; j < kVector; ++j)
-          floats.values[i][j] = cuda::swiglu(floats.values[i][j], ups.values[i][j], work.limit);
+    if constexpr (kGating != Gating::kNone) {
+      RowPass ups = quantizer.load<kType, kAligned>(work.gates, start + work.gates.size, pass, row >= 0);
+      if (kGating == Gating::kGeneral && row >= 0) {
+        scale_and_add_bias(work, quantizer, pass, pair_index, 0, floats);
+        scale_and_add_bias(work, quantizer, pass, pair_index, work.gates.size, ups);
       }
+      GatedActivation activation = work.params.activation;
+      if (kGating == Gating::kSwiglu) activation.function = Activation::kSilu;
+      cuda::with_activation(activation, [&](auto activate) {
+#pragma unroll
+        for (int i = 0; i < kHeldVectors; ++i) {
+          if (!quantizer.is_used(pass, i)) break;
+#pragma unroll
+          for (int j = 0; j < kVector; ++j) floats.values[i][j] = activate(floats.values[i][j], ups.values[i][j]);
+        }
+      });
     }
     return floats;
   });
@@ -63,7 +93,7 @@ struct PairBatch {
   __device__ __forceinline__ PairBatch(const CombineParams& work, int first, int last) {
     const int pair_index = first + static_cast<int>(threadIdx.x) % kBatch;
     const int row = pair_index < last ? __ldcg(work.row_of_pair + pair_index) : -1;
-    const float weight = pair_index < last ? work.params.weight(pair_index) : 0;
+    const float weight = pair_index < last ? work.params.output_weight(pair_index) : 0;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       rows[i] = __shfl_sync(cuda::kFullMask, row, i);
@@ -89,12 +119,26 @@ __device__ __forceinline__ void store_result(const MoeParams& params, int token,
   }
 }
 
+__device__ __forceinline__ void add_biases(const MoeParams& params, int token, int column, float (&acc)[kVector]) {
+#pragma unroll 1
+  for (int64_t pair_index = token * params.top_k; pair_index < (token + 1) * params.top_k; ++pair_index) {
+    const int expert = params.expert(pair_index);
+    if (expert < 0) continue;
+    const float weight = params.output_weight(pair_index);
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      if (column + i < params.hidden) acc[i] = fmaf(weight, params.down_bias.at(expert, column + i), acc[i]);
+    }
+  }
+}
+
 template <DType kType, bool kAligned>
 __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ CombineParams work) {
   cuda::pdl_launch_dependents();
   const int token = work.ctas_per_token.divide(static_cast<int>(blockIdx.x));
   const int column = ((blockIdx.x - token * work.ctas_per_token.value()) * kThreads + threadIdx.x) * kVector;
   const int top_k = static_cast<int>(work.params.top_k);
+  if (!work.params.has_output(token)) return cuda::pdl_wait();
   float acc[kVector] = {};
 #pragma unroll 1
   for (int first = token * top_k; first < (token + 1) * top_k; first += kBatch) {
@@ -115,6 +159,7 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
       }
     }
   }
+  if (work.params.down_bias.data != nullptr) add_biases(work.params, token, column, acc);
   store_result<kType, kAligned>(work.params, token, column, acc);
 }
 
@@ -129,17 +174,21 @@ cuda::LaunchConfig launch_config(const DeviceCall& call, int64_t blocks, int thr
 }  // namespace
 
 void activate_and_quantize(const DeviceCall& call, const MoeParams& params, const int32_t* row_of_pair,
-                           const FloatRows& gates, bool is_activated, const CodeRows& to) {
+                           const FloatRows& gates, bool is_activated, const CodeRows& to,
+                           const ExpertPrefetch& prefetch) {
   const int shift = lane_shift(params.pairs(), to.columns, call.gpu());
   const int threads = larger(kThreads, 1 << shift);
-  const ActivateParams work = {row_of_pair, static_cast<int>(params.pairs()), gates, to, params.limit, shift};
+  const int64_t ctas = ceil_div(params.pairs(), threads >> shift);
+  const ActivateParams work = {params, row_of_pair, gates, to, shift, static_cast<unsigned>(ctas), prefetch};
   with_float_type(params.dtype, [&](auto type) {
     constexpr DType kType = decltype(type)::value;
-    auto kernel = gates.aligned ? activate_kernel<kType, true, false> : activate_kernel<kType, false, false>;
+    auto kernel = gates.aligned ? activate_kernel<kType, true, Gating::kGeneral>
+                                : activate_kernel<kType, false, Gating::kGeneral>;
     if constexpr (kType != DType::kFloat32) {
-      if (is_activated) kernel = activate_kernel<kType, true, true>;
+      if (gates.aligned && params.is_plain_swiglu()) kernel = activate_kernel<kType, true, Gating::kSwiglu>;
+      if (is_activated) kernel = activate_kernel<kType, true, Gating::kNone>;
     }
-    cuda::launch(kernel, launch_config(call, ceil_div(params.pairs(), threads >> shift), threads), call.stream(), work);
+    cuda::launch(kernel, launch_config(call, ctas + prefetch.ctas(), threads), call.stream(), work);
   });
 }
 

@@ -1,10 +1,11 @@
-// One kernel with three kinds of CTAs, none of which waits for another. The first writes the tile list. The next ones
-// each counting-sort a range of pairs: they histogram all the pairs themselves, and so need no grid-wide scan. The rest
-// quantize the tokens.
+// One kernel with four kinds of CTAs, none of which waits for another. The first writes the tile list. The next ones
+// each counting-sort a range of pairs: they histogram all the pairs themselves, and so need no grid-wide scan. The next
+// ones quantize the tokens, and the rest prefetch weights.
 #include "core/fast_divmod.h"
 #include "cuda/launch.cuh"
 #include "cuda/scan.cuh"
 #include "cuda/warp.cuh"
+#include "ops/moe/experts/cuda/prefetch.cuh"
 #include "ops/moe/experts/cuda/quantize_rows.cuh"
 
 namespace narrows::moe {
@@ -14,6 +15,8 @@ using gemm::kTokenAlignment;
 
 constexpr int kMaxThreads = 512;
 constexpr int kMaxSortCtas = 32;
+/// Up to this many tokens, quantizing all is quicker than first reading which have an expert.
+constexpr int kFewTokens = 1024;
 /// Tiles are listed by size, in buckets of this many tokens.
 constexpr int kSizeStep = 16;
 static_assert(gemm::kMaxTileTokens / kSizeStep < cuda::kWarpSize);
@@ -27,6 +30,8 @@ struct DispatchParams {
   int pairs_per_cta;
   int lane_shift;
   FastDivmod top_k;
+  unsigned first_prefetch_cta;
+  ExpertPrefetch prefetch;
 };
 
 /// Adds the pairs `first` to last - 1 to their experts' counts.
@@ -36,8 +41,14 @@ __device__ __forceinline__ void count_pairs(const MoeParams& params, int first, 
 #pragma unroll 1
   for (int pair_index = first + static_cast<int>(threadIdx.x); pair_index < last; pair_index += kInFlight * threads) {
     int experts[kInFlight];
+    // One branch for all the loads keeps them in flight together.
+    if (params.counts == nullptr) {
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) experts[i] = params.expert(min(pair_index + i * threads, last - 1));
+      for (int i = 0; i < kInFlight; ++i) experts[i] = params.routed_expert(min(pair_index + i * threads, last - 1));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) experts[i] = params.batched_expert(min(pair_index + i * threads, last - 1));
+    }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if (experts[i] >= 0 && pair_index + i * threads < last) atomicAdd(counts + experts[i], 1);
@@ -136,15 +147,28 @@ __device__ __forceinline__ void sort_pairs(const DispatchParams& work) {
   }
 }
 
+/// Whether any of a token's experts is here, as few are under expert parallelism. A whole warp asks for one token.
+__device__ __forceinline__ bool is_routed(const MoeParams& params, int token) {
+  bool found = false;
+  for (int i = threadIdx.x % cuda::kWarpSize; i < params.top_k; i += cuda::kWarpSize) {
+    found |= params.expert(token * params.top_k + i) >= 0;
+  }
+  return __any_sync(cuda::kFullMask, found);
+}
+
 template <DType kType, bool kAligned>
 __global__ void __launch_bounds__(kMaxThreads, 2) dispatch_kernel(const __grid_constant__ DispatchParams work) {
   cuda::pdl_launch_dependents();
   if (blockIdx.x <= work.sort_ctas) return sort_pairs(work);
+  if (blockIdx.x >= work.first_prefetch_cta) {
+    cuda::pdl_wait();
+    return prefetch_experts(work.params, work.prefetch, blockIdx.x - work.first_prefetch_cta);
+  }
   RowQuantizer quantizer(work.to, work.lane_shift);
   const int token =
       (static_cast<int>(blockIdx.x) - work.sort_ctas - 1) * quantizer.rows_per_cta() + quantizer.row_in_cta();
-  const bool live = token < work.params.tokens;
   cuda::pdl_wait();
+  const bool live = token < work.params.tokens && (work.params.tokens <= kFewTokens || is_routed(work.params, token));
   quantizer.quantize(live ? token : -1, [&](int pass) {
     return quantizer.load<kType, kAligned>(work.x, token * work.x.stride, pass, live);
   });
@@ -153,18 +177,23 @@ __global__ void __launch_bounds__(kMaxThreads, 2) dispatch_kernel(const __grid_c
 }  // namespace
 
 void dispatch_tokens(const DeviceCall& call, const MoeParams& params, const Dispatch& dispatch, const FloatRows& x,
-                     const CodeRows& to) {
+                     const CodeRows& to, const ExpertPrefetch& prefetch) {
   const int threads = params.pairs() > 2 * kMaxThreads ? kMaxThreads : kMaxRowLanes;
   const int64_t pairs_per_cta = round_up(ceil_div(params.pairs(), kMaxSortCtas), threads);
+  const int sort_ctas = static_cast<int>(ceil_div(params.pairs(), pairs_per_cta));
+  const int shift = lane_shift(params.tokens, to.columns, call.gpu());
+  const int64_t ctas = 1 + sort_ctas + (x.size == 0 ? 0 : ceil_div(params.tokens, threads >> shift));
   const DispatchParams work = {params,
                                dispatch,
                                x,
                                to,
-                               static_cast<int>(ceil_div(params.pairs(), pairs_per_cta)),
+                               sort_ctas,
                                static_cast<int>(pairs_per_cta),
-                               lane_shift(params.tokens, to.columns, call.gpu()),
-                               FastDivmod(static_cast<int>(params.top_k))};
-  const cuda::LaunchConfig shape = {.blocks = 1 + work.sort_ctas + ceil_div(params.tokens, threads >> work.lane_shift),
+                               shift,
+                               FastDivmod(static_cast<int>(params.top_k)),
+                               static_cast<unsigned>(ctas),
+                               prefetch};
+  const cuda::LaunchConfig shape = {.blocks = ctas + prefetch.ctas(),
                                     .threads = threads,
                                     .shared_bytes = static_cast<int>(2 * params.experts + cuda::kWarpSize) * 4,
                                     .max_shared_carveout = threads < kMaxThreads,

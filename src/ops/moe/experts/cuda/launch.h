@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/gemm/cuda/expert_tiles.h"
+#include "narrows/detail/weight_prefetch.h"
 #include "ops/moe/experts/params.h"
 #include "runtime/device_call.h"
 
@@ -31,6 +32,15 @@ struct CodeRows {
   int64_t block_stride = 0;  // 0 with one scale for each row.
 };
 
+/// The weights of the experts of the first `pairs` pairs. Each pair gets first_expert.ctas CTAs.
+struct ExpertPrefetch {
+  detail::WeightPrefetch first_expert;
+  int pairs = 0;
+  int64_t expert_bytes = 0;
+
+  [[nodiscard]] int ctas() const { return pairs * first_expert.ctas; }
+};
+
 struct Dispatch {
   ExpertTiling tiling;
   ExpertTile* tiles = nullptr;
@@ -38,15 +48,18 @@ struct Dispatch {
   int32_t* token_of_row = nullptr;
 };
 
-/// Sorts the pairs by expert, which fills the arrays of `dispatch`, and meanwhile quantizes the tokens.
+/// Sorts the pairs by expert, which fills the arrays of `dispatch`, and meanwhile quantizes the tokens, unless
+/// `x` is empty.
 void dispatch_tokens(const DeviceCall& call, const MoeParams& params, const Dispatch& dispatch, const FloatRows& x,
-                     const CodeRows& to);
+                     const CodeRows& to, const ExpertPrefetch& prefetch);
 
-/// Quantizes the SwiGLU of each row, whose up projection follows its gate, or the row itself if `is_activated`.
+/// Quantizes the gated activation of each row, whose up projection follows its gate, or the row itself if
+/// `is_activated`.
 ///
 /// This and `combine` follow a grouped GEMM directly, so they may read the routing before their pdl_wait.
 void activate_and_quantize(const DeviceCall& call, const MoeParams& params, const int32_t* row_of_pair,
-                           const FloatRows& gates, bool is_activated, const CodeRows& to);
+                           const FloatRows& gates, bool is_activated, const CodeRows& to,
+                           const ExpertPrefetch& prefetch);
 
 /// Writes each token's weighted sum of its pairs' results.
 void combine(const DeviceCall& call, const MoeParams& params, const int32_t* row_of_pair, const FloatRows& results);
