@@ -2,6 +2,8 @@
 #include <cmath>
 #include <span>
 
+#include "core/portable.h"
+#include "runtime/device_call.h"
 #include "support/forced.h"
 #include "support/layers.h"
 

@@ -68,7 +68,7 @@ def test_which_kernel_takes_functions_and_names(device):
     assert narrows.which_kernel(narrows.linear, x, weight) == narrows.which_kernel("linear", x, weight, bias=None)
     with pytest.raises(ValueError, match=r"x must be \[..., 64\]"):
         narrows.which_kernel("linear", x[:, 1:], weight)
-    with pytest.raises(ValueError, match="op must be linear or scaled_mm, got 'rope'"):
+    with pytest.raises(ValueError, match=r"op must be one of .*, got 'load_model'"):
         narrows.which_kernel("load_model", x)
 
 

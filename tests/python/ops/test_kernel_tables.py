@@ -59,7 +59,7 @@ def test_a_kernel_of_the_other_device_is_refused(device):
     logits = torch.randn(4, 8, device=device)
     other, reason = ("cpu", "on a GPU") if device == "cuda" else ("cuda", "on the CPU|must be one of")
     with narrows.force_kernel(narrows.moe_route, other), pytest.raises(ValueError, match=reason):
-        narrows.moe_route(logits, 2)
+        narrows.moe_route(logits, top_k=2)
 
 
 def test_forcing_nests_and_keeps_to_one_operator_and_thread():
