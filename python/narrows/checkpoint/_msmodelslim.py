@@ -29,8 +29,11 @@ _TYPES = {
     "w4a8_dynamic": "W4A8_DYNAMIC",
     "fp8_per_channel": "WFP8AFP8_DYNAMIC",
 }
+# Ascend runs such a layer dynamically for a prompt, and statically, with these tensors, to decode.
+_MIXED = "W8A8_MIX"
+STATIC_PARTS = ("input_scale", "input_offset", "deq_scale", "quant_bias")
 _SCHEMES = {kind: scheme for scheme, kind in _TYPES.items()} | {
-    "W8A8_MIX": "w8a8_dynamic",
+    _MIXED: "w8a8_dynamic",
     "W8A8S": "w8a8_static",
     "W8A8FP8_DYNAMIC": "fp8_per_channel",
 }
@@ -119,8 +122,9 @@ class MsmodelslimReader(Reader):
         if kind not in _SCHEMES:
             raise layer.refusal(f"its type is {kind}, and narrows supports only FLOAT, {', '.join(_SCHEMES)}")
         layer.skip("weight_offset", "offset", rule=ZERO)
-        if kind == "W8A8_MIX":
-            layer.skip("input_scale", "input_offset", "deq_scale", "quant_bias")
+        if kind == _MIXED:
+            for part in STATIC_PARTS:
+                layer.set_aside(part)
         return _READERS.get(_SCHEMES[kind], _read_dynamic)(layer, _SCHEMES[kind])
 
     def other_faults(self, tensors: Collection[str]) -> dict[str, str]:
@@ -268,7 +272,10 @@ class MsmodelslimWriter(Writer):
             tensors = {"weight": parts["values"], "weight_scale": scale, "weight_offset": torch.zeros_like(scale)}
             if SCHEMES[weight.scheme].weight_bits == 4:
                 tensors |= self._encode_w4a8(layer, weight, parts)
-        self._types |= {f"{layer}.{part}": _TYPES[weight.scheme] for part in tensors}
+        is_mixed = f"{layer}.deq_scale" in self.draft.unapplied.tensors
+        if is_mixed and weight.scheme != _SCHEMES[_MIXED]:
+            raise ValueError(f"it was {_MIXED}, whose static scales do not fit a {weight.scheme} weight")
+        self._types |= {f"{layer}.{part}": _MIXED if is_mixed else _TYPES[weight.scheme] for part in tensors}
         return tensors
 
     def omits(self, name: str) -> bool:

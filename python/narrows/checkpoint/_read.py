@@ -11,7 +11,7 @@ from narrows.checkpoint._format import Reader
 from narrows.checkpoint._fp8 import FbgemmReader, Fp8Reader, ModelOptReader
 from narrows.checkpoint._json import check_config_size
 from narrows.checkpoint._layer import StoredLayer
-from narrows.checkpoint._msmodelslim import DESCRIPTION, MsmodelslimReader, find_description
+from narrows.checkpoint._msmodelslim import DESCRIPTION, STATIC_PARTS, MsmodelslimReader, find_description
 from narrows.checkpoint._stacked import StackedExperts
 from narrows.checkpoint._tensors import open_tensors
 
@@ -63,7 +63,7 @@ class Checkpoint:
         A fault in a file raises ValueError. One in a layer is left to the caller, who may not need that layer.
         """
         contents = self.decode(self.stored_tensors(download=download))
-        if skipped := [name for name in contents.unapplied.tensors if not name.endswith(".input_scale")]:
+        if skipped := [name for name in contents.unapplied.tensors if name.rpartition(".")[2] not in STATIC_PARTS]:
             warnings.warn(f"narrows leaves attention and its cache float, and skips {some(skipped)}", stacklevel=1)
         return contents
 

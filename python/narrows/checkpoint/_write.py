@@ -42,8 +42,13 @@ def find_writer(name: str) -> type[Writer]:
     return _WRITERS[name]
 
 
-def write_checkpoint(folder: Path, draft: Draft, kind: type[Writer], device: torch.device, shard_bytes: int) -> int:
-    """Fills a folder from `new_folder` or `updated_folder`, and returns the size of the tensors."""
+def write_checkpoint(
+    folder: Path, draft: Draft, kind: type[Writer], device: torch.device, shard_bytes: int, *, replaces: bool = False
+) -> int:
+    """Fills a folder from `new_folder` or `updated_folder`, and returns the size of the tensors.
+
+    A checkpoint that `replaces` another may be all that remains of it, and so must hold every unapplied tensor.
+    """
     schemes = schemes_of(draft.entries)
     if kind.schemes and not schemes and not draft.unapplied.tensors:
         raise ValueError("the model has no quantized layer")
@@ -58,7 +63,10 @@ def write_checkpoint(folder: Path, draft: Draft, kind: type[Writer], device: tor
     kept = {name: tensor.read() for name, tensor in draft.unapplied.tensors.items() if writer.keeps(name)}
     shards.add(kept)
     if dropped := draft.unapplied.tensors.keys() - kept.keys():
-        warnings.warn(f"the {writer.name} format has no place for {some(dropped)}", stacklevel=1)
+        problem = f"the {writer.name} format has no place for {some(dropped)}"
+        if replaces:
+            raise ValueError(f"{problem}, so it cannot replace a checkpoint; write it to a new folder")
+        warnings.warn(problem, stacklevel=1)
     shards.finish(writer.stem)
     for file, content in writer.describe().items():
         _write_json(folder / file, content)

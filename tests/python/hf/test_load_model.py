@@ -279,6 +279,8 @@ def test_a_known_architecture_loads_under_another_model_type(tmp_path):
         ({"num_hidden_layers": 10**9}, "num_hidden_layers = 1000000000, and narrows takes at most 1024"),
         ({"vision_config": {"depth": 10**6}}, "depth = 1000000"),
         ({"n_routed_experts": 10**8}, "at most 4096"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M" * 10**6}, "pattern = 1000000"),
+        ({"model_type": "gpt_neo", "attention_types": [[["global"], 10**9]]}, "attention_types = 1000000000"),
         ({"num_labels": 10**9}, "num_labels"),
         ({"num_hidden_layers": 1000, "num_local_experts": 1000}, "experts in all"),
         ({"num_hidden_layers": 1000}, "far more tensors than the 21"),

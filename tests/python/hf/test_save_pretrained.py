@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -122,12 +123,24 @@ def test_msmodelslim_is_written_back_as_it_came(tmp_path, dtype):
             assert tensor.dtype == old[name].dtype or name.endswith("input_offset")
 
 
-def test_added_biases_are_kept_with_a_warning_in_compressed_tensors(tmp_path):
+def test_added_biases_are_refused_in_compressed_tensors(tmp_path):
     write(tmp_path / "in", lambda _layer: ascend_static, extra={"model.norm.bias": torch.randn(128)})
     model = narrows.load_model(tmp_path / "in", device="cpu")
-    with pytest.warns(UserWarning, match="the architecture has no .*bias"):
+    with pytest.raises(ValueError, match=r"cannot hold .*bias.*write msmodelslim"):
         model.save_pretrained(tmp_path / "out", format="compressed-tensors")
-    assert same_weights(narrows.load_model(tmp_path / "out", device="cpu"), model)
+    assert not stored_tensors(tmp_path / "out")
+
+
+def test_static_scales_and_a_heads_rotation_are_saved_again(tmp_path):
+    write(tmp_path, lambda _layer: partial(ascend_dynamic, kind="W8A8_MIX"), extra={"rot.weight": torch.randn(8, 8)})
+    before, model = stored_tensors(tmp_path), narrows.load_model(tmp_path, device="cpu")
+    with pytest.raises(ValueError, match=r"no place for .*deq_scale.*new folder"):
+        model.save_pretrained(tmp_path, format="compressed-tensors")
+    model.save_pretrained(tmp_path)
+    after = stored_tensors(tmp_path)
+    assert all(torch.equal(after[name].double(), tensor.double()) for name, tensor in before.items())
+    assert json.loads((tmp_path / "quant_model_description.json").read_text())["model_quant_type"] == "W8A8_MIX"
+    assert same_weights(narrows.load_model(tmp_path, device="cpu"), model)
 
 
 def test_a_copy_saves_its_own_weights(tmp_path):

@@ -22,7 +22,9 @@ _MAX_EXPERTS = 4096
 _MAX_EXPERTS_IN_ALL = 2**17
 # transformers loops over these counts while it reads a config or builds a model, by the names of their settings.
 _LIMITS = {
-    re.compile(r"((num|n|encoder|decoder)_(\w+_)?(layers?|blocks|stages)|depths?|\w_cycles)"): _MAX_LAYERS,
+    re.compile(
+        r"(num|n|encoder|decoder)_(\w+_)?(layers?|blocks|stages)|depths?|\w_cycles|attention_types|hybrid_\w*pattern"
+    ): _MAX_LAYERS,
     re.compile(r"(\w+_)?(num|n)_(\w+_)?experts?"): _MAX_EXPERTS,
     re.compile(r"(\w+_)?(num|n)_(\w+_)?heads?"): 4096,
     re.compile(r"num_labels"): 2**15,
@@ -154,11 +156,15 @@ def _check_counts(settings: Mapping[str, Any], name: str) -> None:
         )
 
 
-def _counts(settings: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
-    """The integers of a config and its sub-configs, by the names of their settings."""
-    for key, value in settings.items():
-        for each in value if isinstance(value, list) else [value]:
-            if isinstance(each, dict):
-                yield from _counts(each)
-            elif isinstance(each, int):
-                yield key, each
+def _counts(value: object, key: str = "") -> Iterator[tuple[str, int]]:
+    """The integers of a config and its sub-configs, by the names of their settings. A pattern has a letter a layer."""
+    if isinstance(value, Mapping):
+        for name, each in value.items():
+            yield from _counts(each, name)
+    elif isinstance(value, list):
+        for each in value:
+            yield from _counts(each, key)
+    elif isinstance(value, int):
+        yield key, value
+    elif isinstance(value, str) and key.endswith("pattern"):
+        yield key, len(value)

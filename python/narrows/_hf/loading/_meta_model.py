@@ -23,7 +23,8 @@ _PROJECTION_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 # Multi-token prediction heads: the settings that count them, the layers that only they have, and their names.
 _HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules", "mtp_num_hidden_layers")
 _HEAD_LAYERS = {"eh_proj", "enorm", "hnorm", "shared_head"}
-_HEAD_NAMES = re.compile(r"(^|\.)mtp(_\w+)?\.")
+# msmodelslim's rot.weight undoes, for the head alone, a rotation that it has folded into the other weights.
+_HEAD_NAMES = re.compile(r"(^|\.)mtp(_\w+)?\.|^rot\.weight$")
 # Masks and tables that a model computes from its config, and that no tensor of a checkpoint bounds.
 _MAX_BUFFER_BYTES = 2**32
 

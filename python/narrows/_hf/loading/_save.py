@@ -19,7 +19,7 @@ from narrows._hf.loading._meta_model import MetaModel
 from narrows._hf.loading._origin import Origin, origin_of
 from narrows._ops.weight import QuantizedWeight, pack_weight
 from narrows.checkpoint._entries import Contents, Entries, Latest, LazyTensor, LazyWeight, layer_of, schemes_of
-from narrows.checkpoint._files import GENERATION_CONFIG, Files
+from narrows.checkpoint._files import CONFIG, GENERATION_CONFIG, Files
 from narrows.checkpoint._format import FloatWriter
 from narrows.checkpoint._read import raise_first
 from narrows.checkpoint._write import SHARD_BYTES, find_writer, updated_folder, write_checkpoint
@@ -56,7 +56,8 @@ def save_model(
     with updated_folder(folder) as staging:
         if model.can_generate():
             model.generation_config.to_json_file(staging / GENERATION_CONFIG)
-        write_checkpoint(staging, plan.draft(config), writer or FloatWriter, model.device, shard_bytes)
+        draft, replaces = plan.draft(config), (folder / CONFIG).exists()
+        write_checkpoint(staging, draft, writer or FloatWriter, model.device, shard_bytes, replaces=replaces)
 
 
 def _plan_save(model: Any, origin: Origin, state_dict: Mapping[str, Tensor] | None) -> tuple[dict[str, Any], LoadPlan]:
