@@ -39,7 +39,7 @@ def test_names_and_signatures():
 
 
 def test_nothing_else_looks_public():
-    packages = {"bench", "checkpoint", "cli", "integrations", "integrations.vllm", "nn", "nn.deepseek_v41"}
+    packages = {"bench", "checkpoint", "cli", "integrations", "integrations.vllm", "nn"}
     folder = Path(narrows.__file__).parent
     paths = (path.relative_to(folder).with_suffix("").parts for path in folder.rglob("*.py"))
     modules = {".".join(parts).removesuffix(".__init__") for parts in paths}

@@ -16,7 +16,7 @@ from narrows.bench._case import Outcome, Result
 from narrows.bench._formulas import normalize, rotate
 from narrows.bench._machine import roofline_us
 from narrows.nn import DeepseekV41Attention, DeepseekV41Cache, DeepseekV41Config
-from narrows.nn.deepseek_v41._metadata import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT
+from narrows.nn._deepseek_v41._metadata import COMPRESSED_FORMAT, INDEX_FORMAT, WINDOW_FORMAT
 
 _KINDS = ("source", "reindex", "reuse")
 _CONFIG = DeepseekV41Config(

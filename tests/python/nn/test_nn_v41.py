@@ -17,7 +17,7 @@ from support.v41 import Reference, random_layers, run_steps
 
 import narrows
 from narrows.nn import DeepseekV41Attention, DeepseekV41Cache, DeepseekV41Config
-from narrows.nn.deepseek_v41._functional import attention
+from narrows.nn._deepseek_v41._functional import attention
 
 # Window only, a source of ratio 2, reuse, a source of ratio 1 with candidates, re-index, reuse.
 CONFIG = DeepseekV41Config(

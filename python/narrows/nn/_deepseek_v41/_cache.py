@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from narrows._native import integer, integers
-from narrows.nn.deepseek_v41._config import HEAD_DIM, PAGE_TOKENS, DeepseekV41Config, latest
-from narrows.nn.deepseek_v41._metadata import (
+from narrows.nn._deepseek_v41._config import HEAD_DIM, PAGE_TOKENS, DeepseekV41Config, latest
+from narrows.nn._deepseek_v41._metadata import (
     COMPRESSED_BYTES,
     KEY_BYTES,
     KEY_SCALES,
@@ -18,8 +18,8 @@ from narrows.nn.deepseek_v41._metadata import (
     Selection,
     SourceCaches,
 )
-from narrows.nn.deepseek_v41._metadata_builder import MetadataBuilder
-from narrows.nn.deepseek_v41._page_table import PageTable
+from narrows.nn._deepseek_v41._metadata_builder import MetadataBuilder
+from narrows.nn._deepseek_v41._page_table import PageTable
 
 # A compressor's state holds more tokens than a group, so that a short step can run twice, as in the warm-up of a graph.
 _MIN_STATE_TOKENS = 32

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from narrows._ops.sparse_mla import SparseMlaPlan
-from narrows.nn.deepseek_v41._config import INDEX_HEAD_DIM
+from narrows.nn._deepseek_v41._config import INDEX_HEAD_DIM
 
 WINDOW_FORMAT, WINDOW_BYTES = "v41_fp8", 528
 COMPRESSED_FORMAT, COMPRESSED_BYTES = "v41_fp4", 288

@@ -13,8 +13,8 @@ from narrows._ops.compressor import compress_kv
 from narrows._ops.indexer import IndexerResult, indexer_topk, prepare_indices
 from narrows._ops.quantize import quantize
 from narrows._ops.sparse_mla import sparse_mla, sparse_mla_plan
-from narrows.nn.deepseek_v41._config import HEAD_DIM, INDEX_HEAD_DIM, DeepseekV41Config
-from narrows.nn.deepseek_v41._metadata import (
+from narrows.nn._deepseek_v41._config import HEAD_DIM, INDEX_HEAD_DIM, DeepseekV41Config
+from narrows.nn._deepseek_v41._metadata import (
     COMPRESSED_FORMAT,
     INDEX_FORMAT,
     WINDOW_BYTES,

@@ -5,9 +5,9 @@ import itertools
 import torch
 from torch import Tensor
 
-from narrows.nn.deepseek_v41._config import DeepseekV41Config, frequencies
-from narrows.nn.deepseek_v41._metadata import AttentionMetadata
-from narrows.nn.deepseek_v41._page_table import PageTable
+from narrows.nn._deepseek_v41._config import DeepseekV41Config, frequencies
+from narrows.nn._deepseek_v41._metadata import AttentionMetadata
+from narrows.nn._deepseek_v41._page_table import PageTable
 
 
 class MetadataBuilder:

@@ -8,9 +8,9 @@ from torch import Tensor
 from narrows._native import check_tensors, integer
 from narrows._ops.autograd import forbid_gradients
 from narrows._ops.indexer import IndexerResult
-from narrows.nn.deepseek_v41._cache import DeepseekV41Cache
-from narrows.nn.deepseek_v41._config import HEAD_DIM, INDEX_HEAD_DIM, DeepseekV41Config
-from narrows.nn.deepseek_v41._functional import Groups, attention, compress, select
+from narrows.nn._deepseek_v41._cache import DeepseekV41Cache
+from narrows.nn._deepseek_v41._config import HEAD_DIM, INDEX_HEAD_DIM, DeepseekV41Config
+from narrows.nn._deepseek_v41._functional import Groups, attention, compress, select
 
 
 def _linear(inputs: int, outputs: int) -> torch.nn.Linear:
