@@ -13,8 +13,9 @@ from narrows._hf._fusion import fuse_projections
 from narrows._hf._mixin import mix_in, original_class
 from narrows._hf._model_methods import ModelMethods, is_pretrained_model
 from narrows._hf._replaceable import CALL_HOOKS, has_call_hooks
-from narrows._hf._select import Selection, float_weight, is_linear, select_layers
+from narrows._hf._select import Selection, find_head, float_weight, is_linear, select_layers
 from narrows._hf._skip import parse_skip
+from narrows._hf._ties import untie_head
 from narrows._ops.quant_config import QuantConfig
 from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight
@@ -24,11 +25,13 @@ from narrows.nn._linear import Linear
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def quantize_model(model: _Model, scheme: str, *, group_size: int | None = 128, skip: Iterable[str] = ()) -> _Model:
+def quantize_model(
+    model: _Model, scheme: str, *, group_size: int | None = 128, skip: Iterable[str] = (), quantize_head: bool = False
+) -> _Model:
     """Replaces the linear layers and experts of a model's decoder blocks in place, and returns the model.
 
-    They become `narrows.nn.Linear` and `narrows.nn.Experts`, and keep their hooks. Embeddings, `lm_head` and MoE
-    routers stay float. A module that is not a transformers model counts as one block. Each float weight is released
+    They become `narrows.nn.Linear` and `narrows.nn.Experts`, and keep their hooks. Embeddings and MoE routers
+    stay float. A module that is not a transformers model counts as one block. Each float weight is released
     as soon as its layer is done. In transformers' models, q, k and v then share one GEMM, and so do gate and up.
 
     Args:
@@ -37,14 +40,19 @@ def quantize_model(model: _Model, scheme: str, *, group_size: int | None = 128, 
         group_size: For "w4a8_dynamic". A layer whose K is no multiple of it takes the largest smaller group that
             divides K, or else one scale an output channel, which None asks for everywhere.
         skip: Glob patterns for the names of layers or modules to leave float, such as "*.down_proj" or "*.experts".
+        quantize_head: Also quantizes `lm_head`. If it is tied to the embeddings, it gets a weight of its own, and the
+            config's `tie_word_embeddings` becomes False.
     """
     config, patterns = QuantConfig(scheme, group_size), parse_skip(skip)
     with without_device_hooks(model):
-        selection = select_layers(model, patterns, _stored_names(model)) if patterns else select_layers(model)
+        names = _stored_names(model) if patterns else lambda _key: ()
+        selection = select_layers(model, patterns, names, with_head=quantize_head)
         _check_weights(model, selection)
         for group in sharing_weights(model, selection):
             _quantize_group(model, group, selection, config)
         _rejoin_experts(model, selection)
+        if quantize_head and (head := find_head(model)) in selection:
+            untie_head(model, head)
         fuse_projections(model)
     return model
 

@@ -14,8 +14,9 @@ from narrows._hf._convert import experts_from, quantize_stack, replace_module, s
 from narrows._hf._fusion import fuse_projections
 from narrows._hf._mixin import mix_in
 from narrows._hf._model_methods import ModelMethods
-from narrows._hf._select import as_rows, is_linear, select_layers
+from narrows._hf._select import as_rows, find_head, float_weight, is_linear, select_layers
 from narrows._hf._skip import parse_skip
+from narrows._hf._ties import untie_head
 from narrows._hf.loading._config import repair_config
 from narrows._hf.loading._load_plan import LoadPlan
 from narrows._hf.loading._meta_model import MetaModel
@@ -38,11 +39,14 @@ class NarrowsConfig(QuantizationConfigMixin):
     The arguments and the result are those of `quantize_model`.
     """
 
-    def __init__(self, scheme: str, *, group_size: int | None = 128, skip: Iterable[str] = ()) -> None:
+    def __init__(
+        self, scheme: str, *, group_size: int | None = 128, skip: Iterable[str] = (), quantize_head: bool = False
+    ) -> None:
         self.quant_method = _METHOD  # type: ignore[assignment]
         self.scheme = QuantConfig(scheme, group_size).scheme
         self.group_size = group_size
         self.skip = list(parse_skip(skip))
+        self.quantize_head = quantize_head
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -205,7 +209,10 @@ class NarrowsQuantizer(LayerQuantizer):
             raise_first(plan.missing)
             if "text_config" not in checkpoint.config or model.config.get_text_config() is not model.config:
                 raise_first(plan.surplus)
-        selection = select_layers(model, settings.skip, plan.stored_names)
+        selection = select_layers(model, settings.skip, plan.stored_names, with_head=settings.quantize_head)
+        # A tied head gets its weight only at the end of the load.
+        head = find_head(model)
+        self._head = head if head is not None and selection.pop(head, None) else None
         self._chosen = {layer for layers in selection.values() for layer in layers}
         keys = [f"{name}.weight" for name in selection if name in plan.meta.linear_layers]
         keys += [key for key, stack in plan.meta.stacks.items() if stack.experts in selection]
@@ -236,4 +243,8 @@ class NarrowsQuantizer(LayerQuantizer):
         return quantize_stack(self._config, meta.stacks[key], tensor, self._chosen)
 
     def finish(self, model: Any, plan: LoadPlan) -> None:
+        if (name := self._head) is not None:
+            head = model.get_submodule(name)
+            replace_module(model, name, Linear(self._config.quantize(name, float_weight(head)), head.bias))
+            untie_head(model, name)
         record_origin(model, plan, *self._source)

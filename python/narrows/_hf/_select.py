@@ -38,13 +38,18 @@ _Found = tuple[str, nn.Module, bool]
 
 
 def select_layers(
-    model: nn.Module, skip: Sequence[str] = (), stored_names: Callable[[str], Iterable[str]] = lambda _key: ()
+    model: nn.Module,
+    skip: Sequence[str] = (),
+    stored_names: Callable[[str], Iterable[str]] = lambda _key: (),
+    *,
+    with_head: bool = False,
 ) -> Selection:
     """Chooses among the layers of the decoder blocks, and warns of those that have to stay float.
 
     Args:
         skip: Patterns for the model's names of layers, or for those in its checkpoints.
         stored_names: What checkpoints call one of the model's tensors.
+        with_head: Also chooses the output head, even if it is tied to the embeddings.
     """
     skipped = skipped_layers(skip, _layer_names(model, stored_names)) if skip else set()
     selection: Selection = {}
@@ -60,6 +65,11 @@ def select_layers(
             unsupported.add(type(module).__name__)
     selection = {name: selection[name] for name in without_float_ties(model, selection)}
     reason = "each has a patched forward, extra state, or a weight that the model reads as a tensor"
+    for name in _float_heads(model, skipped) if with_head else ():
+        if _can_quantize_head(model, name):
+            selection[name] = [name]
+        else:
+            irreplaceable.append(name)
     if not selection:
         detail = f" besides {some(irreplaceable)}: {reason}" if irreplaceable else ""
         raise ValueError(f"this {type(model).__name__} has no float linear layer that can be quantized{detail}")
@@ -73,12 +83,29 @@ def select_layers(
 
 def quantizable_layers(model: Any) -> list[str]:
     """Names the linear layers of a transformers model that can stay quantized if a checkpoint has them so."""
-    head = model.get_output_embeddings()
-    found = [
-        *_block_modules(model),
-        *((name, module, False) for name, module in model.named_modules() if module is head),
-    ]
-    return [name for name, module, is_read in found if is_linear(module) and not is_read and _is_replaceable(module)]
+    found, head = _block_modules(model), find_head(model)
+    layers = [name for name, module, is_read in found if is_linear(module) and not is_read and _is_replaceable(module)]
+    return [*layers, head] if head is not None and _can_quantize_head(model, head) else layers
+
+
+def find_head(model: Any) -> str | None:
+    """The name of a transformers model's output head."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    return next((name for name, module in model.named_modules() if module is head), None)
+
+
+def _float_heads(model: nn.Module, skipped: set[str]) -> list[str]:
+    if (name := find_head(model)) is None:
+        raise ValueError(f"this {type(model).__name__} has no output head to quantize")
+    return [] if name in skipped or isinstance(model.get_submodule(name), QuantizedModule) else [name]
+
+
+def _can_quantize_head(model: nn.Module, name: str) -> bool:
+    """Mamba, for one, reads its head's `weight.dtype`."""
+    head, path = model.get_submodule(name), name.split(".")
+    owners: list[type] = [type(model.get_submodule(".".join(path[:depth]))) for depth in range(len(path))]
+    is_read = any(path[-1] in layers_read_as_tensors(owner) for owner in owners)
+    return is_linear(head) and not is_read and _is_replaceable(head)
 
 
 def without_float_ties(model: nn.Module, names: Iterable[str], stored: Iterable[str] = ()) -> list[str]:

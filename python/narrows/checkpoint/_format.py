@@ -51,6 +51,8 @@ class Draft:
     # The entries that are biases where the architecture has none.
     added_biases: Collection[str]
     unapplied: Unapplied = field(default_factory=Unapplied)
+    # The output head's name among the entries.
+    head: str | None = None
 
 
 class Writer(ABC):

@@ -43,8 +43,13 @@ def add_group_size(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_quantize_head(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--quantize-head", action="store_true", help="also quantize lm_head, in the same scheme")
+
+
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     add_group_size(parser)
+    add_quantize_head(parser)
     parser.add_argument(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),

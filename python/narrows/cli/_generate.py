@@ -47,6 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.quantize_head and arguments.scheme is None:
+        raise ValueError("--quantize-head needs a --scheme")
     images = [read_image(path) for path in arguments.image]
     source = Source(arguments, [] if arguments.scheme is None else [arguments.scheme])
     conversation = Conversation(source, arguments.system, images)

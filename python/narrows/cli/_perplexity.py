@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     count = sum(len(window) for window in windows)
     print(f"{count} tokens in windows of {len(windows[0])}, on {source.device}", file=sys.stderr)
 
-    scorer = Scorer(windows)
+    scorer = Scorer(windows, heads_differ=arguments.quantize_head)
     rows = []
     # The bar is for terminals only.
     with tqdm(total=count * (1 + len(schemes)), unit="token", leave=False, disable=None) as bar:

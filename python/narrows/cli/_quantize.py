@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from narrows._ops.quant_config import QuantConfig
 from narrows._ops.schemes import DYNAMIC_SCHEMES, canonical_scheme
-from narrows.cli._common import add_device, add_group_size, choose_device, format_bytes
+from narrows.cli._common import add_device, add_group_size, add_quantize_head, choose_device, format_bytes
 from narrows.cli._companions import companion_files
 from narrows.cli._consumers import consumer_problems
 from narrows.cli._source import add_model, open_checkpoint
@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="leave float the layers that match, by the names that inspect prints, as in '*.down_proj'; may repeat",
     )
     add_group_size(parser)
+    add_quantize_head(parser)
     add_device(parser)
 
 
@@ -68,8 +69,9 @@ def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace) -> LoadPlan:
     name = checkpoint.files.name
     if not checkpoint.is_quantized and arguments.scheme is None:
         raise ValueError(f"{name} is a float model, so --scheme must be one of {', '.join(DYNAMIC_SCHEMES)}")
-    if checkpoint.is_quantized and arguments.skip:
-        raise ValueError(f"{name} is already quantized, and converting it changes no code; leave --skip out")
+    if checkpoint.is_quantized and (arguments.skip or arguments.quantize_head):
+        option = "--skip" if arguments.skip else "--quantize-head"
+        raise ValueError(f"{name} is already quantized, and converting it changes no code; leave {option} out")
     config = None if checkpoint.is_quantized else QuantConfig(arguments.scheme, arguments.group_size)
     contents = checkpoint.contents()
     plan = plan_load(checkpoint, contents)
@@ -80,7 +82,7 @@ def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace) -> LoadPlan:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "the skip pattern")
             try:
-                return quantize_lazily(plan, config, arguments.skip)
+                return quantize_lazily(plan, config, arguments.skip, quantize_head=arguments.quantize_head)
             except UserWarning as error:
                 raise ValueError(f"{error}; `narrows inspect` lists their names") from None
     schemes = schemes_of(contents.entries)

@@ -22,12 +22,13 @@ class Score(NamedTuple):
 class Scorer:
     """Scores models one after another on the same windows of tokens. The first model is the reference.
 
-    Its logits would take gigabytes, so what is kept is the input of its output head. The head is float and the same in
-    every model, so each later model gets the reference's logits by running that input beside its own.
+    Its logits would take gigabytes, so what is kept is the input of its output head. Each later model gets the
+    reference's logits by running that input through its own head or, if `heads_differ`, through the reference's.
     """
 
-    def __init__(self, windows: Sequence[Tensor]) -> None:
-        self._windows = windows
+    def __init__(self, windows: Sequence[Tensor], *, heads_differ: bool = False) -> None:
+        self._windows, self._heads_differ = windows, heads_differ
+        self._head: nn.Module | None = None
         self._reference: dict[int, Tensor] = {}
 
     @torch.inference_mode()
@@ -47,14 +48,13 @@ class Scorer:
     def _logits(self, model: Any, index: int) -> Tensor:
         """`[2, T, V]`: the model's, then the reference's. `[1, T, V]` for the reference itself."""
 
-        def add_reference(_head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-            (hidden,) = inputs
+        def add_reference(head: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
             if index in self._reference:
-                return torch.cat([hidden, self._reference[index].to(hidden.device)])
-            self._reference[index] = hidden.cpu()
-            return hidden
+                return torch.cat([output, (self._head or head).forward(self._reference[index].to(output.device))])
+            self._reference[index], self._head = inputs[0].cpu(), head if self._heads_differ else None
+            return output
 
-        with model.get_output_embeddings().register_forward_pre_hook(add_reference):
+        with model.get_output_embeddings().register_forward_hook(add_reference):
             logits: Tensor = model(input_ids=self._windows[index][None].to(model.device), use_cache=False).logits
         if index not in self._reference:
             raise ValueError(f"perplexity cannot score a {type(model).__name__}, which never calls its output head")

@@ -37,6 +37,7 @@ class Source:
         self.name: str = arguments.model
         self._revision: str | None = arguments.revision
         self._group_size: int | None = arguments.group_size
+        self._quantize_head: bool = arguments.quantize_head
         # Most CPUs have no bfloat16 arithmetic, and are several times slower in it.
         self._dtype: str | None = arguments.dtype or ("float32" if self.device.type == "cpu" else None)
 
@@ -44,7 +45,7 @@ class Source:
         from narrows._hf.loading._config import context_length, read_config
 
         checkpoint = open_checkpoint(arguments)
-        if schemes:
+        if schemes or self._quantize_head:
             checkpoint.require_float()
         self.is_quantized = checkpoint.is_quantized
         self._files = checkpoint.files
@@ -64,6 +65,7 @@ class Source:
             self.name,
             scheme=scheme,
             group_size=self._group_size,
+            quantize_head=self._quantize_head and scheme is not None,
             dtype=self._dtype,
             device=self.device,
             revision=self._revision,

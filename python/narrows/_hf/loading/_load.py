@@ -29,6 +29,7 @@ def load_model(
     dtype: torch.dtype | str | None = None,
     device: _Device | None = None,
     skip: Iterable[str] = (),
+    quantize_head: bool = False,
     device_map: _Device | Mapping[str, _Device] | None = None,
     max_memory: Mapping[int | str, int | str] | None = None,
     attn_implementation: str | Mapping[str, str] | None = None,
@@ -46,15 +47,17 @@ def load_model(
 
     Args:
         path_or_hub_id: A folder, or the name of a model on the Hugging Face Hub.
-        scheme: For a float checkpoint: gives the same bits as `quantize_model` with this, `group_size` and `skip`.
+        scheme: For a float checkpoint: gives the same bits as `quantize_model` with this, `group_size`, `skip` and
+            `quantize_head`.
         dtype: Of the activations and the layers that stay float. None means the one in the model's config.
         device: None means CUDA if there is a GPU, and otherwise the CPU.
         device_map: In place of `device`. This and the later arguments are those of transformers' `from_pretrained`,
             except that no layer can be offloaded.
     """
     config, patterns = None if scheme is None else QuantConfig(scheme, group_size), parse_skip(skip)
-    if patterns and config is None:
-        raise ValueError("skip needs a scheme: without one, the model stays as it is stored")
+    if (patterns or quantize_head) and config is None:
+        option = "skip" if patterns else "quantize_head"
+        raise ValueError(f"{option} needs a scheme: without one, the model stays as it is stored")
     dtype = None if dtype in (None, "auto") else float_type("dtype", dtype)
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(f"dtype must be float32, bfloat16 or float16, got {dtype}")
@@ -80,7 +83,7 @@ def load_model(
     plan = plan_load(checkpoint, checkpoint.contents(), dtype)
     raise_first(plan.problems)
     model = load_from_plan(
-        plan if config is None else quantize_lazily(plan, config, patterns),
+        plan if config is None else quantize_lazily(plan, config, patterns, quantize_head=quantize_head),
         target,
         device_map=spread,
         max_memory=max_memory and dict(max_memory),

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from narrows._hf._compat import dot_natural_key
 from narrows._hf._experts import ExpertStack
+from narrows._hf._select import find_head
+from narrows._hf._ties import untied_settings
 from narrows._hf.loading._config import model_classes, parse_config, read_generation_config, refuse_adapter
 from narrows._hf.loading._meta_model import MetaModel
 from narrows.checkpoint._entries import (
@@ -152,7 +154,12 @@ class LoadPlan:
             if isinstance(module, torch.nn.Linear)
         }
         added_biases = {names[key] for key in names.keys() & self.meta.added_biases}
-        return Draft(config, self.contents.entries, layers, added_biases, self.contents.unapplied)
+        head = find_head(self.meta.model)
+        if isinstance(self.placed.get(f"{head}.weight"), LazyWeight) and not self.meta.ties:
+            config = untied_settings(config)
+        return Draft(
+            config, self.contents.entries, layers, added_biases, self.contents.unapplied, layers.get(head or "")
+        )
 
     def _place_all(self) -> dict[str, str]:
         """Returns the keys that the model lacks, by the names of their entries."""

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 
 from narrows._hf._compat import Conversions, build_on_meta, drop_ignored_keys
 from narrows._hf._experts import expert_stacks
-from narrows._hf._select import decoder_lists, float_weight, is_linear, takes_bias
+from narrows._hf._select import decoder_lists, find_head, float_weight, is_linear, takes_bias
 from narrows.checkpoint._entries import layer_of
 
 _NUMBERED_PROJECTION = re.compile(r"(?<=\d\.)w[123](?=\.\w+$)")
@@ -69,6 +69,12 @@ class MetaModel:
     def dtype(self) -> torch.dtype:
         dtype: torch.dtype = self.model.config.dtype
         return dtype
+
+    @property
+    def head_tie(self) -> tuple[str, str] | None:
+        """The keys of the output head and of the embeddings, in either order, if the config ties them."""
+        head = f"{find_head(self.model)}.weight"
+        return next((pair for pair in self.ties.items() if head in pair), None)
 
     def locate(self, name: str) -> tuple[str, str | None]:
         """The key for a stored tensor, and the pattern of the converter that it has to pass, if any."""

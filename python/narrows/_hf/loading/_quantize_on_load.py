@@ -10,16 +10,22 @@ from torch import Tensor
 
 from narrows._hf._convert import quantize_expert
 from narrows._hf._experts import ExpertStack
-from narrows._hf._select import as_rows, select_layers
+from narrows._hf._select import as_rows, find_head, select_layers
+from narrows._hf._ties import untied_config
 from narrows._hf.loading._load_plan import LoadPlan, expert_layer_name
+from narrows._hf.loading._meta_model import MetaModel
 from narrows._ops.quant_config import QuantConfig
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import Entries, LazyTensor, LazyWeight, layer_of
 
 
-def quantize_lazily(plan: LoadPlan, config: QuantConfig, skip: Sequence[str] = ()) -> LoadPlan:
+def quantize_lazily(
+    plan: LoadPlan, config: QuantConfig, skip: Sequence[str] = (), *, quantize_head: bool = False
+) -> LoadPlan:
     """The same layers and the same bits as `quantize_model` gives for the model in the plan's dtype."""
-    selection = select_layers(plan.meta.model, skip, plan.stored_names)
+    selection = select_layers(plan.meta.model, skip, plan.stored_names, with_head=quantize_head)
+    if find_head(plan.meta.model) in selection and plan.meta.head_tie:
+        plan = _untied(plan)
     quantizer = _Quantizer(plan, config, {layer for layers in selection.values() for layer in layers})
     for name in selection:
         if f"{name}.weight" in plan.placed:  # Otherwise these are experts, or it is tied to a layer that is there.
@@ -28,6 +34,16 @@ def quantize_lazily(plan: LoadPlan, config: QuantConfig, skip: Sequence[str] = (
         if stack.experts in selection:
             quantizer.add_experts(stack)
     return LoadPlan(plan.meta, dataclasses.replace(plan.contents, entries=quantizer.entries))
+
+
+def _untied(plan: LoadPlan) -> LoadPlan:
+    """The same model under a config that ties nothing, so each tensor that a tie filled becomes an entry."""
+    model, ties = plan.meta.model, plan.meta.ties
+    meta = MetaModel.build(type(model), untied_config(model.config), plan.meta.dtype)
+    shared = {ties.get(key, key): entry for key, entry in plan.placed.items()}
+    absent = sorted({*ties, *ties.values()} - plan.placed.keys())
+    copies = {meta.stored_name(key) or key: shared[ties.get(key, key)] for key in absent}
+    return LoadPlan(meta, dataclasses.replace(plan.contents, entries=plan.contents.entries | copies))
 
 
 class _Quantizer:

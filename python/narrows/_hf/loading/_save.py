@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from narrows._hf._compat import convert_file_size_to_int, undo_rescaling
 from narrows._hf._experts import ExpertStack, swiglu_limit
 from narrows._hf._mixin import original_class
+from narrows._hf._ties import untied_config, untied_settings
 from narrows._hf.loading._config import parse_generation_config, refuse_adapter
 from narrows._hf.loading._load_plan import LoadPlan, expert_layer_name, plan_for_config
 from narrows._hf.loading._meta_model import MetaModel
@@ -63,12 +64,16 @@ def save_model(
 def _plan_save(model: Any, origin: Origin, state_dict: Mapping[str, Tensor] | None) -> tuple[dict[str, Any], LoadPlan]:
     """The config to write, and the plan by which `load_model` would read the result."""
     meta = MetaModel.build(original_class(model), model.config, model.dtype)
+    held = dict(_held(model, meta))
+    if (tie := meta.head_tie) and held.get(tie[0]) is not held.get(tie[1]):
+        meta = MetaModel.build(original_class(model), untied_config(model.config), model.dtype)
     config = json.loads(meta.model.config.to_json_string()) | {"architectures": [type(model).__name__]}
     config.pop("quantization_config", None)
     # The model is the text part of the checkpoint, whose other parts are among the unused tensors.
     if "text_config" in origin.config and "text_config" not in config:
         config = {**origin.config, "text_config": config, "dtype": config["dtype"]}
-    held = _without_ties(dict(_held(model, meta)), meta, origin)
+        config = config if meta.ties else untied_settings(config)
+    held = _without_ties(held, meta, origin)
     if state_dict is not None:
         if any(isinstance(value, LazyWeight) for value in held.values()):
             raise ValueError("state_dict cannot stand for quantized weights; call load_state_dict first")

@@ -69,6 +69,9 @@ class CompressedTensorsWriter(Writer):
         # The commonest group targets the class, and the others name their layers.
         groups = sorted(self._layers, key=lambda group: -len(self._layers[group]))
         targets = [["Linear"], *(self._with_model_names(self._layers[group]) for group in groups[1:])]
+        # In vLLM the output head is no Linear.
+        if groups and (head := self.draft.head) in self._layers[groups[0]]:
+            targets[0] += self._with_model_names([head])
         formats = {group.format for group in groups} or {"dense"}
         settings = {
             "quant_method": self.name,
