@@ -1,5 +1,7 @@
 """Fixtures that every test module shares."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -63,3 +65,39 @@ def run(capsys):
         return status, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def fused_anywhere(monkeypatch):
+    """Models take the fused operators on every device and in every type, and not only where those are fast."""
+    monkeypatch.setattr("narrows._hf._fused_group.has_fused_kernels", lambda _x: True)
+
+
+@pytest.fixture
+def unfused(monkeypatch):
+    """Calls a function while models take none of the fused operators."""
+
+    def call(function, *args, **kwargs):
+        with monkeypatch.context() as patch:
+            patch.setattr("narrows._hf._fused_group.has_fused_kernels", lambda _x: False)
+            return function(*args, **kwargs)
+
+    return call
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """What a decoder has torch.compile trace. No code is generated."""
+    from narrows._hf.generation._compile import compiled
+
+    found = []
+
+    def backend(graph, _inputs):
+        found.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    compiled.cache_clear()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    yield found
+    compiled.cache_clear()

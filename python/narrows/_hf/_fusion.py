@@ -1,133 +1,24 @@
-"""Fuses q, k and v, and gate and up, in transformers' modules. The layers keep their names, and are still called."""
+"""Decides which of a model's modules are fused. They keep their names, their children and their states."""
 
-from __future__ import annotations
-
-import contextlib
-import inspect
 from collections import Counter
-from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from narrows._hf._fusion_table import FUSED_CLASSES
-from narrows._hf._hooks import is_hooked
-from narrows._hf._mixin import Mixin, mix_in, original_class
-from narrows._ops.fused_quantize import gated_quantize
-from narrows._ops.linear import accepts_quantized, linear
-from narrows.nn._fused_linear import Projection, are_fused, attach_output, detach_output, fuse, fused_output
-from narrows.nn._linear import Linear
-
-_GATE_UP = ("gate_proj", "up_proj")
-_GROUPS = (("q_proj", "k_proj", "v_proj"), _GATE_UP, ("w1", "w3"))
-_CLASS_NAMES = {name for names in FUSED_CLASSES.values() for name in names}
-_SILU = ("SiLU", "SiLUActivation")
-
-
-class Group(NamedTuple):
-    """Layers that a module calls on its first argument."""
-
-    argument: str
-    layers: tuple[str, ...]
-    # The `forward` of the module's class, if it computes `down_proj(act_fn(gate_proj(x)) * up_proj(x))` and no more.
-    gated_mlp: Callable[..., Any] | None
+from narrows._hf._fused_block import fuse_blocks
+from narrows._hf._fused_group import find_group, fuse_group
+from narrows._hf._fusion_table import PRE_NORM_DECODERS
+from narrows._hf._mixin import original_class
+from narrows.nn._fused_linear import Projection
 
 
 def fuse_projections(model: nn.Module) -> None:
-    """Fuses every group of `Projection`s whose weights can be joined."""
+    """Fuses every group of `Projection`s whose weights can be joined, and then the blocks around them."""
     users = Counter(id(module._matrix) for module in model.modules() if isinstance(module, Projection))
     for module in model.modules():
-        group = _find_group(module)
+        group = find_group(module)
         # Joining would copy a weight that is tied to another.
-        if group and all(users[id(layer._matrix)] == 1 for layer in _layers(module, group)) and _join(module, group):
-            if not isinstance(module, Fused):
-                module.register_load_state_dict_post_hook(_join_again)
-            mix_in(module, Fused)
-            vars(module)["_fused"] = group
-
-
-class Fused(Mixin):
-    """Runs one GEMM for a group before the module's own `forward` runs."""
-
-    _fused: Group
-
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        layers = _layers(self, self._fused)
-        # The user may have replaced a layer. And a hook may write to the input, which the next layer must then see.
-        if not are_fused(layers) or any(is_hooked(layer) for layer in layers):
-            return super().forward(*args, **kwargs)  # type: ignore[misc]
-        x = args[0] if args else kwargs.pop(self._fused.argument)
-        if _has_swiglu_kernel(x) and _is_plain_swiglu(self):
-            down = self.down_proj.weight
-            activations = gated_quantize(fused_output(x, layers), down.scheme, prefetch=down)
-            return linear(activations, down, self.down_proj.bias, out_dtype=x.dtype)
-        x = attach_output(x, layers)
-        try:
-            return super().forward(x, *args[1:], **kwargs)  # type: ignore[misc]
-        finally:
-            detach_output(x)
-
-    def _apply(self: Any, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)  # type: ignore[misc]
-        _join_again(self)
-        return self
-
-
-def _has_swiglu_kernel(x: Tensor) -> bool:
-    return x.is_cuda and x.dtype != torch.float32
-
-
-def _is_plain_swiglu(mlp: Any) -> bool:
-    """Whether `gated_quantize` computes what the module does now, and nobody would miss the calls that it replaces."""
-    if mlp._fused.gated_mlp is not original_class(mlp).forward or type(mlp.act_fn).__name__ not in _SILU:
-        return False
-    if is_hooked(mlp.act_fn) or is_hooked(mlp.down_proj):
-        return False
-    are_plain = type(mlp.gate_proj) is Linear and type(mlp.up_proj) is Linear and type(mlp.down_proj) is Linear
-    return are_plain and accepts_quantized(mlp.down_proj.weight)
-
-
-def _join_again(module: Any, _keys: object = None) -> None:
-    """A layer that moves or loads takes a weight of its own. Pickles refer to this function by name."""
-    _join(module, module._fused)
-
-
-def _join(module: nn.Module, group: Group) -> bool:
-    layers = _layers(module, group)
-    alike = all(isinstance(layer, Projection) for layer in layers) and len({x.bias is None for x in layers}) == 1
-    if alike and not are_fused(layers):
-        with contextlib.suppress(ValueError):
-            fuse(layers)
-    return are_fused(layers)
-
-
-def _layers(module: nn.Module, group: Group) -> list[Any]:
-    return [getattr(module, name) for name in group.layers]
-
-
-def _find_group(module: nn.Module) -> Group | None:
-    kind = original_class(module)
-    if kind.__name__ not in _CLASS_NAMES or "forward" in vars(module):
-        return None
-    if not kind.forward.__module__.startswith("transformers.models."):
-        return None
-    for names in _GROUPS:
-        if all(isinstance(module._modules.get(name), Projection) for name in names):
-            _self, argument, *_others = inspect.signature(kind.forward).parameters
-            is_gated_mlp = names == _GATE_UP and _is_gated_mlp(kind.forward)
-            return Group(argument, names, kind.forward if is_gated_mlp else None)
-    return None
-
-
-def _is_gated_mlp(forward: Callable[..., Any]) -> bool:
-    """Tries a `forward` on a stand-in that has only the four children, so that a clamp or a scale in it shows."""
-    values = torch.tensor([-1e4, -3, -0.5, 0.25, 2, 1e4], dtype=torch.float64, device="cpu")
-    gate, up = torch.cartesian_prod(values, values).T[:, None, None]
-    mlp = SimpleNamespace(gate_proj=gate.add, up_proj=up.add, act_fn=lambda x: 2 * x, down_proj=lambda x: 3 * x)
-    x = torch.ones_like(gate)
-    try:
-        return torch.equal(forward(mlp, x), 3 * (2 * (gate + x) * (up + x)))
-    except AttributeError:
-        return False
+        if group and all(users[id(getattr(module, name)._matrix)] == 1 for name in group.layers):
+            fuse_group(module, group)
+    for module in model.modules() if users else ():
+        if original_class(module).__name__ in PRE_NORM_DECODERS.values() and "forward" not in vars(module):
+            fuse_blocks(module)

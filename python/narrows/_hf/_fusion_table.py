@@ -1,4 +1,4 @@
-"""The modules of transformers whose projections are fused."""
+"""The modules of transformers that are fused."""
 
 # By the model_type of a text decoder, its classes that call q, k and v, or gate and up, on their first argument.
 #
@@ -84,3 +84,44 @@ FUSED_CLASSES = {
     "stablelm": ("StableLmAttention", "StableLmMLP"),
     "starcoder2": ("Starcoder2Attention",),
 }
+
+# By model_type, the decoders whose blocks are h = x + attention(norm(x)) and then h + mlp(norm(h)), with RMSNorms, and
+# that at most add to the hidden state between blocks, as Qwen3-VL does. A test runs every entry.
+PRE_NORM_DECODERS = {
+    "cwm": "CwmModel",
+    "dots1": "Dots1Model",
+    "ernie4_5": "Ernie4_5Model",
+    "ernie4_5_moe": "Ernie4_5_MoeModel",
+    "exaone_moe": "ExaoneMoeModel",
+    "gemma": "GemmaModel",
+    "glm": "GlmModel",
+    "glm4_moe": "Glm4MoeModel",
+    "glm4v_moe_text": "Glm4vMoeTextModel",
+    "helium": "HeliumModel",
+    "hunyuan_v1_dense": "HunYuanDenseV1Model",
+    "hunyuan_v1_moe": "HunYuanMoEV1Model",
+    "hy_v3": "HYV3Model",
+    "llama": "LlamaModel",
+    "mimo_v2_flash": "MiMoV2FlashModel",
+    "minimax_m2": "MiniMaxM2Model",
+    "ministral": "MinistralModel",
+    "ministral3": "Ministral3Model",
+    "mistral": "MistralModel",
+    "mixtral": "MixtralModel",
+    "olmoe": "OlmoeModel",
+    "qwen2": "Qwen2Model",
+    "qwen2_5_vl_text": "Qwen2_5_VLTextModel",
+    "qwen2_moe": "Qwen2MoeModel",
+    "qwen2_vl_text": "Qwen2VLTextModel",
+    "qwen3": "Qwen3Model",
+    "qwen3_moe": "Qwen3MoeModel",
+    "qwen3_vl_moe_text": "Qwen3VLMoeTextModel",
+    "qwen3_vl_text": "Qwen3VLTextModel",
+    "seed_oss": "SeedOssModel",
+    "smollm3": "SmolLM3Model",
+    "solar_open": "SolarOpenModel",
+}
+
+# The model types whose whole step `DirectStep` computes: embeddings, pre-norm blocks, a norm and the head, with nothing
+# in the attention but a NeoX-style rotation and perhaps RMSNorms of each head's q and k. A test runs every entry.
+DIRECT_STEP_MODELS = ("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")

@@ -15,6 +15,11 @@ def has_user_hooks(module: nn.Module) -> bool:
     return _is_intercepted(module) or not all(origin.startswith("narrows.") for origin in origins)
 
 
+def is_stock(function: object) -> bool:
+    """Whether transformers defined a function. A user's wrapper may copy its names, but not its globals."""
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("transformers.")
+
+
 def _is_intercepted(module: nn.Module) -> bool:
     has_global_hooks = bool(torch_module._global_forward_pre_hooks or torch_module._global_forward_hooks)
     return has_global_hooks or bool(module._forward_pre_hooks) or "forward" in vars(module)

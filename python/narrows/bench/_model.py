@@ -6,6 +6,7 @@ Every side runs through the `GraphDecoder` of `narrows generate`, with its proje
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import warnings
 from collections.abc import Collection, Iterator, Sequence
@@ -32,8 +33,12 @@ _BASELINES = {
     },
 }
 # Against transformers' own pass through the same layers. Each rounding that differs can flip codes in all later layers.
-# Random weights attend to all tokens alike, so that even a stale cache moves their logits by only 0.09.
 _FLOAT_LIMIT, _QUANTIZED_LIMIT, _CHECKPOINT_LIMIT = 0.05, 0.12, 0.25
+# Random weights attend to all tokens alike, and the values of many different tokens would cancel. So that a wrong cache
+# shows in the logits, a context is made of few tokens, and a second check decodes a sequence of few.
+_CONTEXT_TOKENS, _CHECKED_STEPS = 8, 8
+# Ends the name of a side whose `lm_head` is quantized too.
+_HEAD = "_head"
 
 
 class _Work(NamedTuple):
@@ -52,7 +57,8 @@ class ModelCases:
         self._name = name
 
     def case_ids(self, device: torch.device) -> list[str]:
-        return [work.case_id(variant) for variant in _variants(device) for work in _works(device)]
+        cases = ((variant, work) for variant in _variants(device) for work in _works(device))
+        return [work.case_id(variant) for variant, work in cases if work.batch == 1 or not variant.endswith(_HEAD)]
 
     def measure(self, wanted: Collection[str], device: torch.device) -> Iterator[Result]:
         variants = [v for v in _variants(device) if any(work.case_id(v) in wanted for work in _works(device))]
@@ -66,7 +72,8 @@ class ModelCases:
         outcomes: dict[str, Outcome] = {}
         # A GPU holds one model at a time. On the CPU all take turns, so that a noisy spell falls on each.
         for group in [[side] for side in sides] if device.type == "cuda" else [sides]:
-            outcomes |= _time_sides(name, group, works, device)
+            needed = [(s, w) for s in group for w in works if s in baselines or w.case_id(s) in wanted]
+            outcomes |= _time_sides(name, needed, device)
             for side, work in ((s, w) for s in group for w in works if w.case_id(s) in wanted):
                 times = {
                     _BASELINES[device.type][baseline]: outcomes[work.case_id(baseline)].us
@@ -79,7 +86,7 @@ class ModelCases:
 
 
 def _variants(device: torch.device) -> list[str]:
-    return [_FLOATS[device.type][0], *DYNAMIC_SCHEMES]
+    return [_FLOATS[device.type][0], *DYNAMIC_SCHEMES, *(scheme + _HEAD for scheme in DYNAMIC_SCHEMES)]
 
 
 def _works(device: torch.device) -> list[_Work]:
@@ -108,13 +115,14 @@ def _fitting(works: list[_Work], name: str) -> list[_Work]:
 def _build(name: str, side: str, device: torch.device) -> Any:
     from narrows._hf.generation._graph_decoder import has_static_steps
 
-    dtype, scheme = _FLOATS[device.type][1], side if side in DYNAMIC_SCHEMES else None
+    dtype, head = _FLOATS[device.type][1], side.endswith(_HEAD)
+    scheme = side.removesuffix(_HEAD) if head or side in DYNAMIC_SCHEMES else None
     if name not in _shapes.MODELS:
-        model = load_model(name, scheme=scheme, dtype=dtype, device=device)
+        model = load_model(name, scheme=scheme, quantize_head=head, dtype=dtype, device=device)
     elif scheme is None:
         model = _random_model(name, dtype, device)
     else:
-        model = quantize_model(_random_model(name, dtype, device), scheme)
+        model = quantize_model(_random_model(name, dtype, device), scheme, quantize_head=head)
     if not has_static_steps(model):
         raise ValueError(f"bench: {name} cannot decode from a static cache")
     if scheme is None:
@@ -135,13 +143,13 @@ def _random_model(shape: str, dtype: torch.dtype, device: torch.device) -> Any:
 
 
 @torch.inference_mode()
-def _time_sides(name: str, sides: Sequence[str], works: Sequence[_Work], device: torch.device) -> dict[str, Outcome]:
+def _time_sides(name: str, cases: Sequence[tuple[str, _Work]], device: torch.device) -> dict[str, Outcome]:
     gc.collect()  # torch.compile's frames may still hold the last model.
-    models = {side: _build(name, side, device) for side in sides}
+    models = {side: _build(name, side, device) for side in dict(cases)}
     return {
         work.case_id(side): Outcome.checked(us, error, _limit(name, side))
-        for work in works
-        for side, (us, error) in _time_work(models, work, device).items()
+        for work in dict.fromkeys(work for _, work in cases)
+        for side, (us, error) in _time_work({s: models[s] for s, w in cases if w == work}, work, device).items()
     }
 
 
@@ -156,12 +164,11 @@ def _time_work(models: dict[str, Any], work: _Work, device: torch.device) -> dic
     from narrows._hf.generation._graph_decoder import GraphDecoder
 
     vocabulary = next(iter(models.values())).config.get_text_config().vocab_size
-    ids = torch.randint(vocabulary, (work.batch or 1, work.context), generator=torch.Generator().manual_seed(0))
-    ids = ids.to(device)
-    calls = {}
+    ids, short = (tokens.to(device) for tokens in _random_tokens(vocabulary, work))
+    decoders, calls = {}, {}
     with contextlib.ExitStack() as stack:
         for side, model in models.items():
-            decoder = GraphDecoder(model, len(ids), work.context)
+            decoders[side] = decoder = GraphDecoder(model, len(ids), work.context)
             if work.batch:
                 decoder.prefill(ids[:1, :-1])
                 decoder.tokens.copy_(ids[:, -1:])
@@ -171,7 +178,29 @@ def _time_work(models: dict[str, Any], work: _Work, device: torch.device) -> dic
                 stack.enter_context(decoder.compiled())
                 stack.enter_context(torch._dynamo.config.patch(recompile_limit=64))  # Every case has its own code.
         timings = _timer.time_each(calls, device, slow=not work.batch)
-    return {side: (us, _error(models[side], ids[:1], logits[0])) for side, (us, logits) in timings.items()}
+        checks = {side: [(ids[:1], logits[0].clone())] for side, (_, logits) in timings.items()}
+        for side, decoder in decoders.items() if work.batch else ():
+            checks[side].append((short[-1:], _decode(decoder, short)[-1]))
+    errors = {side: torch.tensor([_error(models[side], *check) for check in checks[side]]) for side in models}
+    return {side: (timings[side].us, errors[side].max().item()) for side in models}
+
+
+def _random_tokens(vocabulary: int, work: _Work) -> tuple[Tensor, Tensor]:
+    """The sequences to time, and short ones for the second check."""
+    draw = functools.partial(torch.randint, generator=torch.Generator().manual_seed(0))
+    ids = draw(vocabulary, (work.batch or 1, work.context))
+    if work.batch:
+        ids[:, :-1] = ids[0, draw(min(_CONTEXT_TOKENS, work.context), (work.context - 1,))]
+    return ids, draw(vocabulary, (len(ids), min(_CHECKED_STEPS, work.context)))
+
+
+def _decode(decoder: Any, ids: Tensor) -> Tensor:
+    """Starts again without a prompt, so each step must overwrite a stale entry, and must not read the later ones."""
+    for position, tokens in enumerate(ids.split(1, 1)):
+        decoder.tokens.copy_(tokens)
+        decoder.position.fill_(position)
+        logits: Tensor = decoder.step()
+    return logits
 
 
 def _error(model: Any, ids: Tensor, logits: Tensor) -> float:

@@ -44,9 +44,8 @@ class Projection(nn.Module):
         if self._rows is None:
             return self._multiply(x, self.bias)
         start, stop = self._rows
-        carried: tuple[Any, Tensor] | None = getattr(x, _SHARED_OUTPUT, None)
-        if carried is not None and carried[0] is self._matrix:
-            return carried[1][..., start:stop]
+        if (shared := carried_output(x, self)) is not None:
+            return shared[..., start:stop]
         bias = None if self.bias is None else nn.functional.pad(self.bias, (start, self._matrix.shape[0] - stop))
         return self._multiply(x, bias)[..., start:stop].contiguous()
 
@@ -71,20 +70,30 @@ def are_fused(layers: Sequence[Any]) -> bool:
     return True
 
 
+def fused_bias(layers: Sequence[Any]) -> Tensor | None:
+    return None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+
+
 def fused_output(x: Tensor, layers: Sequence[Any]) -> Tensor:
     """The outputs of fused layers, side by side."""
     first: Projection = layers[0]
-    return first._multiply(x, None if first.bias is None else torch.cat([layer.bias for layer in layers]))
+    return first._multiply(x, fused_bias(layers))
 
 
-def attach_output(x: Tensor, layers: Sequence[Any]) -> Tensor:
+def attach_output(x: Tensor, layers: Sequence[Any], output: Tensor) -> Tensor:
     """A new view of `x` that carries the output of fused layers, for each to take its part when it is called on it.
 
     The layers keep no state, so threads cannot mix their outputs up, and any other tensor gets its own.
     """
     view = x.view_as(x)
-    setattr(view, _SHARED_OUTPUT, (layers[0]._matrix, fused_output(x, layers)))
+    setattr(view, _SHARED_OUTPUT, (layers[0]._matrix, output))
     return view
+
+
+def carried_output(x: Tensor, layer: Projection) -> Tensor | None:
+    """The output of the layers that `layer` is fused with, if `x` carries it."""
+    carried: tuple[Any, Tensor] | None = getattr(x, _SHARED_OUTPUT, None)
+    return carried[1] if carried is not None and carried[0] is layer._matrix else None
 
 
 def detach_output(view: Tensor) -> None:

@@ -9,7 +9,8 @@ from support.tiny_models import SCHEMES, logits, relative_error, tiny_model
 
 import narrows
 from narrows._hf.generation import _graph_decoder as _decoder
-from narrows.bench import _model_baselines, _shapes, _timer
+from narrows._hf.generation._static_cache import StaticLayer
+from narrows.bench import _model, _model_baselines, _shapes, _timer
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +25,8 @@ def test_a_real_model_has_rows_for_what_its_context_holds(run, tmp_path):
     assert status == 0
     assert "more than the model's 128 tokens" in err
     rows = {row["id"]: row for row in json.loads((tmp_path / "rows.json").read_text())["rows"]}
-    assert rows.keys() == {f"model/{side}/decode_B{batch}" for side in ("float32", *SCHEMES) for batch in (1, 3)}
+    heads = {f"model/{scheme}_head/decode_B1" for scheme in SCHEMES}
+    assert rows.keys() == heads | {f"model/{side}/decode_B{b}" for side in ("float32", *SCHEMES) for b in (1, 3)}
     row = rows["model/w8a8_dynamic/decode_B3"]
     assert row["peers"].keys() == {"float32_model", "dynamic_int8_model"}
     assert row["peers"]["float32_model"] == rows["model/float32/decode_B3"]["us"]
@@ -39,6 +41,53 @@ def test_a_step_that_ignores_its_cache_is_wrong(run, tmp_path, monkeypatch):
     status, _, err = run("bench", "model/fp8_block/decode_B1", "--model", tmp_path, "--device", "cpu")
     assert status == 1
     assert "wrong results in 1 of 1 cases" in err
+
+
+def with_another_prompts_cache(monkeypatch):
+    prefill = _decoder.GraphDecoder.prefill
+    monkeypatch.setattr(_decoder.GraphDecoder, "prefill", lambda decoder, ids: prefill(decoder, ids // 2))
+
+
+def with_an_empty_cache(monkeypatch):
+    prefill = _decoder.GraphDecoder.prefill
+    monkeypatch.setattr(_decoder.GraphDecoder, "prefill", lambda decoder, ids: prefill(decoder, ids[:, :1]))
+
+
+def with_steps_that_store_nothing(monkeypatch):
+    step = _decoder.GraphDecoder.step
+
+    def forgetful(decoder):
+        before = [(tensor, tensor.clone()) for layer in decoder._layers for tensor in layer._tensors]
+        result = step(decoder)
+        for tensor, old in before:
+            tensor.copy_(old)
+        return result
+
+    monkeypatch.setattr(_decoder.GraphDecoder, "step", forgetful)
+
+
+def with_steps_that_read_past_their_token(monkeypatch):
+    monkeypatch.setattr(StaticLayer, "get_seq_length", lambda layer: 0 if layer.position is None else 1023)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        None,
+        with_another_prompts_cache,
+        with_an_empty_cache,
+        with_steps_that_store_nothing,
+        with_steps_that_read_past_their_token,
+    ],
+)
+def test_random_weights_tell_a_stale_cache_from_a_right_one(spoil, monkeypatch):
+    """At the depth and the context of the GPU's cases, on which the errors depend. The width matters little."""
+    monkeypatch.setitem(_shapes.MODELS, "deep", _shapes._model("qwen3", 40, 64, 192, 1, 1, 1024, head_dim=64))
+    if spoil:
+        spoil(monkeypatch)
+    cases = [("w8a8_dynamic_head", _model._Work(1, 1024))]
+    (outcome,) = _model._time_sides("deep", cases, torch.device("cpu")).values()
+    assert outcome.error > 2 * _model._QUANTIZED_LIMIT if spoil else outcome.us is not None
 
 
 @pytest.mark.parametrize(

@@ -35,21 +35,6 @@ def _growing_cache(monkeypatch):
     monkeypatch.setattr(_decoding, "_CPU_GROWTH", 8)
 
 
-@pytest.fixture
-def graphs(monkeypatch):
-    """What torch.compile traces. No code is generated."""
-    found = []
-
-    def backend(graph, _inputs):
-        found.append(graph)
-        return graph
-
-    torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
-    monkeypatch.setattr(_decoder, "_compiled_forward", functools.cache(_decoder._compiled_forward.__wrapped__))
-    return found
-
-
 @pytest.mark.parametrize(
     ("family", "options"),
     [("qwen3", {}), ("gemma2", {"sliding_window": 4}), ("gpt2", {}), ("deepseek_v3", {})],
@@ -166,6 +151,13 @@ def check_compiled_step(model):
 def test_one_block_is_compiled_for_all(graphs, device):
     check_compiled_step(narrows.quantize_model(tiny_model("qwen3", num_hidden_layers=3).to(device), "w8a8_dynamic"))
     assert len(graphs) == 1
+
+
+def test_one_fused_block_is_compiled_for_all(graphs, device, fused_anywhere):
+    model = tiny_model("mistral", num_hidden_layers=3, sliding_window=4).to(device, torch.bfloat16)
+    check_compiled_step(narrows.quantize_model(model, "w8a8_dynamic"))
+    (graph,) = graphs
+    assert graph.code.count("narrows.rms_norm_quantize") == 2
 
 
 def test_blocks_are_found_beside_an_output_head_named_decoder(graphs, device):

@@ -11,7 +11,7 @@ import transformers
 from support.tiny_models import SCHEMES, logits, relative_error, tiny_model
 
 import narrows
-from narrows._hf import _convert, _fusion
+from narrows._hf import _convert
 from narrows.nn import _linear
 
 
@@ -156,27 +156,7 @@ def test_a_write_to_the_shared_input_reaches_the_later_layers(apart, kind):
     assert torch.equal(*results)
 
 
-@pytest.fixture
-def swiglu_anywhere(monkeypatch):
-    """The shortcut that only a GPU takes."""
-    monkeypatch.setattr(_fusion, "_has_swiglu_kernel", lambda _x: True)
-
-
-@pytest.mark.usefixtures("swiglu_anywhere")
-@pytest.mark.parametrize("name", ["gate_proj", "act_fn", "down_proj", "class"])
-def test_the_swiglu_shortcut_yields_to_a_patch(name, apart, count_gemms, monkeypatch):
-    model = wide_model()
-    want = apart(model, "w8a8_dynamic")
-    assert count_gemms(narrows.quantize_model(model, "w8a8_dynamic")) == 6
-    if name == "class":
-        monkeypatch.setattr(type(want.model.layers[0].mlp), "forward", lambda _mlp, x: x)
-    else:
-        for layer in (getattr(block.mlp, name) for twin in (model, want) for block in twin.model.layers):
-            layer.forward = lambda x, inner=layer.forward: -inner(x)
-    assert torch.equal(logits(model), logits(want))
-
-
-@pytest.mark.usefixtures("swiglu_anywhere")
+@pytest.mark.usefixtures("fused_anywhere")
 def test_the_swiglu_shortcut_compiles():
     mlp, x = narrows.quantize_model(wide_model(), "w8a8_dynamic").model.layers[0].mlp, torch.randn(3, 256)
     torch.compiler.reset()
@@ -232,12 +212,8 @@ def test_generate_compiles_to_one_graph_with_a_static_cache(device):
     assert sum(node.target is torch.ops.narrows.linear.default for node in graph.graph.nodes) == 4
 
 
-def test_a_gpu_fuses_swiglu_unless_a_hook_watches(gpu, count_gemms):
-    model = narrows.quantize_model(wide_model().to(gpu, torch.bfloat16), "w8a8_dynamic")
-    assert count_gemms(model) == 6
-    fused = logits(model)
-    for block in model.model.layers:
-        block.mlp.down_proj.register_forward_pre_hook(lambda _layer, _inputs: None)
-    assert count_gemms(model) == 8
-    assert relative_error(fused, logits(model)) < 0.02
-    assert count_gemms(narrows.quantize_model(wide_model(hidden_act="gelu").to(gpu).half(), "w8a8_dynamic")) == 8
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_only_16_bits_on_a_gpu_take_the_fused_operators(dtype, device, count_gemms):
+    model = narrows.quantize_model(wide_model().to(device, dtype), "w8a8_dynamic")
+    # Of the four GEMMs in a block, only o_proj's is then left to its module.
+    assert count_gemms(model) == (2 if (device, dtype) == ("cuda", torch.bfloat16) else 8)

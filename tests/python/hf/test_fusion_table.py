@@ -1,12 +1,14 @@
-"""Every entry of the table of fused classes still applies in the installed transformers."""
+"""Every entry of the tables of fused classes still applies in the installed transformers."""
 
 import pytest
 import torch
 import transformers
+from support.tiny_models import relative_error, with_varied_norms
 
 import narrows
-from narrows._hf._fusion import Fused
-from narrows._hf._fusion_table import FUSED_CLASSES
+from narrows._hf import _fused_block
+from narrows._hf._fused_group import Fused
+from narrows._hf._fusion_table import FUSED_CLASSES, PRE_NORM_DECODERS
 from narrows.nn import _fused_linear
 
 # An architecture takes those of these that its config has.
@@ -81,3 +83,22 @@ def test_each_class_is_fused_and_its_layers_share_one_gemm(model_type, monkeypat
         model(input_ids=torch.tensor([[3, 4, 5]]), use_cache=False)
     assert shared
     assert all(shared)
+
+
+@pytest.mark.filterwarnings("ignore:narrows cannot quantize")
+@pytest.mark.parametrize("model_type", PRE_NORM_DECODERS)
+@torch.no_grad()
+def test_each_decoder_fuses_its_norms_across_its_blocks(model_type, monkeypatch, fused_anywhere, unfused):
+    model, adds_residual = narrows.quantize_model(with_varied_norms(build(model_type)), "w8a8_dynamic"), {}
+
+    def watched(x, weight, scheme, residual, **options):
+        adds_residual[weight] = residual is not None
+        return narrows.rms_norm_quantize(x, weight, scheme, residual, **options)
+
+    monkeypatch.setattr(_fused_block, "rms_norm_quantize", watched)
+    ids = torch.tensor([[3, 4, 5]])
+    assert relative_error(model(input_ids=ids)[0], unfused(model, input_ids=ids)[0]) < 2e-3
+    assert [adds_residual[block.input_layernorm.weight] for block in model.layers] == [False, True]
+    for block in model.layers:
+        is_dense = isinstance(block.mlp, Fused) and model_type not in OTHER_MLPS
+        assert (block.post_attention_layernorm.weight in adds_residual) == is_dense

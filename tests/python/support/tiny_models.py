@@ -21,6 +21,7 @@ _GATED = {"intermediate_size": 192, "num_key_value_heads": 2}
 _ROUTED = {**_GATED, "num_experts_per_tok": 2}
 _FAMILIES = {
     "llama": _GATED,
+    "mistral": _GATED,
     "qwen2": {**_GATED, "tie_word_embeddings": True},
     "qwen3": {**_GATED, "head_dim": 32},
     "gemma2": {**_GATED, "head_dim": 32, "final_logit_softcapping": 0.5},
@@ -60,6 +61,14 @@ def tiny_model(family="llama", **options):
     for name, parameter in model.named_parameters():
         if name.endswith(".bias"):  # They start at zero, where dropping one would not show.
             torch.nn.init.normal_(parameter, std=0.05)
+    return model
+
+
+def with_varied_norms(model):
+    """Their weights start alike, where a mix-up would not show."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("norm.weight"):
+            parameter.data += torch.rand_like(parameter) - 0.5
     return model
 
 

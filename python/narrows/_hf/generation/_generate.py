@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping
+from subprocess import CalledProcessError
 from typing import Any
 
 import torch
@@ -100,14 +101,16 @@ class Generator:
             is_last = stopping_criteria(input_ids, None)
             # The first wait for the GPU, so that all of the above was launched while the step ran.
             check_finite(model, logits)
-            streamer.put(token[0].cpu())
+            chosen = token[0].cpu()
             if is_last:
+                streamer.put(chosen)
                 streamer.end()
                 return input_ids
             decoder.tokens.copy_(token)
             decoder.position.fill_(input_ids.shape[1] - 1)
             self._reserve(input_ids.shape[1])
             logits = self._step()
+            streamer.put(chosen)  # While the step runs.
 
     def _reserve(self, tokens: int) -> None:
         if self._decoder is not None and tokens <= self._decoder.length:
@@ -125,7 +128,8 @@ class Generator:
             try:
                 with decoder.compiled():
                     return _capture(decoder.step)
-            except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+            # Triton raises the first three for want of itself, a C compiler, or Python's headers.
+            except (ImportError, RuntimeError, CalledProcessError, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
                 warnings.warn(f"decoding without torch.compile: {str(error).splitlines()[0]}", stacklevel=1)
                 self._compile = False
         return _capture(decoder.step)

@@ -3,16 +3,20 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from narrows._hf import _fused_group
 from narrows._hf._compat import CACHE_ARGUMENT, count_kv_cache_layers, replace_sdpa
+from narrows._hf._fused_block import FusedBlock
 from narrows._hf._hooks import has_user_hooks
 from narrows._hf._select import decoder_lists
+from narrows._hf.generation._compile import compiled
+from narrows._hf.generation._direct_step import DirectStep, has_direct_step
 from narrows._hf.generation._static_cache import IMPLEMENTATION, StaticLayer
 from narrows._hf.models import AdaptedModel
 
@@ -66,6 +70,9 @@ class GraphDecoder:
         self.tokens = torch.zeros(batch, 1, dtype=torch.int64, device=model.device)
         self.position = torch.zeros(1, dtype=torch.int64, device=model.device)
         self._layers = [StaticLayer(batch, length) for _ in range(_count_layers(model))]
+        # A captured graph reads its tables, so it outlives `compiled`.
+        self._direct_step: DirectStep | None = None
+        self._is_direct = False
         self._cache = Cache(layers=list(self._layers))
         own = _has_own_attention(model)
         self._context = model._pack_weights() if own else functools.partial(replace_sdpa, model, IMPLEMENTATION)
@@ -79,24 +86,31 @@ class GraphDecoder:
 
     def step(self) -> Tensor:
         """Puts `tokens` at `position`. Returns the `[batch, V]` logits of the next ones."""
+        if self._is_direct and self._direct_step is not None:
+            return self._direct_step(self.tokens, self.position)
         return self._run(self.tokens, self.position, self.position)
 
     def grow(self, length: int) -> None:
         for layer in self._layers:
             layer.grow(length)
-        self.length = length
+        self.length, self._direct_step = length, None
 
     @contextlib.contextmanager
     def compiled(self) -> Iterator[None]:
-        """Runs the decoder blocks through torch.compile. Blocks of one kind share their code, so one is compiled."""
-        blocks = self._blocks()
-        for block, layer in zip(blocks, self._layers, strict=False):
-            vars(block)["forward"] = functools.partial(self._call_compiled, block, _OneLayer(layer))
+        """Makes `step` a `DirectStep` if the model has one. Otherwise the blocks run through torch.compile."""
+        if self._direct_step is None and has_direct_step(self.model, self.length):
+            self._direct_step = DirectStep(self.model, self._layers, self.length)
+        blocks, self._is_direct = self._blocks(), True
+        is_fast = _fused_group.has_fused_kernels(self.model.get_input_embeddings().weight)
+        methods = ["_run" if is_fast and isinstance(block, FusedBlock) else "forward" for block in blocks]
+        for block, method, layer in zip(blocks, methods, self._layers, strict=False):
+            vars(block)[method] = functools.partial(self._call_compiled, block, method, _OneLayer(layer))
         try:
             yield
         finally:
-            for block in blocks:
-                del vars(block)["forward"]
+            self._is_direct = False
+            for block, method in zip(blocks, methods, strict=True):
+                del vars(block)[method]
 
     def _run(self, ids: Tensor, positions: Tensor, place: Tensor | None) -> Tensor:
         for layer in self._layers:
@@ -114,11 +128,14 @@ class GraphDecoder:
                 return list(blocks)
         return []
 
-    def _call_compiled(self, block: nn.Module, layer: "_OneLayer", *args: Any, **kwargs: Any) -> Any:
+    def _call_compiled(self, block: nn.Module, method: str, layer: "_OneLayer", *args: Any, **kwargs: Any) -> Any:
         def narrowed(value: Any) -> Any:
             return layer if value is self._cache else value
 
-        return _compiled_forward()(block, *map(narrowed, args), **{name: narrowed(v) for name, v in kwargs.items()})
+        if method == "_run" and args[1] is None:  # Zeros let the first block share the others' code.
+            args = (args[0], torch.zeros_like(args[0]))
+        options = {name: narrowed(value) for name, value in kwargs.items()}
+        return compiled(_call)(block, method, *map(narrowed, args), **options)
 
 
 class _OneLayer:
@@ -138,10 +155,5 @@ def _cache_indices(block: nn.Module) -> set[Any]:
     return {getattr(module, "layer_idx", None) for module in block.modules()} - {None}
 
 
-def _forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return type(module).forward(module, *args, **kwargs)
-
-
-@functools.cache
-def _compiled_forward() -> Callable[..., Any]:
-    return torch.compile(_forward, fullgraph=True, dynamic=False)
+def _call(module: nn.Module, method: str, *args: Any, **kwargs: Any) -> Any:
+    return getattr(type(module), method)(module, *args, **kwargs)

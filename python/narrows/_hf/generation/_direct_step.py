@@ -1,0 +1,113 @@
+"""A decode step that calls a model's layers itself, so that no kernel of torch's breaks the chain of PDL launches.
+
+transformers' own step would build a mask and the rotation's angles, and spend several kernels on each attention.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from narrows._hf import _fused_group
+from narrows._hf._fused_block import FusedBlock, NormKind, add, can_fuse_norm, norm_linear
+from narrows._hf._fused_group import shared_layers
+from narrows._hf._fusion_table import DIRECT_STEP_MODELS
+from narrows._hf._hooks import is_stock
+from narrows._hf._mixin import original_class
+from narrows._hf.generation._compile import compiled
+from narrows._hf.generation._static_cache import StaticLayer
+from narrows.nn._fused_linear import fused_bias
+
+_HEAD_WIDTHS = (16, 32, 64, 128)
+# Those whose angles do not depend on the sequence's length.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+def has_direct_step(model: Any, length: int) -> bool:
+    """For a model without hooks, and a cache of `length` tokens."""
+    config = model.config
+    if config.model_type not in DIRECT_STEP_MODELS or config._attn_implementation != "sdpa":
+        return False
+    decoder = model.get_decoder()
+    if not _fused_group.has_fused_kernels(decoder.norm.weight) or not _is_plain_norm(decoder.norm):
+        return False
+    window = getattr(config, "sliding_window", None) or length
+    if window < length or config.rope_parameters["rope_type"] not in _ROPE_TYPES:
+        return False
+    width = 2 * len(decoder.rotary_emb.inv_freq)
+    are_stock = all(is_stock(original_class(module).forward) for module in (model, decoder))
+    return are_stock and width in _HEAD_WIDTHS and all(_is_plain_block(block, width) for block in decoder.layers)
+
+
+def _is_plain_block(block: Any, width: int) -> bool:
+    if not isinstance(block, FusedBlock) or original_class(block).forward is not block._stock:
+        return False
+    attention = block.self_attn  # type: ignore[attr-defined]
+    if not shared_layers(attention) or not is_stock(original_class(attention).forward) or attention.head_dim != width:
+        return False
+    return all(map(_is_plain_norm, _head_norms(attention)))
+
+
+def _head_norms(attention: Any) -> list[Any]:
+    return [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
+
+
+def _is_plain_norm(norm: Any) -> bool:
+    """Outlier smoothing may have given it a bias."""
+    kind = NormKind.of(norm)
+    return kind is not None and kind.weight_offset == 0
+
+
+class DirectStep:
+    """Where narrows' operators serve a whole half of a block, that half is not compiled."""
+
+    def __init__(self, model: Any, cache: Sequence[StaticLayer], length: int) -> None:
+        from narrows._hf.generation._decode_attention import decode_attention
+
+        self._attend, self._cache = decode_attention, cache
+        self._decoder, self._head = model.get_decoder(), model.get_output_embeddings()
+        self._norm_kind = NormKind.of(self._decoder.norm)
+        like = self._decoder.norm.weight
+        angles = self._decoder.rotary_emb(like, torch.arange(length, device=like.device)[None])
+        self._angles = [table[0].contiguous() for table in angles]
+        self._biases = [fused_bias(shared_layers(block.self_attn)) for block in self._decoder.layers]
+
+    def __call__(self, tokens: Tensor, position: Tensor) -> Tensor:
+        """Puts the `[B, 1]` tokens at `position`, and returns the `[B, V]` logits of the next ones."""
+        x, residual = self._decoder.embed_tokens(tokens), None
+        for block, layer, bias in zip(self._decoder.layers, self._cache, self._biases, strict=True):
+            qkv, residual = _project(block, bias, x, residual)
+            attention = block.self_attn
+            norms = [norm.weight for norm in _head_norms(attention)]
+            options = (attention.scaling, (*norms, attention.q_norm.variance_epsilon) if norms else None)
+            attended = self._attend(qkv[:, 0], layer.keys, layer.values, position, *self._angles, *options)
+            finish: Callable[..., Any] = _finish if block._fuses_mlp(x, residual) else compiled(_finish)
+            x, residual = finish(block, attended[:, None], residual)
+        return self._logits(x, residual)[:, 0]
+
+    def _logits(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        norm, kind, head = self._decoder.norm, self._norm_kind, self._head
+        if kind is not None and can_fuse_norm(norm, kind, head, x, residual):
+            return norm_linear(norm, kind, head, head.bias, x, residual)[0]
+        normalized = nn.functional.rms_norm(add(x, residual), norm.weight.shape, norm.weight, norm.variance_epsilon)
+        logits: Tensor = head(normalized)
+        return logits
+
+
+def _project(block: Any, bias: Tensor | None, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The fused q, k and v, and the block's input."""
+    norm, kind, layer = block.input_layernorm, block._norms["input_layernorm"], block.self_attn.q_proj
+    if can_fuse_norm(norm, kind, layer, x, residual):
+        return norm_linear(norm, kind, layer, bias, x, residual)[:2]
+    # Zeros let the first block share the others' code.
+    return compiled(_project_plainly)(norm, layer, bias, x, torch.zeros_like(x) if residual is None else residual)  # type: ignore[no-any-return]
+
+
+def _project_plainly(norm: Any, layer: Any, bias: Tensor | None, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    residual = residual + x
+    return layer._multiply(norm(residual), bias), residual
+
+
+def _finish(block: Any, attended: Tensor, residual: Tensor) -> Any:
+    return block._feed_forward(block.self_attn.o_proj(attended), residual)
