@@ -19,7 +19,7 @@ class Run(NamedTuple):
     explained: str = "(?!)"
 
 
-_PRODUCT = r"void narrows::sm90::gemm_kernel<\(narrows::GemmKind\)"
+_PRODUCT = r"void narrows::gemm::sm90::gemm_kernel<\(narrows::WeightFormat\)"
 _RACE = r"Race reported between \w+ access at "
 _UNWRITTEN = r"Uninitialized __global__ memory read.*\n.* at "
 _READS_A_PRODUCT = r".*(::(activate|combine|low_rank|absorb)_kernel<|::FinishElement>)"
@@ -29,8 +29,8 @@ _LARGE = (
     "HopperSparseMla.EveryPlan*:*InBounds*"
 )
 RUNS = [
-    Run("racecheck", f"*cuda:-*LapsOfTheRing*:{_LARGE}", 9, f"{_RACE}.*::(sparse_mla|one_pass)_kernel<"),
-    Run("racecheck", "*LapsOfTheRing*", 1, f"{_RACE}{_PRODUCT}[124],"),
+    Run("racecheck", f"*cuda:-*PipelineWraps*:{_LARGE}", 9, f"{_RACE}.*::(sparse_mla|one_pass)_kernel<"),
+    Run("racecheck", "*PipelineWraps*", 1, f"{_RACE}{_PRODUCT}[124],"),
     Run("initcheck", "*cuda", 3, f"{_UNWRITTEN}({_PRODUCT}4,|{_READS_A_PRODUCT})|[Ee]rror buffer overflow"),
     Run("memcheck", "*cuda", 3),
 ]

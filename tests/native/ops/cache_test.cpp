@@ -148,7 +148,7 @@ TEST_P(Cache, AnOddWidthHasOnlyTheReferenceAndADryRunWritesNothing) {
   const Tensor x = upload(random_floats(DType::kFloat32, {kTokens, 10}));
   const RopeAngles tables = angles(3, true);
   const Tensor out = poisoned(x.dtype, x.shape);
-  KernelQuery query{"rope"};
+  KernelQuery query{.op = "rope", .lists_available = true};
   Context dry = context();
   dry.dry_run = &query;
   rope(dry, x, tables, out);

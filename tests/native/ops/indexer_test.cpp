@@ -80,7 +80,7 @@ class Indexer : public TargetTest {
 
   /// The kernels that can serve the call, from a dry run.
   static std::vector<std::string> available_kernels(const IndexerArguments& call, Placement keys = {}) {
-    KernelQuery query{"indexer_topk"};
+    KernelQuery query{.op = "indexer_topk", .lists_available = true};
     Context dry = context();
     dry.dry_run = &query;
     run(call, dry, keys);

@@ -159,7 +159,7 @@ TEST_P(SparseMla, BadValuesStayInBounds) {
 
 TEST_P(SparseMla, ADryRunListsTheKernelsAndWritesNothing) {
   const SparseMlaArguments call = paged_call(nullptr, 1);
-  KernelQuery query{"sparse_mla"};
+  KernelQuery query{.op = "sparse_mla", .lists_available = true};
   Context dry = context();
   dry.dry_run = &query;
   EXPECT_TRUE(same_bits(run(call, dry).out, results_for(call.q).out));
