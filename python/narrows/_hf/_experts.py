@@ -9,12 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from narrows._hf._mixin import Mixin, mix_in
+from narrows._hf._hooks import is_hooked, is_stock
+from narrows._hf._mixin import Mixin, mix_in, original_class
 from narrows._hf._replaceable import tensor_names
-from narrows.nn._experts import PROJECTIONS, SeparateExperts, join_experts, swiglu
+from narrows.nn._experts import PROJECTIONS, Experts, SeparateExperts, stack_layers, swiglu
 
 _UNGATED_PROJECTIONS = {"up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 _LLAMA4 = "Llama4TextExperts"
+_GELUS = {"gelu": "none", "gelu_tanh": "tanh"}
+_TRIAL_VALUES = (-1e4, -3, -0.5, 0.25, 2, 1e4)
 
 
 class ExpertStack(NamedTuple):
@@ -77,26 +80,46 @@ def expert_stacks(name: str, module: Any) -> list[ExpertStack]:
 
 def build_experts(original: Any, layers: Mapping[str, nn.Module]) -> nn.Module:
     """What takes the place of a module of float experts, given its layers by names such as "3.up_proj"."""
-    if _is_swiglu(original):
-        experts = join_experts(layers, swiglu_limit(original))
-    else:
-        experts = SeparateExperts(layers, None, original.act_fn)
-    if type(original).__name__ == _LLAMA4:
-        mix_in(experts, RowsByExpert)
-        vars(experts)["_count"] = len(layers) // 3
-    return experts
+    gating = (swiglu_limit(original), None) if _is_swiglu(original) else (None, original.act_fn)
+    return _assemble(layers, *gating, is_llama4=type(original).__name__ == _LLAMA4)
 
 
 def rejoin_experts(experts: SeparateExperts) -> nn.Module:
     """Stacks experts that were partly float until now, if they can be stacked."""
-    if experts.act_fn is not None:
-        return experts
     layers = {name: module for name, module in experts.named_modules() if name.count(".") == 1}
-    joined = join_experts(layers, experts.swiglu_limit)
-    if isinstance(experts, RowsByExpert):
-        mix_in(joined, RowsByExpert)
-        vars(joined)["_count"] = experts._count
-    return joined
+    return _assemble(layers, experts.swiglu_limit, experts.act_fn, is_llama4=isinstance(experts, RowsByExpert))
+
+
+def fused_options(original: Any) -> dict[str, Any]:
+    """The options of the `Experts` that stand for a module of float experts. No activation means that none can."""
+    is_swiglu = _is_swiglu(original)
+    return {
+        "activation": "silu" if is_swiglu else _gelu_name(original.act_fn),
+        "swiglu_limit": swiglu_limit(original) if is_swiglu else None,
+        "weights_on_input": type(original).__name__ == _LLAMA4,
+    }
+
+
+def _assemble(
+    layers: Mapping[str, nn.Module], limit: float | None, act_fn: nn.Module | None, *, is_llama4: bool
+) -> nn.Module:
+    """No `act_fn` means SwiGLU."""
+    activation, experts = "silu" if act_fn is None else _gelu_name(act_fn), None
+    if activation is not None and "0.gate_proj" in layers:
+        experts = stack_layers(layers, activation=activation, swiglu_limit=limit, weights_on_input=is_llama4)
+    module = experts or SeparateExperts(layers, limit, act_fn)
+    if is_llama4:
+        mix_in(module, RowsByExpert)
+        vars(module)["_count"] = len(layers) // 3
+    return module
+
+
+def _gelu_name(act_fn: nn.Module) -> str | None:
+    """What `fused_moe` calls an activation, if it is a GELU."""
+    x = torch.tensor(_TRIAL_VALUES, dtype=torch.float64, device="cpu")
+    result = type(act_fn).forward(act_fn, x)
+    matching = (name for name, form in _GELUS.items() if result.allclose(nn.functional.gelu(x, approximate=form), 1e-9))
+    return next(matching, None)
 
 
 class RowsByExpert(Mixin):
@@ -114,6 +137,36 @@ class RowsByExpert(Mixin):
         return out
 
 
+class RoutedByIds(Mixin):
+    """Llama 4's MoE block. Its experts get the router's choices, and not a scaled copy of every token each."""
+
+    _stock: Callable[..., Any]
+
+    def forward(self: Any, hidden_states: Tensor) -> Any:
+        experts = self.experts
+        is_plain = not is_hooked(experts) and original_class(experts) is Experts and isinstance(experts, RowsByExpert)
+        if not is_plain or not _is_stock_router(self.router) or original_class(self).forward is not self._stock:
+            return super().forward(hidden_states)  # type: ignore[misc]
+        x = hidden_states.reshape(-1, self.hidden_dim)
+        scores, logits = self.router(x)
+        weights, ids = scores.topk(self.router.top_k)
+        routed = Experts.forward(experts, x, ids, weights)
+        return self.shared_expert(x) + routed, logits
+
+
+def _is_stock_router(router: nn.Module) -> bool:
+    """Another may give a token more than `top_k` experts."""
+    return type(router).__name__ == "Llama4Router" and not is_hooked(router)
+
+
+def route_by_ids(module: nn.Module) -> None:
+    """Does nothing for any module but Llama 4's MoE block around quantized experts."""
+    kind = original_class(module)
+    if kind.__name__ == "Llama4TextMoe" and isinstance(module.experts, RowsByExpert) and is_stock(kind.forward):
+        mix_in(module, RoutedByIds)
+        vars(module)["_stock"] = kind.forward
+
+
 def swiglu_limit(experts: nn.Module) -> float | None:
     limit = getattr(experts, "swiglu_limit", getattr(experts, "limit", None))
     return None if limit in (None, math.inf) else limit
@@ -124,7 +177,7 @@ def _probe(experts: Any) -> tuple[Tensor, Tensor, Tensor]:
 
     Each family writes its own activation, so only a trial tells which one it is.
     """
-    values = torch.tensor([-1e4, -3, -0.5, 0.25, 2, 1e4], dtype=torch.float64, device="cpu")
+    values = torch.tensor(_TRIAL_VALUES, dtype=torch.float64, device="cpu")
     gate_up = torch.cartesian_prod(values, values)
     gate, up = gate_up.chunk(2, dim=1)
     if not hasattr(experts, "_apply_gate"):

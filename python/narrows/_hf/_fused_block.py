@@ -94,7 +94,7 @@ class FusedDecoder(Mixin):
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if _fused_group.has_fused_kernels(self.norm.weight) and original_class(self).forward is self._stock:
             blocks = list(self.layers)[: self.config.num_hidden_layers]
-            if all(isinstance(block, FusedBlock) and not block.training and not is_hooked(block) for block in blocks):
+            if all(not block.training and not is_hooked(block) and isinstance(block, FusedBlock) for block in blocks):
                 kwargs["narrows_residual"] = _Residual(len(blocks))
         return super().forward(*args, **kwargs)  # type: ignore[misc]
 

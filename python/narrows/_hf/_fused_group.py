@@ -83,7 +83,7 @@ def has_fused_kernels(x: Tensor) -> bool:
 
 def shared_layers(module: Any) -> list[Any]:
     """The layers of a module for which one GEMM can stand now, or none."""
-    layers = _layers(module, module._fused) if isinstance(module, Fused) else []
+    layers = [getattr(module, name) for name in module._fused.layers] if isinstance(module, Fused) else []
     # The user may have replaced a layer. And a hook may write to the input, which the next layer must then see.
     return layers if are_fused(layers) and not any(is_hooked(layer) for layer in layers) else []
 

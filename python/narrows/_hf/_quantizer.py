@@ -212,7 +212,7 @@ class NarrowsQuantizer(LayerQuantizer):
         selection = select_layers(model, settings.skip, plan.stored_names, with_head=settings.quantize_head)
         # A tied head gets its weight only at the end of the load.
         head = find_head(model)
-        self._head = head if head is not None and selection.pop(head, None) else None
+        self._head = head if head is not None and selection.pop(head, []) else None
         self._chosen = {layer for layers in selection.values() for layer in layers}
         keys = [f"{name}.weight" for name in selection if name in plan.meta.linear_layers]
         keys += [key for key, stack in plan.meta.stacks.items() if stack.experts in selection]

@@ -82,7 +82,7 @@ class Checkpoint:
         experts = StackedExperts(next(filter(None, sizes), None))
         layers = _layers(dict(tensors), experts)
         self._reader.prepare(layers)
-        contents, unapplied = Contents(), {}
+        contents, unapplied = Contents(), dict[str, LazyTensor]()
         for layer in layers:
             try:
                 contents.entries |= experts.split_fused(layer, layer.entries(self._reader.read_layer(layer)))

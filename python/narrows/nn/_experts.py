@@ -145,15 +145,30 @@ def expert_layers(count: int, prefix: str) -> Iterator[tuple[str, str, int, int]
 
 
 def join_experts(layers: Mapping[str, nn.Module], swiglu_limit: float | None) -> nn.Module:
-    """`Experts` of layers with names such as "3.up_proj"; or where they cannot be stacked, `SeparateExperts`."""
-    weights = {name: layer.weight for name, layer in layers.items() if isinstance(layer, Linear) and layer.bias is None}
-    if len(weights) == len(layers):
-        experts = range(len(layers) // 3)
-        try:
-            gate_up = stack_experts([join_rows(weights[f"{e}.gate_proj"], weights[f"{e}.up_proj"]) for e in experts])
-            return Experts(
-                gate_up, stack_experts([weights[f"{e}.down_proj"] for e in experts]), swiglu_limit=swiglu_limit
-            )
-        except ValueError:  # Their schemes or group sizes differ, or they are static.
-            pass
-    return SeparateExperts(layers, swiglu_limit)
+    """SwiGLU `Experts` of layers with names such as "3.up_proj"; or where they cannot be stacked, `SeparateExperts`."""
+    return stack_layers(layers, swiglu_limit=swiglu_limit) or SeparateExperts(layers, swiglu_limit)
+
+
+def stack_layers(layers: Mapping[str, Any], **options: Any) -> Experts | None:
+    """`Experts` with these options, or None if the layers cannot be stacked."""
+    if not all(isinstance(layer, Linear) for layer in layers.values()):
+        return None
+    gate, up, down = (
+        [layers[f"{expert}.{name}"] for expert in range(len(layers) // 3)]
+        for name in ("gate_proj", "up_proj", "down_proj")
+    )
+    try:
+        gate_up = stack_experts([join_rows(g.weight, u.weight) for g, u in zip(gate, up, strict=True)])
+        options |= {"gate_up_bias": _stack_biases(gate, up), "down_bias": _stack_biases(down)}
+        return Experts(gate_up, stack_experts([layer.weight for layer in down]), **options)
+    except ValueError:  # Their schemes or group sizes differ, or they are static.
+        return None
+
+
+def _stack_biases(*projections: list[Linear]) -> Tensor | None:
+    """`[E, N]`, with the projections side by side, and zeros for the layers that have no bias."""
+    like = next((layer.bias for layers in projections for layer in layers if layer.bias is not None), None)
+    if like is None:
+        return None
+    rows = ([torch.zeros_like(like) if x.bias is None else x.bias.detach() for x in layers] for layers in projections)
+    return torch.cat([torch.stack(biases) for biases in rows], 1)

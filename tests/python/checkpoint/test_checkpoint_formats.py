@@ -231,7 +231,7 @@ def test_experts_stack_when_only_some_share_a_scale(tmp_path):
     ],
     ids=["static", "mixed", "partly float", "bias", "float with bias"],
 )
-def test_experts_that_cannot_be_stacked_run_one_at_a_time(encoder_of, has_bias, device, tmp_path):
+def test_experts_may_be_static_mixed_or_biased(encoder_of, has_bias, device, tmp_path):
     bias = torch.randn(128) / 50 * has_bias
     extra = {"model.layers.0.mlp.experts.1.down_proj.bias": bias} if has_bias else {}
     written = write(tmp_path / "in", encoder_of, family="qwen3_moe", extra=extra, num_hidden_layers=1)
@@ -463,3 +463,17 @@ def test_other_fp8_blocks_are_refused(tmp_path):
     tensors = plain(448, 64, 64, "weight_scale_inv")(torch.randn(64, 64)).tensors
     with pytest.raises(ValueError, match=r"layer: weight_block_size is \[64, 64\]"):
         write_layer(tmp_path, tensors, {"quant_method": "fp8", "weight_block_size": [64, 64]})
+
+
+def test_biased_experts_are_stacked_and_saved_one_by_one(device, tmp_path):
+    prefix, sizes = "model.layers.0.mlp.experts", {"0.up_proj": 64, "2.gate_proj": 64, "3.down_proj": 128}
+    extra = {f"{prefix}.{layer}.bias": torch.randn(size) for layer, size in sizes.items()}
+    write(tmp_path, lambda _layer: ascend_dynamic, family="qwen3_moe", extra=extra, num_hidden_layers=1)
+    model = load(tmp_path, device=device)
+    up, gate, down = extra.values()
+    gate_up_bias, down_bias = torch.zeros(2, 4, 128)
+    gate_up_bias[0, 64:], gate_up_bias[2, :64], down_bias[3] = up, gate, down
+    assert torch.equal(model.get_submodule(prefix).gate_up_bias.cpu(), gate_up_bias)
+    assert torch.equal(model.get_submodule(prefix).down_bias.cpu(), down_bias)
+    model.save_pretrained(tmp_path)
+    assert all(torch.equal(stored_tensors(tmp_path)[name], bias) for name, bias in extra.items())

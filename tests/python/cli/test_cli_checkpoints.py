@@ -177,9 +177,7 @@ def test_perplexity_scores_a_quantized_checkpoint_as_it_is(run, folder, tmp_path
 
 
 def test_converting_changes_no_code(run, mixed, tmp_path):
-    status, _, err = run("quantize", mixed, tmp_path / "there")
-    assert status == 0
-    assert "warning: the architecture has no" in err
+    assert run("quantize", mixed, tmp_path / "there")[0] == 0
     assert run("quantize", tmp_path / "there", tmp_path / "back", "--format", "msmodelslim")[0] == 0
     old, new = stored_tensors(mixed), stored_tensors(tmp_path / "back")
     assert new.keys() == old.keys()

@@ -139,16 +139,7 @@ def test_the_command_line_decodes_from_its_static_cache(tmp_path, device, compil
         assert relative_error(got.logits, model(got.sequence).logits[0, -5:-1]) < 5e-2
 
 
-def test_one_block_of_each_kind_is_compiled(tmp_path, device, monkeypatch):
-    graphs = []
-
-    def backend(graph, _inputs):
-        graphs.append(graph)
-        return graph
-
-    torch.compiler.reset()
-    compiled = torch.compile(_graph_decoder._forward, fullgraph=True, dynamic=False, backend=backend)
-    monkeypatch.setattr(_graph_decoder, "_compiled_forward", lambda: compiled)
+def test_one_block_of_each_kind_is_compiled(tmp_path, device, graphs):
     model = narrows.load_model(save(tmp_path, num_hidden_layers=3), scheme="w8a8_dynamic", device=device)
     with torch.inference_mode():
         decoder = _graph_decoder.GraphDecoder(model, 1, 16)

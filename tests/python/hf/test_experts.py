@@ -91,7 +91,7 @@ def test_quantized_experts_keep_their_activation(family, device, tmp_path):
     for each in (model, pickle.loads(pickle.dumps(model)), narrows.load_model(tmp_path, device=device)):
         experts = experts_of(each)[0]
         assert not list(experts.parameters())
-        assert isinstance(experts, narrows.nn.Experts) == (family in ("qwen3_vl_moe", "llama4"))
+        assert isinstance(experts, narrows.nn.Experts) == (family != "nemotron_h")
         assert relative_error(experts(*inputs), want) < 0.03
 
 
@@ -108,3 +108,32 @@ def test_skip_takes_single_layers_of_experts(family, pattern, tmp_path):
     assert (type(expert.up_proj), type(expert.down_proj)) == (narrows.nn.Linear, torch.nn.Linear)
     assert relative_error(logits(model), logits(whole)) < 0.02
     assert same_weights(narrows.quantize_model(model, "w8a8_dynamic"), whole)
+
+
+def test_a_second_call_stacks_gelu_experts_and_a_save_checks_their_activation(tmp_path):
+    model = narrows.quantize_model(MODELS["gemma4"](), "w8a8_dynamic", skip="*.experts.*.down_proj")
+    experts = experts_of(narrows.quantize_model(model, "w8a8_dynamic"))[0]
+    assert experts.activation == "gelu_tanh"
+    experts.activation = "gelu"
+    with pytest.raises(ValueError, match="has the activation gelu, which is not its config's"):
+        model.save_pretrained(tmp_path)
+
+
+@torch.no_grad()
+def test_llama4_hands_its_experts_each_token_once(device, monkeypatch):
+    model = with_strong_experts(tiny_model("llama4_text", num_local_experts=4, num_experts_per_tok=2)).to(device)
+    block, x, rows = model.model.layers[0].feed_forward, torch.randn(2, 5, 128, device=device), []
+    want, want_logits = block(x)
+    narrows.quantize_model(model, "w8a8_dynamic")
+
+    def watched(x, *arguments, **options):
+        rows.append(len(x))
+        return narrows.fused_moe(x, *arguments, **options)
+
+    monkeypatch.setattr("narrows.nn._experts.fused_moe", watched)
+    got, got_logits = block(x)
+    assert relative_error(got, want) < 0.03
+    assert torch.equal(got_logits, want_logits)
+    block.experts.register_forward_pre_hook(lambda _experts, _inputs: None)
+    assert relative_error(block(x)[0], got) < 2e-3
+    assert rows == [10, 40]

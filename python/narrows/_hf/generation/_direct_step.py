@@ -65,7 +65,8 @@ class DirectStep:
     def __init__(self, model: Any, cache: Sequence[StaticLayer], length: int) -> None:
         from narrows._hf.generation._decode_attention import decode_attention
 
-        self._attend, self._cache = decode_attention, cache
+        self._attend: Callable[..., Tensor] = decode_attention
+        self._cache = cache
         self._decoder, self._head = model.get_decoder(), model.get_output_embeddings()
         self._norm_kind = NormKind.of(self._decoder.norm)
         like = self._decoder.norm.weight

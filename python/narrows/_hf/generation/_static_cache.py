@@ -19,14 +19,14 @@ class StaticLayer(CacheLayerMixin):
     is_sliding = False
 
     def __init__(self, batch: int, length: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._batch, self._length = batch, length
         # Where a step's token goes, as `[1]`. None while the model reads a prompt, which starts at 0.
         self.position: Tensor | None = None
         # Each is `[batch, heads, length, width]`: the keys and values, or whatever an adapter's attention appends.
         self._tensors: tuple[Tensor, ...] = ()
 
-    def lazy_initialization(self, *states: Tensor) -> None:  # type: ignore[override]
+    def lazy_initialization(self, *states: Tensor) -> None:
         self._tensors = tuple(x.new_zeros(self._batch, x.shape[1], self._length, x.shape[3]) for x in states)
         self.keys, self.values, *_ = self._tensors
         self.is_initialized = True

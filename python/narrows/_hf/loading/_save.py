@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from narrows._hf._compat import convert_file_size_to_int, undo_rescaling
-from narrows._hf._experts import ExpertStack, swiglu_limit
+from narrows._hf._experts import ExpertStack, fused_options
 from narrows._hf._mixin import original_class
 from narrows._hf._ties import untied_config, untied_settings
 from narrows._hf.loading._config import parse_generation_config, refuse_adapter
@@ -86,7 +86,8 @@ def _plan_save(model: Any, origin: Origin, state_dict: Mapping[str, Tensor] | No
 
 def _held(model: nn.Module, meta: MetaModel) -> Iterator[tuple[str, Tensor | LazyWeight]]:
     """What the model holds for each key. `state_dict()` would unpack all the weights at once."""
-    yield from model.named_parameters(remove_duplicate=False)
+    stacked = {name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, Experts)}
+    yield from (item for item in model.named_parameters(remove_duplicate=False) if layer_of(item[0]) not in stacked)
     yield from (item for item in model.named_buffers(remove_duplicate=False) if item[0] in meta.tensors)
     unpacked: Latest[dict[str, Any]] = Latest()
     # Tied layers get the same entry.
@@ -97,14 +98,21 @@ def _held(model: nn.Module, meta: MetaModel) -> Iterator[tuple[str, Tensor | Laz
             entry = LazyWeight(shape, module._scheme_of("weight"), partial(_own_weight, module))
             yield f"{name}.weight", whole.setdefault(stored, entry) if stored.shape == shape else entry
         elif isinstance(module, Experts):
-            if f"{name}.down_proj" in meta.stacks and module.swiglu_limit != swiglu_limit(
-                meta.model.get_submodule(name)
-            ):
-                raise ValueError(f"{name} has the swiglu_limit {module.swiglu_limit}, which is not its config's")
+            if f"{name}.down_proj" in meta.stacks:
+                _check_options(name, module, meta.model.get_submodule(name))
             for layer, parameter, expert, part in expert_layers(module.num_experts, f"{name}."):
                 weight, parts = getattr(module, parameter), len(PROJECTIONS[parameter])
                 read = partial(_cut, unpacked, weight, expert, part, parts)
                 yield f"{layer}.weight", LazyWeight((weight.shape[1] // parts, weight.shape[2]), weight.scheme, read)
+                if (bias := getattr(module, parameter.replace("_proj", "_bias"))) is not None:
+                    yield f"{layer}.bias", bias[expert].chunk(parts)[part]
+
+
+def _check_options(name: str, experts: Experts, original: nn.Module) -> None:
+    """A checkpoint does not hold them, so a load takes them from the config."""
+    for option, value in fused_options(original).items():
+        if getattr(experts, option) != value:
+            raise ValueError(f"{name} has the {option} {getattr(experts, option)}, which is not its config's")
 
 
 def _without_ties(held: _Held, meta: MetaModel, origin: Origin) -> _Held:

@@ -162,7 +162,8 @@ def _read_int(layer: StoredLayer, values: LazyTensor, group: Group) -> LazyWeigh
         parts["scale"] = layer.take("weight_scale", FLOATS, _scale_shapes(layer, values.shape, group.weights), FINITE)
     else:
         parts["scale"] = LazyTensor.of(torch.ones(1, dtype=torch.float32, device="cpu"))
-        parts["group_scale"] = layer.take_group_scale("weight_scale", *values.shape, sizes=[group.weights.group_size])
+        rows, columns = values.shape
+        parts["group_scale"] = layer.take_group_scale("weight_scale", rows, columns, [group.weights.group_size])
     if SCHEMES[group.scheme].is_static:
         parts["input_scale"] = layer.take("input_scale", FLOATS, ONE_ELEMENT, POSITIVE)
         if not group.inputs.symmetric:

@@ -105,7 +105,7 @@ def _select(
         block_table=metadata.block_table,
         seq_lens=metadata.seq_lens,
     ).indices.flatten(0, 1)
-    return torch.empty_like(chosen).index_copy_(0, order, chosen).unflatten(0, rows)
+    return torch.unflatten(torch.empty_like(chosen).index_copy_(0, order, chosen), 0, rows)
 
 
 def _index_codes(x: Tensor, metadata: SparseAttentionMetadata) -> tuple[Tensor, Tensor]:

@@ -32,7 +32,7 @@ class _SparseLayer(CacheLayerMixin):
     values: Tensor
 
     def __init__(self, batch: int, length: int, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.keys, self.values, self.scales = (
             torch.zeros(batch, 1, length, width, dtype=kind, device=device)
             for width, kind in ((LATENT_DIM + ROPE_DIM, dtype), (INDEX_DIM, torch.int8), (1, torch.float32))
