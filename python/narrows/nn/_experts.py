@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from narrows._native import flag, real
 from narrows._ops.moe import fused_moe
 from narrows._ops.schemes import SCHEMES
-from narrows._ops.weight import QuantizedWeight, join_rows, stack_experts
+from narrows._ops.weight import QuantizedWeight, join_rows, pack_weight, stack_experts
 from narrows.nn._linear import Linear
 from narrows.nn._module import QuantizedModule
 
@@ -85,6 +85,29 @@ class Experts(QuantizedModule):
             down_bias=self.down_bias,
             weights_on_input=self.weights_on_input,
         )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if f"{prefix}0.down_proj.values" in state_dict:
+            self._stack_state(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _stack_state(self, state: dict[str, Any], prefix: str) -> None:
+        """Migrates format version 1, in which experts with biases have the state of `SeparateExperts`."""
+        layers, keys = {}, []
+        for name, parameter, _, _ in expert_layers(self.num_experts, ""):
+            scheme, start = SCHEMES[self._scheme_of(parameter)], f"{prefix}{name}."
+            parts = {part: state[start + part] for part in (*scheme.parts, "bias") if start + part in state}
+            if not {"values", "scale"} <= parts.keys():
+                return  # torch then reports the keys that are missing.
+            keys += [start + part for part in parts]
+            if not scheme.is_per_tensor and parts["scale"].ndim == 0:  # Stacking made it one for each row.
+                parts["scale"] = parts["scale"].expand(len(parts["values"]))
+            bias = parts.pop("bias", None)
+            layers[name] = Linear(pack_weight(scheme=scheme.name, **parts), bias)
+        if (stacked := stack_layers(layers)) is not None:
+            for key in keys:
+                del state[key]
+            state.update(stacked.state_dict(prefix=prefix))
 
     def extra_repr(self) -> str:
         count, hidden, intermediate = self.down_proj.shape

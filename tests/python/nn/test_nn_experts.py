@@ -10,6 +10,7 @@ from support.tiny_models import SCHEMES, logits, relative_error, tiny_model
 
 import narrows
 from narrows._ops.weight import join_rows
+from narrows.nn._experts import expert_layers, stack_layers
 
 
 def quantized(scheme, device, *shape):
@@ -128,3 +129,23 @@ def test_shards_that_were_cut_inside_a_block_keep_their_values_when_joined():
     whole = [narrows.quantize_weight(torch.randn(384, 128) * rising, "fp8_block") for _ in range(2)]
     gate, up = (weight.shard("column", 1, 2) for weight in whole)
     assert torch.equal(join_rows(gate, up).dequantize(), torch.cat([gate.dequantize(), up.dequantize()]))
+
+
+@pytest.mark.parametrize("scheme", ["w8a8_dynamic", "w4a8_dynamic", "fp8_per_tensor"])
+def test_biased_experts_load_the_state_of_format_version_1(scheme):
+    """That release ran them one at a time, and its state has a layer for each projection of each expert."""
+
+    def random_layers():
+        return {
+            name: narrows.nn.Linear(narrows.quantize_weight(torch.randn(128, 128), scheme), torch.randn(128))
+            for name, *_ in expert_layers(3, "")
+        }
+
+    stored, model = random_layers(), torch.nn.ModuleDict({"experts": stack_layers(random_layers())})
+    state = {f"experts.{name}.{key}": part for name in stored for key, part in stored[name].state_dict().items()}
+    model.load_state_dict(state)
+    inputs = torch.randn(4, 128), torch.randint(3, (4, 2)), torch.rand(4, 2)
+    assert torch.equal(model["experts"](*inputs), stack_layers(stored)(*inputs))
+    del state["experts.2.up_proj.values"]
+    with pytest.raises(RuntimeError, match="Missing key"):
+        model.load_state_dict(state)
