@@ -3,6 +3,7 @@
 import gc
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -141,7 +142,8 @@ def test_the_compile_key_follows_whatever_changes_the_graph(groups, tmp_path):
 
 
 def cache_scales(folder, then=None, **options):
-    with loaded_model(folder, **options) as model:
+    # vLLM's CPU attention, which does not run here, takes an FP8 cache only with AVX-512.
+    with mock.patch("torch.cpu._is_avx512_supported", return_value=True), loaded_model(folder, **options) as model:
         if then is not None:
             reload_weights(get_current_vllm_config(), model, None, str(then), True)
         instances = getattr(model, "attention_instances", {})
