@@ -25,8 +25,8 @@ PYTHON_LAYERS = [
     {"_ops"},
     {"_devices", "_native"},
 ]
-# The packages in benchmarks/. Each may use narrows, and neither the other nor the command line.
-BENCHMARK_PACKAGES = ("baselines", "report")
+# The packages in benchmarks/. Each may use narrows, and neither another of them nor the command line.
+BENCHMARK_PACKAGES = ("baselines", "engines", "report")
 CXX_LAYERS = [{"ops"}, {"kernels"}, {"runtime"}, {"cpu", "cuda"}, {"formats"}, {"core"}]
 
 SCHEME_NAME = r"'(w\da\d+_[a-z]+|fp8_per_[a-z]+|fp8_block)'"
