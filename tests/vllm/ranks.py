@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import torch
+from torch import Tensor
 from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
@@ -63,8 +64,9 @@ def engine_config(folder, **options):
 
 
 @contextlib.contextmanager
-def loaded_model(folder, **options):
+def loaded_model(folder, adjust_config=lambda _: None, **options):
     config = engine_config(folder, **options)
+    adjust_config(config)
     with set_current_vllm_config(config), contextlib.ExitStack() as stack:
         distributed.initialize_model_parallel(config.parallel_config.tensor_parallel_size, backend="gloo")
         stack.callback(distributed.destroy_model_parallel)
@@ -75,9 +77,18 @@ def loaded_model(folder, **options):
 
 
 def _attend(layer, query, key, value):
-    heads = (x.reshape(len(x), -1, layer.head_size).transpose(0, 1) for x in (query, key, value))
-    out = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
-    return out.transpose(0, 1).flatten(1)
+    return attend(query, key, value, layer.head_size, layer.impl.scale)
+
+
+@torch.library.custom_op("tests::attend", mutates_args=())
+def attend(query: Tensor, key: Tensor, value: Tensor, head_size: int, scale: float) -> Tensor:
+    """An operator, so that vLLM can split its graphs here."""
+    heads = (x.reshape(len(x), -1, head_size).transpose(0, 1) for x in (query, key, value))
+    out = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True, scale=scale, enable_gqa=True)
+    return out.transpose(0, 1).flatten(1).contiguous()
+
+
+attend.register_fake(lambda query, *_: query.new_empty(query.shape).flatten(1))
 
 
 def run_model(model, ids):

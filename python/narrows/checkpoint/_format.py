@@ -21,6 +21,10 @@ class Reader:
     # False too where the settings quantize nothing but the KV cache.
     has_quantized_layers = False
 
+    def declared_scheme(self) -> tuple[str | None, int | None]:
+        """The scheme and group size of most layers, as far as the settings tell without the tensors."""
+        return None, None
+
     def weights_file(self, files: Files) -> str:
         return standard_weights(files)
 

@@ -28,6 +28,9 @@ class Fp8Reader(Reader):
     def __init__(self, settings: dict[str, Any]) -> None:
         self._block = settings.get("weight_block_size")
 
+    def declared_scheme(self) -> tuple[str | None, int | None]:
+        return "fp8_per_channel" if self._block is None else "fp8_block", None
+
     def read_layer(self, layer: StoredLayer) -> LazyWeight | None:
         layer.set_aside_attention_scales()
         weight = layer.unclaimed.get("weight")

@@ -84,6 +84,10 @@ class MsmodelslimReader(Reader):
         self._norm_faults: dict[str, str] = {}
         self._smoothed: set[str] = set()
 
+    def declared_scheme(self) -> tuple[str | None, int | None]:
+        schemes = [_SCHEMES[kind] for kind in self._types.values() if kind in _SCHEMES]
+        return max(sorted(set(schemes)), key=schemes.count, default=None), self._description.get("group_size") or None
+
     def weights_file(self, files: Files) -> str:
         weights = _only(files, _WEIGHTS + INDEX) or _only(files, _WEIGHTS + SINGLE)
         if weights is None:

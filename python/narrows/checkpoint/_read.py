@@ -51,6 +51,10 @@ class Checkpoint:
     def is_quantized(self) -> bool:
         return self._reader.has_quantized_layers
 
+    @property
+    def declared_scheme(self) -> tuple[str | None, int | None]:
+        return self._reader.declared_scheme()
+
     def require_float(self) -> None:
         if self.is_quantized:
             raise ValueError(

@@ -54,6 +54,10 @@ class CompressedTensorsReader(Reader):
             # It may leave no mark on the tensors.
             self._faults[name] = f"{name} in quantization_config has {group}, which narrows does not support"
 
+    def declared_scheme(self) -> tuple[str | None, int | None]:
+        groups = (group for group in self._groups.values() if isinstance(group, Group))
+        return next(((group.scheme, group.weights.group_size) for group in groups), (None, None))
+
     def prepare(self, layers: Sequence[StoredLayer]) -> None:
         quantized = {layer.name: layer for layer in layers if _is_quantized(layer)}
         if not quantized.keys() <= self._matched:

@@ -13,15 +13,20 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from narrows._hf._select import FLOAT_NAMES
 from narrows._ops.quant_config import QuantConfig
+from narrows._ops.schemes import DYNAMIC_SCHEMES, GROUP_SIZES
 from narrows.checkpoint._entries import LazyWeight, layer_of
 from narrows.checkpoint._read import raise_first
 from narrows.integrations.vllm._compile_key import add_description
-from narrows.integrations.vllm._experts import NarrowsMoEMethod, is_plain_swiglu
+from narrows.integrations.vllm._experts import NarrowsMoEMethod, has_supported_activation, refuse_lora
+from narrows.integrations.vllm._fusion import install_fusion
+from narrows.integrations.vllm._head import NarrowsHeadMethod
 from narrows.integrations.vllm._linear import NarrowsLinearMethod
 from narrows.integrations.vllm._loader import (
+    DUMMY_FORMAT,
     LOAD_FORMAT,
     install_loader,
     open_checkpoint,
@@ -81,11 +86,17 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
         self._mappers.append(hf_to_vllm_mapper)
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        # For the other loaders. This is soon enough for vLLM's own models, but not for those of transformers.
+        install_fusion(get_current_vllm_config())
         if isinstance(layer, Attention | MLAAttention):
             return BaseKVCacheMethod(self) if uses_fp8_scales(layer.kv_cache_dtype) else None
         if isinstance(layer, RoutedExperts):
-            ours = is_plain_swiglu(layer) and self._quantizes([prefix])
-            return NarrowsMoEMethod(prefix, self._recipe, layer.moe_config) if ours else None
+            if not (has_supported_activation(layer) and self._quantizes([prefix])):
+                return None
+            refuse_lora(prefix, get_current_vllm_config().lora_config, self.packed_modules_mapping)
+            return NarrowsMoEMethod(prefix, self._recipe, layer.moe_config)
+        if isinstance(layer, ParallelLMHead) and (head := Options(_given_options()).head) is not None:
+            return NarrowsHeadMethod(prefix, head)
         if not isinstance(layer, LinearBase):
             return None
         # vLLM fills a layer's padding rows by writing to its float weight.
@@ -113,14 +124,15 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
 
     @functools.cached_property
     def _options(self) -> Options | None:
-        """None for a quantized checkpoint."""
+        """None if the weights come from a quantized checkpoint."""
         config = get_current_vllm_config()
         checkpoint = open_checkpoint(*self._model, config.load_config, weights=False)
-        extras = config.additional_config
-        given = extras.get(METHOD, {}) if isinstance(extras, dict) else {}
+        options = Options(_given_options())
         if not checkpoint.is_quantized:
-            return Options(given)
-        if given:
+            return options
+        if config.load_config.load_format == DUMMY_FORMAT:
+            return Options(_given_options(), **_dummy_defaults(*checkpoint.declared_scheme))
+        if options.are_for_blocks:
             checkpoint.require_float()
         if (chosen := config.load_config.load_format) != LOAD_FORMAT:
             raise ValueError(f"narrows reads a quantized checkpoint itself, so leave out --load-format {chosen}")
@@ -134,6 +146,19 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
         raise_first(contents.faults.values())
         weights = (self.in_model(name) for name, entry in contents.entries.items() if isinstance(entry, LazyWeight))
         return {module for name in weights for module in _holders(name)}
+
+
+def _given_options() -> object:
+    extras = get_current_vllm_config().additional_config
+    return extras.get(METHOD, {}) if isinstance(extras, dict) else {}
+
+
+def _dummy_defaults(scheme: str | None, group_size: int | None) -> dict[str, Any]:
+    """There may be no tensors to say which layer has which scheme, so all get the one that the settings name."""
+    if scheme not in DYNAMIC_SCHEMES:
+        return {}
+    fitting = (size for size in GROUP_SIZES if isinstance(group_size, int) and group_size % size == 0)
+    return {"scheme": scheme, "group_size": next(fitting, None)}
 
 
 def _holders(name: str) -> Iterable[str]:

@@ -10,8 +10,9 @@ from vllm.config import get_current_vllm_config
 
 from narrows._ops.quant_config import QuantConfig
 from narrows._ops.weight import QuantizedWeight, weight_arguments
+from narrows.integrations.vllm._fusion import register_weight
 from narrows.integrations.vllm._pieces import Piece
-from narrows.nn._module import QuantizedModule
+from narrows.nn._module import QuantizedModule, quantized_weights
 
 
 class PiecewiseMethod:
@@ -48,10 +49,13 @@ class PiecewiseMethod:
     def _finish(self, layer: Any) -> None:
         pieces, self._pieces = self._pieces, {}
         module = self._build(layer, pieces)
+        _register_storages(module)
         if self._module is None:
             self._module = module
+            for weight in quantized_weights(module):
+                register_weight(weight)
         else:
-            _overwrite(self._name, self._module, module)
+            overwrite(self._name, self._module, module)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self._module is None and self._is_dummy:
@@ -99,6 +103,14 @@ def _load_directly(module: Any) -> None:
     module._skip_layerwise_reload = True
 
 
+def _register_storages(root: nn.Module) -> None:
+    """vLLM takes a model's parameters for its weights: those that deep sleep discards, or that it checksums."""
+    for module in root.modules():
+        for name in module._WEIGHTS if isinstance(module, QuantizedModule) else ():
+            storage, _ = weight_arguments(name, getattr(module, name))
+            module.register_parameter(f"packed_{name}", nn.Parameter(storage, requires_grad=False))
+
+
 def _storages(root: nn.Module) -> dict[str, tuple[Tensor, Hashable]]:
     storages: dict[str, tuple[Tensor, Hashable]] = {
         name: (parameter.data, (tuple(parameter.shape), str(parameter.dtype)))
@@ -112,7 +124,8 @@ def _storages(root: nn.Module) -> dict[str, tuple[Tensor, Hashable]]:
     return storages
 
 
-def _overwrite(name: str, old: nn.Module, new: nn.Module) -> None:
+def overwrite(name: str, old: nn.Module, new: nn.Module) -> None:
+    """Copies the bytes of `new` into `old`."""
     targets, sources = _storages(old), _storages(new)
     # A layer is built without a bias that is all zero.
     for key in targets.keys() - sources.keys():

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm import envs
 from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
 
 from narrows._ops.linear import linear
@@ -31,6 +32,7 @@ class NarrowsLinearMethod(PiecewiseMethod, LinearMethodBase):  # type: ignore[mi
         **extra_weight_attrs: Any,
     ) -> None:
         self._start(layer)
+        self._batch_invariant = envs.VLLM_BATCH_INVARIANT
         self._sizes, self._rows = output_partition_sizes, sum(output_partition_sizes)
         load = functools.partial(self._load, layer, extra_weight_attrs["weight_loader"])
         layer.register_parameter("weight", placeholder(input_size_per_partition, params_dtype, load))
@@ -77,9 +79,12 @@ class NarrowsLinearMethod(PiecewiseMethod, LinearMethodBase):  # type: ignore[mi
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         first = layer.parts[0]
         if len(layer.parts) == 1 and isinstance(first, Linear):
-            return linear(x, first.weight, first.bias if bias is None else bias)
-        out = torch.cat([part(x) for part in layer.parts], -1)
+            return self._multiply(first, x, bias)
+        out = torch.cat([self._multiply(part, x) if isinstance(part, Linear) else part(x) for part in layer.parts], -1)
         return out if bias is None else out + bias
+
+    def _multiply(self, part: Linear, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear(x, part.weight, part.bias if bias is None else bias, batch_invariant=self._batch_invariant)
 
 
 def _runs(sources: Tensor) -> Iterator[tuple[int, int, int]]:

@@ -4,13 +4,13 @@ So the formats stay in narrows.checkpoint, and what goes where stays in vLLM's m
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
-from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoader, register_model_loader
 from vllm.model_executor.model_loader.weight_utils import download_weights_from_hf
 from vllm.v1.kv_cache_interface import is_quantized_kv_cache
 
@@ -19,19 +19,21 @@ from narrows.checkpoint._files import Files
 from narrows.checkpoint._format import Reader
 from narrows.checkpoint._read import Checkpoint
 from narrows.integrations.vllm._compile_key import add_layout
+from narrows.integrations.vllm._fusion import install_fusion
 from narrows.integrations.vllm._layers import after_each_load
 from narrows.integrations.vllm._source import METHOD
 from narrows.integrations.vllm._stream import WeightStream
 
-LOAD_FORMAT = "auto"
+LOAD_FORMAT, DUMMY_FORMAT = "auto", "dummy"
 # Not every model lists these in its packed_modules_mapping.
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 @functools.cache
 def install_loader() -> None:
-    """A quantization method cannot name its loader, so a process that uses ours puts it in the default one's place."""
+    """A quantization method cannot name its loader, so a process that uses ours puts ours in the place of vLLM's."""
     register_model_loader(LOAD_FORMAT)(NarrowsLoader)
+    register_model_loader(DUMMY_FORMAT)(NarrowsDummyLoader)
 
 
 def open_checkpoint(model: str, revision: str | None, load_config: Any, *, weights: bool) -> Checkpoint:
@@ -56,6 +58,20 @@ def uses_fp8_scales(cache_dtype: str) -> bool:
     return bool(is_quantized_kv_cache(cache_dtype)) and cache_dtype != "fp8_e5m2"
 
 
+def _load_for_compilation(load_model: Callable[..., Any], vllm_config: Any, model_config: Any, prefix: str) -> Any:
+    install_fusion(vllm_config)
+    model = load_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)
+    add_layout(model, vllm_config)
+    return model
+
+
+class NarrowsDummyLoader(DummyModelLoader):  # type: ignore[misc]
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        if model_config.quantization != METHOD:
+            return super().load_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)
+        return _load_for_compilation(super().load_model, vllm_config, model_config, prefix)
+
+
 class NarrowsLoader(DefaultModelLoader):  # type: ignore[misc]
     """Leaves float checkpoints, and the models of other methods, to its base class."""
 
@@ -73,9 +89,7 @@ class NarrowsLoader(DefaultModelLoader):  # type: ignore[misc]
             self.enable_weights_track = True
         self._fp8_cache = uses_fp8_scales(vllm_config.cache_config.cache_dtype)
         self._quant_config, self._is_first_load = vllm_config.quant_config, True
-        model = super().load_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)
-        add_layout(model, vllm_config)
-        return model
+        return _load_for_compilation(super().load_model, vllm_config, model_config, prefix)
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         super().load_weights(model, model_config)

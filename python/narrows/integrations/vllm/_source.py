@@ -17,16 +17,20 @@ from narrows.checkpoint._entries import LazyTensor, LazyWeight
 
 METHOD = "narrows"
 _HOST = torch.device("cpu")
-_DEFAULTS: dict[str, Any] = {"scheme": "w8a8_dynamic", "group_size": 128, "skip": []}
+_DEFAULTS: dict[str, Any] = {"scheme": "w8a8_dynamic", "group_size": 128, "skip": [], "lm_head": None}
 
 
 class Options:
-    """How to quantize a float model, from the section "narrows" of vLLM's --additional-config."""
+    """The section "narrows" of vLLM's --additional-config. All but `head` are for a float model's blocks."""
 
-    def __init__(self, given: object) -> None:
+    def __init__(self, given: object, **defaults: Any) -> None:
         if not isinstance(given, dict) or given.keys() - _DEFAULTS.keys():
             raise ValueError(f"{METHOD} in --additional-config takes only {', '.join(_DEFAULTS)}, got {given!r}")
-        options = _DEFAULTS | given
+        options = _DEFAULTS | defaults | given
+        self.are_for_blocks = bool(given.keys() - {"lm_head"})
+        if not isinstance(head := options["lm_head"], str | None):
+            raise ValueError(f"lm_head in --additional-config must name a scheme, got {head!r}")
+        self.head = None if head is None else QuantConfig(head, options["group_size"])
         self.recipe = QuantConfig(options["scheme"], options["group_size"])
         self.skip = [options["skip"]] if isinstance(options["skip"], str) else options["skip"]
         if not isinstance(self.skip, list) or not all(isinstance(pattern, str) for pattern in self.skip):
