@@ -2,7 +2,9 @@
 
 PYTHON ?= python3
 VENV ?= .venv
-VLLM_VENV ?= build/vllm-venv
+# The release for `make test-vllm`: oldest or newest.
+VLLM ?= oldest
+VLLM_VENV ?= build/vllm-$(VLLM)-venv
 WERROR ?= OFF
 # The release for `make test-transformers`. Empty means the newest.
 TRANSFORMERS ?=
@@ -46,8 +48,8 @@ test-transformers: build
 test-vllm:
 	$(MAKE) vllm-tests VENV=$(VLLM_VENV)
 
-vllm-tests: $(VENV)/vllm.installed
-	$(call install,vllm,OFF)
+vllm-tests: $(VENV)/vllm-$(VLLM).installed $(VENV)/cuda.installed
+	$(call install,vllm-$(VLLM),$(if $(HOPPER),AUTO,OFF))
 	"$(BIN)/python" -m pytest tests/vllm $(PYTEST_ARGS)
 
 build: $(VENV)/dev.installed $(VENV)/cuda.installed googletest

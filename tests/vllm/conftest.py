@@ -1,4 +1,4 @@
-"""Runs vLLM on the CPU, with no usage reports, and with ranks that talk over loopback."""
+"""Runs vLLM with no usage reports, and with ranks that talk over loopback. Only engines.py uses a GPU."""
 
 import os
 import sys
@@ -22,8 +22,15 @@ def _seed():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _fork_early(request):
+    """While torch has no threads."""
+    if any("groups" in item.fixturenames for item in request.session.items):
+        request.getfixturevalue("groups")
+
+
+@pytest.fixture(scope="session")
 def groups(tmp_path_factory):
-    """By their number of ranks. They are forked first of all, while torch has no threads."""
+    """By their number of ranks."""
     from ranks import process_group
 
     folder = tmp_path_factory.mktemp("groups")
