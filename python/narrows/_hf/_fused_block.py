@@ -7,6 +7,7 @@ shortcut checks on every call that it computes what the modules would, and that 
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -57,7 +58,7 @@ def fuse_blocks(decoder: Any) -> None:
     """For a text decoder of one of `PRE_NORM_DECODERS`."""
     for block in decoder.layers:
         forward = original_class(block).forward
-        if block._modules.keys() == _CHILDREN and is_stock(forward) and _is_pre_norm_block(forward):
+        if block._modules.keys() == _CHILDREN and is_stock(forward) and _is_pre_norm_block(inspect.unwrap(forward)):
             mix_in(block, FusedBlock)
             vars(block).update(_stock=forward, _norms={name: NormKind.of(block._modules[name]) for name in _NORMS})
     if is_stock(forward := original_class(decoder).forward):

@@ -16,8 +16,10 @@ def has_user_hooks(module: nn.Module) -> bool:
 
 
 def is_stock(function: object) -> bool:
-    """Whether transformers defined a function. A user's wrapper may copy its names, but not its globals."""
-    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("transformers.")
+    """Whether transformers defined a function and all it wraps. A user's wrapper may copy names, but not globals."""
+    # Its `kernels` package wraps the modules that a kernel from the Hub may serve.
+    is_own = str(getattr(function, "__globals__", {}).get("__name__")).startswith(("transformers.", "kernels."))
+    return is_own and (not hasattr(function, "__wrapped__") or is_stock(function.__wrapped__))
 
 
 def _is_intercepted(module: nn.Module) -> bool:

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import narrows
 from narrows._hf._fused_block import FusedBlock
+from narrows._hf._mixin import original_class
 
 pytestmark = pytest.mark.usefixtures("fused_anywhere")
 MLP = ["linear", "rms_norm_quantize", "linear", "gated_quantize", "linear"]
@@ -84,7 +85,7 @@ def test_a_change_to_any_module_of_a_block_counts(name, kind, unfused, monkeypat
         forward = {"forward": lambda layer, x: changed(narrows.nn.Linear.forward(layer, x))}
         module.__class__ = type("Subclass", (type(module),), forward)
     else:
-        owner = next(base for base in type(module).__mro__ if "forward" in vars(base) and "_hf" not in base.__module__)
+        owner = original_class(module)
         monkeypatch.setattr(owner, "forward", lambda *args, inner=owner.forward, **kw: changed(inner(*args, **kw)))
     want = unfused(logits, model)
     assert relative_error(want, before) > 0.05

@@ -44,7 +44,7 @@ def test_every_route_gives_the_same_model_and_leaves_the_embeddings_float(family
 
 @pytest.mark.parametrize("scheme", ["w4a8_dynamic", "fp8_per_channel"])
 def test_the_compressed_tensors_library_reads_a_head_that_was_tied(scheme, tmp_path):
-    model = narrows.quantize_model(tiny_model("qwen2"), scheme, quantize_head=True)
+    model = narrows.quantize_model(tiny_model("qwen2", intermediate_size=256), scheme, quantize_head=True)
     model.save_pretrained(tmp_path)
     theirs = library_model(tmp_path)
     assert relative_error(theirs.lm_head.weight, model.lm_head.weight.dequantize()) < 1e-6
