@@ -118,7 +118,9 @@ def test_generate_with_beams_and_static_caches(folder, device):
     static = model.generate(ids, cache_implementation="static", prefill_chunk_size=100, output_logits=True, **options)
     assert relative_error(static.logits[0], want.logits[0]) < 5e-2
     beams = model.generate(ids, num_beams=2, output_scores=True, length_penalty=0.0, **options)
-    scores = model(beams.sequences).logits[:, -4:-1].float().log_softmax(-1).gather(2, beams.sequences[:, -3:, None])
+    with torch.no_grad(), model._pack_weights()():  # The same projections, and so the same choice among near ties.
+        logits = model(beams.sequences).logits
+    scores = logits[:, -4:-1].float().log_softmax(-1).gather(2, beams.sequences[:, -3:, None])
     torch.testing.assert_close(beams.sequences_scores, scores.sum((1, 2)), rtol=2e-2, atol=0)
 
 
