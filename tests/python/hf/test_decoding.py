@@ -59,7 +59,7 @@ def test_a_step_of_a_quantized_model_in_16_bits(family, device):
         decoder.prefill(ids[:1, :-1])
         decoder.tokens.copy_(ids[:, -1:])
         decoder.position.fill_(11)
-        step = decoder.step if device == "cpu" else _decoding._capture(decoder.step)
+        step = decoder.step if device == "cpu" else _decoding.capture(decoder.step)
         assert relative_error(step(), model(ids).logits[:, -1]) < 0.04
 
 

@@ -11,8 +11,8 @@ from support.tiny_models import logits, relative_error, tiny_model, with_varied_
 
 import narrows
 from narrows._hf._fusion_table import DIRECT_STEP_MODELS
+from narrows._hf.generation._cuda_graph import capture
 from narrows._hf.generation._direct_step import has_direct_step
-from narrows._hf.generation._generate import _capture
 from narrows._hf.generation._graph_decoder import GraphDecoder
 from narrows.bench._model_baselines import fuse_floats
 
@@ -52,7 +52,7 @@ def check_steps(model, limit):
             decoder.grow(position + 2)
         with decoder.compiled():
             assert decoder._direct_step is not None
-            got.append((_capture(decoder.step) if model.device.type == "cuda" else decoder.step)().clone())
+            got.append((capture(decoder.step) if model.device.type == "cuda" else decoder.step)().clone())
     assert relative_error(torch.stack(got, 1), model(ids).logits[:, 6:]) < limit
 
 

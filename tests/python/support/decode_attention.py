@@ -3,7 +3,7 @@
 import torch
 
 
-def reference(qkv, keys, values, position, cos, sin, scale, norms):
+def reference(qkv, keys, values, position, cos, sin, scale, norms, _overlap=None):
     batch, kv_heads, _, width = keys.shape
     place, heads = int(position), qkv.view(batch, -1, 1, width).float()
     q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
@@ -16,7 +16,7 @@ def reference(qkv, keys, values, position, cos, sin, scale, norms):
 
 
 def check(device, dtype, batch, heads, kv_heads, width, length, places, *, normalize):
-    from narrows._hf.generation._decode_attention import decode_attention
+    from narrows._hf.generation._decode_attention import OVERLAPS, decode_attention
 
     def random(*shape):
         return torch.randn(shape, device=device).to(dtype)
@@ -28,6 +28,8 @@ def check(device, dtype, batch, heads, kv_heads, width, length, places, *, norma
         caches[..., place:, :] = torch.nan
         ours, options = caches.clone(), (torch.tensor([place], device=device), angles.cos(), angles.sin())
         got = decode_attention(qkv, *ours, *options, width**-0.5, norms)
+        for overlap in OVERLAPS[1:] if qkv.is_cuda else ():
+            assert torch.equal(decode_attention(qkv, *ours, *options, width**-0.5, norms, overlap), got)
         want = reference(qkv, *caches, *options, width**-0.5, norms)
         step = torch.finfo(dtype).eps
         torch.testing.assert_close(ours, caches, rtol=step, atol=1e-5, equal_nan=True)

@@ -1,12 +1,13 @@
 """One token's attention over a static cache, from the fused q, k and v to the input of `o_proj`, in Triton.
 
 The first kernel normalizes and rotates q and k, stores k and v, and attends to one split of the cache, with the heads
-that share it as the rows of one MMA. The second combines the splits. Both take part in PDL, and the first loads its
+that share it as the rows of one MMA. The second combines the splits. Both can take part in PDL, and the first loads its
 first tile while the GEMM before it still runs. So the position, the angles and the cache's earlier tokens must have
 been written before a kernel that takes no part in PDL, such as the step's embedding lookup.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -22,6 +23,26 @@ _MAX_SPLITS = 64
 _CTAS_PER_SM = 2
 
 
+class Overlap(NamedTuple):
+    """How far the kernels overlap their neighbours. No result depends on it."""
+
+    # Whether each kernel starts while the one before it runs.
+    attention_starts_early: bool
+    combine_starts_early: bool
+    # Whether the attention lets the later kernels start as soon as it has started, or only as it ends.
+    releases_early: bool
+
+
+OVERLAPS = (
+    Overlap(True, True, True),
+    Overlap(True, True, False),
+    Overlap(False, True, True),
+    Overlap(False, True, False),
+    Overlap(True, False, False),
+    Overlap(False, False, False),
+)
+
+
 def decode_attention(
     qkv: Tensor,
     keys: Tensor,
@@ -31,6 +52,7 @@ def decode_attention(
     sin: Tensor,
     scale: float,
     norms: tuple[Tensor, Tensor, float] | None,
+    overlap: Overlap = OVERLAPS[0],
 ) -> Tensor:
     """Stores the token in the cache, and returns its attention over the tokens up to it, `[B, heads * D]`.
 
@@ -45,6 +67,7 @@ def decode_attention(
         sin: The same.
         scale: Of the logits.
         norms: The weights `[D]` of RMSNorms of q and of k, and their epsilon.
+        overlap: Counts only on a GPU with PDL.
     """
     batch, kv_heads, length, width = keys.shape
     heads = qkv.shape[1] // width - 2 * kv_heads
@@ -53,16 +76,17 @@ def decode_attention(
     lse, out = partial.new_empty(batch, heads, splits), qkv.new_empty(batch, heads * width)
     q_weight, k_weight, eps = norms or (None, None, 0.0)
     pdl = _has_pdl(qkv.device)
-    launch = {"WIDTH": width, "SPLITS": splits, "PDL": pdl, "launch_pdl": pdl, "num_warps": _WARPS, "num_stages": 1}
+    launch = {"WIDTH": width, "SPLITS": splits, "PDL": pdl, "num_warps": _WARPS, "num_stages": 1}
     _attend_split[splits, kv_heads, batch](
         *(qkv, keys, values, position, cos, sin, q_weight, k_weight, partial, lse),
-        *(length, eps, scale * math.log2(math.e)),
+        *(length, eps, scale * math.log2(math.e), int(overlap.releases_early)),
         GROUP=group,
         ROWS=max(_MMA_ROWS, triton.next_power_of_2(group)),
         TILE=_TILE,
+        launch_pdl=pdl and overlap.attention_starts_early,
         **launch,
     )
-    _combine[batch * heads,](partial, lse, out, **launch)
+    _combine[batch * heads,](partial, lse, out, launch_pdl=pdl and overlap.combine_starts_early, **launch)
     return out
 
 
@@ -98,7 +122,7 @@ def _rotate(heads, partners, own, other, eps, NORMALIZE: tl.constexpr):
     return y.to(heads.dtype)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["releases_early"])
 def _attend_split(
     qkv,
     keys,
@@ -113,6 +137,7 @@ def _attend_split(
     length,
     eps,
     log2_scale,
+    releases_early,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
@@ -121,7 +146,7 @@ def _attend_split(
     PDL: tl.constexpr,
 ):
     """Split s takes the tiles s, s + SPLITS and so on, so the work is even at any position."""
-    if PDL:
+    if PDL and releases_early != 0:
         gdc_launch_dependents()
     split, kv_head, sequence, kv_heads = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(1)
     row, channel = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
@@ -167,6 +192,8 @@ def _attend_split(
         k = tl.load(keys + token * WIDTH + channel, token < past, 0.0)
         v = tl.load(values + token * WIDTH + channel, token < past, 0.0)
 
+    if PDL:
+        gdc_launch_dependents()
     total = tl.where(total == 0, 1.0, total)  # A split without tokens gets zeros and a log-sum-exp of -inf.
     result = ((sequence * kv_heads + kv_head) * GROUP + row) * SPLITS + split
     tl.store(partial + result[:, None] * WIDTH + channel, out / total[:, None], row[:, None] < GROUP)

@@ -3,6 +3,7 @@
 transformers' own step would build a mask and the rotation's angles, and spend several kernels on each attention.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from narrows._hf._fusion_table import DIRECT_STEP_MODELS
 from narrows._hf._hooks import is_stock
 from narrows._hf._mixin import original_class
 from narrows._hf.generation._compile import compiled
+from narrows._hf.generation._cuda_graph import time_steps
 from narrows._hf.generation._static_cache import StaticLayer
 from narrows.nn._fused_linear import fused_bias
 
@@ -63,10 +65,10 @@ class DirectStep:
     """Where narrows' operators serve a whole half of a block, that half is not compiled."""
 
     def __init__(self, model: Any, cache: Sequence[StaticLayer], length: int) -> None:
-        from narrows._hf.generation._decode_attention import decode_attention
+        from narrows._hf.generation._decode_attention import OVERLAPS, decode_attention
 
         self._attend: Callable[..., Tensor] = decode_attention
-        self._cache = cache
+        self._cache, self._overlaps = cache, list(OVERLAPS)
         self._decoder, self._head = model.get_decoder(), model.get_output_embeddings()
         self._norm_kind = NormKind.of(self._decoder.norm)
         like = self._decoder.norm.weight
@@ -75,13 +77,24 @@ class DirectStep:
         self._biases = [fused_bias(shared_layers(block.self_attn)) for block in self._decoder.layers]
 
     def __call__(self, tokens: Tensor, position: Tensor) -> Tensor:
-        """Puts the `[B, 1]` tokens at `position`, and returns the `[B, V]` logits of the next ones."""
+        """Puts the `[B, 1]` tokens at `position`, and returns the `[B, V]` logits of the next ones.
+
+        The first call cannot be captured.
+        """
+        if tokens.is_cuda and len(self._overlaps) > 1:
+            # A GEMM that starts early gets whichever SMs are free, which can cost it more than the early start gains.
+            # That depends on the layers' shapes and on the GPU, so the first call tries each way.
+            times = time_steps([functools.partial(self._run, tokens, position, each) for each in self._overlaps])
+            self._overlaps = [self._overlaps[times.index(min(times))]]
+        return self._run(tokens, position, self._overlaps[0])
+
+    def _run(self, tokens: Tensor, position: Tensor, overlap: object) -> Tensor:
         x, residual = self._decoder.embed_tokens(tokens), None
         for block, layer, bias in zip(self._decoder.layers, self._cache, self._biases, strict=True):
             qkv, residual = _project(block, bias, x, residual)
             attention = block.self_attn
             norms = [norm.weight for norm in _head_norms(attention)]
-            options = (attention.scaling, (*norms, attention.q_norm.variance_epsilon) if norms else None)
+            options = (attention.scaling, (*norms, attention.q_norm.variance_epsilon) if norms else None, overlap)
             attended = self._attend(qkv[:, 0], layer.keys, layer.values, position, *self._angles, *options)
             finish: Callable[..., Any] = _finish if block._fuses_mlp(x, residual) else compiled(_finish)
             x, residual = finish(block, attended[:, None], residual)

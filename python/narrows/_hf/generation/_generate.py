@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
 from narrows._hf._mixin import original_class
+from narrows._hf.generation._cuda_graph import capture
 from narrows._hf.generation._finite import check_finite
 from narrows._hf.generation._graph_decoder import GraphDecoder, has_static_steps
 
@@ -127,31 +128,15 @@ class Generator:
         if self._compile:
             try:
                 with decoder.compiled():
-                    return _capture(decoder.step)
+                    return capture(decoder.step)
             # Triton raises the first three for want of itself, a C compiler, or Python's headers.
             except (ImportError, RuntimeError, CalledProcessError, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
                 warnings.warn(f"decoding without torch.compile: {str(error).splitlines()[0]}", stacklevel=1)
                 self._compile = False
-        return _capture(decoder.step)
+        return capture(decoder.step)
 
 
 def _sample(scores: Tensor) -> Tensor:
     """An exponential race, as in `torch.multinomial`, which would abort the GPU's context on a NaN."""
     chances = scores.softmax(-1)
     return (chances / torch.empty_like(chances).exponential_()).argmax(-1, keepdim=True)
-
-
-def _capture(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """A step may run twice: it writes the same entries again."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()  # Compiling, loading kernels and making this stream's workspaces must precede the capture.
-    with torch.cuda.graph(graph, stream=stream):
-        logits = step()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return logits
-
-    return replay
