@@ -1,39 +1,93 @@
 """Runs the C++ tests' CUDA cases under compute-sanitizer. Fails on a finding, and on a kernel that no case launches."""
 
 import argparse
+import functools
 import os
 import re
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+
+SOURCES = Path(__file__).resolve().parents[1] / "src"
+
+
+class Race(NamedTuple):
+    """Accesses that racecheck reports, and that docs/testing.md explains.
+
+    Each is a file under src/ and part of its line's text, where $ is the line's end. So an entry ends when its
+    line changes.
+    """
+
+    tests: str  # Matches the names of the tests that may report it.
+    writes: tuple[str, ...]
+    others: tuple[str, ...]
+
+
+_BULK_LOAD = 'cuda/sm90/tma.cuh: "l"(from), "r"(bytes), "r"(done.address)'
+_STORE_FLOAT = 'cuda/shared_memory.cuh: volatile("st.shared.f32'
+_STORE_VECTOR = 'cuda/shared_memory.cuh: "r"(words.w)$'
+_FORMATS, _MLA, _HC = "kernels/gemm/sm90/formats", "ops/sparse_mla/sm90", "ops/hyper_connections"
+RACES = [
+    Race(
+        "PipelineWraps",
+        (_BULK_LOAD, _STORE_FLOAT),
+        (
+            f"{_FORMATS}/int4.cuh: (cta.weights(stage))[(cta.warp * 2 + half)",
+            f"{_FORMATS}/int4.cuh: return Int4ToInt8(per_channel ? 1 : scales[",
+            f"{_FORMATS}/int4_float_groups.cuh: row_scales[2] = {{scales[",
+            f"{_FORMATS}/fp8_block.cuh: weight_scale = scales[",
+            f"{_FORMATS}/fp8_block.cuh: pair = reinterpret_cast<const float2*>(scales)[",
+        ),
+    ),
+    Race(
+        "SparseMla",
+        (
+            f"{_MLA}/scheduler_warp.cuh: descriptor.tokens[",
+            f"{_MLA}/scheduler_warp.cuh: descriptor.scale_offsets[",
+            f"{_MLA}/scheduler_warp.cuh: acquire_descriptor().header.flags =",
+            f"{_MLA}/softmax.cuh: descriptor.normalize[head] =",
+        ),
+        (
+            f"{_MLA}/producer.cuh: descriptor().tokens[token_of(i)",
+            f"{_MLA}/producer.cuh: descriptor.tokens[",
+            f"{_MLA}/producer.cuh: descriptor.scale_offsets[",
+            f"{_MLA}/producer.cuh: descriptor.header.flags",
+            f"{_MLA}/pipeline.cuh: header = descriptor().header",
+            f"{_MLA}/mma_h64.cuh: factors[h64_head(0)]",
+            f"{_MLA}/mma_swap_ab.cuh: = factors[swap_ab_head(i)]",
+        ),
+    ),
+    Race("SparseMla", (_STORE_VECTOR,), (_STORE_VECTOR,)),
+    Race(
+        "HyperConnections",
+        (f"{_HC}/cuda/accumulator.cuh: out[4 * i] =", f"{_HC}/cuda/accumulator.cuh: out[kMixes / 2] ="),
+        (f"{_HC}/sm90.cu: (&partial[tile_token][first])",),
+    ),
+]
 
 
 class Run(NamedTuple):
     tool: str
     cases: str  # As for --gtest_filter.
     shards: int
-    # Matches the findings that docs/testing.md explains.
-    explained: str = "(?!)"
 
 
-_PRODUCT = r"void narrows::gemm::sm90::gemm_kernel<\(narrows::WeightFormat\)"
-_RACE = r"Race reported between \w+ access at "
-_UNWRITTEN = r"Uninitialized __global__ memory read.*\n.* at "
-_READS_A_PRODUCT = r".*(::(activate|combine|low_rank|absorb)_kernel<|::FinishElement>)"
+# initcheck's findings that docs/testing.md explains. Weight format 4 is fp8_block.
+_UNWRITTEN = re.compile(
+    r"Uninitialized __global__ memory read.*\n.* at .*"
+    r"(gemm_kernel<\(narrows::WeightFormat\)4,|::(activate|combine|low_rank|absorb)_kernel<|::FinishElement>)"
+    r"|[Ee]rror buffer overflow"
+)
 # racecheck takes long over large cases. Smaller ones reach the same kernels.
 _LARGE = (
     "HopperKernels.*:Linear.*Reference*:Linear.Extreme*:Linear.Result*:Weight.Shards*:HopperMoe.Many*:"
     "HopperSparseMla.EveryPlan*:*InBounds*"
 )
-RUNS = [
-    Run("racecheck", f"*cuda:-*PipelineWraps*:{_LARGE}", 9, f"{_RACE}.*::(sparse_mla|one_pass)_kernel<"),
-    Run("racecheck", "*PipelineWraps*", 1, f"{_RACE}{_PRODUCT}[124],"),
-    Run("initcheck", "*cuda", 3, f"{_UNWRITTEN}({_PRODUCT}4,|{_READS_A_PRODUCT})|[Ee]rror buffer overflow"),
-    Run("memcheck", "*cuda", 3),
-]
+RUNS = [Run("racecheck", f"*cuda:-{_LARGE}", 10), Run("initcheck", "*cuda", 3), Run("memcheck", "*cuda", 3)]
 
 
 class Outcome(NamedTuple):
@@ -46,10 +100,41 @@ def output_of(*command: str | Path, text: str = "") -> str:
     return subprocess.run(command, input=text, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def findings_in(log: str) -> list[str]:
-    """The tool's lines have a prefix, and an empty one ends a finding."""
-    lines = re.findall(r"^={9} ?(?! ?COMPUTE-SANITIZER|.* SUMMARY: )(.*)$", log, re.MULTILINE)
-    return [finding for finding in "\n".join(lines).split("\n\n") if finding.strip()]
+def findings_in(log: str) -> Iterator[tuple[str, str]]:
+    """Each with the test that was running. The tool's lines have a prefix, and an empty one ends a finding."""
+    for part in log.split("[ RUN      ] "):
+        lines = re.findall(r"^={9} ?(?! ?COMPUTE-SANITIZER|.* SUMMARY: )(.*)$", part, re.MULTILINE)
+        yield from ((part.partition("\n")[0], text) for text in "\n".join(lines).split("\n\n") if text.strip())
+
+
+@functools.cache
+def places(site: str) -> set[str]:
+    """The lines that an access in RACES stands for, as racecheck names them."""
+    name, text = site.split(": ", 1)
+    lines = (SOURCES / name).read_text(encoding="utf-8").splitlines()
+    return {f"{Path(name).name}:{number}" for number, line in enumerate(lines, 1) if text in f"{line}$"}
+
+
+def is_explained_race(test: str, finding: str) -> bool:
+    """A finding pairs its first access with each of the others, and every pair must be known."""
+    accesses = [re.search(r" access at .* in (\S+:\d+)", line) for line in finding.strip().splitlines()]
+    if len(accesses) < 2 or not all(accesses):
+        return False
+    first, *others = (access[1] for access in accesses if access)
+    known = {
+        frozenset((write, other))
+        for race in RACES
+        if re.search(race.tests, test)
+        for write in set().union(*map(places, race.writes))
+        for other in set().union(*map(places, race.others))
+    }
+    return all(frozenset((first, other)) in known for other in others)
+
+
+def is_explained(tool: str, test: str, finding: str) -> bool:
+    if tool == "racecheck":
+        return is_explained_race(test, finding)
+    return tool == "initcheck" and _UNWRITTEN.search(finding) is not None
 
 
 def run_shard(tests: Path, run: Run, shard: int, log: Path) -> Outcome:
@@ -62,8 +147,8 @@ def run_shard(tests: Path, run: Run, shard: int, log: Path) -> Outcome:
         command += [str(tests), f"--gtest_filter={run.cases}"]
         status = subprocess.run(command, env=os.environ | settings, stdout=file, stderr=subprocess.STDOUT).returncode
     text = log.read_text(errors="replace")
-    findings = findings_in(text)
-    new = [finding for finding in findings if not re.search(run.explained, finding)]
+    findings = list(findings_in(text))
+    new = [f"{test}: {finding}" for test, finding in findings if not is_explained(run.tool, test, finding)]
     report = f"{len(new)} new and {len(findings) - len(new)} explained findings, exit status {status}"
     print(f"{log}: {report}, {time.monotonic() - start:.0f} s", *new[:1], sep="\n", flush=True)
     return Outcome(run.tool, status == 0 and not new, set(re.findall(r"^launched (\S+)$", text, re.MULTILINE)))
