@@ -109,7 +109,9 @@ class Figures:
 
         sides = {"bf16": "bfloat16", **{scheme: code(scheme) for scheme in DYNAMIC_SCHEMES}}
         rows = (([name], self._cells(rate, (f"model/{side}/{w}" for w in works))) for side, name in sides.items())
-        return _table(("Scheme", *works.values()), rows)
+        heads = [self._cells(rate, [f"model/{side}_head/decode_B1"]) for side in sides]
+        wide = ((name, figures + head) for (name, figures), head in zip(rows, heads, strict=True))
+        return _table(("Scheme", *works.values(), "Batch 1 with a quantized head"), wide)
 
     def linear(self) -> str:
         schemes = ("w8a8_dynamic", "w4a8_dynamic", "fp8_per_channel", "fp8_block")

@@ -135,7 +135,10 @@ def test_a_partial_run_replaces_only_its_own_rows(path, encoding, newline):
 
 @pytest.mark.parametrize(
     ("op", "choices"),
-    [("matmul", "linear, quantize, dequantize, to_nz, from_nz"), ("linear/w2", "linear/w8a8_dynamic, linear/w4a8")],
+    [
+        ("matmul", "linear, quantize, dequantize, rms_norm_quantize, gated_quantize"),
+        ("linear/w2", "linear/w8a8_dynamic, linear/w4a8"),
+    ],
 )
 def test_an_unknown_op_is_refused_with_the_choices(op, choices):
     with pytest.raises(ValueError, match=f"{op}.*{choices}"):
