@@ -1,5 +1,5 @@
-// Times `linear` on the GPU without torch, as `narrows bench` does: in a graph, with each call on another copy of the
-// weights.
+// Times `linear` on the GPU without torch: back to back in a graph, with each call on another copy of the weights.
+// The input is quantized apart, so that the GEMM takes the plans of a PDL chain.
 #pragma once
 
 #include <algorithm>
@@ -12,6 +12,7 @@
 #include "cuda/launch.cuh"
 #include "cuda/runtime.h"
 #include "formats/floats.h"
+#include "kernels/gemm/operands.h"
 #include "narrows/narrows.h"
 
 namespace narrows {
@@ -101,12 +102,23 @@ class ColdLayer {
   }
 
   LinearArguments arguments(int64_t tokens, size_t copy) const {
-    return {narrow(x_, 0, 0, tokens), weights_[copy], std::nullopt, narrow(out_, 0, 0, tokens)};
+    LinearArguments call = {narrow(x_, 0, 0, tokens), weights_[copy], std::nullopt, narrow(out_, 0, 0, tokens)};
+    if (!accepts_quantized_input(call.weight)) return call;
+    GemmParams params = describe_gemm(call.weight, tokens);
+    const CodeBuffer buffer = allocate_activations(DeviceCall(context_, kGpu), params);
+    call.x = buffer.codes;
+    call.x_scale = buffer.floats;
+    return call;
   }
 
   cudaGraphExec_t capture(int64_t tokens, size_t calls) const {
     ok(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed));
-    for (size_t copy = 0; copy < calls; ++copy) linear(context_, arguments(tokens, copy));
+    for (size_t copy = 0; copy < calls; ++copy) {
+      const LinearArguments call = arguments(tokens, copy);
+      if (call.x_scale)
+        quantize(context_, narrow(x_, 0, 0, tokens), activation_format(weight().scheme()), call.x, *call.x_scale);
+      linear(context_, call);
+    }
     cudaGraph_t graph;
     cudaGraphExec_t replay;
     ok(cudaStreamEndCapture(stream_, &graph));

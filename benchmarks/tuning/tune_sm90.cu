@@ -80,6 +80,7 @@ void tune(const std::string& scheme, long m, long n, long k) {
 
   GemmParams params = describe_gemm(layer.weight(), m);
   params.out_dtype = DType::kBFloat16;
+  params.has_quantized_input = accepts_quantized_input(layer.weight());
   for (const sm90::TileConfig& tile : plausible_tiles(params)) {
     sm90::force_tile_config(tile);
     report(tile, layer.microseconds(m));

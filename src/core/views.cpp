@@ -78,17 +78,3 @@ Tensor reshape(const Tensor& tensor, const Shape& shape) {
 }
 
 }  // namespace narrows
-#include <cstdlib>
-extern "C" __attribute__((visibility("default"))) int* narrows_knobs() {  // KNOB
-  static int* knobs = [] {
-    int* k = new int[32];
-    const char* s = getenv("KNOBS");
-    for (int i = 0; i < 32; ++i) {
-      char* e = nullptr;
-      k[i] = s && *s ? (int)strtol(s, &e, 10) : -1;
-      if (e) s = e;
-    }
-    return k;
-  }();
-  return knobs;
-}

@@ -13,13 +13,6 @@ __device__ __forceinline__ void prefetch_to_l2(const void* data) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
 }
 
-/// The same for a range, whose address and size are multiples of 16. Before Hopper it does nothing.
-__device__ __forceinline__ void bulk_prefetch_to_l2(const void* data, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
-#endif
-}
-
 /// Only for memory that no running kernel writes.
 __device__ __forceinline__ void prefetch_to_l1(const void* data) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(data));

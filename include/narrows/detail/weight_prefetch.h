@@ -5,9 +5,11 @@
 
 namespace narrows::detail {
 
-/// The first `pieces` · `piece_bytes` bytes of each split-K partition of each row. Four-bit weights interleave the
-/// rows of a tile, which then counts as one row.
+/// The first `lines` cache lines of each split-K partition of each row. Four-bit weights interleave the rows of a tile,
+/// which then counts as one row.
 struct WeightPrefetch {
+  static constexpr int kLineBytes = 128;
+
   /// The CTAs that the kernel adds to its grid for this. 0 prefetches nothing.
   int ctas = 0;
   const uint8_t* data = nullptr;
@@ -16,9 +18,7 @@ struct WeightPrefetch {
   int k_blocks = 0;
   int k_block_bytes = 0;
   int partitions = 1;
-  int pieces = 0;
-  int piece_bytes = 0;
-  int mode = 0;  // KNOB
+  int lines = 0;
 };
 
 }  // namespace narrows::detail

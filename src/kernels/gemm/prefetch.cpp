@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/knobs.h"
 #include "kernels/gemm/cuda/tile_scheduler.h"
 
 namespace narrows {
@@ -22,12 +21,7 @@ WeightPrefetch prefetch_first_k_blocks(const GemmParams& params, int64_t rows, i
   const int64_t step = int64_t{prefetch.rows} * partitions * prefetch.k_block_bytes;
   const int depth = static_cast<int>(std::min<int64_t>((bytes + step / 2) / step, prefetch.k_blocks / partitions));
   if (depth == 0) return {};
-  prefetch.pieces = interleaved > 1 ? depth : 1;
-  prefetch.piece_bytes = depth / prefetch.pieces * prefetch.k_block_bytes;
-  prefetch.mode = knob(2, 0);  // KNOB
-  if (prefetch.mode >= 2)
-    prefetch.piece_bytes = 512 >> prefetch.mode,
-    prefetch.pieces = depth * prefetch.k_block_bytes / prefetch.piece_bytes;  // KNOB
+  prefetch.lines = depth * prefetch.k_block_bytes / WeightPrefetch::kLineBytes;
   return prefetch;
 }
 

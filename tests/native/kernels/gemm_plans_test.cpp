@@ -8,6 +8,7 @@
 
 #include "core/fast_divmod.h"
 #include "cuda/accumulator_layout.h"
+#include "kernels/gemm/prefetch.h"
 #include "kernels/gemm/sm90/grouped/plan.h"
 
 namespace narrows::gemm::sm90 {
@@ -79,9 +80,23 @@ TEST(HopperPlans, EveryGemmGetsASoundPlan) {
     GemmParams params =
         make_gemm(formats.at(draw % formats.size()), draw_size(random, 14), rows, draw_size(random, 16));
     params.is_chained = draw % 5 == 0;
+    params.b_is_packed = draw % 11 < 8;
+    params.batch_invariant = draw % 13 == 0;
     if (draw % 7 == 0) params.out_dtype = DType::kFloat32;
     // The PCIe card and a MIG instance have fewer SMs.
     expect_sound_plan(params, {std::array{132, 114, 16}.at(draw % 3), kH100.shared_bytes});
+  }
+}
+
+TEST(HopperPlans, APrefetchStaysInsideItsKPartition) {
+  std::mt19937 random(2);
+  for (int draw = 0; draw < 2000; ++draw) {
+    const GemmParams params = make_gemm(WeightFormat::kInt8, 1, draw_size(random, 17), draw_size(random, 16));
+    const int partitions = 1 + draw % 8;
+    const WeightPrefetch prefetch = prefetch_first_k_blocks(params, params.n, partitions, 4 << 20, 33);
+    EXPECT_LE(prefetch.lines, ceil_div(params.k, kBlockK) / partitions);
+    EXPECT_LE(int64_t{prefetch.rows} * partitions * prefetch.lines * WeightPrefetch::kLineBytes, 8 << 20);
+    EXPECT_EQ(prefetch.ctas == 0, prefetch.lines == 0);
   }
 }
 

@@ -18,7 +18,7 @@ HALVES = [torch.bfloat16, torch.float16]
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_widths_of_real_models(device, scheme, dtype):
-    for tokens, width in ((1, 5120), (33, 2880), (600, 768), (3, 17408), (2, 32768), (2, 53248)):
+    for tokens, width in ((1, 5120), (33, 2880), (600, 768), (3, 17408), (40, 17408), (2, 32768), (2, 53248)):
         x, residual = (activations((tokens, width), device, dtype) for _ in range(2))
         weight = torch.randn(width, device=device, dtype=dtype)
         check_norm(x, weight, scheme, residual)
@@ -67,13 +67,18 @@ def test_zeros_extreme_values_and_nan_stay_in_their_rows(device, scheme):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_row_has_the_same_bits_in_any_batch(device, scheme):
-    x, weight = activations((700, 5120), device, torch.bfloat16), torch.randn(5120, device=device).bfloat16()
+    x, weight = activations((600, 16400), device, torch.bfloat16), torch.randn(16400, device=device).bfloat16()
     for run in (
         lambda rows: narrows.rms_norm_quantize(rows, weight, scheme, rows).quantized,
         lambda rows: narrows.gated_quantize(rows, scheme),
     ):
         for alone, together in zip(run(x[:1]), run(x), strict=True):
             assert_same(alone, together[:1])
+
+
+def test_a_long_row_with_a_prefetch(device):
+    weight = narrows.quantize_weight(torch.randn(640, 8192, device=device), "w4a8_dynamic")
+    check_gated(activations((3, 16384), device, torch.bfloat16), weight.scheme, prefetch=weight)
 
 
 @pytest.mark.parametrize("scheme", [*SCHEMES, "w4a8_dynamic"])

@@ -1,7 +1,6 @@
 // The GEMM table's entry for Hopper.
 #include <tuple>
 
-#include "core/knobs.h"
 #include "core/memo.h"
 #include "kernels/gemm/kernels.h"
 #include "kernels/gemm/sm90/launch.h"
@@ -13,7 +12,8 @@ thread_local std::optional<TileConfig> forced_tile;
 
 /// The heuristics take longer than the rest of a call, and a model repeats a few shapes.
 TileConfig cached_tile_config(const DeviceCall& call, const GemmParams& params) {
-  using Key = std::tuple<int64_t, int64_t, int64_t, WeightFormat, int64_t, bool, bool, bool, bool, bool, bool, int>;
+  using Key =
+      std::tuple<int64_t, int64_t, int64_t, WeightFormat, int64_t, bool, bool, bool, bool, bool, bool, bool, int>;
   thread_local Memo<Key, TileConfig> cache;
   const Key key = {params.m,
                    params.n,
@@ -23,6 +23,7 @@ TileConfig cached_tile_config(const DeviceCall& call, const GemmParams& params) 
                    params.b.has_block_scales_by_row(),
                    can_store_by_tma(params),
                    params.a_zero_point != nullptr,
+                   params.b_is_packed,
                    params.is_chained,
                    params.has_quantized_input,
                    params.batch_invariant,
@@ -31,14 +32,8 @@ TileConfig cached_tile_config(const DeviceCall& call, const GemmParams& params) 
 }
 
 Plan plan_for(const DeviceCall& call, const GemmParams& params) {
-  TileConfig tile = forced_tile ? *forced_tile : cached_tile_config(call, params);
-  if (knob(10, 0) > 0 && knob(15, params.n) == params.n && knob(16, params.k) == params.k)
-    tile.block_n = knob(10, 0), tile.swap_ab = knob(11, 1), tile.split_k = knob(12, 1), tile.ctas_per_sm = knob(13, 1),
-    tile.multicast = knob(14, 1);                                // KNOB
-  if (knob(3, -1) >= 0) tile.prefetch_bytes = knob(3, 0) << 20;  // KNOB
-  if (knob(4, -1) >= 0)
-    tile.pdl_lead_bytes = knob(4, 0) == 99 ? std::nullopt : std::optional(knob(4, 0) << 20);  // KNOB
-  const std::optional<Plan> plan = make_plan(params, call.gpu(), tile);
+  const std::optional<Plan> plan =
+      make_plan(params, call.gpu(), forced_tile ? *forced_tile : cached_tile_config(call, params));
   if (!plan) throw std::invalid_argument("the forced tile does not fit this GEMM");
   return *plan;
 }
@@ -66,12 +61,12 @@ void run(const DeviceCall& call, const GemmParams& params) {
 }
 
 WeightPrefetch plan_prefetch(const DeviceCall& call, const GemmParams& params) {
-  if (params.m > knob(5, 256)) return {};
+  const int64_t bytes = choose_l2_prefetch_bytes(params);
+  if (bytes == 0) return {};
   const TileScheduler scheduler = plan_for(call, params).scheduler;
-  const int64_t first_wave = ceil_div(scheduler.clusters, scheduler.token_tiles) * scheduler.tile_channels *
-                             (scheduler.multicast_weights ? 1 : scheduler.multicast);
-  return prefetch_first_k_blocks(params, std::min(params.n, first_wave), scheduler.split_k,
-                                 knob(params.has_quantized_input ? 6 : 0, 6) << 20, knob(1, call.gpu().sm_count));
+  const int64_t first_wave = ceil_div(scheduler.clusters, scheduler.token_tiles) * scheduler.tile_channels;
+  return prefetch_first_k_blocks(params, std::min(params.n, first_wave), scheduler.split_k, bytes,
+                                 count_prefetch_ctas(call.gpu()));
 }
 
 void force_tile_config(std::optional<TileConfig> tile) { forced_tile = tile; }

@@ -13,6 +13,12 @@ namespace {
 constexpr int64_t kFewTokens = 256;
 /// The cost model for such GEMMs stays the better one a little further.
 constexpr int64_t kDecodeModelTokens = 288;
+constexpr int kMebibyte = 1 << 20;
+
+/// In an engine, a GEMM that quantizes its own input follows another library's kernel, and so starts with DRAM idle.
+bool starts_cold(const GemmParams& params) {
+  return params.b_is_packed && !params.has_quantized_input && !params.is_chained;
+}
 
 /// One candidate for one problem.
 struct Candidate {
@@ -129,10 +135,9 @@ bool keeps_batch_invariance(const Candidate& c) {
 
 /// Sets how the GEMM overlaps its neighbours under PDL, which the cost models do not weigh.
 TileConfig with_overlap(const Candidate& c) {
-  constexpr int kMebibyte = 1 << 20;
   TileConfig tile = c.tile;
   if (c.params.m <= kFewTokens) {
-    tile.prefetch_bytes = 3 * kMebibyte;
+    if (!starts_cold(c.params)) tile.prefetch_bytes = 3 * kMebibyte;
     // In a chain, CTAs that launch early would pile up on the few SMs that this GEMM leaves free.
     tile.pdl_lead_bytes = c.params.is_chained ? 0 : 8 * kMebibyte;
   } else if (c.params.m <= 512 && c.plan.scheduler.waves() == 1 && tile.block_n <= 128) {
@@ -159,9 +164,32 @@ int choose_multicast(const Candidate& c) {
   return plan && plan->scheduler.waves() == scheduler.waves() ? 2 : 1;
 }
 
+/// From a cold start, the narrowest tile of 8-bit weights is fastest with half the stages and on 64 to 96 SMs. The
+/// cost model, which was fitted to GEMMs in a chain, would choose more CTAs.
+std::optional<TileConfig> cold_start_tile(const GemmParams& params, const cuda::DeviceProps& gpu) {
+  constexpr int kMinCtas = 64;
+  constexpr int kMaxCtas = 96;
+  if (!starts_cold(params) || params.m > kChunkN || policy_of(params.b.format).traits.converts_weights) return {};
+  const int64_t tiles = ceil_div(params.n, kBlockM);
+  const auto split_k = static_cast<int>(std::clamp<int64_t>(kMaxCtas / tiles, 1, 4));
+  const TileConfig tile = {.block_n = kChunkN, .split_k = split_k, .ctas_per_sm = 2};
+  const std::optional<Plan> plan = make_plan(params, gpu, tile);
+  if (!plan || tiles * split_k < kMinCtas) return {};
+  const Candidate candidate = {params, gpu, tile, *plan};
+  if (!split_k_pays(candidate) || !keeps_batch_invariance(candidate)) return {};
+  return with_overlap(candidate);
+}
+
 }  // namespace
 
+int64_t choose_l2_prefetch_bytes(const GemmParams& params) {
+  // The GEMM gets its tokens only once the prefetch has finished, and more tokens leave it less time to catch up.
+  if (params.m <= 32) return int64_t{4} * kMebibyte;
+  return params.m <= kFewTokens && starts_cold(params) ? 2 * kMebibyte : 0;
+}
+
 TileConfig choose_tile_config(const GemmParams& params, const cuda::DeviceProps& gpu) {
+  if (const std::optional<TileConfig> tile = cold_start_tile(params, gpu)) return *tile;
   TileConfig best;
   double best_time = std::numeric_limits<double>::infinity();
   const auto consider = [&](TileConfig tile) {

@@ -94,6 +94,9 @@ std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceProps&
 /// The one that a cost model expects to be fastest. make_plan accepts it.
 TileConfig choose_tile_config(const GemmParams& params, const cuda::DeviceProps& gpu);
 
+/// How much of its weights the kernel before the GEMM should prefetch into L2.
+int64_t choose_l2_prefetch_bytes(const GemmParams& params);
+
 /// For tests and tuning: this thread's dense GEMMs use `tile`, until it is unset.
 void force_tile_config(std::optional<TileConfig> tile);
 

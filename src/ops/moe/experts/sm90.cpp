@@ -2,7 +2,6 @@
 // the first GEMM does the activation too. docs/ops/moe.md explains the design.
 #include <algorithm>
 
-#include "core/knobs.h"
 #include "core/views.h"
 #include "kernels/gemm/operands.h"
 #include "kernels/gemm/sm90/grouped/plan.h"
@@ -29,16 +28,16 @@ CodeRows code_rows(const CodeBuffer& buffer, const GemmParams& gemm) {
           static_cast<float*>(buffer.floats.data), gemm.a_scale_block_stride};
 }
 
-/// With few tokens, DRAM would idle while the short kernel before a GEMM runs, so that kernel prefetches `bytes`.
+/// With few tokens, DRAM would idle while the pairs are sorted.
 moe::ExpertPrefetch plan_expert_prefetch(const DeviceCall& call, const MoeParams& params,
-                                         const GroupedGemmParams& projection, int64_t bytes) {
+                                         const GroupedGemmParams& gate_up) {
+  constexpr int64_t kMaxTokens = 128;
   constexpr int64_t kMaxPairs = 8;
-  if (params.counts != nullptr || params.tokens > knob(9, 128)) return {};
+  if (params.counts != nullptr || params.tokens > kMaxTokens) return {};
+  const int64_t bytes = (params.tokens == 1 ? 4 : 8) << 20;
   const int pairs = static_cast<int>(std::min(params.pairs(), kMaxPairs));
-  const GemmParams& gemm = projection.gemm;
-  return {prefetch_first_k_blocks(gemm, gemm.n, 1, bytes / pairs,
-                                  static_cast<int>(ceil_div(knob(1, call.gpu().sm_count), pairs))),
-          pairs, projection.expert_bytes};
+  const int ctas = static_cast<int>(ceil_div(count_prefetch_ctas(call.gpu()), pairs));
+  return {prefetch_first_k_blocks(gate_up.gemm, gate_up.gemm.n, 1, bytes / pairs, ctas), pairs, gate_up.expert_bytes};
 }
 
 }  // namespace
@@ -79,7 +78,7 @@ void fused_moe_sm90(const DeviceCall& call, const MoeProblem& problem) {
 
   dispatch_tokens(call, params, {tiling, tiles, row_of_pair, token_of_row},
                   problem.x_scale ? FloatRows() : float_rows(x, params.hidden, gate_up.gemm.k),
-                  code_rows(tokens, gate_up.gemm), plan_expert_prefetch(call, params, gate_up, knob(7, 8) << 20));
+                  code_rows(tokens, gate_up.gemm), plan_expert_prefetch(call, params, gate_up));
   GroupedWork work = {.tiles = tiles, .sources = token_of_row, .swiglu_limit = params.activation.limit};
   const CodeRows codes = code_rows(activations, down.gemm);
   const bool can_fuse = params.is_plain_swiglu() && can_fuse_swiglu(gate_up.gemm, tiling);
@@ -96,8 +95,7 @@ void fused_moe_sm90(const DeviceCall& call, const MoeProblem& problem) {
     const bool gated = can_fuse && tiling.swap_ab && first_gemm_rows(1).aligned;
     if (!gated) work.swiglu_limit = 0;
     run_grouped_gemm(call, gate_up, tiling, work);
-    activate_and_quantize(call, params, row_of_pair, first_gemm_rows(gated ? 1 : 2), gated, codes,
-                          plan_expert_prefetch(call, params, down, knob(8, 12) << 20));
+    activate_and_quantize(call, params, row_of_pair, first_gemm_rows(gated ? 1 : 2), gated, codes);
   }
   run_grouped_gemm(call, down, tiling, {.tiles = tiles, .is_ready = true});
   combine(call, params, row_of_pair, float_rows(rows_of(params.hidden), params.hidden, params.hidden));

@@ -4,7 +4,6 @@
 #include "cuda/activation.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/warp.cuh"
-#include "ops/moe/experts/cuda/prefetch.cuh"
 #include "ops/moe/experts/cuda/quantize_rows.cuh"
 
 namespace narrows::moe {
@@ -21,8 +20,6 @@ struct ActivateParams {
   FloatRows gates;
   CodeRows to;
   int lane_shift;
-  unsigned first_prefetch_cta;
-  ExpertPrefetch prefetch;
 };
 
 /// Applies the router's weight and the bias to the first GEMM's results. `offset` is 0 for gates, and I for ups.
@@ -43,9 +40,6 @@ __device__ __forceinline__ void scale_and_add_bias(const ActivateParams& work, c
 template <DType kType, bool kAligned, Gating kGating>
 __global__ void __launch_bounds__(kMaxRowLanes) activate_kernel(const __grid_constant__ ActivateParams work) {
   cuda::pdl_launch_dependents();
-  if (blockIdx.x >= work.first_prefetch_cta) {
-    return prefetch_experts(work.params, work.prefetch, blockIdx.x - work.first_prefetch_cta);
-  }
   RowQuantizer quantizer(work.to, work.lane_shift);
   const int pair_index = static_cast<int>(blockIdx.x) * quantizer.rows_per_cta() + quantizer.row_in_cta();
   const int row = pair_index < work.params.pairs() ? __ldcg(work.row_of_pair + pair_index) : -1;
@@ -174,12 +168,11 @@ cuda::LaunchConfig launch_config(const DeviceCall& call, int64_t blocks, int thr
 }  // namespace
 
 void activate_and_quantize(const DeviceCall& call, const MoeParams& params, const int32_t* row_of_pair,
-                           const FloatRows& gates, bool is_activated, const CodeRows& to,
-                           const ExpertPrefetch& prefetch) {
+                           const FloatRows& gates, bool is_activated, const CodeRows& to) {
   const int shift = lane_shift(params.pairs(), to.columns, call.gpu());
   const int threads = larger(kThreads, 1 << shift);
   const int64_t ctas = ceil_div(params.pairs(), threads >> shift);
-  const ActivateParams work = {params, row_of_pair, gates, to, shift, static_cast<unsigned>(ctas), prefetch};
+  const ActivateParams work = {params, row_of_pair, gates, to, shift};
   with_float_type(params.dtype, [&](auto type) {
     constexpr DType kType = decltype(type)::value;
     auto kernel = gates.aligned ? activate_kernel<kType, true, Gating::kGeneral>
@@ -188,7 +181,7 @@ void activate_and_quantize(const DeviceCall& call, const MoeParams& params, cons
       if (gates.aligned && params.is_plain_swiglu()) kernel = activate_kernel<kType, true, Gating::kSwiglu>;
       if (is_activated) kernel = activate_kernel<kType, true, Gating::kNone>;
     }
-    cuda::launch(kernel, launch_config(call, ctas + prefetch.ctas(), threads), call.stream(), work);
+    cuda::launch(kernel, launch_config(call, ctas, threads), call.stream(), work);
   });
 }
 

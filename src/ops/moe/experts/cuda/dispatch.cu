@@ -5,7 +5,7 @@
 #include "cuda/launch.cuh"
 #include "cuda/scan.cuh"
 #include "cuda/warp.cuh"
-#include "ops/moe/experts/cuda/prefetch.cuh"
+#include "cuda/weight_prefetch.cuh"
 #include "ops/moe/experts/cuda/quantize_rows.cuh"
 
 namespace narrows::moe {
@@ -145,6 +145,13 @@ __device__ __forceinline__ void sort_pairs(const DispatchParams& work) {
     work.dispatch.row_of_pair[pair_index] = row;
     if (row >= 0) work.dispatch.token_of_row[row] = work.top_k.divide(pair_index);
   }
+}
+
+/// The work of CTA `cta` of prefetch.ctas().
+__device__ __forceinline__ void prefetch_experts(const MoeParams& params, const ExpertPrefetch& prefetch,
+                                                 unsigned cta) {
+  const int expert = params.routed_expert(cta % prefetch.pairs);
+  if (expert >= 0) cuda::prefetch_weights(prefetch.first_expert, cta / prefetch.pairs, expert * prefetch.expert_bytes);
 }
 
 /// Whether any of a token's experts is here, as few are under expert parallelism. A whole warp asks for one token.

@@ -58,8 +58,7 @@ void dispatch_tokens(const DeviceCall& call, const MoeParams& params, const Disp
 ///
 /// This and `combine` follow a grouped GEMM directly, so they may read the routing before their pdl_wait.
 void activate_and_quantize(const DeviceCall& call, const MoeParams& params, const int32_t* row_of_pair,
-                           const FloatRows& gates, bool is_activated, const CodeRows& to,
-                           const ExpertPrefetch& prefetch);
+                           const FloatRows& gates, bool is_activated, const CodeRows& to);
 
 /// Writes each token's weighted sum of its pairs' results.
 void combine(const DeviceCall& call, const MoeParams& params, const int32_t* row_of_pair, const FloatRows& results);

@@ -1,5 +1,6 @@
-// One CTA holds a row in registers from its load to its codes. The threads of a row depend only on its length, so a
-// row has the same bits in any batch. CTAs past the last row prefetch the next GEMM's weights.
+// The steps of a row that is held in registers from its load to its codes.
+#pragma once
+
 #include "core/views.h"
 #include "cuda/activation.cuh"
 #include "cuda/encode.cuh"
@@ -10,13 +11,9 @@
 #include "formats/schemes.h"
 #include "ops/fused_quantize/params.h"
 
-namespace narrows {
-namespace cuda {
-namespace {
+namespace narrows::cuda {
 
-constexpr int kMaxThreads = 1024;
-constexpr int kMaxPerLane = 4;
-constexpr int kBlockLanes = kScaleBlock / kVector;
+inline constexpr int kBlockLanes = kScaleBlock / kVector;
 
 struct CodeArgs {
   uint64_t* codes;
@@ -28,21 +25,41 @@ struct CodeArgs {
   detail::WeightPrefetch prefetch;
 };
 
-/// A thread's vectors of the CTA's row. A warp's are consecutive, so half a warp holds a block of 128 columns.
+template <class Params>
+CodeArgs make_code_args(const FusedQuantizeProblem<Params>& problem) {
+  const bool in_blocks = problem.out.scale.rank() == problem.out.values.rank();
+  const Tensor scale = in_blocks ? problem.out.scale : repeat(problem.out.scale, -1, 1);
+  return {.codes = static_cast<uint64_t*>(problem.out.values.data),
+          .type = problem.format.type,
+          .in_blocks = in_blocks,
+          .scales = static_cast<float*>(scale.data),
+          .scale_row_stride = row_stride(scale).value_or(0),
+          .scale_block_stride = scale.strides[-1],
+          .prefetch = problem.prefetch};
+}
+
+/// A thread's vectors of a row. A warp's are consecutive, so half a warp holds a block of 128 columns.
 template <DType kFloat, int kPerLane>
 struct RowSlice {
   using Vector = FloatVector<kFloat>;
   using Vectors = Vector[kPerLane];
 
+  int64_t row;
   int count;  // Of the whole row.
-  int first = threadIdx.x / kWarpSize * kPerLane * kWarpSize + threadIdx.x % kWarpSize;
+  int first;
+
+  /// `thread` counts along the row.
+  __device__ RowSlice(const FloatResult& y, unsigned row_index, unsigned thread)
+      : row(row_index),
+        count(static_cast<int>(y.columns) / kVector),
+        first(thread / kWarpSize * kPerLane * kWarpSize + thread % kWarpSize) {}
 
   __device__ int index(int i) const { return first + i * kWarpSize; }
   __device__ bool has(int i) const { return index(i) < count; }
 
   /// The thread's first vector in a matrix with this stride.
   __device__ const Vector* in(const void* matrix, int64_t stride) const {
-    return static_cast<const Vector*>(matrix) + blockIdx.x * (stride >> 3) + first;
+    return static_cast<const Vector*>(matrix) + row * (stride >> 3) + first;
   }
 
   __device__ __forceinline__ void load(const Vector* from, Vectors& vectors) const {
@@ -57,7 +74,7 @@ struct RowSlice {
   __device__ __forceinline__ void store(void* matrix, const Vectors& vectors) const {
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      if (has(i)) static_cast<Vector*>(matrix)[int64_t{blockIdx.x} * count + index(i)] = vectors[i];
+      if (has(i)) static_cast<Vector*>(matrix)[row * count + index(i)] = vectors[i];
     }
   }
 };
@@ -84,7 +101,7 @@ __device__ __forceinline__ void compute(const NormParams& params, const RowSlice
   // A layer's own weight is cold, and would queue behind the GEMMs' reads of DRAM.
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
-    if (slice.has(i) && blockIdx.x == 0) prefetch_to_l2(weight_at(i));
+    if (slice.has(i) && slice.row == 0) prefetch_to_l2(weight_at(i));
   }
   const auto* x = slice.in(params.x, params.x_stride);
   const auto* residual = slice.in(params.residual, params.residual_stride);
@@ -149,18 +166,19 @@ __device__ __forceinline__ void compute(const GatedParams& params, const RowSlic
   });
 }
 
-template <DType kFloat, int kPerLane>
+/// join_ctas(amax) turns a CTA's amax into the row's.
+template <DType kFloat, int kPerLane, class JoinCtas>
 __device__ __forceinline__ void quantize_row(const CodeArgs& args, const RowSlice<kFloat, kPerLane>& slice,
-                                             const FloatVector<kFloat> (&y)[kPerLane]) {
+                                             const FloatVector<kFloat> (&y)[kPerLane], JoinCtas join_ctas) {
   uint32_t amax = 0;
   if (!args.in_blocks) {
 #pragma unroll
     for (const FloatVector<kFloat>& vector : y) amax = max(amax, vector.amax());
-    amax = reduce_cta(amax, [](uint32_t value) { return __reduce_max_sync(kFullMask, value); });
+    amax = join_ctas(reduce_cta(amax, [](uint32_t value) { return __reduce_max_sync(kFullMask, value); }));
   }
   DynamicEncoder encoder(args.type, amax);
-  float* scales = args.scales + blockIdx.x * args.scale_row_stride;
-  if (!args.in_blocks && threadIdx.x == 0) *scales = encoder.scale;
+  float* scales = args.scales + slice.row * args.scale_row_stride;
+  if (!args.in_blocks && slice.first == 0) *scales = encoder.scale;
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     if (args.in_blocks) {
@@ -173,83 +191,8 @@ __device__ __forceinline__ void quantize_row(const CodeArgs& args, const RowSlic
 #pragma unroll
     for (int j = 0; j < kVector; ++j) values[j] = j % 2 == 0 ? y[i].pair(j / 2).x : y[i].pair(j / 2).y;
     const uint64_t codes = encoder.encode(args.type, values);
-    if (slice.has(i))
-      args.codes[int64_t{blockIdx.x} * slice.count + slice.index(i)] = is_finite(encoder.scale) ? codes : 0;
+    if (slice.has(i)) args.codes[slice.row * slice.count + slice.index(i)] = is_finite(encoder.scale) ? codes : 0;
   }
 }
 
-/// Few registers let a CTA wait on an SM beside the previous GEMM.
-template <class Params, DType kFloat, int kPerLane>
-__global__ void __maxnreg__(24 + 8 * kPerLane)
-    fused_quantize_kernel(const __grid_constant__ Params params, const __grid_constant__ CodeArgs args) {
-  pdl_launch_dependents();
-  if (blockIdx.x >= params.y.rows) return prefetch_weights(args.prefetch, blockIdx.x - params.y.rows);
-  const RowSlice<kFloat, kPerLane> slice = {static_cast<int>(params.y.columns) / kVector};
-  FloatVector<kFloat> y[kPerLane];
-  compute(params, slice, y);
-  quantize_row(args, slice, y);
-}
-
-bool has_aligned_rows(const void* data, int64_t stride) { return is_aligned(data, 16) && stride % kVector == 0; }
-
-bool has_aligned_inputs(const NormParams& params) {
-  return has_aligned_rows(params.x, params.x_stride) && has_aligned_rows(params.residual, params.residual_stride) &&
-         is_aligned(params.residual_out, 16) && is_aligned(params.y.data, 16) && is_aligned(params.weight, 16);
-}
-
-bool has_aligned_inputs(const GatedParams& params) { return has_aligned_rows(params.gate_up, params.stride); }
-
-template <class Params, DType kFloat>
-auto kernel_for(int per_lane) {
-  return per_lane == 2 ? fused_quantize_kernel<Params, kFloat, 2> : fused_quantize_kernel<Params, kFloat, kMaxPerLane>;
-}
-
-}  // namespace
-}  // namespace cuda
-
-template <class Params>
-std::string_view fused_quantize_cuda_unsupported_reason(const DeviceCall& /*call*/,
-                                                        const FusedQuantizeProblem<Params>& problem) {
-  using namespace cuda;
-  const FloatResult& y = problem.params.y;
-  if (y.dtype == DType::kFloat32) return "the input must be bfloat16 or float16";
-  if (y.columns % kVector != 0 || y.columns > kMaxThreads * kMaxPerLane * kVector) {
-    return "K must be a multiple of 8, and at most 32768";
-  }
-  const bool is_aligned_call = has_aligned_inputs(problem.params) && is_aligned(problem.out.values.data, kVector);
-  return is_aligned_call ? "" : "the rows must be aligned to 16 bytes";
-}
-
-template <class Params>
-void fused_quantize_cuda(const DeviceCall& call, const FusedQuantizeProblem<Params>& problem) {
-  using namespace cuda;
-  const FloatResult& y = problem.params.y;
-  const bool in_blocks = problem.out.scale.rank() == problem.out.values.rank();
-  const Tensor scale = in_blocks ? problem.out.scale : repeat(problem.out.scale, -1, 1);
-  const CodeArgs args = {.codes = static_cast<uint64_t*>(problem.out.values.data),
-                         .type = problem.format.type,
-                         .in_blocks = in_blocks,
-                         .scales = static_cast<float*>(scale.data),
-                         .scale_row_stride = row_stride(scale).value_or(0),
-                         .scale_block_stride = scale.strides[-1],
-                         .prefetch = problem.prefetch};
-  const int64_t vectors = y.columns / kVector;
-  const int per_lane = vectors <= kMaxThreads ? 2 : kMaxPerLane;
-  // With few rows the kernel shares SMs with the GEMMs, and so needs their carveout.
-  const LaunchConfig config = {.blocks = y.rows + problem.prefetch.ctas,
-                               .threads = static_cast<int>(round_up(ceil_div(vectors, per_lane), kWarpSize)),
-                               .max_shared_carveout = y.rows <= 4 * call.gpu().sm_count,
-                               .blocks_per_sm = 16};
-  launch(y.dtype == DType::kBFloat16 ? kernel_for<Params, DType::kBFloat16>(per_lane)
-                                     : kernel_for<Params, DType::kFloat16>(per_lane),
-         config, call.stream(), problem.params, args);
-}
-
-template std::string_view fused_quantize_cuda_unsupported_reason(const DeviceCall&,
-                                                                 const FusedQuantizeProblem<NormParams>&);
-template std::string_view fused_quantize_cuda_unsupported_reason(const DeviceCall&,
-                                                                 const FusedQuantizeProblem<GatedParams>&);
-template void fused_quantize_cuda(const DeviceCall&, const FusedQuantizeProblem<NormParams>&);
-template void fused_quantize_cuda(const DeviceCall&, const FusedQuantizeProblem<GatedParams>&);
-
-}  // namespace narrows
+}  // namespace narrows::cuda
