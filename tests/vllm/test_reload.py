@@ -108,7 +108,8 @@ def test_another_scheme_is_refused_before_anything_changes(groups, tmp_path):
 
 
 def send_all_but(folder, lost):
-    with loaded_model(folder) as model:
+    # In the direct mode, vLLM may notice first.
+    with mock.patch.dict("os.environ", VLLM_RELOAD_MODE="layerwise"), loaded_model(folder) as model:
         tensors = {name: tensor for name, tensor in stored.stored_tensors(folder).items() if lost not in name}
         send(model, get_current_vllm_config(), tensors)
 
