@@ -1,5 +1,8 @@
 """Kinds of experts, and the options of vLLM and of the plug-in that change what is loaded."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 from ranks import loaded_model, logits, run_model
@@ -8,9 +11,12 @@ from support.tiny_models import relative_error, tiny_model
 from test_models import FORMATS, IDS, TOLERANCE, float_logits, write
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
 
 import narrows
+from narrows.integrations.vllm import _routing
 from narrows.nn._module import quantized_weights, schemes_in
 
 EXPERTS, HIDDEN, WIDTH = 4, 128, 64
@@ -59,6 +65,31 @@ def experts_error(folder, layer_options, **options):
 def test_kinds_of_experts(groups, tmp_path, layer_options, options):
     tiny_model("qwen3_moe", num_hidden_layers=1).save_pretrained(tmp_path)
     assert max(groups[2](experts_error, tmp_path, layer_options, **options)) < 0.03
+
+
+def routers_that_run(folder):
+    """With vLLM's router for a GPU: for a small batch, a large one, and a small one whose choices are recorded."""
+    calls = []
+
+    def run(name):
+        return lambda *_, **__: calls.append(name) or (torch.zeros(1), torch.zeros(1))
+
+    with loaded_model(folder), mock.patch.object(_routing, "route", run("ours")):
+        gate = GateLinear(HIDDEN, EXPERTS, params_dtype=torch.bfloat16)
+        router = FusedTopKRouter(2, EXPERTS)
+        gate.forward, router.select_experts = lambda x: (x, None), run("vLLM's")
+        runner = SimpleNamespace(gate=gate, router=router)
+        with mock.patch.object(_routing, "get_layer_from_name", return_value=runner):
+            for tokens, capture in ((4, None), (4096, None), (4, print)):
+                router.set_capture_fn(capture)
+                x = torch.zeros(tokens, HIDDEN, dtype=torch.bfloat16)
+                _routing._route(x, x, None, "layer", 2)
+    return calls
+
+
+def test_our_router_serves_small_batches_that_nothing_records(groups, tmp_path):
+    write(tmp_path, family="qwen3_moe")
+    assert groups[1](routers_that_run, tmp_path) == [["ours", "vLLM's", "vLLM's"]]
 
 
 def test_lora_on_a_mixture_must_leave_out_the_experts(groups, tmp_path):

@@ -8,10 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner, _resolve_layer_name, get_layer_from_name
 from vllm.utils.torch_utils import LayerNameType, direct_register_custom_op
+
+from narrows.integrations.vllm._router_kernels import can_route, route
 
 _torch_library = torch.library.Library("narrows", "FRAGMENT")
 
@@ -40,10 +45,23 @@ def _route(
 ) -> tuple[Tensor, Tensor]:
     """Not traced, since the router's kernels depend on the number of tokens, and on which of them are padding."""
     runner = get_layer_from_name(_resolve_layer_name(layer_name))
-    if runner.gate is not None:
-        logits, _ = runner.gate(x)
-    weights, ids = runner.router.select_experts(x, logits, torch.int32, input_ids=input_ids)
+    gate, router = runner.gate, runner.router
+    # Our kernels serve only small batches, and sum in another order than vLLM's.
+    if _is_plain_softmax(gate, router) and can_route(x, gate.weight) and not envs.VLLM_BATCH_INVARIANT:
+        options = {"top_k": top_k, "normalize": router.renormalize, "round_logits": gate.out_dtype != torch.float32}
+        return route(x, gate.weight, get_moe_padding_mask(x.shape[0]), **options)
+    if gate is not None:
+        logits, _ = gate(x)
+    weights, ids = router.select_experts(x, logits, torch.int32, input_ids=input_ids)
     return weights.float(), ids
+
+
+def _is_plain_softmax(gate: Any, router: Any) -> bool:
+    """Whether the router is a product, a softmax and a top-k, whose choices nothing records or remaps."""
+    if type(gate) is not GateLinear or gate.bias is not None or type(router) is not FusedTopKRouter:
+        return False
+    observers = (router.capture_fn, router.eplb_state, router._routing_replay_out)
+    return router.scoring_func == "softmax" and all(observer is None for observer in observers)
 
 
 def _empty_routing(
