@@ -9,6 +9,7 @@ from ranks import loaded_model, logits, run_model
 from support import checkpoints as stored
 from support.tiny_models import relative_error, tiny_model
 from test_models import FORMATS, IDS, TOLERANCE, float_logits, write
+from transformers import AutoConfig, AutoModelForCausalLM
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
@@ -65,6 +66,35 @@ def experts_error(folder, layer_options, **options):
 def test_kinds_of_experts(groups, tmp_path, layer_options, options):
     tiny_model("qwen3_moe", num_hidden_layers=1).save_pretrained(tmp_path)
     assert max(groups[2](experts_error, tmp_path, layer_options, **options)) < 0.03
+
+
+def logits_and_expert_count(folder, **options):
+    with loaded_model(folder, **options) as model:
+        return run_model(model, IDS), sum(isinstance(module, narrows.nn.Experts) for module in model.modules())
+
+
+_GEMMA4 = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+_GEMMA4 |= {"hidden_size_per_layer_input": 0, "head_dim": 32, "global_head_dim": 32, "num_key_value_heads": 2}
+
+
+@pytest.mark.parametrize("parallel", [False, True], ids=["sliced", "whole"])
+@pytest.mark.parametrize("family", ["llama4_text", "gemma4_text"])
+def test_models_that_store_their_experts_stacked(groups, tmp_path, family, parallel):
+    """Llama 4 has router weights on the input, and Gemma 4 has GELU."""
+    if family == "llama4_text":
+        model = tiny_model(family, num_hidden_layers=1, num_local_experts=4, attention_chunk_size=None)
+    else:
+        sizes = {"vocab_size": 258, "hidden_size": HIDDEN, "intermediate_size": 192, "num_attention_heads": 4}
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, num_hidden_layers=1, **sizes, **_GEMMA4))
+    for name, parameter in model.named_parameters():
+        if ".experts." in name:  # So that they matter.
+            parameter.data.normal_(std=0.1)
+    model.save_pretrained(tmp_path)
+    options = {"enable_expert_parallel": parallel, "max_model_len": 128}
+    options["additional_config"] = {"narrows": {"skip": ["*_proj"]}}
+    for got, count in groups[2](logits_and_expert_count, tmp_path, **options):
+        assert count == 1
+        assert relative_error(torch.tensor(got), float_logits(model.eval())) < TOLERANCE
 
 
 def routers_that_run(folder):

@@ -94,6 +94,14 @@ class NarrowsMoEMethod(PiecewiseMethod, FusedMoEMethodBase):  # type: ignore[mis
         return_success: bool = False,
     ) -> bool:
         """Takes the arguments of vLLM's own loader, and returns whether the expert belongs to this rank."""
+        if loaded_weight.ndim == 3:  # Llama 4 hands over all of this rank's experts at once.
+            experts = range(layer.global_num_experts)
+            mine = [expert for expert in experts if layer.expert_map_manager.map_global_to_local(expert) >= 0]
+            if len(loaded_weight) != len(mine):
+                raise ValueError(f"{self._name} got {len(loaded_weight)} experts, and this rank has {len(mine)}")
+            for expert, weight in zip(mine, loaded_weight.unbind(), strict=True):
+                self._load(layer, param, weight, weight_name, shard_id, expert)
+            return True
         local = layer.expert_map_manager.map_global_to_local(expert_id)
         if local < 0:
             return False
