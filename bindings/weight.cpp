@@ -7,6 +7,7 @@
 #include "convert.h"
 #include "narrows/detail/scheme_descriptor.h"
 #include "narrows/detail/weight_rows.h"
+#include "narrows/detail/weighted_search.h"
 
 namespace narrows::bindings {
 namespace {
@@ -45,10 +46,11 @@ ffi::Array<ffi::Any> schemes() {
 }
 
 ffi::Array<ffi::Any> quantize_weight(ffi::TensorView w, const ffi::String& scheme,
-                                     const ffi::Optional<int64_t>& group_size) {
+                                     const ffi::Optional<int64_t>& group_size, const OptionalTensor& importance) {
   const Tensor input = view("w", w);
   const auto size = group_size.has_value() ? std::optional(group_size.value()) : std::nullopt;
-  return release(narrows::quantize_weight(torch_context(input.device), input, to_scheme(scheme), size));
+  return release(detail::quantize_weighted(torch_context(input.device), input, to_scheme(scheme), size,
+                                           view("importance", importance)));
 }
 
 ffi::Array<ffi::Any> pack_weight(ffi::TensorView values, ffi::TensorView scale, const ffi::String& scheme,

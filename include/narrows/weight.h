@@ -63,7 +63,7 @@ class QuantizedWeight {
 };
 
 /// Quantizes a finite float [N, K] or [E, N, K], each expert alone. `group_size` matters to W4A8 only, where unset
-/// means one scale an output channel.
+/// means one scale an output channel. The scales of four-bit codes are searched for, with no data.
 QuantizedWeight quantize_weight(const Context& context, const Tensor& w, Scheme scheme,
                                 std::optional<int64_t> group_size = 128);
 

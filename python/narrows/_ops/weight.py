@@ -165,6 +165,8 @@ def _join(function: Callable[..., Any], parts: Sequence[QuantizedWeight]) -> Qua
 def quantize_weight(w: Tensor, scheme: str, *, group_size: int | None = 128) -> QuantizedWeight:
     """Quantizes a finite float `[N, K]` or `[E, N, K]` on its device, each expert alone.
 
+    For four-bit codes it searches each group's scale, with no data. `quantize_model` can calibrate instead.
+
     Args:
         w: float32, bfloat16 or float16.
         scheme: "w8a8_dynamic", "w4a8_dynamic", "fp8_per_tensor", "fp8_per_channel" or "fp8_block".
@@ -172,7 +174,12 @@ def quantize_weight(w: Tensor, scheme: str, *, group_size: int | None = 128) -> 
     """
     w = load_time_tensor("w", w)
     group_size = None if group_size is None else integer("group_size", group_size)
-    return QuantizedWeight(library.quantize_weight(w, str(scheme), group_size))
+    return QuantizedWeight(library.quantize_weight(w, str(scheme), group_size, None))
+
+
+def quantize_weighted(w: Tensor, scheme: str, group_size: int | None, importance: Tensor) -> QuantizedWeight:
+    """As `quantize_weight`. Where that searches for scales, `importance` `[K]` weights each column's squared error."""
+    return QuantizedWeight(library.quantize_weight(w, scheme, group_size, importance))
 
 
 def pack_weight(

@@ -1,8 +1,11 @@
 #include "cuda/for_each.cuh"
+#include "ops/weight/int4_search.h"
 #include "ops/weight/kernels.h"
 
 template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::InspectRow&);
 template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::PackCodes&);
 template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::PackRowScales&);
 template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::UnpackRun&);
-template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::QuantizeInt4Row&);
+template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::Int4RowScale&);
+template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::SearchInt4Group&);
+template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::UnbiasInt4Row&);

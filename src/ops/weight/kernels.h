@@ -1,4 +1,4 @@
-// The loop bodies that quantize, pack and unpack one weight matrix. They run once, at load time, on either device.
+// The loop bodies that pack and unpack one weight matrix. They run once, at load time, on either device.
 #pragma once
 
 #include <cstdint>
@@ -140,48 +140,6 @@ struct UnpackRun {
 
   [[nodiscard]] NARROWS_INLINE float real_value(int64_t n, int64_t k) const {
     return decode(from.type, from.code(n, k)) * from.group_scale_at(n, k) * from.scale_at(n, from.block_of(k));
-  }
-};
-
-/// Call n quantizes row n to four bits: in msmodelslim's two levels, or per channel when group_scale is null.
-struct QuantizeInt4Row {
-  /// Leaves room for the second level's rounding: no code times its group scale passes 127.
-  static constexpr float kFirstLevelLimit = 119;
-
-  const void* w;
-  DType dtype;
-  int64_t stride;
-  int64_t columns;
-  int64_t group_size;
-  int8_t* values;
-  float* scale;
-  float* group_scale;
-
-  NARROWS_INLINE void operator()(int64_t n) const {
-    uint32_t amax = 0;
-    for (int64_t k = 0; k < columns; ++k) amax = larger(amax, magnitude_bits(load_float(w, dtype, n * stride + k)));
-    const float row_scale = larger(bits_float(amax) / (group_scale == nullptr ? 7 : kFirstLevelLimit), 0x1p-126F);
-    scale[n] = row_scale;
-    if (!is_finite(row_scale)) return;
-    int8_t* row = values + n * columns;
-    for (int64_t k = 0; k < columns; ++k) {
-      row[k] = static_cast<int8_t>(round_to_int(load_float(w, dtype, n * stride + k) / row_scale));
-    }
-    for (int64_t first = 0; group_scale != nullptr && first < columns; first += group_size) {
-      group_scale[(n * columns + first) / group_size] = quantize_group(row + first);
-    }
-  }
-
-  /// Turns first-level codes into four-bit ones, and returns their scale.
-  [[nodiscard]] NARROWS_INLINE float quantize_group(int8_t* group) const {
-    // In floats, as the ptxas of CUDA 13.0 drops the negation from an integer max(a, max(b, -b)).
-    float amax = 0;
-    for (int64_t k = 0; k < group_size; ++k) amax = larger(amax, fabsf(static_cast<float>(group[k])));
-    const auto step = static_cast<float>(larger(round_to_int(amax / 7), 1));
-    for (int64_t k = 0; k < group_size; ++k) {
-      group[k] = static_cast<int8_t>(clamped(round_to_int(static_cast<float>(group[k]) / step), -8, 7));
-    }
-    return step;
   }
 };
 

@@ -1,28 +1,35 @@
 #include "core/views.h"
+#include "formats/schemes.h"
+#include "narrows/detail/weighted_search.h"
 #include "ops/weight/common.h"
-#include "ops/weight/kernels.h"
+#include "ops/weight/int4_search.h"
 
 namespace narrows {
 namespace {
 
 constexpr Check kCheck("quantize_weight");
 
-WeightParts quantize_to_int4(const DeviceCall& call, const Tensor& w, std::optional<int64_t> group_size) {
+WeightParts quantize_to_int4(const DeviceCall& call, const Tensor& w, std::optional<int64_t> group_size,
+                             const std::optional<Tensor>& importance) {
   const Tensor dense = call.dense_rows(w);
+  const Tensor by_column = importance ? call.contiguous(*importance, DType::kFloat32) : Tensor();
   const int64_t columns = w.shape[-1];
   WeightParts parts;
   parts.values = call.scratch(DType::kInt8, w.shape);
   parts.scale = call.scratch(DType::kFloat32, replace_last(w.shape, 1));
   if (group_size) parts.group_scale = call.scratch(DType::kFloat32, replace_last(w.shape, 1, {columns / *group_size}));
-  const QuantizeInt4Row body{.w = dense.data,
-                             .dtype = dense.dtype,
-                             .stride = row_stride(dense).value_or(0),
-                             .columns = columns,
-                             .group_size = group_size.value_or(0),
-                             .values = static_cast<int8_t*>(parts.values.data),
-                             .scale = static_cast<float*>(parts.scale.data),
-                             .group_scale = parts.group_scale ? static_cast<float*>(parts.group_scale->data) : nullptr};
-  call.for_each_index(count_rows(w.shape), columns, body);
+  const FloatRows rows{dense.data, dense.dtype, row_stride(dense).value_or(0), columns};
+  const SearchInt4Group search{
+      .w = rows,
+      .group_size = group_size.value_or(columns),
+      .importance = static_cast<const float*>(by_column.data),
+      .values = static_cast<int8_t*>(parts.values.data),
+      .scale = static_cast<float*>(parts.scale.data),
+      .group_scale = parts.group_scale ? static_cast<float*>(parts.group_scale->data) : nullptr};
+  call.for_each_index(count_rows(w.shape), columns, Int4RowScale{rows, search.scale});
+  call.for_each_index(w.numel() / search.group_size, search.group_size, search);
+  // Calibration chooses other codes, for which this would not hold.
+  if (!importance) call.for_each_index(count_rows(w.shape), columns, UnbiasInt4Row{search});
   return parts;
 }
 
@@ -42,9 +49,15 @@ WeightParts quantize_by_block(const DeviceCall& call, const Tensor& w, const Wei
 
 QuantizedWeight quantize_weight(const Context& context, const Tensor& w, Scheme scheme,
                                 std::optional<int64_t> group_size) {
+  return detail::quantize_weighted(context, w, scheme, group_size, std::nullopt);
+}
+
+QuantizedWeight detail::quantize_weighted(const Context& context, const Tensor& w, Scheme scheme,
+                                          std::optional<int64_t> group_size, const std::optional<Tensor>& importance) {
   const WeightSpec& spec = describe(scheme).weight;
   kCheck.that(!describe(scheme).activation.is_static, "scheme ", scheme_name(scheme),
-              " needs calibration data; give its scales to pack_weight, or use w8a8_dynamic");
+              " needs calibration data; give that to quantize_model or `narrows quantize`, give its scales to "
+              "pack_weight, or use w8a8_dynamic");
   kCheck.floating("w", w);
   check_weight_shape(kCheck, "w", w.shape);
   if (spec.groups.exist() && group_size) {
@@ -52,9 +65,14 @@ QuantizedWeight quantize_weight(const Context& context, const Tensor& w, Scheme 
                 *group_size);
     kCheck.that(w.shape[-1] % *group_size == 0, "group_size must divide K = ", w.shape[-1], ", got ", *group_size);
   }
+  if (importance) {
+    kCheck.floating("importance", *importance);
+    kCheck.shape("importance", *importance, {w.shape[-1]});
+    kCheck.device("importance", *importance, w.device);
+  }
   const DeviceCall call(context, w.device);
-  WeightParts parts =
-      spec.type == CodeType::kInt4 ? quantize_to_int4(call, w, group_size) : quantize_by_block(call, w, spec);
+  WeightParts parts = spec.type == CodeType::kInt4 ? quantize_to_int4(call, w, group_size, importance)
+                                                   : quantize_by_block(call, w, spec);
   parts.scheme = scheme;
   kCheck.that(all_finite(call, parts.scale), "w must be finite, got a NaN or an infinity");
   return pack_weight(context, parts);

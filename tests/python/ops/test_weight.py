@@ -17,9 +17,11 @@ from support.weights import (
     expected_parts,
     random_parts,
     real_weight,
+    searched_parts,
 )
 
 import narrows
+from narrows._ops.weight import quantize_weighted
 
 
 @pytest.mark.parametrize(
@@ -39,6 +41,39 @@ def test_quantization_rules_apply_to_each_expert_alone(device, scheme, group_siz
         for expert in range(2):
             got = change_tensors(experts.unpack(), lambda part, expert=expert: part[expert])
             assert_same_parts(got, expected_parts(w[expert], scheme, group_size))
+
+
+@pytest.mark.parametrize("group_size", [None, 64])
+def test_the_search_follows_the_importance_of_columns(device, group_size):
+    w, importance = torch.randn(40, 192, device=device), torch.randn(192, device=device).mul(3).exp()
+    weight = quantize_weighted(w, "w4a8_dynamic", group_size, importance)
+    assert_same_parts(weight.unpack(), {"scheme": "w4a8_dynamic", **searched_parts(w, group_size, importance)})
+    plain = narrows.quantize_weight(w, "w4a8_dynamic", group_size=group_size)
+    errors = [((each.dequantize() - w).square() @ importance).sum() for each in (weight, plain)]
+    assert errors[0] < 0.8 * errors[1]
+    with pytest.raises(ValueError, match="importance must have shape"):
+        quantize_weighted(w, "w4a8_dynamic", group_size, importance[1:])
+
+
+def test_searched_scales_are_positive_and_unbiased_and_beat_rounding_by_amax(device):
+    w = torch.randn(64, 512, device=device)
+    weight = narrows.quantize_weight(w, "w4a8_dynamic")
+    parts = weight.unpack()
+    assert set(parts["group_scale"].unique().tolist()) <= set(range(1, 17))
+    assert (parts["scale"] > 0).all()
+    torch.testing.assert_close((weight.dequantize() * w).sum(1), w.square().sum(1), rtol=1e-5, atol=0)
+    step = w.view(-1, 128).abs().amax(1, keepdim=True) / 7
+    rounded = ((w.view(-1, 128) / step).round() * step).view_as(w)
+    assert (weight.dequantize() - w).norm() < 0.95 * (rounded - w).norm()
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("group_size", [None, 32])
+def test_the_search_refuses_what_is_not_finite(device, value, group_size):
+    w = torch.randn(3, 64, device=device)
+    w[1, 40] = value
+    with pytest.raises(ValueError, match="w must be finite"):
+        narrows.quantize_weight(w, "w4a8_dynamic", group_size=group_size)
 
 
 def test_group_size_is_128_by_default_and_matters_to_w4a8_only(device):

@@ -26,10 +26,15 @@ def _rounded(x, top, rows, columns):
 
 def _two_level(w):
     group = next(size for size in (128, 64, 32) if w.shape[1] % size == 0)
-    scale = w.abs().amax(1)[:, None, None] / 119
-    wide = (w.unflatten(1, (-1, group)) / scale).round()
-    group_scale = (wide.abs().amax(2, keepdim=True) / 7).round().clamp(min=1)
-    return ((wide / group_scale).round().clamp(-8, 7) * group_scale * scale).flatten(1)
+    groups = w.unflatten(1, (-1, group))
+    scale = torch.maximum(w.amax(1) / 7, -w.amin(1) / 8)[:, None, None] / 16
+    weights = groups.abs() + groups.abs().mean(2, keepdim=True) / 2
+    best, least = groups, torch.tensor(torch.inf)
+    for step in range(1, 17):
+        rounded = (groups / scale / step).round().clamp(-8, 7) * step * scale
+        error = (weights * (rounded - groups).square()).sum(2, keepdim=True)
+        best, least = torch.where(error < least, rounded, best), torch.minimum(error, least)
+    return best.flatten(1) * (w.square().sum(1) / (w * best.flatten(1)).sum(1))[:, None]
 
 
 def _weight(w, scheme):

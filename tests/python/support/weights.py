@@ -3,7 +3,6 @@
 import math
 
 import torch
-from torch.nn.functional import pad
 
 from support import formats
 from support.tensors import FP8, assert_same
@@ -114,15 +113,32 @@ def expected_parts(w, scheme, group_size):
         dtype, granularity = EIGHT_BIT_RULES[scheme]
         values, scale = formats.quantize(w, dtype, granularity=granularity)
         return {"scheme": scheme, "values": values, "scale": scale}
-    if group_size is None:
-        values, scale = formats.quantize(pad(w, (0, w.shape[1] % 2)), "int4")
-        codes = formats.decode(values, "int4")[:, : w.shape[1]]
-        return {"scheme": scheme, "values": codes.to(torch.int8), "scale": scale}
-    scale = formats.divide(w.abs().amax(1), 119).clamp(min=2**-126)
-    first_level = formats.divide(w, scale[:, None]).round()
-    group_scale = formats.divide(formats.group_amax(first_level, group_size), 7).round().clamp(min=1)
-    values = formats.divide(first_level, group_scale.repeat_interleave(group_size, 1)).round().clamp(-8, 7)
-    return {"scheme": scheme, "values": values.to(torch.int8), "scale": scale, "group_scale": group_scale}
+    return {"scheme": scheme, **searched_parts(w, group_size)}
+
+
+def searched_parts(w, group_size, importance=None):
+    """The int4 search of docs/ops/weights.md, in float32 and with its sums in order."""
+    rows = w.float().cpu()
+    step = torch.maximum(rows.amax(1) / torch.tensor(7.0), -rows.amin(1) / 8)
+    scale = (step / 16).clamp(min=2**-126)
+    p = (rows / scale[:, None]).unflatten(1, (-1, group_size or w.shape[1]))
+    if importance is None:
+        weights = p.abs() + sum(p.abs().unbind(2))[..., None] / p.shape[2] / 2
+    else:
+        weights = importance.cpu().view(p.shape[1:])
+    steps = torch.arange(1.0, 17)
+    errors = (p[..., None] * (1 / steps)).round().clamp(-8, 7) * steps - p[..., None]
+    best = steps[sum((weights[..., None] * errors.square()).unbind(2)).argmin(2)]
+    parts = {"values": (p / best[..., None]).round().clamp(-8, 7).flatten(1).to(torch.int8)}
+    parts |= {"scale": scale, "group_scale": best} if group_size else {"scale": scale * best[:, 0]}
+    if importance is None:
+        p, codes = (
+            rows / parts["scale"][:, None],
+            parts["values"].view(p.shape) * (best[..., None] if group_size else 1),
+        )
+        wanted, got = sum((p * p).unbind(1)), sum((p * codes.flatten(1)).unbind(1))
+        parts["scale"] = parts["scale"] * torch.where(got > 0, wanted / got, 1)
+    return {name: part.to(w.device) for name, part in parts.items()}
 
 
 def change_tensors(parts, change):
