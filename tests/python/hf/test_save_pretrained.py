@@ -68,12 +68,14 @@ def test_each_family_is_saved_under_its_own_names(family, skip, name, tmp_path):
     assert torch.equal(logits(narrows.load_model(tmp_path, device="cpu")), logits(model))
 
 
-def test_grouped_w4a8_keeps_its_codes_in_compressed_tensors(tmp_path):
+def test_grouped_w4a8_keeps_its_codes_and_its_integer_scales_in_compressed_tensors(tmp_path):
     model = quantized("w4a8_dynamic")
     model.save_pretrained(tmp_path)
     loaded = linear_weights(narrows.load_model(tmp_path, device="cpu"))
     for name, weight in linear_weights(model).items():
         assert torch.equal(loaded[name].unpack()["values"], weight.unpack()["values"])
+        assert set(loaded[name].unpack()["group_scale"].unique().tolist()) <= set(range(1, 17))
+        assert loaded[name].nbytes == weight.nbytes
         assert relative_error(loaded[name].dequantize(), weight.dequantize()) < 1e-6
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from narrows._ops.schemes import SCHEMES
 from narrows.checkpoint._compressed_tensors.groups import NAME, TOP_BITS, Arguments, Group, parse_group
+from narrows.checkpoint._compressed_tensors.levels import in_two_levels
 from narrows.checkpoint._compressed_tensors.targets import Targets, as_patterns, is_attention
 from narrows.checkpoint._entries import FLOATS, LazyTensor, LazyWeight
 from narrows.checkpoint._format import Reader
@@ -176,7 +177,7 @@ def _read_int(layer: StoredLayer, values: LazyTensor, group: Group) -> LazyWeigh
     else:  # Early versions save what they observed even for dynamic activations.
         layer.skip("input_scale", "input_zero_point")
     layer.skip("input_zero_point", rule=ZERO)
-    return layer.weight(group.scheme, values.shape, parts, by_channel)
+    return layer.weight(group.scheme, values.shape, parts, in_two_levels if "group_scale" in parts else by_channel)
 
 
 def _scale_shapes(layer: StoredLayer, shape: tuple[int, ...], weights: Arguments) -> list[tuple[int, ...]]:
