@@ -1,7 +1,8 @@
 """Replaces a model's float layers with quantized ones."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -26,7 +27,16 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 
 def quantize_model(
-    model: _Model, scheme: str, *, group_size: int | None = 128, skip: Iterable[str] = (), quantize_head: bool = False
+    model: _Model,
+    scheme: str,
+    *,
+    group_size: int | None = 128,
+    skip: Iterable[str] = (),
+    quantize_head: bool = False,
+    calibration: str | os.PathLike[str] | Tensor | Sequence[Sequence[int]] | None = None,
+    calibration_tokens: int | None = None,
+    calibration_device: torch.device | str | int | None = None,
+    tokenizer: Any = None,
 ) -> _Model:
     """Replaces the linear layers and experts of a model's decoder blocks in place, and returns the model.
 
@@ -36,18 +46,34 @@ def quantize_model(
 
     Args:
         model: On the CPU or CUDA devices, where it stays.
-        scheme: As for `quantize_weight`.
+        scheme: As for `quantize_weight`, or with `calibration` also "w8a8_static".
         group_size: For "w4a8_dynamic". A layer whose K is no multiple of it takes the largest smaller group that
             divides K, or else one scale an output channel, which None asks for everywhere.
         skip: Glob patterns for the names of layers or modules to leave float, such as "*.down_proj" or "*.experts".
         quantize_head: Also quantizes `lm_head`. If it is tied to the embeddings, it gets a weight of its own, and the
             config's `tie_word_embeddings` becomes False.
+        calibration: Text on whose activations the weights are fitted, for the integer schemes: the path of a UTF-8
+            file, which is plain text or `.jsonl` with "text" or "messages" on each line; or rows of token ids.
+        calibration_tokens: How many of its first tokens to use. None means 32 times the hidden size.
+        calibration_device: Where each block is calibrated in turn. None means a GPU, if there is one.
+        tokenizer: For the calibration file. None loads the one that came with the model.
     """
+    calibrator = None
+    if calibration is not None:
+        from narrows._hf.calibration._in_memory import Calibrator
+
+        calibrator = Calibrator(
+            model, scheme, group_size, calibration, tokenizer, calibration_tokens, calibration_device
+        )
+        scheme = calibrator.dynamic_scheme
+    elif any(option is not None for option in (calibration_tokens, calibration_device, tokenizer)):
+        raise ValueError("calibration_tokens, calibration_device and tokenizer need a calibration")
     config, patterns = QuantConfig(scheme, group_size), parse_skip(skip)
     with without_device_hooks(model):
         names = _stored_names(model) if patterns else lambda _key: ()
         selection = select_layers(model, patterns, names, with_head=quantize_head)
         _check_weights(model, selection)
+        config = config if calibrator is None else calibrator.run(selection)
         for group in sharing_weights(model, selection):
             _quantize_group(model, group, selection, config)
         _rejoin_experts(model, selection)

@@ -172,6 +172,13 @@ def swiglu_limit(experts: nn.Module) -> float | None:
     return None if limit in (None, math.inf) else limit
 
 
+def activation_of(experts: Any) -> Callable[..., Tensor]:
+    """What float experts compute from the outputs of an expert's gate, if it has one, and up projection."""
+    if _is_swiglu(experts):
+        return partial(swiglu, limit=swiglu_limit(experts))
+    return lambda first, up=1: experts.act_fn(first) * up
+
+
 def _probe(experts: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Gate and up values on both sides of any limit, and what the module's activation makes of them.
 

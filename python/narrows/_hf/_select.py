@@ -118,11 +118,15 @@ def without_float_ties(model: nn.Module, names: Iterable[str], stored: Iterable[
     return [name for key, name in keys.items() if ties.get(key, key) not in sources]
 
 
+def text_decoder(model: Any) -> Any:
+    decoder = model.get_decoder()
+    # ModernBERT calls its output head `decoder`.
+    return model.base_model if decoder is model.get_output_embeddings() else decoder
+
+
 def decoder_lists(model: Any) -> list[nn.ModuleList]:
     """The lists of modules in a transformers model's text decoder, among which is that of its blocks."""
-    decoder = model.get_decoder()
-    if decoder is model.get_output_embeddings():  # Which ModernBERT calls `decoder`.
-        decoder = model.base_model
+    decoder = text_decoder(model)
     in_towers = {inner for module in decoder.modules() if _is_tower(module) for inner in module.modules()}
     return [module for module in decoder.modules() if isinstance(module, nn.ModuleList) and module not in in_towers]
 

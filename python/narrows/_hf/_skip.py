@@ -1,6 +1,7 @@
 """Matches the patterns of `skip` with the names of layers."""
 
 import fnmatch
+import itertools
 import re
 import warnings
 from collections.abc import Iterable, Mapping
@@ -37,6 +38,12 @@ def skipped_layers(patterns: Iterable[str], names: Mapping[str, Iterable[str]]) 
             warnings.warn(f"the skip pattern {pattern!r} matches no layer", stacklevel=4)
         skipped.update(layer for name in found for layer in layers_under[name])
     return skipped
+
+
+def abbreviate_numbers(numbers: Iterable[int]) -> str:
+    """Rising numbers as a pattern, such as "{0-2,5}"."""
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return "{" + ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs) + "}"
 
 
 def _matching(glob: str, names: Iterable[str]) -> list[str]:

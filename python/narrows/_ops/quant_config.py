@@ -20,10 +20,13 @@ class QuantConfig:
         row = torch.zeros(1, GROUP_SIZES[0], dtype=torch.float32, device="cpu")
         self.scheme = quantize_weight(row, self.scheme, group_size=self.group_size).scheme
 
+    def group_size_for(self, columns: int) -> int | None:
+        """The largest allowed group that divides K."""
+        return next((size for size in GROUP_SIZES if size <= (self.group_size or 0) and columns % size == 0), None)
+
     def quantize(self, name: str, weight: Tensor) -> QuantizedWeight:
-        """Quantizes the `[..., N, K]` weight of the layer `name`, in the largest allowed groups that divide K."""
-        fitting = (size for size in GROUP_SIZES if size <= (self.group_size or 0) and weight.shape[-1] % size == 0)
+        """Quantizes the `[..., N, K]` weight of the layer `name`."""
         try:
-            return quantize_weight(weight, self.scheme, group_size=next(fitting, None))
+            return quantize_weight(weight, self.scheme, group_size=self.group_size_for(weight.shape[-1]))
         except ValueError as error:
             raise ValueError(f"cannot quantize {name}: {error}") from None

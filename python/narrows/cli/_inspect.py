@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
 import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from narrows._hf._skip import abbreviate_numbers
 from narrows.checkpoint._entries import Entries, LazyTensor, LazyWeight, type_name
 from narrows.cli._common import format_bytes, print_table
 from narrows.cli._source import add_model, open_checkpoint
@@ -132,5 +132,4 @@ def _merged(rows: Iterable[_Row]) -> list[_Row]:
 def _ranges(numbers: list[int]) -> list[str]:
     if len(numbers) < 2:
         return [str(number) for number in numbers]
-    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    return ["{" + ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs) + "}"]
+    return [abbreviate_numbers(numbers)]

@@ -5,16 +5,15 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from narrows._hf._text_file import cut_windows, open_text, read_tokens
 from narrows._ops.schemes import DYNAMIC_SCHEMES, canonical_scheme
 from narrows.checkpoint._entries import type_name
 from narrows.cli._common import add_model_options, format_bytes, positive, print_table
 from narrows.cli._scoring import Scorer
 from narrows.cli._source import Source, add_model
-from narrows.cli._text_file import open_text, read_tokens
 from narrows.nn._module import schemes_in, weight_bytes
 
 _WINDOW = 1024
@@ -27,6 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--scheme", nargs="+", action="extend", metavar="S", help=f"any of {', '.join(DYNAMIC_SCHEMES)} (default: all)"
     )
     parser.add_argument("--max-tokens", type=positive, metavar="N", help="use only the first N tokens (default: all)")
+    parser.add_argument(
+        "--reference", metavar="FLOAT_MODEL", help="the float original of a quantized MODEL, to compare it with"
+    )
     add_model_options(parser)
 
 
@@ -36,37 +38,48 @@ def run(arguments: argparse.Namespace) -> None:
         source = Source(arguments, chosen)
         windows = _windows(source, read_tokens(text, source.tokenizer, arguments.max_tokens))
     schemes = [] if source.is_quantized else chosen or list(DYNAMIC_SCHEMES)
+    runs = [(source, scheme) for scheme in [None, *schemes]]
+    if arguments.reference is not None:
+        runs.insert(0, (_reference(arguments, source), None))
     count = sum(len(window) for window in windows)
     print(f"{count} tokens in windows of {len(windows[0])}, on {source.device}", file=sys.stderr)
 
-    scorer = Scorer(windows, heads_differ=arguments.quantize_head)
+    scorer = Scorer(windows, heads_differ=arguments.quantize_head or arguments.reference is not None)
     rows = []
     # The bar is for terminals only.
-    with tqdm(total=count * (1 + len(schemes)), unit="token", leave=False, disable=None) as bar:
-        for scheme in [None, *schemes]:
+    with tqdm(total=count * len(runs), unit="token", leave=False, disable=None) as bar:
+        for each, scheme in runs:
             bar.set_description(scheme or "as stored")
-            rows.append(_row(source, scheme, scorer, bar.update))
+            rows.append(_row(each, scheme, scorer, bar.update, is_compared=not runs[0][0].is_quantized))
     print_table(("scheme", "perplexity", "KL divergence", "top-1 agreement", "weights"), rows, numeric=True)
+
+
+def _reference(arguments: argparse.Namespace, source: Source) -> Source:
+    if not source.is_quantized:
+        raise ValueError(f"--reference is for a quantized MODEL, and {source.name} is a float one")
+    own = {"model": arguments.reference, "revision": None, "device": str(source.device)}
+    reference = Source(argparse.Namespace(**vars(arguments) | own), [])
+    if reference.is_quantized:
+        raise ValueError(f"--reference must be a float model, and {reference.name} is quantized")
+    if (reference.vocabulary, reference.tokenizer.get_vocab()) != (source.vocabulary, source.tokenizer.get_vocab()):
+        raise ValueError(f"{reference.name} is not the original of {source.name}: their vocabularies differ")
+    return reference
 
 
 def _windows(source: Source, tokens: list[int]) -> list[Tensor]:
     if len(tokens) < 2:
         raise ValueError(f"perplexity needs at least 2 tokens of text, got {len(tokens)}")
     source.check_tokens(tokens)
-    windows = [window for window in torch.tensor(tokens).split(min(_WINDOW, source.context_length)) if len(window) > 1]
-    # A model that starts every text with a special token needs it in every window. A first token is never scored.
-    if tokens[0] == source.tokenizer.bos_token_id:
-        for window in windows:
-            window[0] = tokens[0]
-    return windows
+    return cut_windows(tokens, min(_WINDOW, source.context_length), source.tokenizer.bos_token_id)
 
 
-def _row(source: Source, scheme: str | None, scorer: Scorer, advance: Callable[[int], object]) -> tuple[str, ...]:
+def _row(
+    source: Source, scheme: str | None, scorer: Scorer, advance: Callable[[int], object], *, is_compared: bool
+) -> tuple[str, ...]:
     """Holds one model, which is freed on return."""
     model = source.load(scheme)
     score = scorer.score(model, advance)
-    # A quantized checkpoint has no float model to be compared with.
-    distances = ("-", "-") if source.is_quantized else (f"{score.divergence:.5f}", f"{score.agreement:.1%}")
+    distances = (f"{score.divergence:.5f}", f"{score.agreement:.1%}") if is_compared else ("-", "-")
     return (
         "+".join(schemes_in(model)) or type_name(model.dtype),
         f"{score.perplexity:.3f}",

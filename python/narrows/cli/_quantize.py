@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from narrows._ops.quant_config import QuantConfig
-from narrows._ops.schemes import DYNAMIC_SCHEMES, canonical_scheme
+from narrows._ops.schemes import DYNAMIC_SCHEMES, SCHEMES, canonical_scheme
+from narrows.cli._calibration import CalibrationText, add_calibration
 from narrows.cli._common import add_device, add_group_size, add_quantize_head, choose_device, format_bytes
 from narrows.cli._companions import companion_files
 from narrows.cli._consumers import consumer_problems
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("out", type=Path, metavar="OUT", help="the folder to write, which must not exist")
-    parser.add_argument("--scheme", metavar="S", help=f"{', '.join(DYNAMIC_SCHEMES)}; needed for a float model")
+    parser.add_argument("--scheme", metavar="S", help=f"{', '.join(SCHEMES)}; needed for a float model")
     parser.add_argument(
         "--format",
         choices=("compressed-tensors", "msmodelslim"),
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN",
         help="leave float the layers that match, by the names that inspect prints, as in '*.down_proj'; may repeat",
     )
+    add_calibration(parser)
     add_group_size(parser)
     add_quantize_head(parser)
     add_device(parser)
@@ -51,7 +53,8 @@ def run(arguments: argparse.Namespace) -> None:
         writer.check_scheme(canonical_scheme(arguments.scheme))
     device = choose_device(arguments.device)
     checkpoint = open_checkpoint(arguments)
-    plan = _plan(checkpoint, arguments)
+    calibrates = arguments.calibration is not None or arguments.calibration_tokens is not None
+    plan = _plan(checkpoint, arguments, CalibrationText(arguments, checkpoint, device) if calibrates else None)
     for problem in consumer_problems(plan, writer.name, None if checkpoint.is_quantized else arguments.group_size):
         report("warning", problem)
     with new_folder(out) as folder:
@@ -60,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"wrote {one_line(out)}: {format_bytes(size)} of weights in the {writer.name} format")
 
 
-def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace) -> LoadPlan:
+def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace, text: CalibrationText | None) -> LoadPlan:
     from narrows._hf.loading._load_plan import plan_load
     from narrows._hf.loading._quantize_on_load import quantize_lazily
     from narrows.checkpoint._entries import schemes_of
@@ -72,7 +75,8 @@ def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace) -> LoadPlan:
     if checkpoint.is_quantized and (arguments.skip or arguments.quantize_head):
         option = "--skip" if arguments.skip else "--quantize-head"
         raise ValueError(f"{name} is already quantized, and converting it changes no code; leave {option} out")
-    config = None if checkpoint.is_quantized else QuantConfig(arguments.scheme, arguments.group_size)
+    scheme = arguments.scheme if text is None else text.settings.dynamic.scheme
+    config = None if checkpoint.is_quantized else QuantConfig(scheme, arguments.group_size)
     contents = checkpoint.contents()
     plan = plan_load(checkpoint, contents)
     # Layers that the model leaves out are copied too, so they must be sound as well.
@@ -82,9 +86,10 @@ def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace) -> LoadPlan:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "the skip pattern")
             try:
-                return quantize_lazily(plan, config, arguments.skip, quantize_head=arguments.quantize_head)
+                quantized = quantize_lazily(plan, config, arguments.skip, quantize_head=arguments.quantize_head)
             except UserWarning as error:
                 raise ValueError(f"{error}; `narrows inspect` lists their names") from None
+        return quantized if text is None else text.apply(plan, quantized)
     schemes = schemes_of(contents.entries)
     if arguments.scheme is not None and schemes != [canonical_scheme(arguments.scheme)]:
         raise ValueError(

@@ -50,14 +50,14 @@ class Source:
         self.is_quantized = checkpoint.is_quantized
         self._files = checkpoint.files
         self._config = config = read_config(checkpoint)
-        self._vocabulary: int | None = getattr(config.get_text_config(), "vocab_size", None)
+        self.vocabulary: int | None = getattr(config.get_text_config(), "vocab_size", None)
         self.context_length = context_length(config)
         self.tokenizer = self._load_tokenizer()
 
     def check_tokens(self, tokens: list[int]) -> None:
-        if self._vocabulary is not None and max(tokens, default=0) >= self._vocabulary:
+        if self.vocabulary is not None and max(tokens, default=0) >= self.vocabulary:
             raise ValueError(
-                f"the tokenizer of {self.name} gave the token {max(tokens)}, but the model has only {self._vocabulary}"
+                f"the tokenizer of {self.name} gave the token {max(tokens)}, but the model has only {self.vocabulary}"
             )
 
     def load(self, scheme: str | None) -> PreTrainedModel:

@@ -14,7 +14,7 @@ from support.simulation import simulated
 from support.tiny_models import SCHEMES, byte_tokenizer, tiny_model
 
 import narrows
-from narrows.cli._text_file import read_tokens
+from narrows._hf._text_file import read_tokens
 
 TEXT = "The café by the narrows opens at nine.\nBoats pass, and <s> is just text.\n" * 4
 

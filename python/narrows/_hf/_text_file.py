@@ -1,9 +1,12 @@
-"""Reads the first tokens of a text file, and little more of it than they take."""
+"""Reads the first tokens of a text file, and little more of it than they take, and cuts them into windows."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
+
+import torch
+from torch import Tensor
 
 _MIN_FIRST_READ, _MAX_FIRST_READ = 1 << 10, 1 << 20
 
@@ -39,9 +42,25 @@ def read_tokens(file: TextIO, tokenizer: Any, limit: int | None) -> list[int]:
     return tokens[:limit]
 
 
+def read_lines(file: TextIO) -> Iterator[str]:
+    return iter(lambda: _checked(file, file.readline), "")
+
+
+def cut_windows(tokens: list[int], length: int, start_token: int | None) -> list[Tensor]:
+    """A model that starts every text with a special token needs it in every window, in place of the first."""
+    windows = [window for window in torch.tensor(tokens, device="cpu").split(length) if len(window) > 1]
+    for window in windows if tokens[:1] == [start_token] else ():
+        window[0] = tokens[0]
+    return windows
+
+
 def _read(file: TextIO, characters: int) -> str:
+    return _checked(file, lambda: file.read(characters))
+
+
+def _checked(file: TextIO, read: Callable[[], str]) -> str:
     try:
-        text = file.read(characters)
+        text = read()
     except UnicodeDecodeError as error:
         byte = error.object[error.start]
         raise ValueError(f"{file.name} is not UTF-8 text (it has the byte 0x{byte:02x}); save it as UTF-8") from None

@@ -1,0 +1,103 @@
+"""Calibrates a model that is in memory, for `quantize_model`."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from narrows._devices import resolve_device
+from narrows._hf._select import Selection
+from narrows._hf.calibration._calibrate import Calibration
+from narrows._hf.calibration._settings import Settings
+from narrows._hf.calibration._text import Data, calibration_windows
+from narrows._hf.loading._origin import origin_of
+from narrows._native import integer
+from narrows._ops.quant_config import QuantConfig
+from narrows._ops.weight import QuantizedWeight
+from narrows.checkpoint._entries import layer_of
+
+
+@dataclass
+class _Calibrated(QuantConfig):
+    """Hands out finished weights by their layers' names, and quantizes any other layer with no data."""
+
+    weights: dict[str, QuantizedWeight]
+
+    def quantize(self, name: str, weight: Tensor) -> QuantizedWeight:
+        return self.weights.pop(name).to(weight.device) if name in self.weights else super().quantize(name, weight)
+
+
+class Calibrator:
+    """Takes the arguments of `quantize_model`, checks them and reads the text."""
+
+    def __init__(
+        self,
+        model: Any,
+        scheme: str,
+        group_size: int | None,
+        data: Data,
+        tokenizer: Any,
+        tokens: int | None,
+        device: torch.device | str | int | None,
+    ) -> None:
+        self._model, self._settings = model, Settings(scheme, group_size)
+        self.dynamic_scheme = self._settings.dynamic.scheme
+        if not hasattr(model, "get_decoder"):
+            raise ValueError(f"calibration needs a transformers model, got a {type(model).__name__}")
+        if tokenizer is None and isinstance(data, str | os.PathLike):
+            tokenizer = _load_tokenizer(model)
+        limit = None if tokens is None else integer("calibration_tokens", tokens)
+        self._windows = calibration_windows(data, tokenizer, model.config, limit)
+        self._device = model.device if device is None and model.device.type == "cuda" else resolve_device(device)
+
+    def run(self, selection: Selection) -> QuantConfig:
+        """Smooths the model's norms and biases, and returns what gives the weights that go with them.
+
+        Results wait in host memory until the last block is done, so that a failure leaves the model as it was.
+        """
+        model = self._model
+        chosen = {layer for layers in selection.values() for layer in layers}
+        calibration = Calibration(model, chosen, self._settings, origin_of(model).unapplied)
+        results: dict[str, QuantizedWeight | Tensor] = {}
+        with _evaluating(model):
+            for block in calibration.run(self._windows, self._device, lambda x: copy.deepcopy(model.get_submodule(x))):
+                results |= {key: value.to("cpu") for key, value in block.items()}
+        weights = {}
+        for key, value in results.items():
+            if isinstance(value, Tensor):
+                # A new tensor, since the old one may be mapped from a file or shared with a copy of the model.
+                parameter = model.get_parameter(key)
+                parameter.data = value.to(parameter.device)
+            else:
+                weights[layer_of(key)] = value
+        return _Calibrated(self._settings.dynamic.scheme, self._settings.dynamic.group_size, weights)
+
+
+def _load_tokenizer(model: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    name = model.config.name_or_path
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, config=model.config, trust_remote_code=False) if name else None
+    except Exception as error:  # The tokenizers library raises the base class.
+        raise ValueError(f"cannot load the tokenizer of {name}, so pass one as `tokenizer`: {error}") from error
+    # Without its files, transformers builds a tokenizer that knows only the special tokens.
+    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError("the model came with no tokenizer files, so pass a `tokenizer` for the calibration text")
+    return tokenizer
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
