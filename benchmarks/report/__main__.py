@@ -1,4 +1,4 @@
-"""`python -m benchmarks.report` brings the docs' tables and chart up to date with benchmarks/h100.json."""
+"""`python -m benchmarks.report` brings the docs' tables and chart up to date with the results in benchmarks/."""
 
 from .pages import write_all
 

@@ -9,6 +9,7 @@ from narrows.bench import _shapes
 from narrows.bench._results import read_results
 from narrows.bench._timer import METHOD
 
+from .engines import vllm_table
 from .families import Recorded, group, notes, read_cases
 from .summary import baseline_table, code, family_table, table
 
@@ -62,6 +63,7 @@ class Figures:
 
     def __init__(self, path: Path) -> None:
         self._content = read_results(path)
+        self._vllm_path = path.with_name("vllm.json")
         self._fields = {fields["id"]: fields for fields in self._content["rows"]}
         self._cases = {case.id: case for case in read_cases(path)[1]}
         self._families = group(list(self._cases.values()))
@@ -112,6 +114,9 @@ class Figures:
         heads = [self._cells(rate, [f"model/{side}_head/decode_B1"]) for side in sides]
         wide = ((name, figures + head) for (name, figures), head in zip(rows, heads, strict=True))
         return _table(("Scheme", *works.values(), "Batch 1 with a quantized head"), wide)
+
+    def vllm(self) -> str:
+        return vllm_table(self._vllm_path) if self._vllm_path.exists() else _NOT_MEASURED
 
     def linear(self) -> str:
         schemes = ("w8a8_dynamic", "w4a8_dynamic", "fp8_per_channel", "fp8_block")

@@ -135,6 +135,16 @@ def test_the_docs_leave_out_what_was_not_measured(tmp_path):
     assert "<!-- generated: experts -->\n\nNot measured." in text
 
 
+def test_the_vllm_table_has_speedups_where_vllm_has_a_method(tmp_path):
+    rows = [
+        {"id": "vllm/moe/w8a8_dynamic/decode_B32", "us": 80, "peers": {"vllm_int8": 100}},
+        {"id": "vllm/moe/w4a8_dynamic/decode_B32", "us": 50, "peers": {}},
+    ]
+    (tmp_path / "vllm.json").write_text(json.dumps({"device": "H200", "versions": {"vllm": "0.35.0"}, "rows": rows}))
+    text = filled_docs(tmp_path / "results.json", [])
+    assert "| Qwen3-30B-A3B | `w8a8_dynamic` |  | 1.25× |  |  |\n\nOn an H200, with vLLM 0.35.0." in text
+
+
 def test_the_docs_need_no_baseline(tmp_path):
     rows = [row | {"peers": {}} for row in json.loads(report.pages.RESULTS.read_text())["rows"]]
     text = filled_docs(tmp_path / "results.json", rows)
