@@ -2,12 +2,21 @@
 #include "formats/schemes.h"
 #include "narrows/detail/weighted_search.h"
 #include "ops/weight/common.h"
-#include "ops/weight/int4_search.h"
+#include "ops/weight/int4_search_cpu.h"
 
 namespace narrows {
 namespace {
 
 constexpr Check kCheck("quantize_weight");
+
+void search_groups(const DeviceCall& call, const SearchInt4Group& search, int64_t groups) {
+  if (call.on_gpu() || call.is_dry_run()) return call.for_each_index(groups, search.group_size, search);
+  constexpr int64_t kElementsWorthAThread = 4096;
+  cpu::with_current_isa([&](auto isa) {
+    for_each_range(call.context(), groups, ceil_div(kElementsWorthAThread, search.group_size),
+                   [&](int64_t first, int64_t last) { search_int4_groups<decltype(isa)::value>(search, first, last); });
+  });
+}
 
 WeightParts quantize_to_int4(const DeviceCall& call, const Tensor& w, std::optional<int64_t> group_size,
                              const std::optional<Tensor>& importance) {
@@ -27,7 +36,7 @@ WeightParts quantize_to_int4(const DeviceCall& call, const Tensor& w, std::optio
       .scale = static_cast<float*>(parts.scale.data),
       .group_scale = parts.group_scale ? static_cast<float*>(parts.group_scale->data) : nullptr};
   call.for_each_index(count_rows(w.shape), columns, Int4RowScale{rows, search.scale});
-  call.for_each_index(w.numel() / search.group_size, search.group_size, search);
+  search_groups(call, search, w.numel() / search.group_size);
   // Calibration chooses other codes, for which this would not hold.
   if (!importance) call.for_each_index(count_rows(w.shape), columns, UnbiasInt4Row{search});
   return parts;
