@@ -44,21 +44,13 @@ void run_reference(const DeviceCall& call, const FusedQuantizeProblem<Params>& p
   compute_then_quantize(call, problem, [&](const Params& params) { compute_reference(call, params); });
 }
 
-constexpr Kernel<FusedQuantizeProblem<NormParams>> kNormKernels[] = {
+template <class Params>
+constexpr Kernel<FusedQuantizeProblem<Params>> kKernels[] = {
 #if NARROWS_WITH_CUDA
-    {"cuda", Arch::kCuda, fused_quantize_cuda, fused_quantize_cuda_unsupported_reason},
+    {"cuda", Arch::kCuda, fused_quantize_cuda<Params>, fused_quantize_cuda_unsupported_reason<Params>},
 #endif
-    {"cpu", Arch::kCpu, run_cpu},
-    {"reference", Arch::kAny, run_reference},
-};
-
-constexpr Kernel<FusedQuantizeProblem<GatedParams>> kGatedKernels[] = {
-#if NARROWS_WITH_CUDA
-    {"sm90", Arch::kSm90, gated_quantize_sm90, gated_quantize_sm90_unsupported_reason},
-    {"cuda", Arch::kCuda, fused_quantize_cuda, fused_quantize_cuda_unsupported_reason},
-#endif
-    {"cpu", Arch::kCpu, run_cpu},
-    {"reference", Arch::kAny, run_reference},
+    {"cpu", Arch::kCpu, run_cpu<Params>},
+    {"reference", Arch::kAny, run_reference<Params>},
 };
 
 /// `shape` is that of the floats.
@@ -75,7 +67,7 @@ FloatResult check_output(const Check& check, const QuantizedOutput& out, const S
 }
 
 template <class Params>
-FusedQuantizeProblem<Params> make_problem(const DeviceCall& call, const Params& params, const QuantizedOutput& out) {
+void run(const Check& check, const DeviceCall& call, const Params& params, const QuantizedOutput& out) {
   WeightPrefetch prefetch;
   if (out.prefetch && call.on_gpu()) {
     GemmParams gemm = describe_gemm(*out.prefetch, params.y.rows);
@@ -83,7 +75,8 @@ FusedQuantizeProblem<Params> make_problem(const DeviceCall& call, const Params& 
     gemm.has_quantized_input = true;
     prefetch = plan_weight_prefetch(call, gemm);
   }
-  return {params, out, activation_format(out.scheme), prefetch};
+  run_kernel(check, kKernels<Params>, call,
+             FusedQuantizeProblem<Params>{params, out, activation_format(out.scheme), prefetch});
 }
 
 int64_t stride_of(const Tensor& rows) { return count_rows(rows.shape) == 1 ? 0 : row_stride(rows).value_or(0); }
@@ -128,7 +121,7 @@ void rms_norm_quantize(const Context& context, const RmsNormQuantizeArguments& a
   params.residual_stride = arguments.residual ? stride_of(residual) : 0;
   params.weight = weight.data;
   params.weight_dtype = weight.dtype;
-  run_kernel(kNorm, kNormKernels, call, make_problem(call, params, arguments.out));
+  run(kNorm, call, params, arguments.out);
 }
 
 void gated_quantize(const Context& context, const GatedQuantizeArguments& arguments) {
@@ -145,7 +138,7 @@ void gated_quantize(const Context& context, const GatedQuantizeArguments& argume
   const Tensor rows = call.dense_rows(gate_up);
   params.gate_up = rows.data;
   params.stride = stride_of(rows);
-  run_kernel(kGated, kGatedKernels, call, make_problem(call, params, arguments.out));
+  run(kGated, call, params, arguments.out);
 }
 
 }  // namespace narrows

@@ -63,8 +63,4 @@ std::string_view fused_quantize_cuda_unsupported_reason(const DeviceCall& call,
 template <class Params>
 void fused_quantize_cuda(const DeviceCall& call, const FusedQuantizeProblem<Params>& problem);
 
-std::string_view gated_quantize_sm90_unsupported_reason(const DeviceCall& call,
-                                                        const FusedQuantizeProblem<GatedParams>& problem);
-void gated_quantize_sm90(const DeviceCall& call, const FusedQuantizeProblem<GatedParams>& problem);
-
 }  // namespace narrows

@@ -6,8 +6,8 @@
 namespace narrows::test {
 namespace {
 
-/// Ragged, with two and with four vectors a thread, for a cluster, and too long for one CTA.
-const Shape kSizes[] = {{3, 37}, {5, 264}, {34, 8200}, {2, 8200}, {1, 32776}};
+/// Ragged, with two and with four vectors a thread, and too long for one CTA.
+const Shape kSizes[] = {{3, 37}, {5, 264}, {2, 8200}, {1, 32776}};
 constexpr Scheme kSchemes[] = {Scheme::kW8A8Dynamic, Scheme::kFp8PerChannel, Scheme::kFp8Block};
 
 class FusedQuantize : public LayerTest {

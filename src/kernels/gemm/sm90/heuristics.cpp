@@ -164,22 +164,6 @@ int choose_multicast(const Candidate& c) {
   return plan && plan->scheduler.waves() == scheduler.waves() ? 2 : 1;
 }
 
-/// From a cold start, the narrowest tile of 8-bit weights is fastest with half the stages and on 64 to 96 SMs. The
-/// cost model, which was fitted to GEMMs in a chain, would choose more CTAs.
-std::optional<TileConfig> cold_start_tile(const GemmParams& params, const cuda::DeviceProps& gpu) {
-  constexpr int kMinCtas = 64;
-  constexpr int kMaxCtas = 96;
-  if (!starts_cold(params) || params.m > kChunkN || policy_of(params.b.format).traits.converts_weights) return {};
-  const int64_t tiles = ceil_div(params.n, kBlockM);
-  const auto split_k = static_cast<int>(std::clamp<int64_t>(kMaxCtas / tiles, 1, 4));
-  const TileConfig tile = {.block_n = kChunkN, .split_k = split_k, .ctas_per_sm = 2};
-  const std::optional<Plan> plan = make_plan(params, gpu, tile);
-  if (!plan || tiles * split_k < kMinCtas) return {};
-  const Candidate candidate = {params, gpu, tile, *plan};
-  if (!split_k_pays(candidate) || !keeps_batch_invariance(candidate)) return {};
-  return with_overlap(candidate);
-}
-
 }  // namespace
 
 int64_t choose_l2_prefetch_bytes(const GemmParams& params) {
@@ -189,7 +173,6 @@ int64_t choose_l2_prefetch_bytes(const GemmParams& params) {
 }
 
 TileConfig choose_tile_config(const GemmParams& params, const cuda::DeviceProps& gpu) {
-  if (const std::optional<TileConfig> tile = cold_start_tile(params, gpu)) return *tile;
   TileConfig best;
   double best_time = std::numeric_limits<double>::infinity();
   const auto consider = [&](TileConfig tile) {

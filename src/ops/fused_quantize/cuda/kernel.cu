@@ -15,10 +15,10 @@ __global__ void __maxnreg__(24 + 8 * kPerLane)
     fused_quantize_kernel(const __grid_constant__ Params params, const __grid_constant__ CodeArgs args) {
   pdl_launch_dependents();
   if (blockIdx.x >= params.y.rows) return prefetch_weights(args.prefetch, blockIdx.x - params.y.rows);
-  const RowSlice<kFloat, kPerLane> slice(params.y, blockIdx.x, threadIdx.x);
+  const RowSlice<kFloat, kPerLane> slice(params.y);
   FloatVector<kFloat> y[kPerLane];
   compute(params, slice, y);
-  quantize_row(args, slice, y, [](uint32_t amax) { return amax; });
+  quantize_row(args, slice, y);
 }
 
 bool has_aligned_rows(const void* data, int64_t stride) { return is_aligned(data, 16) && stride % kVector == 0; }

@@ -48,11 +48,10 @@ struct RowSlice {
   int count;  // Of the whole row.
   int first;
 
-  /// `thread` counts along the row.
-  __device__ RowSlice(const FloatResult& y, unsigned row_index, unsigned thread)
-      : row(row_index),
+  __device__ explicit RowSlice(const FloatResult& y)
+      : row(blockIdx.x),
         count(static_cast<int>(y.columns) / kVector),
-        first(thread / kWarpSize * kPerLane * kWarpSize + thread % kWarpSize) {}
+        first(threadIdx.x / kWarpSize * kPerLane * kWarpSize + threadIdx.x % kWarpSize) {}
 
   __device__ int index(int i) const { return first + i * kWarpSize; }
   __device__ bool has(int i) const { return index(i) < count; }
@@ -166,15 +165,14 @@ __device__ __forceinline__ void compute(const GatedParams& params, const RowSlic
   });
 }
 
-/// join_ctas(amax) turns a CTA's amax into the row's.
-template <DType kFloat, int kPerLane, class JoinCtas>
+template <DType kFloat, int kPerLane>
 __device__ __forceinline__ void quantize_row(const CodeArgs& args, const RowSlice<kFloat, kPerLane>& slice,
-                                             const FloatVector<kFloat> (&y)[kPerLane], JoinCtas join_ctas) {
+                                             const FloatVector<kFloat> (&y)[kPerLane]) {
   uint32_t amax = 0;
   if (!args.in_blocks) {
 #pragma unroll
     for (const FloatVector<kFloat>& vector : y) amax = max(amax, vector.amax());
-    amax = join_ctas(reduce_cta(amax, [](uint32_t value) { return __reduce_max_sync(kFullMask, value); }));
+    amax = reduce_cta(amax, [](uint32_t value) { return __reduce_max_sync(kFullMask, value); });
   }
   DynamicEncoder encoder(args.type, amax);
   float* scales = args.scales + slice.row * args.scale_row_stride;
