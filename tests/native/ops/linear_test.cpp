@@ -51,6 +51,12 @@ TEST_P(Linear, MatchesTheReference) {
   }
 }
 
+TEST_P(Linear, QuantizesEachFloatTypeWithAStaticScale) {
+  for (const DType dtype : kFloatTypes) {
+    EXPECT_TRUE(random_layer({"w8a8_static", Scheme::kW8A8Static}, {3, 24, 264}, dtype).is_right(dtype)) << dtype;
+  }
+}
+
 TEST_P(Linear, ScaledMmMatchesTheReference) {
   int variant = 0;
   for (const Shape& size : kSizes) {
