@@ -85,8 +85,6 @@ def test_grouped_w4a8_keeps_its_codes_and_its_integer_scales_in_compressed_tenso
 )
 def test_the_compressed_tensors_library_reads_the_same_weights(scheme, second, tmp_path):
     model = narrows.quantize_model(tiny_model("qwen2", intermediate_size=256), scheme, skip=["*.o_proj", "*.v_proj"])
-    if second not in (None, scheme) and hasattr(transformers.integrations.compressed_tensors, "get_dense_scheme"):
-        pytest.skip("this transformers dequantizes every dense layer in the first group's format")
     if second:
         narrows.quantize_model(model, second, group_size=None, skip="*.o_proj")
     model.save_pretrained(tmp_path)

@@ -1,7 +1,6 @@
 """Quantized checkpoints of tiny models, written from the formats' definitions, and ways to compare models."""
 
 import json
-import warnings
 from typing import NamedTuple
 
 import pytest
@@ -180,11 +179,9 @@ def linear_weights(model):
 def library_model(folder):
     """The checkpoint in float32, as transformers and the compressed-tensors library decompress it."""
     pytest.importorskip("compressed_tensors")
-    settings = transformers.CompressedTensorsConfig(dequantize=True)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "You passed `quantization_config`")
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, quantization_config=settings, output_loading_info=True
-        )
+    auto = transformers.AutoModelForCausalLM
+    model, report = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values())
+    with torch.no_grad():
+        model(torch.arange(4)[None])  # The first call decompresses.
     return model
