@@ -52,7 +52,7 @@ Tensor with_leading_axes(Tensor matrix, const Shape& shape) {
 
 /// A copy of `codes` that ends at column `end`, with zeros in the rest of each row if `zero_padded`.
 Tensor copy_codes(const DeviceCall& call, const Tensor& codes, int64_t end, bool zero_padded) {
-  const Tensor rows = CodeBuffer(call, codes.dtype, count_rows(codes.shape), end).codes;
+  Tensor rows = CodeBuffer(call, codes.dtype, count_rows(codes.shape), end).codes;
   if (zero_padded) call.fill_zero(reshape(rows, {rows.shape[0], rows.strides[0]}));
   call.copy(codes, with_leading_axes(narrow(rows, 1, end - codes.shape[-1], codes.shape[-1]), codes.shape));
   return rows;

@@ -109,12 +109,13 @@ struct NzCopy : NzMatrices {
   }
 };
 
-struct NzParams : NzMatrices {
-  int64_t matrices;
+struct NzParams {
+  NzMatrices matrices;
+  int64_t count;
 
-  [[nodiscard]] int64_t blocks() const { return matrices * blocks_down * blocks_across; }
+  [[nodiscard]] int64_t blocks() const { return count * matrices.blocks_down * matrices.blocks_across; }
   [[nodiscard]] int64_t tiled_bytes() const {
-    return matrices * tiles_across * blocks_down * kNzTileRows * kNzTileBytes;
+    return count * matrices.tiles_across * matrices.blocks_down * kNzTileRows * kNzTileBytes;
   }
 };
 

@@ -27,19 +27,19 @@ void check_out(const Check& check, const Tensor& x, const Tensor& out) {
 void run_cuda(const DeviceCall& call, const NzParams& params) {
   const int64_t chunks = params.blocks() * NzMatrices::kChunks;
   if (chunks > int64_t{call.gpu().sm_count} * 2048) {
-    call.for_each_index(params.blocks() * 32, 1, NzCopy<32>{params});
+    call.for_each_index(params.blocks() * 32, 1, NzCopy<32>{params.matrices});
   } else {
-    call.for_each_index(chunks, 1, NzCopy<NzMatrices::kChunks>{params});
+    call.for_each_index(chunks, 1, NzCopy<NzMatrices::kChunks>{params.matrices});
   }
 }
 #endif
 
 void run_cpu(const DeviceCall& call, const NzParams& params) {
-  call.for_each_on_host(params.blocks(), NzMatrices::kChunks, NzCopy<1>{params});
+  call.for_each_on_host(params.blocks(), NzMatrices::kChunks, NzCopy<1>{params.matrices});
 }
 
 void run_reference(const DeviceCall& call, const NzParams& params) {
-  call.for_each_index(params.tiled_bytes(), 1, ReferenceNzCopy{params});
+  call.for_each_index(params.tiled_bytes(), 1, ReferenceNzCopy{params.matrices});
 }
 
 constexpr Kernel<NzParams> kKernels[] = {

@@ -164,6 +164,10 @@ int choose_multicast(const Candidate& c) {
   return plan && plan->scheduler.waves() == scheduler.waves() ? 2 : 1;
 }
 
+double estimated_time(const Candidate& c, int multicast) {
+  return c.params.m <= kDecodeModelTokens ? decode_time(c) : prefill_time(c, multicast);
+}
+
 }  // namespace
 
 int64_t choose_l2_prefetch_bytes(const GemmParams& params) {
@@ -182,7 +186,7 @@ TileConfig choose_tile_config(const GemmParams& params, const cuda::DeviceProps&
       const Candidate candidate = {params, gpu, tile, *plan};
       if (!split_k_pays(candidate) || !suits_a_chain(candidate) || !keeps_batch_invariance(candidate)) return;
       const int multicast = choose_multicast(candidate);
-      const double time = params.m <= kDecodeModelTokens ? decode_time(candidate) : prefill_time(candidate, multicast);
+      const double time = estimated_time(candidate, multicast);
       if (time < best_time) {
         best_time = time;
         best = with_overlap(candidate);
