@@ -2,13 +2,17 @@
 set(narrows_isas Portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND narrows_isas Avx2 AvxVnni Avx512Vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  list(APPEND narrows_isas NeonDot NeonI8mm)
 endif()
 set(narrows_flags_Avx2 -mavx2 -mfma -mf16c)
 set(narrows_flags_AvxVnni ${narrows_flags_Avx2} -mavxvnni)
 set(narrows_flags_Avx512Vnni ${narrows_flags_Avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+set(narrows_flags_NeonDot -march=armv8.2-a+dotprod)
+set(narrows_flags_NeonI8mm -march=armv8.2-a+dotprod+i8mm)
 
 # Adds one folder's files to the library. PER_DOT_ISA files are compiled once for each instruction set, and PER_ISA files
-# for all but AVX-VNNI, which adds only integer dot products. CUDA files are left out of a build without CUDA.
+# for all but those that add only integer dot products. CUDA files are left out of a build without CUDA.
 function(narrows_add_op)
   cmake_parse_arguments(PARSE_ARGV 0 files "" "" "SOURCES;PER_ISA;PER_DOT_ISA;CUDA")
   target_sources(narrows PRIVATE ${files_SOURCES})
@@ -17,7 +21,7 @@ function(narrows_add_op)
   endif()
   foreach(isa IN LISTS narrows_isas)
     target_sources(narrows_${isa} PRIVATE ${files_PER_DOT_ISA})
-    if(NOT isa STREQUAL "AvxVnni")
+    if(NOT isa MATCHES "^(AvxVnni|Neon.*)$")
       target_sources(narrows_${isa} PRIVATE ${files_PER_ISA})
     endif()
   endforeach()

@@ -4,7 +4,8 @@
 set -euo pipefail
 prefix=$1
 
-if [ -d "$prefix" ] || echo '#include <gtest/gtest.h>' | "${CXX:-c++}" -std=c++20 -x c++ -E - >/dev/null 2>&1; then
+# A cross-compiler sees the system's headers too, but cannot link its library.
+if [ -d "$prefix" ] || echo 'int main() {}' | "${CXX:-c++}" -x c++ - -lgtest -o /dev/null 2>/dev/null; then
   exit 0
 fi
 

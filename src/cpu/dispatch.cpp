@@ -10,6 +10,9 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
 #endif
 
 namespace narrows::cpu {
@@ -46,7 +49,8 @@ std::atomic<Isa>& chosen_isa() {
 }  // namespace
 
 std::string_view isa_name(Isa isa) {
-  constexpr std::array<std::string_view, 4> kNames = {"portable", "avx2", "avx_vnni", "avx512_vnni"};
+  constexpr std::array<std::string_view, 6> kNames = {"portable",    "avx2",     "avx_vnni",
+                                                      "avx512_vnni", "neon_dot", "neon_i8mm"};
   return kNames.at(static_cast<size_t>(isa));
 }
 
@@ -61,6 +65,10 @@ std::vector<Isa> available_isas() {
       __builtin_cpu_supports("avx512vnni")) {
     isas.push_back(Isa::kAvx512Vnni);
   }
+#elif defined(__aarch64__) && defined(__linux__)
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) == 0) return isas;
+  isas.push_back(Isa::kNeonDot);
+  if ((getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0) isas.push_back(Isa::kNeonI8mm);
 #endif
   return isas;
 }

@@ -11,8 +11,8 @@
 
 namespace narrows::cpu {
 
-/// From the least to the most capable.
-enum class Isa { kPortable, kAvx2, kAvxVnni, kAvx512Vnni };
+/// For each architecture, from the least to the most capable.
+enum class Isa { kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kNeonDot, kNeonI8mm };
 
 std::string_view isa_name(Isa isa);
 
@@ -23,8 +23,8 @@ std::vector<Isa> available_isas();
 Isa current_isa();
 void set_current_isa(Isa isa);
 
-/// Calls body(tag), where decltype(tag)::value is the current Isa. AVX-VNNI adds only integer dot products, so here it
-/// counts as AVX2.
+/// Calls body(tag), where decltype(tag)::value is the current Isa. AVX-VNNI and the NEON sets add only integer dot
+/// products, so here they count as AVX2 and as portable.
 template <class Body>
 void with_current_isa(Body body) {
   [[maybe_unused]] const Isa isa = current_isa();
@@ -35,11 +35,14 @@ void with_current_isa(Body body) {
   body(std::integral_constant<Isa, Isa::kPortable>());
 }
 
-/// The same for the kernels that multiply integers, which CMake lists as PER_DOT_ISA and also compiles for AVX-VNNI.
+/// The same for the kernels that multiply integers, which CMake lists as PER_DOT_ISA and also compiles for those.
 template <class Body>
 void with_current_dot_isa(Body body) {
 #ifdef __x86_64__
   if (current_isa() == Isa::kAvxVnni) return body(std::integral_constant<Isa, Isa::kAvxVnni>());
+#elif defined(__aarch64__)
+  if (current_isa() == Isa::kNeonDot) return body(std::integral_constant<Isa, Isa::kNeonDot>());
+  if (current_isa() == Isa::kNeonI8mm) return body(std::integral_constant<Isa, Isa::kNeonI8mm>());
 #endif
   with_current_isa(body);
 }

@@ -12,6 +12,8 @@
 #include "cpu/isa/avx_vnni.h"
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #include "cpu/isa/avx2.h"
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+#include "cpu/isa/neon.h"
 #else
 #include "cpu/isa/portable.h"
 #endif

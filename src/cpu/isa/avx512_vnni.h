@@ -19,6 +19,7 @@ inline constexpr int kNBlockVectors = 2;
 inline constexpr int kIntegerTileTokens = 8;
 inline constexpr int kFloatTileTokens = 8;
 inline constexpr bool kNarrowPartials = false;
+inline constexpr int kQuadExcess = 128;
 
 NARROWS_INLINE U32 add_products(U32 partials, U32 unsigned_bytes, U32 signed_bytes) {
   // With the intrinsic, GCC 12 copies each accumulator to another register and back.

@@ -10,6 +10,7 @@ namespace narrows::cpu::NARROWS_ISA {
 
 inline constexpr int kNBlockVectors = 2;
 inline constexpr int kFloatTileTokens = 6;
+inline constexpr int kQuadExcess = 128;
 
 NARROWS_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 

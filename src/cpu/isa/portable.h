@@ -1,24 +1,17 @@
-// The vector primitives for any processor, in 16-byte vectors. This file says what each primitive does; the headers of
-// the other instruction sets define the same names.
+// The integer dot products for any processor. portable_common.h has the other primitives.
 #pragma once
 
-#define NARROWS_VECTOR_BYTES 16
-#include "cpu/isa/vectors.h"
-#include "formats/floats.h"
+#include "cpu/isa/portable_common.h"
 
 namespace narrows::cpu::NARROWS_ISA {
 
-/// The register tile of the integer GEMMs: vectors of weight rows, by tokens.
-inline constexpr int kNBlockVectors = 4;
 inline constexpr int kIntegerTileTokens = 2;
-/// The tokens of an FP8 tile, which has two vectors of accumulators for each.
-inline constexpr int kFloatTileTokens = 4;
 
 /// Whether a lane of a partial accumulator is two int16, one for each pair of bytes, and not one int32. Then the two
 /// products of a pair must add up to an int16 too.
 inline constexpr bool kNarrowPartials = true;
 
-/// Multiplies four unsigned bytes by four signed ones in each lane, and adds the products to its partial accumulator.
+/// Multiplies four bytes below 128 by four signed ones in each lane, and adds the products to its partial accumulator.
 NARROWS_INLINE U32 add_products(U32 partials, U32 unsigned_bytes, U32 signed_bytes) {
   const auto left = bits_as<U16>(unsigned_bytes);
   const auto even = bits_as<U16>(bits_as<I16>(bits_as<U16>(signed_bytes) << 8) >> 8);
@@ -31,7 +24,10 @@ NARROWS_INLINE U32 widen_partials(U32 partials, U32 factors) {
   return bits_as<U32>((bits_as<I32>(partials << 16) >> 16) + (bits_as<I32>(partials) >> 16)) * factors;
 }
 
-/// add_products for accumulators that are one int32 a lane.
+/// add_quads takes int8 codes plus 128. Its sums are too large by this many times the sum of the signed bytes.
+inline constexpr int kQuadExcess = 128;
+
+/// add_products for any unsigned bytes, and accumulators that are one int32 a lane.
 NARROWS_INLINE U32 add_quads(U32 acc, U32 unsigned_bytes, U32 signed_bytes) {
   return acc + widen_partials(add_products(U32{}, unsigned_bytes, signed_bytes), broadcast(1U));
 }
@@ -39,76 +35,6 @@ NARROWS_INLINE U32 add_quads(U32 acc, U32 unsigned_bytes, U32 signed_bytes) {
 /// Multiplies two int16 by two others in each lane, all within the range of int8, and adds the products to its sum.
 NARROWS_INLINE U32 add_pairs(U32 acc, U32 a, U32 b) {
   return acc + widen_partials(bits_as<U32>(bits_as<U16>(a) * bits_as<U16>(b)), broadcast(1U));
-}
-
-/// a · b + c, rounded once or twice.
-NARROWS_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return a * b + c; }
-
-NARROWS_INLINE F32 square_root(F32 values) {
-  for (int lane = 0; lane < kLanes; ++lane) values[lane] = __builtin_sqrtf(values[lane]);
-  return values;
-}
-
-/// Four floats, repeated to fill a vector.
-NARROWS_INLINE F32 repeat_four(const float* from) { return load<F32>(from); }
-
-/// One element for each lane: loads extend its sign, and stores keep the low bits.
-NARROWS_INLINE U32 load_bytes(const void* from) {
-  using Bytes = int8_t __attribute__((vector_size(kLanes)));
-  return __builtin_convertvector(load<Bytes>(from), U32);
-}
-
-NARROWS_INLINE void store_bytes(void* to, U32 lanes) {
-  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
-  store(to, __builtin_convertvector(lanes, Bytes));
-}
-
-NARROWS_INLINE U32 load_words(const void* from) {
-  using Words = int16_t __attribute__((vector_size(2 * kLanes)));
-  return __builtin_convertvector(load<Words>(from), U32);
-}
-
-NARROWS_INLINE void store_words(void* to, U32 lanes) {
-  using Words = uint16_t __attribute__((vector_size(2 * kLanes)));
-  store(to, __builtin_convertvector(lanes, Words));
-}
-
-/// The same as load_bytes, for 16-bit lanes.
-NARROWS_INLINE U16 load_bytes_as_words(const void* from) {
-  using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
-  return __builtin_convertvector(load<Bytes>(from), U16);
-}
-
-NARROWS_INLINE F32 load_float16(const void* from) {
-  const U32 codes = load_words(from);
-  const U32 fields = codes & 0x7FFFU;
-  const U32 normal = fields >= 0x7C00U ? (fields << 13) | kInfinityBits : (fields << 13) + (112U << 23);
-  const U32 magnitude = fields < 0x400U ? bits_as<U32>(to_floats(fields) * 0x1p-24F) : normal;
-  return bits_as<F32>(magnitude | (codes & kSignBit));
-}
-
-/// Rounds to nearest, ties to even.
-NARROWS_INLINE void store_float16(void* to, F32 values) {
-  for (int lane = 0; lane < kLanes; ++lane) store_float(to, DType::kFloat16, lane, values[lane]);
-}
-
-/// The first (0) or second (1) half of a vector of float16.
-template <int kHalf>
-NARROWS_INLINE F32 widen_float16(U16 codes) {
-  return load_float16(reinterpret_cast<const uint16_t*>(&codes) + kHalf * kLanes);
-}
-
-/// The four bytes at each of the byte offsets.
-NARROWS_INLINE U32 gather(const void* table, U32 offsets) {
-  U32 lanes = {};
-  for (int lane = 0; lane < kLanes; ++lane)
-    lanes[lane] = load<uint32_t>(static_cast<const char*>(table) + offsets[lane]);
-  return lanes;
-}
-
-/// Of lanes that are not negative.
-NARROWS_INLINE uint32_t largest_lane(I32 lanes) {
-  return larger(larger(lanes[0], lanes[1]), larger(lanes[2], lanes[3]));
 }
 
 }  // namespace narrows::cpu::NARROWS_ISA

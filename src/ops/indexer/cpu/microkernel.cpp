@@ -30,7 +30,7 @@ NARROWS_INLINE U32 double_e2m1(const uint8_t* pairs) {
 template <CodeType kType>
 struct DotProduct {
   /// Whether it uses the u8 × s8 dot product. Keys get 128 added to make them unsigned, and the accumulator starts at
-  /// -128 · Σ q to cancel that.
+  /// -kQuadExcess · Σ q to cancel that.
   static constexpr bool kBytes = kType == CodeType::kMxFp4 || (kType == CodeType::kInt8 && !kNarrowPartials);
   static constexpr bool kFloats = kType != CodeType::kMxFp4 && kType != CodeType::kInt8;
   static constexpr int64_t kWords = kFloats ? kHeadSize : kHeadSize / (kBytes ? 4 : 2);
@@ -66,7 +66,7 @@ void prepare_head(const IndexerParams& params, int64_t row, int64_t head, Prepar
     const auto* bytes = reinterpret_cast<const int8_t*>(words + group * Dot::kGroupWords);
     int32_t sum = 0;
     for (int64_t index = 0; Dot::kBytes && index < Dot::kGroupWords * 4; ++index) sum += bytes[index];
-    query.initial_acc[group][head] = static_cast<uint32_t>(sum * -128);
+    query.initial_acc[group][head] = static_cast<uint32_t>(sum * -kQuadExcess);
     query.mx_scales[group][head] = params.query_scale(row, head, group);
   }
   constexpr float kUndoDoubling = kType == CodeType::kMxFp4 ? 0.25F : 1;

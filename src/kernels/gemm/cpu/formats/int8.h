@@ -1,5 +1,5 @@
 // int8 × int8. The dot-product instructions want one unsigned operand, so panels hold each weight plus 128, and every
-// accumulator starts at -128 · Σ_k a[k]. It may wrap on the way, but ends exact.
+// accumulator starts at -kQuadExcess · Σ_k a[k]. It may wrap on the way, but ends exact.
 //
 // Without VNNI, vpmaddubsw saturates unless 255 · (a[k] + a[k + 1]) fits int16. So where a pair of activations adds up
 // to more than ±128, its second code moves to a list of overflow pairs, which are multiplied afterwards. Codes that
@@ -37,7 +37,8 @@ class Int8Microkernel {
         if (kNarrowPartials && has_large_pair(codes)) end = move_large_pairs(codes, chunk, end);
         memcpy(tile.data + (chunk * tile.tokens + token) * kChunk, codes, kChunk);
       }
-      tokens(tile)[token] = {static_cast<uint32_t>(sum) * -128U, static_cast<int32_t>(end - overflows(tile, token))};
+      tokens(tile)[token] = {static_cast<uint32_t>(-sum) * kQuadExcess,
+                             static_cast<int32_t>(end - overflows(tile, token))};
     }
   }
 
