@@ -21,7 +21,7 @@ CXX_FILES = $(shell find benchmarks bindings examples include src tests -regex '
 # has its own folder, so going from one to the other recompiles nothing.
 install = NARROWS_CUDA=$(or $(NARROWS_CUDA),$(2)) $(PIP) --quiet --no-build-isolation --editable . -C build-dir=build/$(1)
 
-.PHONY: demo test test-transformers test-vllm vllm-tests build lint format sanitize sanitize-cuda example googletest clean
+.PHONY: demo test test-transformers test-arm test-vllm vllm-tests build lint format sanitize sanitize-cuda example googletest clean
 # The targets share the virtual environment, and ninja uses every core by itself.
 .NOTPARALLEL:
 
@@ -43,6 +43,16 @@ test-transformers: build
 	    transformers$(if $(TRANSFORMERS),==$(TRANSFORMERS))
 	PYTHONPATH="$(TRANSFORMERS_DIR)" "$(BIN)/python" -c "import transformers; print('transformers', transformers.__version__)"
 	PYTHONPATH="$(TRANSFORMERS_DIR)" "$(BIN)/python" -m pytest $(addprefix tests/python/,hf cli checkpoint) $(PYTEST_ARGS)
+
+# The C++ tests for AArch64, under QEMU. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: export CXX := aarch64-linux-gnu-g++
+test-arm: $(VENV)/build.installed
+	scripts/get_googletest.sh "$(GOOGLETEST)-arm"
+	"$(BIN)/cmake" -S . -B build/arm -G Ninja -DNARROWS_CUDA=OFF -DNARROWS_TESTS=ON -DNARROWS_WERROR=$(WERROR) \
+	    "-DGTest_ROOT=$(GOOGLETEST)-arm" -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	    "-DCMAKE_CROSSCOMPILING_EMULATOR=qemu-aarch64;-cpu;max;-L;/usr/aarch64-linux-gnu"
+	"$(BIN)/cmake" --build build/arm
+	"$(BIN)/ctest" --test-dir build/arm --output-on-failure --no-tests=error
 
 # vLLM needs another release of torch, so it gets an environment of its own.
 test-vllm:
@@ -89,6 +99,7 @@ example: build
 	    -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
 	"$(BIN)/cmake" --build build/example
 	build/example/linear
+	build/example/decode
 
 googletest: $(VENV)/build.installed
 	scripts/get_googletest.sh "$(GOOGLETEST)"

@@ -88,6 +88,10 @@ void dequantize_weight(ffi::TensorView storage, const ffi::Shape& descriptor, ff
   narrows::dequantize_weight(torch_context(weight.device()), weight, view("out", out));
 }
 
+void dequantize_rows(ffi::TensorView storage, const ffi::Shape& descriptor, ffi::TensorView rows, ffi::TensorView out) {
+  detail::dequantize_rows(torch_context({}), view(storage, descriptor), view("rows", rows), view("out", out));
+}
+
 /// The first storage also comes alone, as tvm-ffi finds torch's stream and allocator through a direct argument.
 template <QuantizedWeight (*kJoin)(const Context&, std::span<const QuantizedWeight>)>
 ffi::Array<ffi::Any> join_weights(ffi::TensorView first, const ffi::Array<ffi::Tensor>& storages,
@@ -124,6 +128,7 @@ NARROWS_EXPORT(dequantize_weight, dequantize_weight);
 NARROWS_EXPORT(concat_weights, join_weights<concat_weights>);
 NARROWS_EXPORT(concat_any_rows, join_weights<detail::concat_any_rows>);
 NARROWS_EXPORT(stack_weights, join_weights<stack_weights>);
+NARROWS_EXPORT(dequantize_rows, dequantize_rows);
 NARROWS_EXPORT(slice_rows, slice_rows);
 NARROWS_EXPORT(shard_weight, shard_weight);
 

@@ -4,5 +4,7 @@ project(narrows_examples LANGUAGES CXX)
 
 find_package(narrows 0.1 REQUIRED)
 
-add_executable(linear linear.cpp)
-target_link_libraries(linear PRIVATE narrows::narrows)
+foreach(example IN ITEMS linear decode)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE narrows::narrows)
+endforeach()

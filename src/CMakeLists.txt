@@ -35,6 +35,6 @@ narrows_add_op(
 add_subdirectory(kernels/norm_rope_store)
 add_subdirectory(kernels/gemm)
 foreach(op IN ITEMS quantize fused_quantize nz weight linear moe indexer sparse_mla cache compressor mla_preprocess engram
-                    hyper_connections)
+                    hyper_connections gqa_attention decoder)
   add_subdirectory(ops/${op})
 endforeach()

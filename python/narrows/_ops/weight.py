@@ -155,6 +155,13 @@ def slice_rows(joined: QuantizedWeight, start: int, stop: int, scheme: str) -> Q
     return QuantizedWeight(library.slice_rows(joined._storage, joined._native_descriptor, start, stop - start, scheme))
 
 
+def dequantize_rows(weight: QuantizedWeight, rows: Tensor) -> Tensor:
+    """`weight.dequantize()[rows]`, on the CPU."""
+    out = torch.empty(rows.numel(), weight.shape[-1], dtype=torch.float32, device="cpu")
+    library.dequantize_rows(weight._storage, weight._native_descriptor, rows.flatten().long(), out)
+    return out.view(*rows.shape, out.shape[1])
+
+
 def _join(function: Callable[..., Any], parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     if not parts or not all(isinstance(part, QuantizedWeight) for part in parts):
         raise ValueError(f"cat: parts must be one or more QuantizedWeight, got {[type(p).__name__ for p in parts]}")

@@ -4,6 +4,7 @@
 
 #include "core/views.h"
 #include "formats/weight_layout.h"
+#include "narrows/detail/weight_rows.h"
 #include "ops/weight/common.h"
 #include "ops/weight/kernels.h"
 
@@ -240,6 +241,29 @@ void dequantize_weight(const Context& context, const QuantizedWeight& weight, co
   kOutCheck.contiguous("out", out);
   const DeviceCall call(context, weight.device());
   unpack_experts(call, weight, {{}, WeightLayout::of(weight).columns, nullptr, nullptr, static_cast<float*>(out.data)});
+}
+
+void detail::dequantize_rows(const Context& context, const QuantizedWeight& weight, const Tensor& rows,
+                             const Tensor& out) {
+  constexpr Check kRowsCheck("dequantize_rows");
+  const Shape shape = weight.shape();
+  kRowsCheck.that(shape.rank() == 2, "weight must be one matrix [N, K], got ", shape);
+  kRowsCheck.dtype("rows", rows, {DType::kInt64});
+  kRowsCheck.shape("rows", rows, {rows.numel()});
+  kRowsCheck.dtype("out", out, {DType::kFloat32});
+  kRowsCheck.shape("out", out, {rows.numel(), shape[1]});
+  kRowsCheck.contiguous("out", out);
+  for (const Tensor& tensor : {weight.storage(), rows, out}) kRowsCheck.device("every tensor", tensor, {});
+  const auto row = [&](int64_t i) { return static_cast<const int64_t*>(rows.data)[i * rows.strides[0]]; };
+  for (int64_t i = 0; i < rows.numel(); ++i) {
+    kRowsCheck.that(row(i) >= 0 && row(i) < shape[0], "rows must be 0 to ", shape[0] - 1, ", got ", row(i));
+  }
+  const WeightLayout layout = WeightLayout::of(weight);
+  const UnpackRun source = {layout.matrix(weight.storage(), 0), layout.columns, nullptr, nullptr, nullptr};
+  DeviceCall(context, {}).for_each_on_host(rows.numel(), shape[1], [&](int64_t i) {
+    float* to = static_cast<float*>(out.data) + i * source.width();
+    for (int64_t k = 0; k < source.width(); ++k) to[k] = source.real_value(row(i), source.columns.first + k);
+  });
 }
 
 }  // namespace narrows

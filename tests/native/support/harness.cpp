@@ -48,9 +48,15 @@ std::vector<Target> gpu_targets() {
   }
 }
 
+std::vector<Target> cpu_targets() {
+  std::vector<Target> targets;
+  for (const cpu::Isa isa : cpu::available_isas()) targets.push_back({{}, isa});
+  return targets;
+}
+
 std::vector<Target> all_targets() {
   std::vector<Target> targets = gpu_targets();
-  for (const cpu::Isa isa : cpu::available_isas()) targets.push_back({{}, isa});
+  for (const Target& target : cpu_targets()) targets.push_back(target);
   return targets;
 }
 

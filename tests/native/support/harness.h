@@ -24,6 +24,7 @@ struct Target {
 
 std::ostream& operator<<(std::ostream& stream, const Target& target);
 std::vector<Target> all_targets();
+std::vector<Target> cpu_targets();
 /// Empty without a GPU that this build covers.
 std::vector<Target> gpu_targets();
 
