@@ -99,10 +99,15 @@ def is_plain_mlp(mlp: Any) -> bool:
     return are_plain and accepts_quantized(mlp.down_proj.weight)
 
 
+def activation_of(mlp: Any) -> str:
+    """Of a plain MLP, as the operators name it."""
+    return _ACTIVATIONS[type(mlp.act_fn).__name__]
+
+
 def gated_down(mlp: Any, gate_up: Tensor) -> Tensor:
     """The rest of a plain MLP after its first GEMM."""
-    weight, activation = mlp.down_proj.weight, _ACTIVATIONS[type(mlp.act_fn).__name__]
-    quantized = gated_quantize(gate_up, weight.scheme, activation=activation, prefetch=weight)
+    weight = mlp.down_proj.weight
+    quantized = gated_quantize(gate_up, weight.scheme, activation=activation_of(mlp), prefetch=weight)
     return linear(quantized, weight, mlp.down_proj.bias, out_dtype=gate_up.dtype)
 
 

@@ -44,7 +44,11 @@ def add_group_size(parser: argparse.ArgumentParser) -> None:
 
 
 def add_quantize_head(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--quantize-head", action="store_true", help="also quantize lm_head, in the same scheme")
+    parser.add_argument(
+        "--quantize-head",
+        action=argparse.BooleanOptionalAction,
+        help="also quantize lm_head, in the same scheme (default: float, but int8 for `generate --scheme` on the CPU)",
+    )
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:

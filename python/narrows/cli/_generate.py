@@ -83,11 +83,12 @@ class _Speaker:
     """A loaded model that prints its answers."""
 
     def __init__(self, source: Source, arguments: argparse.Namespace) -> None:
+        from narrows._hf._select import text_decoder
         from narrows._hf.generation._generate import Generator
 
         self._source, self._max_new_tokens = source, arguments.max_new_tokens
-        self._model = model = source.load(arguments.scheme)
-        schemes, dtype = schemes_in(model), type_name(model.dtype)
+        self._model = model = source.load_for_decoding(arguments.scheme)
+        schemes, dtype = schemes_in(text_decoder(model)), type_name(model.dtype)
         kind = f"{' and '.join(schemes)} with {dtype}" if schemes else dtype
         print(f"{kind} on {source.device}: {format_bytes(weight_bytes(model))} of weights", file=sys.stderr)
         self._generator = Generator(model, source.tokenizer, compile=not arguments.no_compile)

@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     count = sum(len(window) for window in windows)
     print(f"{count} tokens in windows of {len(windows[0])}, on {source.device}", file=sys.stderr)
 
-    scorer = Scorer(windows, heads_differ=arguments.quantize_head or arguments.reference is not None)
+    scorer = Scorer(windows, heads_differ=bool(arguments.quantize_head) or arguments.reference is not None)
     rows = []
     # The bar is for terminals only.
     with tqdm(total=count * len(runs), unit="token", leave=False, disable=None) as bar:

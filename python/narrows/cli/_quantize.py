@@ -86,7 +86,7 @@ def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace, text: Calibrati
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "the skip pattern")
             try:
-                quantized = quantize_lazily(plan, config, arguments.skip, quantize_head=arguments.quantize_head)
+                quantized = quantize_lazily(plan, config, arguments.skip, quantize_head=bool(arguments.quantize_head))
             except UserWarning as error:
                 raise ValueError(f"{error}; `narrows inspect` lists their names") from None
         return quantized if text is None else text.apply(plan, quantized)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from narrows.checkpoint._read import Checkpoint
 
 _PROCESSOR_TEMPLATE = "chat_template.json"
+_DEFAULT_HEAD_SCHEME = "w8a8_dynamic"
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +39,7 @@ class Source:
         self.name: str = arguments.model
         self._revision: str | None = arguments.revision
         self._group_size: int | None = arguments.group_size
-        self._quantize_head: bool = arguments.quantize_head
+        self._quantize_head: bool | None = arguments.quantize_head
         # Most CPUs have no bfloat16 arithmetic, and are several times slower in it.
         self._dtype: str | None = arguments.dtype or ("float32" if self.device.type == "cpu" else None)
 
@@ -61,11 +63,26 @@ class Source:
             )
 
     def load(self, scheme: str | None) -> PreTrainedModel:
+        return self._load(scheme, quantize_head=bool(self._quantize_head and scheme))
+
+    def load_for_decoding(self, scheme: str | None) -> PreTrainedModel:
+        """On the CPU a float head can be half of what a step reads, so there it is int8 by default."""
+        from narrows._hf.generation._shared_head import quantize_and_share_head
+
+        if self.device.type != "cpu" or scheme is None or self._quantize_head is False:
+            return self.load(scheme)
+        model = self._load(scheme, quantize_head=False)
+        config = QuantConfig(scheme if self._quantize_head else _DEFAULT_HEAD_SCHEME, self._group_size)
+        if not quantize_and_share_head(model, config) and self._quantize_head:
+            warnings.warn(f"narrows cannot quantize the head of {self.name}, which stays float", stacklevel=1)
+        return model
+
+    def _load(self, scheme: str | None, *, quantize_head: bool) -> PreTrainedModel:
         return narrows.load_model(
             self.name,
             scheme=scheme,
             group_size=self._group_size,
-            quantize_head=self._quantize_head and scheme is not None,
+            quantize_head=quantize_head,
             dtype=self._dtype,
             device=self.device,
             revision=self._revision,

@@ -15,6 +15,8 @@ from support.tiny_models import SCHEMES, byte_tokenizer, tiny_model
 
 import narrows
 from narrows._hf._text_file import read_tokens
+from narrows.cli._common import format_bytes
+from narrows.nn._module import weight_bytes
 
 TEXT = "The café by the narrows opens at nine.\nBoats pass, and <s> is just text.\n" * 4
 
@@ -50,7 +52,7 @@ def test_generate_prints_the_greedy_answer(run, tmp_path, device, template, prom
         device,
         "--max-new-tokens",
         12,
-        *(["--scheme", scheme, "--group-size", 32] if scheme else []),
+        *(["--scheme", scheme, "--group-size", 32, "--no-quantize-head"] if scheme else []),
     ]
     status, out, err = run("generate", folder, "Hi [b]", *options)
     assert (status, out) == (0, want + "\n")
@@ -62,6 +64,19 @@ def test_generate_computes_in_float32_on_the_cpu_unless_told(run, tmp_path):
     command = ["generate", save(tmp_path, tiny_model().bfloat16()), "Hi", "--device", "cpu", "--max-new-tokens", 1]
     assert "fp8_block with float32 on cpu" in run(*command, "--scheme", "FP8W8A8-B128")[2]
     assert "bfloat16 on cpu" in run(*command, "--dtype", "bfloat16")[2]
+
+
+@pytest.mark.parametrize(
+    ("option", "head"), [([], "w8a8_dynamic"), (["--quantize-head"], "w4a8_dynamic"), (["--no-quantize-head"], None)]
+)
+def test_generate_quantizes_the_head_on_the_cpu(run, tmp_path, option, head):
+    folder = save(tmp_path, tiny_model("qwen2"))
+    status, _, err = run("generate", folder, "Hi", "--device", "cpu", "--scheme", "w4a8_dynamic", *option)
+    model = narrows.load_model(folder, scheme="w4a8_dynamic", device="cpu")
+    tied = model.lm_head.weight.detach()
+    saved = 0 if head is None else tied.nbytes - narrows.quantize_weight(tied, head).nbytes
+    assert status == 0
+    assert f"w4a8_dynamic with float32 on cpu: {format_bytes(weight_bytes(model) - saved)} of weights" in err
 
 
 def test_generate_stops_at_the_end_of_the_context(run, tmp_path):

@@ -11,54 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from narrows._hf import _fused_group
-from narrows._hf._fused_block import FusedBlock, NormKind, add, can_fuse_norm, norm_linear
+from narrows._hf._fused_block import NormKind, add, can_fuse_norm, norm_linear
 from narrows._hf._fused_group import shared_layers
-from narrows._hf._fusion_table import DIRECT_STEP_MODELS
-from narrows._hf._hooks import is_stock
-from narrows._hf._mixin import original_class
 from narrows._hf.generation._compile import compiled
 from narrows._hf.generation._cuda_graph import time_steps
+from narrows._hf.generation._plain_decoder import head_norms, head_width, is_plain_decoder
 from narrows._hf.generation._static_cache import StaticLayer
 from narrows.nn._fused_linear import fused_bias
 
 _HEAD_WIDTHS = (16, 32, 64, 128)
-# Those whose angles do not depend on the sequence's length.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 def has_direct_step(model: Any, length: int) -> bool:
     """For a model without hooks, and a cache of `length` tokens."""
-    config = model.config
-    if config.model_type not in DIRECT_STEP_MODELS or config._attn_implementation != "sdpa":
+    if not is_plain_decoder(model) or not _fused_group.has_fused_kernels(model.get_decoder().norm.weight):
         return False
-    decoder = model.get_decoder()
-    if not _fused_group.has_fused_kernels(decoder.norm.weight) or not _is_plain_norm(decoder.norm):
-        return False
-    window = getattr(config, "sliding_window", None) or length
-    if window < length or config.rope_parameters["rope_type"] not in _ROPE_TYPES:
-        return False
-    width = 2 * len(decoder.rotary_emb.inv_freq)
-    are_stock = all(is_stock(original_class(module).forward) for module in (model, decoder))
-    return are_stock and width in _HEAD_WIDTHS and all(_is_plain_block(block, width) for block in decoder.layers)
-
-
-def _is_plain_block(block: Any, width: int) -> bool:
-    if not isinstance(block, FusedBlock) or original_class(block).forward is not block._stock:
-        return False
-    attention = block.self_attn  # type: ignore[attr-defined]
-    if not shared_layers(attention) or not is_stock(original_class(attention).forward) or attention.head_dim != width:
-        return False
-    return all(map(_is_plain_norm, _head_norms(attention)))
-
-
-def _head_norms(attention: Any) -> list[Any]:
-    return [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
-
-
-def _is_plain_norm(norm: Any) -> bool:
-    """Outlier smoothing may have given it a bias."""
-    kind = NormKind.of(norm)
-    return kind is not None and kind.weight_offset == 0
+    return head_width(model) in _HEAD_WIDTHS and (getattr(model.config, "sliding_window", None) or length) >= length
 
 
 class DirectStep:
@@ -93,7 +61,7 @@ class DirectStep:
         for block, layer, bias in zip(self._decoder.layers, self._cache, self._biases, strict=True):
             qkv, residual = _project(block, bias, x, residual)
             attention = block.self_attn
-            norms = [norm.weight for norm in _head_norms(attention)]
+            norms = [norm.weight for norm in head_norms(attention)]
             options = (attention.scaling, (*norms, attention.q_norm.variance_epsilon) if norms else None, overlap)
             attended = self._attend(qkv[:, 0], layer.keys, layer.values, position, *self._angles, *options)
             finish: Callable[..., Any] = _finish if block._fuses_mlp(x, residual) else compiled(_finish)

@@ -11,6 +11,8 @@ from torch import Tensor
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
 from narrows._hf._mixin import original_class
+from narrows._hf.generation._cpu_blocks import cpu_blocks
+from narrows._hf.generation._cpu_decoder import CpuDecoder
 from narrows._hf.generation._cuda_graph import capture
 from narrows._hf.generation._finite import check_finite
 from narrows._hf.generation._graph_decoder import GraphDecoder, has_static_steps
@@ -20,6 +22,14 @@ _FIRST_ROOM = 1024
 _CPU_GROWTH = 64
 # Options of a generation config under which the model sees more than one sequence that grows by a token.
 _OTHER_PASSES = ("guidance_scale", "prefill_chunk_size", "prompt_lookup_num_tokens", "token_healing")
+
+Decoder = GraphDecoder | CpuDecoder
+
+
+def make_decoder(model: Any, batch: int, length: int) -> Decoder:
+    """For a model that has static steps."""
+    blocks = cpu_blocks(model) if batch == 1 and model.device.type == "cpu" else None
+    return GraphDecoder(model, batch, length) if blocks is None else CpuDecoder(model, blocks, length)
 
 
 class Generator:
@@ -31,7 +41,7 @@ class Generator:
     def __init__(self, model: Any, tokenizer: Any, *, compile: bool) -> None:
         self._model, self._tokenizer, self._compile = model, tokenizer, compile
         self._is_gpu = model.device.type == "cuda"
-        self._decoder: GraphDecoder | None = None
+        self._decoder: Decoder | None = None
         self._step: Callable[[], Tensor]
 
     def prepare(self, inputs: Mapping[str, Any], max_new_tokens: int) -> bool:
@@ -117,12 +127,15 @@ class Generator:
         if self._decoder is not None and tokens <= self._decoder.length:
             return
         # On a GPU each length is compiled, so few are used, and torch's cache on disk serves later runs.
-        length = 1 << (tokens - 1).bit_length() if self._is_gpu else tokens + -tokens % _CPU_GROWTH
+        # A `CpuDecoder` reads only what its cache holds, so room costs it nothing.
+        doubles = self._is_gpu or isinstance(self._decoder, CpuDecoder)
+        length = 1 << (tokens - 1).bit_length() if doubles else tokens + -tokens % _CPU_GROWTH
         if self._decoder is None:
-            self._decoder = GraphDecoder(self._model, 1, length)
+            self._decoder = make_decoder(self._model, 1, length)
         else:
             self._decoder.grow(length)
-        self._step = self._capture_step(self._decoder) if self._is_gpu else self._decoder.step
+        decoder = self._decoder
+        self._step = self._capture_step(decoder) if self._is_gpu and isinstance(decoder, GraphDecoder) else decoder.step
 
     def _capture_step(self, decoder: GraphDecoder) -> Callable[[], Tensor]:
         if self._compile:
