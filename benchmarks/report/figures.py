@@ -9,6 +9,7 @@ from narrows.bench import _shapes
 from narrows.bench._results import read_results
 from narrows.bench._timer import METHOD
 
+from .cpu import cpu_table
 from .engines import vllm_table
 from .families import Recorded, group, notes, read_cases
 from .summary import baseline_table, code, family_table, table
@@ -63,7 +64,7 @@ class Figures:
 
     def __init__(self, path: Path) -> None:
         self._content = read_results(path)
-        self._vllm_path = path.with_name("vllm.json")
+        self._vllm_path, self._cpu_path = path.with_name("vllm.json"), path.with_name("cpu.json")
         self._fields = {fields["id"]: fields for fields in self._content["rows"]}
         self._cases = {case.id: case for case in read_cases(path)[1]}
         self._families = group(list(self._cases.values()))
@@ -117,6 +118,12 @@ class Figures:
 
     def vllm(self) -> str:
         return vllm_table(self._vllm_path) if self._vllm_path.exists() else _NOT_MEASURED
+
+    def cpu(self) -> str:
+        return cpu_table(self._cpu_path, only_compared=False) if self._cpu_path.exists() else _NOT_MEASURED
+
+    def llama_cpp(self) -> str:
+        return cpu_table(self._cpu_path, only_compared=True) if self._cpu_path.exists() else _NOT_MEASURED
 
     def linear(self) -> str:
         schemes = ("w8a8_dynamic", "w4a8_dynamic", "fp8_per_channel", "fp8_block")

@@ -1,6 +1,7 @@
 """Cases of a whole language model: one step of decoding, or the pass over a prompt, in each scheme and in floats.
 
-Every side runs through the `GraphDecoder` of `narrows generate`, with its projections fused, and on a GPU compiled.
+Every side but another library's runs through the decoder of `narrows generate`, with its projections fused, and on a
+GPU compiled.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import contextlib
 import functools
 import gc
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +18,9 @@ from torch import Tensor
 
 from narrows._hf._convert import quantize_model
 from narrows._hf.loading._load import load_model
+from narrows._ops.quant_config import QuantConfig
 from narrows._ops.schemes import DYNAMIC_SCHEMES
-from narrows.bench import _baselines, _shapes, _timer
+from narrows.bench import _baselines, _checkout, _shapes, _timer
 from narrows.bench._case import Baseline, Outcome, Result
 from narrows.bench._formulas import relative_error
 from narrows.bench._model_baselines import fuse_floats, quantize_dynamic
@@ -34,6 +36,8 @@ _BASELINES = {
 }
 # Against transformers' own pass through the same layers. Each rounding that differs can flip codes in all later layers.
 _FLOAT_LIMIT, _QUANTIZED_LIMIT, _CHECKPOINT_LIMIT = 0.05, 0.12, 0.25
+# Another library's quantized model against the float one. It shows only that the library ran the right model.
+_OTHER_LIMIT = 0.5
 # Random weights attend to all tokens alike, and the values of many different tokens would cancel. So that a wrong cache
 # shows in the logits, a context is made of few tokens, and a second check decodes a sequence of few.
 _CONTEXT_TOKENS, _CHECKED_STEPS = 8, 8
@@ -51,6 +55,13 @@ class _Work(NamedTuple):
         return f"model/{variant}/" + (f"decode_B{self.batch}" if self.batch else f"prefill_T{self.context}")
 
 
+class _Side(NamedTuple):
+    """`make_decoder` takes a batch and a length. Its logits are checked against those of `model`."""
+
+    model: Any
+    make_decoder: Callable[[int, int], Any]
+
+
 class ModelCases:
     def __init__(self, name: str | None) -> None:
         """`name` is a shape, a folder or a model on the Hub. None means the device's usual shape."""
@@ -58,7 +69,9 @@ class ModelCases:
 
     def case_ids(self, device: torch.device) -> list[str]:
         cases = ((variant, work) for variant in _variants(device) for work in _works(device))
-        return [work.case_id(variant) for variant, work in cases if work.batch == 1 or not variant.endswith(_HEAD)]
+        # On the CPU, llama.cpp's prompts are compared with a quantized head too.
+        head_batches = (1,) if device.type == "cuda" else (1, None)
+        return [work.case_id(v) for v, work in cases if work.batch in head_batches or not v.endswith(_HEAD)]
 
     def measure(self, wanted: Collection[str], device: torch.device) -> Iterator[Result]:
         variants = [v for v in _variants(device) if any(work.case_id(v) in wanted for work in _works(device))]
@@ -80,6 +93,11 @@ class ModelCases:
                     for baseline in baselines
                     if side not in baselines
                 }
+                for other in _other_libraries(side, device):
+                    outcome = outcomes.get(work.case_id(_beside(other, side)))
+                    times[other.BASELINE] = None if outcome is None else outcome.us
+                    if outcome is not None and outcome.us is None:
+                        warnings.warn(f"leaving out {other.BASELINE.name}, whose logits are wrong", stacklevel=1)
                 contenders = {baseline: us for baseline, us in times.items() if us is not None}
                 case_id = work.case_id(side)
                 yield Result(case_id, outcomes[case_id], contenders, model=name, tokens=work.batch or work.context)
@@ -92,6 +110,16 @@ def _variants(device: torch.device) -> list[str]:
 def _works(device: torch.device) -> list[_Work]:
     batches, context, prompt = _shapes.MODEL_WORK[device.type]
     return [*(_Work(batch, context) for batch in batches), _Work(None, prompt)]
+
+
+def _other_libraries(side: str, device: torch.device) -> list[Any]:
+    """Their classes of models, for the sides that have a quantized head as they do."""
+    others = _checkout.other_libraries("CPU_MODEL") if device.type == "cpu" and side.endswith(_HEAD) else ()
+    return [other for other in others if side.removesuffix(_HEAD) in other.TYPES]
+
+
+def _beside(other: Any, side: str) -> str:
+    return f"{other.BASELINE.name} for {side}"
 
 
 def _fitting(works: list[_Work], name: str) -> list[_Work]:
@@ -112,17 +140,28 @@ def _fitting(works: list[_Work], name: str) -> list[_Work]:
     return fitting
 
 
+def _floats(name: str, device: torch.device) -> Any:
+    dtype = _FLOATS[device.type][1]
+    return (
+        _random_model(name, dtype, device) if name in _shapes.MODELS else load_model(name, dtype=dtype, device=device)
+    )
+
+
 def _build(name: str, side: str, device: torch.device) -> Any:
     from narrows._hf.generation._graph_decoder import has_static_steps
+    from narrows._hf.generation._shared_head import quantize_and_share_head
 
     dtype, head = _FLOATS[device.type][1], side.endswith(_HEAD)
     scheme = side.removesuffix(_HEAD) if head or side in DYNAMIC_SCHEMES else None
-    if name not in _shapes.MODELS:
-        model = load_model(name, scheme=scheme, quantize_head=head, dtype=dtype, device=device)
-    elif scheme is None:
-        model = _random_model(name, dtype, device)
+    shares = head and device.type == "cpu"
+    if scheme is None:
+        model = _floats(name, device)
+    elif name in _shapes.MODELS:
+        model = quantize_model(_floats(name, device), scheme, quantize_head=head and not shares)
     else:
-        model = quantize_model(_random_model(name, dtype, device), scheme, quantize_head=head)
+        model = load_model(name, scheme=scheme, quantize_head=head and not shares, dtype=dtype, device=device)
+    if shares and not quantize_and_share_head(model, QuantConfig(side.removesuffix(_HEAD), 128)):
+        raise ValueError(f"bench: the head of {name} cannot be quantized")
     if not has_static_steps(model):
         raise ValueError(f"bench: {name} cannot decode from a static cache")
     if scheme is None:
@@ -135,22 +174,38 @@ def _random_model(shape: str, dtype: torch.dtype, device: torch.device) -> Any:
 
     config = AutoConfig.for_model(**_shapes.MODELS[shape])
     config.initializer_range = config.hidden_size**-0.5
-    with device:
+    with device, torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(0)  # Every side gets the same weights.
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    # As large as what the blocks add. Under smaller embeddings they would amplify each other's rounding.
-    torch.nn.init.normal_(model.get_input_embeddings().weight, std=config.num_hidden_layers**0.5)
+        # As large as what the blocks add. Under smaller embeddings they would amplify each other's rounding.
+        torch.nn.init.normal_(model.get_input_embeddings().weight, std=config.num_hidden_layers**0.5)
     return model.eval()
 
 
 @torch.inference_mode()
 def _time_sides(name: str, cases: Sequence[tuple[str, _Work]], device: torch.device) -> dict[str, Outcome]:
+    from narrows._hf.generation._generate import make_decoder
+
     gc.collect()  # torch.compile's frames may still hold the last model.
     models = {side: _build(name, side, device) for side in dict(cases)}
-    return {
-        work.case_id(side): Outcome.checked(us, error, _limit(name, side))
-        for work in dict.fromkeys(work for _, work in cases)
-        for side, (us, error) in _time_work({s: models[s] for s, w in cases if w == work}, work, device).items()
-    }
+    sides = {side: _Side(model, functools.partial(make_decoder, model)) for side, model in models.items()}
+    limits = {side: _limit(name, side) for side in sides}
+    with contextlib.ExitStack() as stack:
+        for side in models:
+            for other in _other_libraries(side, device):
+                if theirs := _baselines.attempt(other.BASELINE, functools.partial(_convert, other, name, side, stack)):
+                    label = _beside(other, side)
+                    sides[label], limits[label] = _Side(models["float32"], theirs.make_decoder), _OTHER_LIMIT
+                    cases = [*cases, *((label, work) for each, work in cases if each == side)]
+        return {
+            work.case_id(side): Outcome.checked(us, error, limits[side])
+            for work in dict.fromkeys(work for _, work in cases)
+            for side, (us, error) in _time_work({s: sides[s] for s, w in cases if w == work}, work, device).items()
+        }
+
+
+def _convert(other: Any, name: str, side: str, stack: contextlib.ExitStack) -> Any:
+    return other(_floats(name, torch.device("cpu")), side.removesuffix(_HEAD), stack)
 
 
 def _limit(name: str, side: str) -> float:
@@ -159,16 +214,15 @@ def _limit(name: str, side: str) -> float:
     return _FLOAT_LIMIT if side in ("bf16", "float32") else _QUANTIZED_LIMIT
 
 
-def _time_work(models: dict[str, Any], work: _Work, device: torch.device) -> dict[str, tuple[float, float]]:
+def _time_work(sides: dict[str, _Side], work: _Work, device: torch.device) -> dict[str, tuple[float, float]]:
     """Each side's time and error. A batch's sequences share all but their last token, and each has its own cache."""
-    from narrows._hf.generation._graph_decoder import GraphDecoder
-
+    models = {side: model for side, (model, _) in sides.items()}
     vocabulary = next(iter(models.values())).config.get_text_config().vocab_size
     ids, short = (tokens.to(device) for tokens in _random_tokens(vocabulary, work))
     decoders, calls = {}, {}
     with contextlib.ExitStack() as stack:
-        for side, model in models.items():
-            decoders[side] = decoder = GraphDecoder(model, len(ids), work.context)
+        for side, (_, make_decoder) in sides.items():
+            decoders[side] = decoder = make_decoder(len(ids), work.context)
             if work.batch:
                 decoder.prefill(ids[:1, :-1])
                 decoder.tokens.copy_(ids[:, -1:])

@@ -29,7 +29,7 @@ class ResultsFile:
             raise ValueError(f"bench: {path} holds results from {self._header['device']!r}, not from {device!r}")
         if self._header.get("method") != METHOD:
             raise ValueError(f"bench: {path} was not measured by the {METHOD} method, so name a new file")
-        self._cases = {case["id"]: case for case in self._header.pop("rows")}
+        self._cases = {_key(case): case for case in self._header.pop("rows")}
         self._header["versions"] = {
             **self._header.get("versions", {}),
             "narrows": narrows.__version__,
@@ -39,14 +39,14 @@ class ResultsFile:
         self._header["date"] = datetime.datetime.now(datetime.timezone.utc).date().isoformat()
 
     def update(self, case: Result) -> None:
-        """Replaces the case of this id. A wrong result removes it, as its older time no longer holds."""
+        """Replaces the case of this id and model. A wrong result removes it, as its older time no longer holds."""
         self._header["versions"] |= {
             package: version(package) for baseline in case.baselines for package in baseline.packages
         }
         if case.ours.us is None:
-            self._cases.pop(case.id, None)
+            self._cases.pop((case.id, str(case.model)), None)
         else:
-            self._cases[case.id] = {**_fields(case), "date": self._header["date"]}
+            self._cases[case.id, str(case.model)] = {**_fields(case), "date": self._header["date"]}
         header = "".join(f"  {json.dumps(key)}: {json.dumps(value)},\n" for key, value in self._header.items())
         cases = ",\n".join(f"    {json.dumps(fields)}" for fields in self._cases.values())
         replace_file(self._path, f'{{\n{header}  "rows": [\n{cases}\n  ]\n}}\n')
@@ -60,10 +60,14 @@ def read_results(path: Path) -> dict[str, Any]:
         raise ValueError(f"{problem}: {error}") from None
     match content:
         case {"device": str(), "rows": list(cases)} if isinstance(content.get("versions", {}), dict):
-            ids = {case["id"] for case in cases if isinstance(case, dict) and isinstance(case.get("id"), str)}
+            ids = {_key(case) for case in cases if isinstance(case, dict) and isinstance(case.get("id"), str)}
             if len(ids) == len(cases):
                 return content
     raise ValueError(f'{problem}: it must hold a "device" and "rows", each with an "id" of its own')
+
+
+def _key(fields: dict[str, Any]) -> tuple[str, str]:
+    return fields["id"], str(fields.get("model"))
 
 
 def replace_file(path: Path, text: str) -> None:

@@ -93,6 +93,7 @@ def _model(model_type: str, *sizes: int, **options: object) -> dict[str, Any]:
 MODELS = {
     "qwen3-14b": _model("qwen3", 40, 5120, 17408, 40, 8, 151936, head_dim=128),
     "llama-3-8b": _model("llama", 32, 4096, 14336, 32, 8, 128256),
+    "llama-3.2-1b": _model("llama", 16, 2048, 8192, 32, 8, 128256, tie_word_embeddings=True),
     "smollm2-135m": _model("llama", 30, 576, 1536, 9, 3, 49152, tie_word_embeddings=True),
 }
 DEFAULT_MODEL = {"cuda": "qwen3-14b", "cpu": "smollm2-135m"}

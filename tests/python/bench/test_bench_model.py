@@ -1,5 +1,6 @@
 """`narrows bench model`, on tiny models."""
 
+import functools
 import json
 
 import pytest
@@ -8,9 +9,12 @@ from support.cli import assert_refused
 from support.tiny_models import SCHEMES, logits, relative_error, tiny_model
 
 import narrows
+from narrows._hf.generation import _generate
 from narrows._hf.generation import _graph_decoder as _decoder
+from narrows._hf.generation._cpu_decoder import CpuDecoder
 from narrows._hf.generation._static_cache import StaticLayer
-from narrows.bench import _model, _model_baselines, _shapes, _timer
+from narrows.bench import _checkout, _model, _model_baselines, _shapes, _timer
+from narrows.bench._case import Baseline
 
 
 @pytest.fixture(autouse=True)
@@ -36,8 +40,8 @@ def test_a_real_model_has_rows_for_what_its_context_holds(run, tmp_path):
 
 def test_a_step_that_ignores_its_cache_is_wrong(run, tmp_path, monkeypatch):
     tiny_model(initializer_range=0.1).save_pretrained(tmp_path)
-    prefill = _decoder.GraphDecoder.prefill
-    monkeypatch.setattr(_decoder.GraphDecoder, "prefill", lambda decoder, ids: prefill(decoder, ids[:, :1]))
+    prefill = CpuDecoder.prefill
+    monkeypatch.setattr(CpuDecoder, "prefill", lambda decoder, ids: prefill(decoder, ids // 2))
     status, _, err = run("bench", "model/fp8_block/decode_B1", "--model", tmp_path, "--device", "cpu")
     assert status == 1
     assert "wrong results in 1 of 1 cases" in err
@@ -83,6 +87,7 @@ def with_steps_that_read_past_their_token(monkeypatch):
 def test_random_weights_tell_a_stale_cache_from_a_right_one(spoil, monkeypatch):
     """At the depth and the context of the GPU's cases, on which the errors depend. The width matters little."""
     monkeypatch.setitem(_shapes.MODELS, "deep", _shapes._model("qwen3", 40, 64, 192, 1, 1, 1024, head_dim=64))
+    monkeypatch.setattr(_generate, "cpu_blocks", lambda model: None)
     if spoil:
         spoil(monkeypatch)
     cases = [("w8a8_dynamic_head", _model._Work(1, 1024))]
@@ -116,3 +121,20 @@ def test_what_cannot_be_timed_is_refused(run, tmp_path):
     assert_refused(refusal("model/float32/prefill", tmp_path), "context of 128 tokens")
     narrows.quantize_model(tiny_model(), "w8a8_dynamic").save_pretrained(tmp_path)
     assert_refused(refusal("model", tmp_path), "quantized")
+
+
+def test_another_library_runs_beside_the_rows_with_a_quantized_head(run, tmp_path, monkeypatch):
+    class Other:
+        BASELINE, TYPES = Baseline("other", "the float model"), ("w8a8_dynamic",)
+
+        def __init__(self, model, scheme, stack):
+            self.make_decoder = functools.partial(_decoder.GraphDecoder, model)
+
+    monkeypatch.setattr(_checkout, "other_libraries", lambda table: (Other,))
+    for name in ("a", "b"):
+        tiny_model().save_pretrained(tmp_path / name)
+        options = ("--model", tmp_path / name, "--device", "cpu", "--json", tmp_path / "rows.json")
+        assert run("bench", "model/w8a8_dynamic", *options)[0] == 0
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    compared = [(row["id"], row["model"][-1]) for row in rows if "other" in row["peers"]]
+    assert compared == [("model/w8a8_dynamic_head/decode_B1", name) for name in "ab"]
