@@ -161,8 +161,8 @@ void decoder_blocks(const Context& context, const DecoderArguments& arguments) {
   const int64_t first_output = tokens - arguments.out.shape[0];
   for (int64_t first = 0; first < tokens; first += kChunkTokens) {
     const int64_t end = smaller(first + kChunkTokens, tokens);
-    const int64_t first_row = larger<int64_t>(first - first_output, 0);
-    const int64_t end_row = larger<int64_t>(end - first_output, 0);
+    const auto first_row = larger<int64_t>(first - first_output, 0);
+    const auto end_row = larger<int64_t>(end - first_output, 0);
     Chunk(call, arguments, first, end - first).run(narrow(arguments.out, 0, first_row, end_row - first_row));
   }
 }

@@ -86,7 +86,7 @@ float exponentiate(float* scores, int64_t count) {
 
 template <DType kType>
 void attend(const GqaParams& params, int64_t kv_head, int64_t first_row, float* scores) {
-  const int64_t rows = smaller<int64_t>(kGqaTileRows, params.rows() - first_row);
+  const auto rows = smaller<int64_t>(kGqaTileRows, params.rows() - first_row);
   const int64_t last_row = first_row + rows - 1;
   const int64_t stride = params.score_stride();
   const int64_t dim = params.dim;

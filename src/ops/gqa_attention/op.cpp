@@ -20,8 +20,8 @@ void run_cpu(const DeviceCall& call, const GqaParams& params) {
   constexpr int64_t kScoresWorthAThread = 256;
   const int64_t tiles = ceil_div(params.rows(), kGqaTileRows);
   const int64_t keys = smaller(params.position + params.tokens, params.window);
-  const int64_t workers = clamped<int64_t>(params.tokens * params.heads() * keys / kScoresWorthAThread, 1,
-                                           smaller<int64_t>(num_threads(call.context()), tiles * params.kv_heads));
+  const auto workers = clamped<int64_t>(params.tokens * params.heads() * keys / kScoresWorthAThread, 1,
+                                        smaller<int64_t>(num_threads(call.context()), tiles * params.kv_heads));
   const Tensor scores = call.scratch(DType::kFloat32, {workers, kGqaTileRows * params.score_stride()});
   cpu::with_current_isa([&](auto isa) {
     append_tokens(call, params, gqa_append_cpu<decltype(isa)::value>);

@@ -12,6 +12,7 @@ import torch
 from support.cli import TEMPLATE, assert_refused, save
 from support.simulation import simulated
 from support.tiny_models import SCHEMES, byte_tokenizer, tiny_model
+from transformers import DynamicCache
 
 import narrows
 from narrows._hf._text_file import read_tokens
@@ -38,6 +39,13 @@ def table(out):
     return {row[0]: [float(cell.rstrip("%")) for cell in row[1:4]] for row in rows}
 
 
+class Float16Cache(DynamicCache):
+    """Rounds as the cache of the C++ blocks does."""
+
+    def update(self, keys, values, *arguments, **options):
+        return super().update(keys.half().float(), values.half().float(), *arguments, **options)
+
+
 @pytest.mark.parametrize(("template", "prompt"), [(None, "Hi [b]"), (TEMPLATE, "[user]Hi [b][bot]")])
 @pytest.mark.parametrize("scheme", [None, "w4a8_dynamic"])
 def test_generate_prints_the_greedy_answer(run, tmp_path, device, template, prompt, scheme):
@@ -45,7 +53,8 @@ def test_generate_prints_the_greedy_answer(run, tmp_path, device, template, prom
     model = narrows.load_model(folder, scheme=scheme, group_size=32, device=device)
     tokenizer = byte_tokenizer()
     ids = tokenizer(prompt, return_tensors="pt").input_ids.to(device)
-    want = tokenizer.decode(model.generate(ids, max_new_tokens=12)[0, len(prompt) :], skip_special_tokens=True)
+    cache = {"past_key_values": Float16Cache()} if scheme and device == "cpu" else {}
+    want = tokenizer.decode(model.generate(ids, max_new_tokens=12, **cache)[0, len(prompt) :], skip_special_tokens=True)
 
     options = [
         "--device",
