@@ -42,7 +42,7 @@ def test_a_step_that_ignores_its_cache_is_wrong(run, tmp_path, monkeypatch):
     tiny_model(initializer_range=0.1).save_pretrained(tmp_path)
     prefill = CpuDecoder.prefill
     monkeypatch.setattr(CpuDecoder, "prefill", lambda decoder, ids: prefill(decoder, ids // 2))
-    status, _, err = run("bench", "model/fp8_block/decode_B1", "--model", tmp_path, "--device", "cpu")
+    status, _, err = run("bench", "model/w8a8_dynamic/decode_B1", "--model", tmp_path, "--device", "cpu")
     assert status == 1
     assert "wrong results in 1 of 1 cases" in err
 
