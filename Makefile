@@ -86,11 +86,16 @@ sanitize: $(VENV)/build.installed googletest
 	"$(BIN)/cmake" --build build/sanitize
 	"$(BIN)/ctest" --test-dir build/sanitize --output-on-failure --no-tests=error
 
-sanitize-cuda: $(VENV)/build.installed $(VENV)/cuda.installed googletest
+# racecheck's findings are known by their source lines. initcheck's are known by their kernel, in whose place line
+# information would name an inlined function.
+sanitize-cuda: build
+	"$(BIN)/python" scripts/sanitize_cuda.py build/test/tests/native/narrows_tests build/test/src/libnarrows.a \
+	    --tools memcheck initcheck
 	"$(BIN)/cmake" -S . -B build/lineinfo -G Ninja -DNARROWS_CUDA=ON -DNARROWS_TESTS=ON -DNARROWS_LINEINFO=ON \
 	    "-DGTest_ROOT=$(GOOGLETEST)"
 	"$(BIN)/cmake" --build build/lineinfo --target narrows_tests
-	"$(BIN)/python" scripts/sanitize_cuda.py build/lineinfo/tests/native/narrows_tests build/lineinfo/src/libnarrows.a
+	"$(BIN)/python" scripts/sanitize_cuda.py build/lineinfo/tests/native/narrows_tests build/lineinfo/src/libnarrows.a \
+	    --tools racecheck
 
 example: build
 	rm -rf build/prefix

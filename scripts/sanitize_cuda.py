@@ -76,9 +76,9 @@ class Run(NamedTuple):
     shards: int
 
 
-# initcheck's findings that docs/testing.md explains, by the kernel in their backtrace. Weight format 4 is fp8_block.
+# initcheck's findings that docs/testing.md explains. Weight format 4 is fp8_block.
 _UNWRITTEN = re.compile(
-    r"Uninitialized __global__ memory read(.*\n)+.*"
+    r"Uninitialized __global__ memory read.*\n.* at .*"
     r"(gemm_kernel<\(narrows::WeightFormat\)4,|::(activate|combine|low_rank|absorb)_kernel<|::FinishElement>)"
     r"|[Ee]rror buffer overflow"
 )
@@ -138,9 +138,7 @@ def is_explained(tool: str, test: str, finding: str) -> bool:
 
 
 def run_shard(tests: Path, run: Run, shard: int, log: Path) -> Outcome:
-    # With line information, a finding itself names the innermost inlined function, and not its kernel.
-    backtrace = "device" if run.tool == "initcheck" else "no"
-    command = ["compute-sanitizer", "--tool", run.tool, "--show-backtrace", backtrace, "--print-limit", "0"]
+    command = ["compute-sanitizer", "--tool", run.tool, "--show-backtrace", "no", "--print-limit", "0"]
     if run.tool == "memcheck":
         command += ["--padding", "256"]  # Or else an overrun may land in the next tensor.
     settings = {"NARROWS_LOG_LAUNCHES": "1", "GTEST_TOTAL_SHARDS": str(run.shards), "GTEST_SHARD_INDEX": str(shard)}

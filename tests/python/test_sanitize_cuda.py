@@ -32,12 +32,3 @@ def test_only_the_known_pairs_of_lines_pass():
     assert not passes(log(test, read, other_read))
     assert not passes(log("FewTiles.SplitK/cuda", write, read))
     assert not passes(log(test, write, read).replace(f" in {read}", ""))
-
-
-def test_an_uninitialized_read_passes_by_the_kernel_in_its_backtrace():
-    def finding(kernel):
-        lines = ["Uninitialized __global__ memory read of size 16 bytes", "at narrows::cuda::bulk_load() in tma.cuh:83"]
-        return "\n".join([*lines, "by thread (288,0,0) in block (0,0,0)", f"Device Frame: void narrows::{kernel}"])
-
-    assert script.is_explained("initcheck", "", finding("gemm_kernel<(narrows::WeightFormat)4, (int)32>()"))
-    assert not script.is_explained("initcheck", "", finding("gemm_kernel<(narrows::WeightFormat)3, (int)32>()"))
