@@ -182,6 +182,5 @@ def library_model(folder):
     auto = transformers.AutoModelForCausalLM
     model, report = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values())
-    with torch.no_grad():
-        model(torch.arange(4)[None])  # The first call decompresses.
+    model.hf_quantizer.compressor.decompress_model(model)  # As its first call would.
     return model
