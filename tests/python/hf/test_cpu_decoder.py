@@ -62,9 +62,16 @@ def test_other_schemes(scheme, limit):
     assert errors(build("qwen3", scheme, intermediate_size=256, head_dim=64)).max() < limit
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_16_bit_model(dtype):
-    assert errors(build("qwen2").to(dtype)).max() < 0.06
+@pytest.mark.parametrize("prompt", [1, 6])
+def test_values_past_the_range_of_float16(prompt, monkeypatch):
+    """Token 0 has none, so with a prompt of one the overflow comes in a step."""
+    model = with_varied_norms(tiny_model(initializer_range=0.08, num_hidden_layers=1))
+    attention = model.model.layers[0].self_attn
+    attention.v_proj.weight.data *= 2.0**20
+    attention.o_proj.weight.data /= 2.0**20
+    model.model.embed_tokens.weight.data[0] = 0
+    monkeypatch.setattr(torch, "randint", lambda _, shape: torch.arange(shape[1])[None])
+    assert errors(narrows.quantize_model(model, W8A8), prompt)[1:].max() < 0.04
 
 
 def test_a_prompt_of_several_chunks():
@@ -91,6 +98,7 @@ def with_another_epsilon():
     "make",
     [
         *(tiny_model, with_a_float_layer, with_a_smoothed_norm, with_another_epsilon),
+        lambda: build("llama").half(),
         *(lambda: build("qwen2_moe"), lambda: build("gemma2"), lambda: build("qwen3", head_dim=24)),
     ],
 )

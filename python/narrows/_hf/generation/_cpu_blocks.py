@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from narrows._hf._fused_group import activation_of, is_plain_mlp, shared_layers
 from narrows._hf._hooks import is_stock
 from narrows._hf._mixin import original_class
@@ -22,10 +24,10 @@ _Mlp = tuple[Projection, Projection, Router | None, str]
 
 
 def cpu_blocks(model: Any) -> DecoderBlocks | None:
-    """For a model without hooks."""
+    """For a model without hooks. Its activations must be float32, as those of the C++ blocks are."""
     if model.training or not is_plain_decoder(model) or head_width(model) not in _HEAD_WIDTHS:
         return None
-    if any(parameter.device.type != "cpu" for parameter in model.parameters()):
+    if any(each.device.type != "cpu" or each.dtype != torch.float32 for each in model.parameters()):
         return None
     config, blocks, options = model.config, [], set()
     window = config.sliding_window if config.model_type in _CONFIG_WINDOW_MODELS else None

@@ -1,5 +1,6 @@
 """Runs one sequence on the CPU, with all of a model's blocks in one call of the library."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,18 +13,16 @@ from narrows._ops.decoder import DecoderBlocks, KvCache
 class CpuDecoder:
     """Has the members of a `GraphDecoder` for a batch of one. `blocks` are the model's `cpu_blocks`.
 
-    Between the embeddings and the head it computes in float32. The cache is bfloat16 in a model of that type, and
-    otherwise float16.
+    The cache is float16, until a key or a value overflows that. From then on it is bfloat16.
     """
 
     def __init__(self, model: Any, blocks: DecoderBlocks, length: int) -> None:
         self.tokens = torch.zeros(1, 1, dtype=torch.int64, device="cpu")
         self.position = torch.zeros(1, dtype=torch.int64, device="cpu")
         self._blocks, self._decoder, self._head = blocks, model.get_decoder(), model.get_output_embeddings()
-        self._dtype = self._decoder.norm.weight.dtype
-        config, cache_dtype = model.config, torch.bfloat16 if self._dtype == torch.bfloat16 else torch.float16
+        config, self._sequence = model.config, list[int]()
         self._cache = KvCache.empty(
-            config.num_hidden_layers, 0, config.num_key_value_heads, head_width(model), cache_dtype
+            config.num_hidden_layers, 0, config.num_key_value_heads, head_width(model), torch.float16
         )
         self.grow(length)
 
@@ -39,12 +38,15 @@ class CpuDecoder:
         self._cache, self.length = KvCache.empty(blocks, length, kv_heads, dim, old.keys.dtype), length
         for new, kept in zip(self._cache, old, strict=True):
             new[:, :pages] = kept
-        like = torch.empty(0, dtype=torch.float32, device="cpu")
-        angles = self._decoder.rotary_emb(like, torch.arange(length, device="cpu")[None])
+        angles = self._decoder.rotary_emb(self._decoder.norm.weight, torch.arange(length, device="cpu")[None])
         self._cos, self._sin = (table[0, :, : dim // 2].contiguous() for table in angles)
 
     def _run(self, ids: Tensor, position: int) -> Tensor:
+        self._sequence[position:] = ids.tolist()
         x, places = self._decoder.embed_tokens(ids).float(), slice(position, position + len(ids))
         hidden = self._blocks(x, self._cache, position, self._cos[places], self._sin[places])
-        logits: Tensor = self._head(self._decoder.norm(hidden).to(self._dtype))
+        if self._cache.keys.dtype == torch.float16 and not math.isfinite(hidden.sum()):
+            self._cache = KvCache(*(part.view(torch.bfloat16) for part in self._cache))
+            return self._run(ids.new_tensor(self._sequence), 0)
+        logits: Tensor = self._head(self._decoder.norm(hidden))
         return logits
