@@ -241,17 +241,25 @@ def test_bad_arguments_write_nothing(changes, message):
 def test_matches_transformers(device, kind):
     v4 = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
     config = v4.DeepseekV4Config(hidden_size=64, q_lora_rank=32, index_n_heads=2, index_topk=4)
-    module = getattr(v4, f"DeepseekV4{kind}")(config).to(device)
+    if hasattr(v4, "DeepseekV4Compressor"):  # Newer releases have one class, which takes running counts of tokens.
+        layer = config.layer_types.index("compressed_sparse_attention")
+        other = config.layer_types.index("heavily_compressed_attention")
+        module = v4.DeepseekV4Compressor(config, other if kind == "HCACompressor" else layer)
+        module = (module.indexer if kind == "Indexer" else module).to(device)
+        last_arguments = (torch.arange(301, device=device).expand(2, -1),)
+    else:
+        module, last_arguments = getattr(v4, f"DeepseekV4{kind}")(config).to(device), (None, 0)
     for parameter in module.parameters():
         parameter.normal_(std=0.3)
     theirs = []
     module.kv_norm.register_forward_hook(lambda _module, _inputs, output: theirs.append(output))
     x = torch.randn(2, 300, 64, device=device)
-    module(x, x[..., :32], torch.arange(300, device=device).expand(2, -1), None, 0)
+    module(x, x[..., :32], torch.arange(300, device=device).expand(2, -1), *last_arguments)
 
     ratio, overlap = module.compress_rate, kind != "HCACompressor"
     state = torch.empty(2, 2 * ratio, 2 * module.kv_proj.out_features, device=device)
-    ours = torch.full_like(theirs[0], torch.nan)
+    want = theirs[0][:, : 300 // ratio]  # Newer releases also keep a place for the unfinished group.
+    ours = torch.full_like(want, torch.nan)
     for start, end in [(0, 127), (127, 128), (128, 131), (131, 300)]:
         rows, count = x[:, start:end].flatten(0, 1), end - start
         latent, positions, token_index = narrows.compress_kv(
@@ -264,7 +272,7 @@ def test_matches_transformers(device, kind):
         )
         real = positions >= 0
         ours[token_index[real] // count, positions[real] // ratio] = latent[real]
-    torch.testing.assert_close(ours, theirs[0], rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(ours, want, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(("ratio", "overlap", "tokens"), [(1, False, 9000), (2, False, 9000), (4, True, 7000)])

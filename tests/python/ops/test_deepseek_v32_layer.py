@@ -3,6 +3,7 @@
 import pytest
 import torch
 from transformers import DeepseekV32Config, DynamicCache
+from transformers.models.deepseek_v32 import modeling_deepseek_v32
 from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32Attention, DeepseekV32RotaryEmbedding
 
 import narrows
@@ -114,6 +115,8 @@ def test_prefill_and_decode_agree_with_transformers(device, key_format):
 
         is_future = torch.arange(int(positions[-1]) + 1, device=device) > positions[:, None]
         mask = torch.where(is_future, torch.finfo(hidden.dtype).min, 0).expand(SEQUENCES, 1, -1, -1)
+        if hasattr(modeling_deepseek_v32, "prepare_indexer_keys"):  # Newer releases take running counts of tokens.
+            mask = torch.arange(int(positions[-1]) + 2, device=device).expand(SEQUENCES, -1)
         want, theirs = run_with_selection(layer, indices, hidden, (cos, sin), mask, cache)
         assert ((got - want).norm(dim=-1) <= 2e-2 * want.norm(dim=-1)).all()
 

@@ -39,8 +39,9 @@ def test_hc_pre(device):
 class Sublayer(torch.nn.Linear):
     """Stands in for the experts, which are passed `input_ids`, and for attention, which returns a pair."""
 
-    def forward(self, x, **options):
-        return super().forward(x) if "input_ids" in options else (super().forward(x), None)
+    def forward(self, hidden_states, **options):
+        y = super().forward(hidden_states)
+        return y if "input_ids" in options else (y, None)
 
 
 def test_a_decoder_layers_streams(device):
