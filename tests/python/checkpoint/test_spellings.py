@@ -349,6 +349,15 @@ def test_a_save_keeps_the_calibrated_scales(tmp_path, names):
         assert (FLOAT8 | STATIC).items() <= arguments.items()
 
 
+def test_a_save_keeps_the_input_scale_of_a_weight_in_blocks(tmp_path):
+    parts = {"weight": torch.randn(128, 256).to(torch.float8_e4m3fn), "weight_scale_inv": torch.ones(1, 2)}
+    tensors = named(KEY, parts | {"input_scale": torch.tensor(0.5)})
+    source = store(tmp_path, tensors, {"quant_method": "fp8", "weight_block_size": [128, 128]})
+    out = converted(source, "compressed-tensors")
+    assert stored_tensors(out)[f"{KEY}.input_scale"].item() == 0.5
+    assert torch.equal(narrows.load_weights(out, device="cpu")[f"{KEY}.weight"].dequantize(), parts["weight"].float())
+
+
 def test_a_save_keeps_what_only_ascend_applies(tmp_path):
     tensors = named(KEY, ascend_dynamic(torch.randn(8, 8)).tensors)
     extra = {f"{KEY}.kv_cache_scale": torch.rand(8), "rot.weight": torch.randn(8, 8)}

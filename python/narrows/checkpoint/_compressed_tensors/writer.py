@@ -43,6 +43,7 @@ class CompressedTensorsWriter(Writer):
             if (scale == scale.flatten()[0]).all():
                 group, scale = GROUPS["fp8_per_tensor"], scale.flatten()[0]
             group = group._replace(inputs=_STATIC_FP8)
+        if scheme.is_fp8:
             self._input_scales.add(f"{layer}.input_scale")
         if "group_scale" in parts:
             scale = scale[:, None] * parts["group_scale"]
