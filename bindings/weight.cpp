@@ -40,7 +40,8 @@ ffi::Array<ffi::Any> schemes() {
     rows.push_back(ffi::Array<ffi::Any>{to_name(row.scheme), name(row.weight.type),
                                         row.activation.type ? ffi::Any(name(*row.activation.type)) : ffi::Any(),
                                         row.weight.block_rows(), row.weight.block_columns(), to_shape(group_sizes),
-                                        row.activation.is_static});
+                                        row.activation.is_static, row.weight.groups.optional,
+                                        row.weight.groups.zero_points});
   }
   return rows;
 }
@@ -55,14 +56,17 @@ ffi::Array<ffi::Any> quantize_weight(ffi::TensorView w, const ffi::String& schem
 
 ffi::Array<ffi::Any> pack_weight(ffi::TensorView values, ffi::TensorView scale, const ffi::String& scheme,
                                  const OptionalTensor& group_scale, const OptionalTensor& input_scale,
-                                 const OptionalTensor& input_zero_point, const ffi::Optional<ffi::Shape>& columns) {
+                                 const OptionalTensor& input_zero_point, const ffi::Optional<ffi::Shape>& columns,
+                                 const OptionalTensor& zero_point, const OptionalTensor& group_index) {
   WeightParts parts{to_scheme(scheme),
                     view("values", values),
                     view("scale", scale),
                     view("group_scale", group_scale),
                     view("input_scale", input_scale),
                     view("input_zero_point", input_zero_point),
-                    std::nullopt};
+                    std::nullopt,
+                    view("zero_point", zero_point),
+                    view("group_index", group_index)};
   if (columns.has_value()) parts.columns = {columns.value().at(0), columns.value().at(1)};
   return release(narrows::pack_weight(torch_context(parts.values.device), parts));
 }
@@ -79,6 +83,8 @@ ffi::Map<ffi::String, ffi::Any> unpack_weight(ffi::TensorView storage, const ffi
   add("group_scale", parts.group_scale);
   add("input_scale", parts.input_scale);
   add("input_zero_point", parts.input_zero_point);
+  add("zero_point", parts.zero_point);
+  add("group_index", parts.group_index);
   if (parts.columns) result.Set("columns", ffi::Shape({parts.columns->first, parts.columns->last}));
   return result;
 }

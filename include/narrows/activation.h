@@ -5,10 +5,11 @@
 
 namespace narrows {
 
-/// kGelu is the exact form, with erf, and kGeluTanh its approximation with tanh.
-enum class Activation { kSilu, kGelu, kGeluTanh };
+/// kGelu is the exact form, with erf, and kGeluTanh its approximation with tanh. kSwigluOai is gpt-oss's
+/// gate · sigmoid(1.702 · gate) · (up + 1).
+enum class Activation { kSilu, kGelu, kGeluTanh, kSwigluOai };
 
-/// Accepts "silu", "gelu" and "gelu_tanh".
+/// Accepts "silu", "gelu", "gelu_tanh" and "swiglu_oai".
 Activation parse_activation(std::string_view name);
 
 }  // namespace narrows

@@ -41,7 +41,8 @@ struct LinearArguments {
   bool batch_invariant = false;
 };
 
-/// Whether `x_scale` may be given. It may not for a static scheme, or for a shard that starts inside a block of scales.
+/// Whether `x_scale` may be given. It may not for 16-bit activations, for a static scheme, or for a shard that starts
+/// inside a block of scales.
 bool accepts_quantized_input(const QuantizedWeight& weight);
 
 /// Quantizes `x` as the weight's scheme says, unless it is quantized already, and writes x · Wᵀ + bias.

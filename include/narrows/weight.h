@@ -26,11 +26,13 @@ struct ColumnRange {
 /// A weight in its public, device-independent form. Expert weights put an axis E in front of every shape.
 struct WeightParts {
   Scheme scheme = Scheme::kW8A8Dynamic;
-  /// [N, K] int8 or float8_e4m3fn. W4A8 codes may also come two to a byte, as uint8 [N, K / 2].
+  /// [N, K] int8 or float8_e4m3fn. As int8, INT4 codes are -8 to 7 and E2M1 codes 0 to 15. Both may also come two to a
+  /// byte, as uint8 [N, K / 2].
   Tensor values;
-  /// [N]; one element for fp8_per_tensor; [ceil(N / 128), ceil(K / 128)] or [N, ceil(K / 128)] for fp8_block.
+  /// [N]; one element for fp8_per_tensor; [ceil(N / 128), ceil(K / 128)] or [N, ceil(K / 128)] for fp8_block. Beside a
+  /// group_scale, one element serves all rows.
   Tensor scale;
-  /// W4A8 only: [N, K / g], with g one of 32, 64, 128 and 256.
+  /// A float [N, K / g], for a group size g that the scheme allows. fp8_block32 also takes [ceil(N / 32), K / 32].
   std::optional<Tensor> group_scale;
   /// w8a8_static only, one element each. The zero point defaults to 0.
   std::optional<Tensor> input_scale;
@@ -38,6 +40,11 @@ struct WeightParts {
   /// The columns of `values` that make the weight, when the others only pad it out to the edges of its groups or
   /// blocks. A shard that was cut inside a group needs this.
   std::optional<ColumnRange> columns;
+  /// w4a16 and w8a16 only: integers in the codes' range and of the shape of group_scale, subtracted from the codes.
+  std::optional<Tensor> zero_point = {};
+  /// w4a16 and w8a16 only, and not for experts: the group of each column, as int32 or int64 [K]. This is GPTQ's
+  /// activation order. A group may have up to 256 columns.
+  std::optional<Tensor> group_index = {};
 };
 
 /// An immutable weight [N, K], or [E, N, K] for experts. Copies share its memory.
@@ -70,7 +77,7 @@ QuantizedWeight quantize_weight(const Context& context, const Tensor& w, Scheme 
 /// Repacks finished codes and scales for their device, and changes no value.
 QuantizedWeight pack_weight(const Context& context, const WeightParts& parts);
 
-/// The inverse of pack_weight. Scales come back as float32, and W4A8 codes as int8.
+/// The inverse of pack_weight. Scales come back as float32, and zero points and four-bit codes as int8.
 WeightParts unpack_weight(const Context& context, const QuantizedWeight& weight);
 
 /// Writes the real values into the contiguous float32 `out`, of the weight's shape.
@@ -79,7 +86,7 @@ void dequantize_weight(const Context& context, const QuantizedWeight& weight, co
 /// Joins weights along N without requantizing. Per-tensor scales that differ become per-channel scales.
 QuantizedWeight concat_weights(const Context& context, std::span<const QuantizedWeight> parts);
 
-/// Makes one [E, N, K] weight of E matrices that have the same shape, scheme and kind of scales. Among
+/// Makes one [E, N, K] weight of E matrices that have the same shape, scheme and group size. Among
 /// per-channel experts, per-tensor scales become per-channel scales.
 QuantizedWeight stack_weights(const Context& context, std::span<const QuantizedWeight> experts);
 

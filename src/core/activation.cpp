@@ -6,7 +6,8 @@ Activation parse_activation(std::string_view name) {
   if (name == "silu") return Activation::kSilu;
   if (name == "gelu") return Activation::kGelu;
   if (name == "gelu_tanh") return Activation::kGeluTanh;
-  throw std::invalid_argument(concat("activation must be silu, gelu or gelu_tanh, got '", name, "'"));
+  if (name == "swiglu_oai") return Activation::kSwigluOai;
+  throw std::invalid_argument(concat("activation must be silu, gelu, gelu_tanh or swiglu_oai, got '", name, "'"));
 }
 
 GatedActivation GatedActivation::checked(const Check& check, Activation function, std::string_view name,

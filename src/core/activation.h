@@ -12,8 +12,9 @@
 namespace narrows {
 
 inline constexpr float kSqrtHalf = 0.707106781F;
+inline constexpr float kSwigluOaiSlope = 1.702F;
 
-/// activation(min(gate, limit)) · clamp(up, -limit, limit).
+/// activation(min(gate, limit)) · clamp(up, -limit, limit), where kSwigluOai adds 1 to the second factor.
 struct GatedActivation {
   Activation function = Activation::kSilu;
   float limit = INFINITY;
@@ -26,6 +27,7 @@ struct GatedActivation {
     gate = smaller(gate, limit);
     up = clamped(up, -limit, limit);
     if (function == Activation::kGelu) return 0.5F * gate * erfcf(-kSqrtHalf * gate) * up;
+    if (function == Activation::kSwigluOai) return gate / (1 + expf(-kSwigluOaiSlope * gate)) * (up + 1);
     return gate / (1 + expf(function == Activation::kSilu ? -gate : -gelu_tanh_logit(gate))) * up;
   }
 

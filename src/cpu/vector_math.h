@@ -32,6 +32,7 @@ NARROWS_INLINE F32 gated_activation(const GatedActivation& activation, F32 gate,
   up = up > limit ? limit : (up < -limit ? -limit : up);
   if (activation.function == Activation::kSilu) return gate * sigmoid(gate) * up;
   if (activation.function == Activation::kGeluTanh) return gate * sigmoid(GatedActivation::gelu_tanh_logit(gate)) * up;
+  if (activation.function == Activation::kSwigluOai) return gate * sigmoid(kSwigluOaiSlope * gate) * (up + 1.0F);
   const F32 t = 1.0F / (1.0F + GatedActivation::kTailSlope * (gate < 0.0F ? -gate : gate));
   const F32 tail = GatedActivation::normal_tail_factor(t) * exponential(-0.5F * gate * gate);
   return gate * (gate < 0.0F ? tail : 1.0F - tail) * up;

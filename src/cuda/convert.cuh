@@ -39,10 +39,14 @@ __device__ __forceinline__ uint32_t pack_e4m3_pair(float low, float high) {
   return codes;
 }
 
-__device__ __forceinline__ float2 unpack_e4m3_pair(uint16_t codes) {
+__device__ __forceinline__ uint32_t e4m3_pair_as_float16(uint16_t codes) {
   uint32_t pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
-  return unpack_pair<DType::kFloat16>(pair);
+  return pair;
+}
+
+__device__ __forceinline__ float2 unpack_e4m3_pair(uint16_t codes) {
+  return unpack_pair<DType::kFloat16>(e4m3_pair_as_float16(codes));
 }
 
 /// Unlike a shift, this costs nothing before an instruction that can read either half of a register.
@@ -62,6 +66,38 @@ __device__ __forceinline__ uint32_t multiply_add_bfloat16(uint32_t a, uint32_t b
   uint32_t sum;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
   return sum;
+}
+
+template <DType kType>
+__device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  if constexpr (kType == DType::kBFloat16) return multiply_bfloat16(a, b);
+  uint32_t product;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+template <DType kType>
+__device__ __forceinline__ uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  uint32_t difference;
+  if constexpr (kType == DType::kBFloat16) {
+    asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  } else {
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+  }
+  return difference;
+}
+
+/// A word with `half` in both halves. That is free before an instruction that can read either half of a register.
+__device__ __forceinline__ uint32_t repeat_half(uint16_t half) {
+  uint32_t word;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(half));
+  return word;
+}
+
+/// (a & b) ^ c as one LOP3. The compiler makes two of it when b and c are constants.
+__device__ __forceinline__ uint32_t and_xor(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
 }
 
 /// a · b + c as one IMAD, where the compiler would otherwise refactor the expression.

@@ -9,26 +9,31 @@
 
 namespace narrows {
 
-/// In every layout, four consecutive columns that start at a multiple of 4 (a quad) lie in four consecutive bytes. With
-/// four-bit codes, column k is the low nibble of its byte and column k + 16 the high one.
+/// In all layouts but kF16Fragments, four consecutive columns that start at a multiple of 4 (a quad) lie in four
+/// consecutive bytes. With four-bit codes, column k is the low nibble of its byte and column k + 16 the high one.
 enum class CodeLayout {
-  /// Row-major: the operand of scaled_mm, and 8-bit weights on the GPU.
+  /// Row-major: the operand of scaled_mm, and on the GPU 8-bit weights with 8-bit activations.
   kRows,
   /// The CPU's: panels of 16 rows, in which 64 consecutive bytes hold the same quad of each row.
   kPanels,
-  /// Four-bit weights on the GPU: tiles of 128 × 128 in the order of an MMA's A fragments.
+  /// Four-bit weights with 8-bit activations on the GPU: tiles of 128 × 128 in the order of an 8-bit MMA's A fragments.
   kFragments,
+  /// The same for a 16-bit MMA, and for codes of either width. The high nibble holds column k + 8.
+  kF16Fragments,
 };
 
 inline constexpr int64_t kPanelRows = 16;
 inline constexpr int64_t kFragmentTile = 128;
 
-/// The bits in which a byte of CodeLayout::kPanels differs from its code: int8 is stored plus 128, as an unsigned byte.
+/// The bits in which a byte of kPanels or kF16Fragments differs from its code: int8 is stored plus 128, as an unsigned
+/// byte.
 NARROWS_INLINE constexpr uint8_t panel_flip(CodeType type) { return type == CodeType::kInt8 ? 0x80 : 0; }
 
 /// What is added to a four-bit code to make its nibble: int4 is stored plus 8, as an unsigned number.
 NARROWS_INLINE constexpr int nibble_bias(CodeType type) { return is_integer(type) ? 8 : 0; }
 
+/// The element at row n and column k is (code - zero point) · group scale · scale. Where packing has moved a power of
+/// two from a row's group scales to its scale, these are the moved ones: see RestoreTables.
 struct PackedMatrix {
   CodeType type = CodeType::kInt8;
   CodeLayout layout = CodeLayout::kRows;
@@ -44,6 +49,8 @@ struct PackedMatrix {
   int scale_row_shift = 0;
   bool block_scaled = false;
   uint8_t scale_column_shift = 0;
+  /// They lie among the group scales, one byte each, with the offset of the codes.
+  bool has_zero_points = false;
 
   /// With kInt8, every code times its group scale fits int8 too, so one int32 accumulator can run over all of K.
   ScaleType group_scale_type = ScaleType::kNone;
@@ -63,7 +70,11 @@ struct PackedMatrix {
   }
 
   [[nodiscard]] NARROWS_INLINE bool has_nibbles() const { return codes_per_byte(type) == 2; }
-  [[nodiscard]] NARROWS_INLINE uint8_t flip() const { return layout == CodeLayout::kPanels ? panel_flip(type) : 0; }
+  [[nodiscard]] NARROWS_INLINE uint8_t flip() const { return layout == CodeLayout::kRows ? 0 : panel_flip(type); }
+  /// From the column in a byte's low nibble to the one in its high nibble.
+  [[nodiscard]] NARROWS_INLINE int nibble_distance() const { return layout == CodeLayout::kF16Fragments ? 8 : 16; }
+  /// What is added to an integer code or zero point to store it.
+  [[nodiscard]] NARROWS_INLINE int code_bias() const { return has_nibbles() ? nibble_bias(type) : flip(); }
 
   /// The byte that holds the code at row n and column k.
   [[nodiscard]] NARROWS_INLINE int64_t code_offset(int64_t n, int64_t k) const {
@@ -72,9 +83,17 @@ struct PackedMatrix {
       const int64_t quad = has_nibbles() ? k / 32 * 4 + k % 16 / 4 : k / 4;
       return n / kPanelRows * kPanelRows * row_bytes + quad * 64 + n % kPanelRows * 4 + k % 4;
     }
+    const int64_t tile_bytes = has_nibbles() ? 8192 : 16384;
+    const int64_t tile = n / kFragmentTile * kFragmentTile * row_bytes + k / kFragmentTile * tile_bytes;
+    if (layout == CodeLayout::kF16Fragments) {
+      // In each eight rows, lane 4r + q holds the pair of columns 2q and 2q + 1 of every eight in row r, and reads 16
+      // bytes at a time. With nibbles, a pair lies in the same bits of a word's two halves.
+      const int64_t own = tile + n % kFragmentTile / 8 * (tile_bytes / 16) + (n % 8 * 4 + k % 8 / 2) * 16;
+      if (has_nibbles()) return own + k % kFragmentTile / 32 * 4 + k % 32 / 16 + k % 2 * 2;
+      return own + k % kFragmentTile / 64 * 512 + k % 64 / 8 * 2 + k % 2;
+    }
     // A warp owns 16 rows. Lane 4r + q holds quad q of every 16 columns for the rows r and r + 8, and reads 16 bytes
     // for each 64 columns.
-    const int64_t tile = n / kFragmentTile * kFragmentTile * row_bytes + k / kFragmentTile * 8192;
     const int64_t lane = n % 8 * 4 + k % 16 / 4;
     const int64_t word = k % 64 / 32 * 2 + n % 16 / 8;
     return tile + n % kFragmentTile / 16 * 1024 + k % kFragmentTile / 64 * 512 + lane * 16 + word * 4 + k % 4;
@@ -83,7 +102,8 @@ struct PackedMatrix {
   /// The code at row n and column k as a byte of WeightParts::values, in which int4 is sign-extended.
   [[nodiscard]] NARROWS_INLINE uint8_t code(int64_t n, int64_t k) const {
     const uint8_t byte = codes[code_offset(n, k)] ^ flip();
-    return has_nibbles() ? static_cast<uint8_t>(((byte >> (k % 32 / 16 * 4)) & 15) - nibble_bias(type)) : byte;
+    if (!has_nibbles()) return byte;
+    return static_cast<uint8_t>(((k & nibble_distance()) != 0 ? byte >> 4 : byte & 15) - nibble_bias(type));
   }
 
   /// For block_scaled only.
@@ -98,14 +118,46 @@ struct PackedMatrix {
   /// As in a shard that was cut inside a block of rows.
   [[nodiscard]] NARROWS_INLINE bool has_block_scales_by_row() const { return block_scaled && scale_row_shift == 0; }
 
-  [[nodiscard]] NARROWS_INLINE int64_t group_index(int64_t n, int64_t group) const {
+  /// Of one group's scale and zero point.
+  [[nodiscard]] NARROWS_INLINE int group_bytes() const {
+    return scale_bytes(group_scale_type) + (has_zero_points ? 1 : 0);
+  }
+
+  /// Whether a row's group scales within a tile are adjacent, as on the GPU all but W4A8's are.
+  [[nodiscard]] NARROWS_INLINE bool has_group_scales_by_row() const {
+    return layout == CodeLayout::kF16Fragments || (layout == CodeLayout::kFragments && !is_integer(type));
+  }
+
+  /// Byte offsets from `group_scale`.
+  struct GroupOffsets {
+    int64_t scale;
+    int64_t zero_point;
+  };
+
+  /// The interleaved rows have a run of scales, and then of zero points, for each group. With
+  /// has_group_scales_by_row, each half of a tile has one such pair of runs.
+  [[nodiscard]] NARROWS_INLINE GroupOffsets group_offsets(int64_t n, int64_t group) const {
     const int64_t rows = interleaved_rows();
-    return (n / rows * groups + group) * rows + n % rows;
+    const int64_t run_rows = has_group_scales_by_row() ? rows / 2 : rows;
+    const int64_t run_groups = has_group_scales_by_row() ? ceil_div(kFragmentTile, group_size) : 1;
+    const int64_t first =
+        (n / rows * groups + group - group % run_groups) * rows + (n % rows - n % run_rows) * run_groups;
+    const int64_t index = n % run_rows * run_groups + group % run_groups;
+    const int64_t bytes = scale_bytes(group_scale_type);
+    return {first * group_bytes() + index * bytes, first * group_bytes() + run_rows * run_groups * bytes + index};
+  }
+
+  [[nodiscard]] NARROWS_INLINE const uint8_t* group_byte(int64_t offset) const {
+    return static_cast<const uint8_t*>(group_scale) + offset;
   }
 
   /// The group scale of the element at row n and column k, or 1 without groups.
   [[nodiscard]] NARROWS_INLINE float group_scale_at(int64_t n, int64_t k) const {
-    return group_size == 0 ? 1 : decode_scale(group_scale_type, group_scale, group_index(n, k / group_size));
+    return group_size == 0 ? 1 : decode_scale(group_scale_type, group_byte(group_offsets(n, k / group_size).scale), 0);
+  }
+
+  [[nodiscard]] NARROWS_INLINE int zero_point_at(int64_t n, int64_t k) const {
+    return has_zero_points ? *group_byte(group_offsets(n, k / group_size).zero_point) - code_bias() : 0;
   }
 };
 

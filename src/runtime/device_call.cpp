@@ -100,6 +100,16 @@ void DeviceCall::read(const Tensor& tensor, void* host) const {
   }
 }
 
+void DeviceCall::write(const void* host, int64_t bytes, void* to) const {
+  if (bytes == 0) return;
+  if (!on_gpu()) {
+    std::memcpy(to, host, bytes);
+  } else if constexpr (kBuiltWithCuda) {
+    cuda::copy_bytes(to, host, bytes, stream());
+    synchronize();
+  }
+}
+
 void DeviceCall::synchronize() const {
   if constexpr (kBuiltWithCuda) {
     if (on_gpu()) cuda::synchronize(stream());

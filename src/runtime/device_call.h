@@ -43,8 +43,9 @@ class DeviceCall {
   /// The same for has_dense_rows.
   [[nodiscard]] Tensor dense_rows(const Tensor& tensor) const;
 
-  /// These two wait for the device, so they are for load time only. `tensor` is contiguous.
+  /// These three wait for the device, so they are for load time only. `tensor` is contiguous.
   void read(const Tensor& tensor, void* host) const;
+  void write(const void* host, int64_t bytes, void* to) const;
   void synchronize() const;
 
   /// Calls body(i) for i = 0 to count - 1, in any order. `cost` is about the number of elements that one call handles.

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "formats/floats.h"
+#include "formats/codes.h"
 #include "narrows/tensor.h"
 
 namespace narrows {
@@ -51,8 +51,7 @@ struct StridedCopy {
     const int64_t length = smaller(run, sizes[0] - first);
     if (converts) {
       for (int64_t i = 0; i < length; ++i) {
-        static_cast<float*>(to)[target + i * to_strides[0]] =
-            load_number(from, from_dtype, source + i * from_strides[0]);
+        static_cast<float*>(to)[target + i * to_strides[0]] = load(source + i * from_strides[0]);
       }
     } else if (element_bytes == 1) {
       move<uint8_t>(source, target, length);
@@ -80,6 +79,12 @@ struct StridedCopy {
     sizes[last] = source.shape[axis];
     from_strides[last] = source.strides[axis];
     to_strides[last] = target.strides[axis];
+  }
+
+  [[nodiscard]] NARROWS_INLINE float load(int64_t index) const {
+    if (from_dtype == DType::kFloat8E4M3) return decode_e4m3(static_cast<const uint8_t*>(from)[index]);
+    if (from_dtype == DType::kFloat8E8M0) return decode_e8m0(static_cast<const uint8_t*>(from)[index]);
+    return load_number(from, from_dtype, index);
   }
 
   template <class T>

@@ -11,7 +11,8 @@
 
 namespace narrows::detail {
 
-enum class ScaleType { kNone, kInt8, kFloat32, kE8M0, kE4M3 };
+/// A kRightShift is a byte b that stands for 2^-b.
+enum class ScaleType { kNone, kInt8, kFloat32, kE8M0, kE4M3, kFloat16, kRightShift };
 
 /// A second level of scales under the first: one for each group of consecutive columns in a row.
 struct GroupSpec {
@@ -21,8 +22,10 @@ struct GroupSpec {
   int64_t max_size = 0;
   /// Whether a weight may come without groups.
   bool optional = false;
-  /// Whether each group also has an integer zero point, which is subtracted from its codes.
+  /// Whether a weight may have an integer zero point for each group, and may assign its columns to groups freely.
   bool zero_points = false;
+  /// The scales may also be given once for each block of this many rows.
+  int64_t block_rows = 1;
 
   [[nodiscard]] constexpr bool exist() const { return scale_type != ScaleType::kNone; }
   [[nodiscard]] constexpr bool allow(int64_t size) const {

@@ -128,7 +128,7 @@ def gated_quantize(
     Args:
         gate_up: A float `[..., 2K]`: K gates, and then K up projections.
         scheme: That of the layer that follows. Any but "w8a8_static".
-        activation: "silu", "gelu" or "gelu_tanh".
+        activation: "silu", "gelu", "gelu_tanh", or gpt-oss's "swiglu_oai".
         limit: A positive L: the gate is at most L, and the up projection within ±L.
         prefetch: As for `rms_norm_quantize`.
     """

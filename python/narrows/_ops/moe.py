@@ -144,7 +144,7 @@ def fused_moe(
         topk_weights: A float `[T, k]`, used as given.
         topk_ids: int32 or int64 `[T, k]`. An id outside 0 to E - 1 adds nothing, and a repeated one counts each time.
         swiglu_limit: A positive L: the gate is at most L, and the up projection within ±L.
-        activation: "silu", "gelu" or "gelu_tanh".
+        activation: "silu", "gelu", "gelu_tanh", or gpt-oss's "swiglu_oai".
         gate_up_bias: A float `[E, 2I]`.
         down_bias: A float `[E, H]`.
         weights_on_input: Whether `topk_weights` multiply each expert's input, as in Llama 4, and not its output.

@@ -18,6 +18,9 @@ class SchemeDescriptor:
     group_sizes: tuple[int, ...]
     # Whether the activations' scale and zero point come with the weight.
     is_static: bool
+    # Whether a weight may come without groups, and whether its groups may have zero points and a group index.
+    has_optional_groups: bool
+    allows_zero_points: bool
 
     @property
     def is_per_tensor(self) -> bool:
@@ -44,9 +47,9 @@ class SchemeDescriptor:
 
 SCHEMES = {
     str(name): SchemeDescriptor(
-        str(name), str(weights), activations and str(activations), rows, columns, tuple(group_sizes), is_static
+        str(name), str(weights), activations and str(activations), rows, columns, tuple(group_sizes), *flags
     )
-    for name, weights, activations, rows, columns, group_sizes, is_static in library.schemes()
+    for name, weights, activations, rows, columns, group_sizes, *flags in library.schemes()
 }
 # Those that need no calibration data.
 DYNAMIC_SCHEMES = tuple(name for name, scheme in SCHEMES.items() if not scheme.is_static)

@@ -198,27 +198,39 @@ def pack_weight(
     input_scale: Tensor | None = None,
     input_zero_point: Tensor | None = None,
     columns: Tensor | None = None,
+    zero_point: Tensor | None = None,
+    group_index: Tensor | None = None,
 ) -> QuantizedWeight:
     """Repacks finished codes and scales for their device, and changes no value. Experts put E before every shape.
 
     Args:
-        values: int8 or float8_e4m3fn `[N, K]`. W4A8 codes may also come two to a byte, as uint8 `[N, K/2]`.
+        values: int8 or float8_e4m3fn `[N, K]`. As int8, INT4 codes are -8 to 7 and E2M1 codes 0 to 15. Both may also
+            come two to a byte, as uint8 `[N, K/2]`.
         scale: `[N]`; one element for "fp8_per_tensor"; `[ceil(N/128), ceil(K/128)]` for "fp8_block", or
-            `[N, ceil(K/128)]` for a shard that was cut inside a block.
+            `[N, ceil(K/128)]` for a shard that was cut inside a block. Beside a `group_scale`, one element serves
+            all rows.
         scheme: A scheme of `quantize_weight`, or "w8a8_static".
-        group_scale: For "w4a8_dynamic": any finite floats `[N, K/g]`, with g one of 32, 64, 128 and 256.
+        group_scale: `[N, K/g]`, in any float type. The integer schemes take finite values, with g one of 32, 64, 128
+            and 256. "nvfp4" needs E4M3 values with g = 16. The MXFP4 schemes and "fp8_block32" need E8M0 values with
+            g = 32, and the latter also takes `[ceil(N/32), K/32]`.
         input_scale: For "w8a8_static", which needs it: one positive element.
         input_zero_point: For "w8a8_static": one integer from -128 to 127. Defaults to 0.
         columns: Two integers, from `unpack` of a shard that was cut inside a group or block: the weight is
             `values[:, first:last]`, and the other columns only pad it to the edges.
+        zero_point: For "w4a16" and "w8a16": integers in the codes' range, of the shape of `group_scale`.
+        group_index: For "w4a16" and "w8a16", but not for experts: each column's group `[K]`, as in GPTQ's activation
+            order. A group may have up to 256 columns.
     """
     values, scale = load_time_tensor("values", values), load_time_tensor("scale", scale)
     group_scale, input_scale, input_zero_point, columns = optional_load_time_tensors(
         group_scale=group_scale, input_scale=input_scale, input_zero_point=input_zero_point, columns=columns
     )
+    zero_point, group_index = optional_load_time_tensors(zero_point=zero_point, group_index=group_index)
     if columns is not None and (columns.shape != (2,) or columns.is_floating_point()):
         raise ValueError(f"pack_weight: columns must hold two integers, got {columns}")
     span = None if columns is None else tvm_ffi.Shape(tuple(columns.tolist()))
     return QuantizedWeight(
-        library.pack_weight(values, scale, str(scheme), group_scale, input_scale, input_zero_point, span)
+        library.pack_weight(
+            values, scale, str(scheme), group_scale, input_scale, input_zero_point, span, zero_point, group_index
+        )
     )

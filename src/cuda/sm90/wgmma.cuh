@@ -37,7 +37,7 @@ struct SharedOperand {
   __device__ __forceinline__ uint64_t descriptor(int step) const { return packed().descriptor(step); }
 };
 
-/// An int8 A operand in registers. In lane 4r + q, word 2c + h holds four columns from 16c + 4q of row r + 8h.
+/// An A operand in registers. In lane 4r + q, word 2c + h holds the bytes from 16c + 4q of row r + 8h.
 struct RegisterOperand {
   uint32_t words[4];
 };
@@ -45,10 +45,11 @@ struct RegisterOperand {
 template <class Accum, int kN>
 struct Instructions;
 
-#define NARROWS_WGMMA_FP8(n)                                                  \
-  template <>                                                                 \
-  struct Instructions<float, n> {                                             \
-    using FromShared = cute::SM90::GMMA::MMA_64x##n##x32_F32E4M3E4M3_SS_TN<>; \
+#define NARROWS_WGMMA_FP8(n)                                                     \
+  template <>                                                                    \
+  struct Instructions<float, n> {                                                \
+    using FromShared = cute::SM90::GMMA::MMA_64x##n##x32_F32E4M3E4M3_SS_TN<>;    \
+    using FromRegisters = cute::SM90::GMMA::MMA_64x##n##x32_F32E4M3E4M3_RS_TN<>; \
   }
 #define NARROWS_WGMMA(n)                                                   \
   template <>                                                              \
@@ -88,12 +89,12 @@ __device__ __forceinline__ void wgmma(Accum (&acc)[kRegisters], Operand a, Opera
                            b.descriptor(step));
 }
 
-template <int kRegisters>
-__device__ __forceinline__ void wgmma(uint32_t (&acc)[kRegisters], const RegisterOperand& a, SharedOperand b, int step,
+template <class Accum, int kRegisters>
+__device__ __forceinline__ void wgmma(Accum (&acc)[kRegisters], const RegisterOperand& a, SharedOperand b, int step,
                                       bool accumulate) {
-  issue_wgmma<typename Instructions<uint32_t, 2 * kRegisters>::FromRegisters>(
-      acc, std::make_index_sequence<kRegisters>(), accumulate, a.words[0], a.words[1], a.words[2], a.words[3],
-      b.descriptor(step));
+  issue_wgmma<typename Instructions<Accum, 2 * kRegisters>::FromRegisters>(acc, std::make_index_sequence<kRegisters>(),
+                                                                           accumulate, a.words[0], a.words[1],
+                                                                           a.words[2], a.words[3], b.descriptor(step));
 }
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

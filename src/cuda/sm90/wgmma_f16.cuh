@@ -1,4 +1,4 @@
-// WGMMA on bfloat16 or float16 operands in shared memory.
+// WGMMA on bfloat16 or float16 operands.
 //
 // One instruction adds A · Bᵀ to a 64 × N float32 accumulator, with A of 64 × 16 and B of N × 16. So here a K step of a
 // SharedOperand is 16 columns.
@@ -61,6 +61,36 @@ __device__ __forceinline__ void wgmma_f16(float (&acc)[kRegisters], A a, B b, in
   using Instruction = std::conditional_t<kType == DType::kBFloat16, typename Shape::BFloat16, typename Shape::Float16>;
   issue_wgmma<Instruction>(acc, std::make_index_sequence<kRegisters>(), accumulate, a.descriptor(step),
                            b.descriptor(step));
+}
+
+template <int kN>
+struct RegisterInstructionsF16;
+
+#define NARROWS_WGMMA_F16(n)                                                   \
+  template <>                                                                  \
+  struct RegisterInstructionsF16<n> {                                          \
+    static constexpr auto kK = cute::SM90::GMMA::Major::K;                     \
+    using BFloat16 = cute::SM90::GMMA::MMA_64x##n##x16_F32BF16BF16_RS<kK, kK>; \
+    using Float16 = cute::SM90::GMMA::MMA_64x##n##x16_F32F16F16_RS<kK, kK>;    \
+  }
+NARROWS_WGMMA_F16(16);
+NARROWS_WGMMA_F16(32);
+NARROWS_WGMMA_F16(64);
+NARROWS_WGMMA_F16(96);
+NARROWS_WGMMA_F16(128);
+NARROWS_WGMMA_F16(144);
+NARROWS_WGMMA_F16(176);
+NARROWS_WGMMA_F16(192);
+NARROWS_WGMMA_F16(256);
+#undef NARROWS_WGMMA_F16
+
+template <DType kType, int kRegisters>
+__device__ __forceinline__ void wgmma_f16(float (&acc)[kRegisters], const RegisterOperand& a, SharedDescriptor b,
+                                          int step) {
+  using Shape = RegisterInstructionsF16<2 * kRegisters>;
+  using Instruction = std::conditional_t<kType == DType::kBFloat16, typename Shape::BFloat16, typename Shape::Float16>;
+  issue_wgmma<Instruction>(acc, std::make_index_sequence<kRegisters>(), true, a.words[0], a.words[1], a.words[2],
+                           a.words[3], b.descriptor(step));
 }
 
 }  // namespace narrows::cuda

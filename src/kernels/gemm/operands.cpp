@@ -4,6 +4,7 @@
 
 #include "core/views.h"
 #include "formats/weight_layout.h"
+#include "kernels/gemm/arrange_floats.h"
 #include "narrows/detail/gemm_input.h"
 #include "narrows/linear.h"
 
@@ -11,6 +12,12 @@ namespace narrows {
 namespace {
 
 int64_t padded_tokens(const GemmParams& params) { return round_up(params.m, kRowAlignment / size_of(DType::kFloat32)); }
+
+/// The distance between dense rows.
+int64_t float_row_bytes(const Tensor& x) {
+  const int64_t bytes = size_of(x.dtype);
+  return count_rows(x.shape) == 1 ? round_up(x.shape[-1] * bytes, kRowAlignment) : row_stride(x).value_or(0) * bytes;
+}
 
 /// `x` as [rows, k], behind as many zeros as the weight has columns of padding in front.
 Tensor activation_rows(const DeviceCall& call, const Tensor& x, const GemmParams& params) {
@@ -68,6 +75,28 @@ Tensor readable_block_scales(const DeviceCall& call, const Tensor& scale, GemmPa
   return floats;
 }
 
+CodeBuffer arrange_floats(const DeviceCall& call, const Tensor& x, const QuantizedWeight& weight, GemmParams& params) {
+  const WeightLayout layout = WeightLayout::of(weight);
+  if (!layout.is_reordered && is_readable_in_place(call, x, params)) {
+    attach_floats(x, params);
+    return {};
+  }
+  const Tensor rows = call.dense_rows(x);
+  CodeBuffer buffer = allocate_activations(call, params);
+  const ArrangeFloats body = {.from = rows.data,
+                              .from_dtype = rows.dtype,
+                              .from_stride = row_stride(rows).value_or(0),
+                              .order = layout.restore_tables(weight.storage(), 0).public_column,
+                              .padding = layout.columns.first,
+                              .to = buffer.codes.data,
+                              .to_dtype = params.a_dtype,
+                              .to_stride = buffer.codes.strides[0],
+                              .columns = params.k,
+                              .run = call.on_gpu() ? 8 : params.k};
+  call.for_each_index(params.m * ceil_div(params.k, body.run), body.run, body);
+  return buffer;
+}
+
 }  // namespace
 
 GemmParams describe_gemm(const QuantizedWeight& weight, int64_t tokens) {
@@ -75,11 +104,12 @@ GemmParams describe_gemm(const QuantizedWeight& weight, int64_t tokens) {
   GemmParams params;
   params.m = tokens;
   params.n = layout.rows;
-  params.k = layout.columns.last;
+  params.k = layout.gemm_columns();
   params.b = layout.matrix(weight.storage(), 0);
   params.b_is_packed = true;
   params.a_type = activation_format(layout.scheme).type;
-  params.a_scale_stride = 1;
+  params.a_is_float = !layout.activation_type();
+  params.a_scale_stride = params.a_is_float ? 0 : 1;
   if (describe(layout.scheme).activation.is_static) {
     params.a_zero_point = layout.input_quantization(weight.storage(), 0) + 1;
   }
@@ -103,17 +133,18 @@ void set_plain_operands(GemmParams& params, std::optional<CodeType> type, int64_
 CodeBuffer::CodeBuffer(const DeviceCall& call, DType dtype, int64_t rows, int64_t columns, int64_t float_count) {
   // Rows that start on a cache line cost TMA the fewest requests.
   const int64_t stride = round_up(columns, 128);
-  const Tensor memory = call.scratch(dtype, {rows * stride + float_count * size_of(DType::kFloat32)});
+  const Tensor memory = call.scratch(dtype, {rows * stride + float_count * size_of(DType::kFloat32) / size_of(dtype)});
   codes = narrow(reshape(memory, {rows, stride}), 1, 0, columns);
   floats = narrow(memory, 0, rows * stride, float_count);
   floats.dtype = DType::kFloat32;
 }
 
 CodeBuffer allocate_activations(const DeviceCall& call, GemmParams& params) {
-  CodeBuffer buffer(call, values_dtype(params.a_type), params.m, params.k,
-                    params.b.block_scaled ? count_block_scales(params) : params.m);
+  CodeBuffer buffer = params.a_is_float ? CodeBuffer(call, params.a_dtype, params.m, params.k)
+                                        : CodeBuffer(call, values_dtype(params.a_type), params.m, params.k,
+                                                     params.b.block_scaled ? count_block_scales(params) : params.m);
   params.a = static_cast<const uint8_t*>(buffer.codes.data);
-  params.a_stride = buffer.codes.strides[0];
+  params.a_stride = buffer.codes.strides[0] * params.a_bytes();
   if (params.b.block_scaled) {
     buffer.floats = attach_block_scales(buffer.floats, params);
   } else {
@@ -127,14 +158,27 @@ CodeFormat activation_format(Scheme scheme) {
   return {spec.type.value_or(CodeType()), spec.block};
 }
 
-CodeBuffer quantize_activations(const DeviceCall& call, const Tensor& x, Scheme scheme, GemmParams& params,
-                                const WeightPrefetch& prefetch) {
+void attach_floats(const Tensor& x, GemmParams& params) {
+  params.a = static_cast<const uint8_t*>(x.data);
+  params.a_stride = float_row_bytes(x);
+}
+
+bool is_readable_in_place(const DeviceCall& call, const Tensor& x, const GemmParams& params) {
+  if (x.dtype != params.a_dtype || x.shape[-1] != params.k || !has_dense_rows(x)) return false;
+  const int64_t stride = float_row_bytes(x);
+  return !call.on_gpu() || (is_aligned(x.data, kRowAlignment) && stride % kRowAlignment == 0 &&
+                            stride >= params.k * size_of(x.dtype) && stride <= kMaxGemmSize);
+}
+
+CodeBuffer prepare_activations(const DeviceCall& call, const Tensor& x, const QuantizedWeight& weight,
+                               GemmParams& params, const WeightPrefetch& prefetch) {
+  if (params.a_is_float) return arrange_floats(call, x, weight, params);
   const Tensor rows = activation_rows(call, x, params);
   CodeBuffer buffer = allocate_activations(call, params);
   if (params.a_zero_point != nullptr) {
     detail::quantize_static_rows(call.context(), rows, params.static_scale(), buffer.codes, buffer.floats, prefetch);
   } else {
-    detail::quantize_dynamic_rows(call.context(), rows, activation_format(scheme), buffer.codes, buffer.floats,
+    detail::quantize_dynamic_rows(call.context(), rows, activation_format(weight.scheme()), buffer.codes, buffer.floats,
                                   prefetch);
   }
   return buffer;
@@ -142,6 +186,8 @@ CodeBuffer quantize_activations(const DeviceCall& call, const Tensor& x, Scheme 
 
 void check_quantized_input(const Check& check, Scheme scheme, std::string_view codes_name, const Tensor& codes,
                            std::string_view scale_name, const Tensor& scale, const Shape& shape, Device device) {
+  check.that(describe(scheme).activation.type.has_value(), "the scheme must quantize its input, got ",
+             scheme_name(scheme), ", whose activations stay floats");
   check.that(!describe(scheme).activation.is_static, "the scheme must quantize its input dynamically, got ",
              scheme_name(scheme));
   const CodeFormat format = activation_format(scheme);
@@ -156,13 +202,16 @@ void check_quantized_input(const Check& check, Scheme scheme, std::string_view c
 void check_quantized_input(const Check& check, const QuantizedWeight& weight, const Tensor& codes,
                            const Tensor& scale) {
   check_quantized_input(check, weight.scheme(), "x.values", codes, "x.scale", scale, codes.shape, codes.device);
+  check.that(WeightLayout::of(weight).activation_type().has_value(), "x must be a float for this ",
+             scheme_name(weight.scheme()), " weight, whose scales span too wide a range for FP8 activations");
   check.that(accepts_quantized_input(weight), "x must be a float for a shard that starts inside a block of scales");
 }
 
 bool accepts_quantized_input(const QuantizedWeight& weight) {
   const WeightLayout layout = WeightLayout::of(weight);
   const ActivationSpec& spec = describe(layout.scheme).activation;
-  return !spec.is_static && (spec.block.kind == Granularity::Kind::kRow || layout.columns.first == 0);
+  return layout.activation_type() && !spec.is_static &&
+         (spec.block.kind == Granularity::Kind::kRow || layout.columns.first == 0);
 }
 
 Tensor readable_codes(const DeviceCall& call, const Tensor& codes) {

@@ -34,15 +34,26 @@ struct CodeBuffer {
   CodeBuffer(const DeviceCall& call, DType dtype, int64_t rows, int64_t columns, int64_t float_count = 0);
 };
 
-/// Allocates codes [m, k] and their scales, [m] or [m, blocks], and points `params` at them.
+/// Allocates codes [m, k] and their scales, [m] or [m, blocks], and points `params` at them. With a_is_float, the
+/// codes are floats of a_dtype, and there are no scales.
 CodeBuffer allocate_activations(const DeviceCall& call, GemmParams& params);
 
 /// How a scheme quantizes its activations.
 CodeFormat activation_format(Scheme scheme);
 
-/// Quantizes `x`, of m rows, into scratch memory, which it returns, and points `params` at the result.
-CodeBuffer quantize_activations(const DeviceCall& call, const Tensor& x, Scheme scheme, GemmParams& params,
-                                const WeightPrefetch& prefetch = {});
+/// The a_dtype for an input of this type: a GPU rounds float32 to bfloat16.
+inline DType operand_dtype(Device device, DType input) {
+  return device.is_cuda() && input == DType::kFloat32 ? DType::kBFloat16 : input;
+}
+
+/// Whether kernels can read the floats `x` where they are, as the activations of a GEMM with a_is_float.
+bool is_readable_in_place(const DeviceCall& call, const Tensor& x, const GemmParams& params);
+void attach_floats(const Tensor& x, GemmParams& params);
+
+/// Points `params` at the activations that `weight` wants for the floats `x`, of m rows, and returns their memory.
+/// They are quantized, or with a_is_float have a_dtype and the weight's order of columns.
+CodeBuffer prepare_activations(const DeviceCall& call, const Tensor& x, const QuantizedWeight& weight,
+                               GemmParams& params, const WeightPrefetch& prefetch = {});
 
 /// Checks that `codes` and `scale` are what a dynamic scheme makes of floats of this shape.
 void check_quantized_input(const Check& check, Scheme scheme, std::string_view codes_name, const Tensor& codes,

@@ -12,9 +12,9 @@ struct GemmParams {
   int64_t n = 0;
   int64_t k = 0;
 
-  /// Activation codes [m, k] of a_type, where int8 includes -128. What follows a row's k codes may not be readable. On
-  /// the GPU, rows start at multiples of 16 bytes, as do those of b. Where b.format is that of 16-bit floats, both
-  /// operands have out_dtype, and k counts bytes.
+  /// Activations [m, k]: codes of a_type, where int8 includes -128, or floats if a_is_float. The stride is in bytes.
+  /// What follows a row's k elements may not be readable. On the GPU, rows start at multiples of 16 bytes, as do those
+  /// of b. Where the weights are 16-bit floats too, both operands have out_dtype, and k counts bytes.
   const uint8_t* a = nullptr;
   int64_t a_stride = 0;
   /// Token m and block j of b.block_columns() have the scale a_scale[m * a_scale_stride + j * a_scale_block_stride],
@@ -32,7 +32,10 @@ struct GemmParams {
   PackedMatrix b;
   /// Whether b is a packed weight, which no queued work can still be writing.
   bool b_is_packed = false;
+  /// Whether quantized weights multiply floats of a_dtype, which have no scale. GPU kernels need 16 bits.
+  bool a_is_float = false;
   CodeType a_type = CodeType::kInt8;
+  DType a_dtype = DType::kFloat32;
 
   const void* bias = nullptr;  // Null, or contiguous [n].
   DType bias_dtype = DType::kFloat32;
@@ -49,6 +52,17 @@ struct GemmParams {
   /// Null, or a static scheme's input scale, which the zero point follows in a packed weight.
   [[nodiscard]] const float* static_scale() const { return a_zero_point == nullptr ? nullptr : a_zero_point - 1; }
 
+  /// Of one activation.
+  [[nodiscard]] NARROWS_INLINE int a_bytes() const {
+    if (!a_is_float) return 1;
+    return a_dtype == DType::kFloat32 ? 4 : 2;
+  }
+
+  /// Without block scales.
+  [[nodiscard]] NARROWS_INLINE float token_scale(int64_t token) const {
+    return a_is_float ? 1 : a_scale[token * a_scale_stride];
+  }
+
   [[nodiscard]] NARROWS_INLINE float bias_at(int64_t row) const {
     return bias == nullptr ? 0 : load_float(bias, bias_dtype, row);
   }
@@ -60,7 +74,7 @@ struct GemmParams {
 
   /// The epilogue: scales an accumulator, adds the bias and stores the result. Block scales are already applied.
   NARROWS_INLINE void finish(int64_t token, int64_t row, float acc) const {
-    const float scaled = b.block_scaled ? acc : acc * b.scale_at(row) * a_scale[token * a_scale_stride];
+    const float scaled = b.block_scaled ? acc : acc * b.scale_at(row) * token_scale(token);
     store_float(out, out_dtype, token * n + row, scaled + bias_at(row));
   }
 };

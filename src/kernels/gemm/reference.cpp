@@ -5,7 +5,7 @@
 namespace narrows::gemm {
 
 std::string_view reference_unsupported_reason(const DeviceCall& /*call*/, const GemmParams& params) {
-  return describe(params.b.format).activation_type ? "" : "it needs quantized activations";
+  return describe(params.b.format).weight_type ? "" : "it needs quantized weights";
 }
 
 void run_reference(const DeviceCall& call, const GemmParams& params) {

@@ -27,9 +27,17 @@ struct ReferenceDot {
     params.finish(token, row, static_cast<float>(acc));
   }
 
-  /// Of the codes in the columns `first` to last - 1. Integer codes give the exact sum.
+  /// Of the columns `first` to last - 1, which lie in one group. Integer codes give the exact sum.
   [[nodiscard]] NARROWS_INLINE double dot(int64_t token, int64_t row, int64_t first, int64_t last) const {
     const uint8_t* a = params.a + token * params.a_stride;
+    if (params.a_is_float) {
+      const auto zero_point = static_cast<float>(params.b.zero_point_at(row, first));
+      double sum = 0;
+      for (int64_t k = first; k < last; ++k) {
+        sum += double{load_float(a, params.a_dtype, k)} * (decode(params.b.type, params.b.code(row, k)) - zero_point);
+      }
+      return sum;
+    }
     if (is_integer(params.a_type) && is_integer(params.b.type)) {
       int32_t sum = 0;
       for (int64_t k = first; k < last; ++k)

@@ -94,6 +94,7 @@ GemmParams make_params(const LinearArguments& arguments) {
   GemmParams params = describe_gemm(arguments.weight, count_rows(x.shape));
   params.has_quantized_input = arguments.x_scale.has_value();
   params.batch_invariant = arguments.batch_invariant;
+  if (params.a_is_float) params.a_dtype = operand_dtype(x.device, x.dtype);
   kLinear.shape("out", arguments.out, replace_last(x.shape, 1, {params.n}));
   check_output(kLinear, arguments.bias, arguments.out, x.device, params);
   return params;
@@ -133,9 +134,11 @@ void linear(const Context& context, const LinearArguments& arguments) {
   GemmParams params = make_params(arguments);
   const DeviceCall call(context, arguments.x.device);
   if (params.m == 0) return;
-  const CodeBuffer activations = arguments.x_scale ? attach_activations(call, arguments.x, *arguments.x_scale, params)
-                                                   : quantize_activations(call, arguments.x, arguments.weight.scheme(),
-                                                                          params, plan_weight_prefetch(call, params));
+  const WeightPrefetch prefetch =
+      arguments.x_scale || params.a_is_float ? WeightPrefetch() : plan_weight_prefetch(call, params);
+  const CodeBuffer activations = arguments.x_scale
+                                     ? attach_activations(call, arguments.x, *arguments.x_scale, params)
+                                     : prepare_activations(call, arguments.x, arguments.weight, params, prefetch);
   run(kLinear, call, arguments.bias, params);
 }
 

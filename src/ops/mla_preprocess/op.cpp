@@ -90,7 +90,7 @@ class Stages {
   }
 
   void prepare_hidden() {
-    if (!down_.is_quantized()) return down_.use_input(hidden_.data);
+    if (!down_.quantizes_input()) return down_.use_input(hidden_.data);
     const NormRopeStoreParams params = rows(hidden_, 0, layout_.hidden, down_.allocate_input());
     if constexpr (kBuiltWithCuda) {
       if (fused_kernel_takes(params)) return quantize_hidden_cuda(call_, params);

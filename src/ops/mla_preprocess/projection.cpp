@@ -16,14 +16,14 @@ Projection::Projection(const DeviceCall& call, const GemmF16Params& gemm,
   params_.is_chained = true;
   params_.bias = gemm.bias;
   params_.out = result_.data;
-  params_.out_dtype = gemm.dtype;
+  params_.a_dtype = params_.out_dtype = gemm.dtype;
   if (!quantized) return;
   kernel_ = &select_inner_gemm(kMlaPreprocess, call, params_);
   through_float16_ = params_.b.type == CodeType::kInt8;
 }
 
 RowFormat Projection::allocate_input() {
-  if (!is_quantized()) {
+  if (!quantizes_input()) {
     input_ = call_.scratch(gemm_.dtype, {gemm_.tokens, gemm_.k});
     use_input(input_.data);
     return float_rows(input_);
@@ -42,7 +42,11 @@ RowFormat Projection::allocate_input() {
 }
 
 void Projection::run() {
-  if (is_quantized()) return kernel_->run(call_, params_);
+  if (params_.a_is_float) {
+    params_.a = static_cast<const uint8_t*>(gemm_.x);
+    params_.a_stride = gemm_.k * size_of(gemm_.dtype);
+  }
+  if (kernel_ != nullptr) return kernel_->run(call_, params_);
   if (wants_reference(call_)) return gemm_f16_reference(call_, gemm_);
   if (!call_.on_gpu()) return gemm_f16_cpu(call_, gemm_);
   set_plain_operands(params_, std::nullopt);

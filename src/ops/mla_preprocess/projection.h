@@ -16,11 +16,11 @@ class Projection {
   Projection(const DeviceCall& call, const GemmF16Params& gemm, const std::optional<QuantizedWeight>& quantized,
              const float* one);
 
-  [[nodiscard]] bool is_quantized() const { return kernel_ != nullptr; }
+  [[nodiscard]] bool quantizes_input() const { return kernel_ != nullptr && !params_.a_is_float; }
 
   /// Allocates the input, for norm_rope_store to write.
   RowFormat allocate_input();
-  /// The alternative for an unquantized projection: contiguous floats, aligned to 16 bytes.
+  /// The alternative unless quantizes_input(): contiguous floats, aligned to 16 bytes.
   void use_input(const void* x) { gemm_.x = x; }
 
   void run();

@@ -1,5 +1,4 @@
 // The constructors of MlaWeights.
-#include <algorithm>
 #include <cfloat>
 #include <vector>
 
@@ -95,6 +94,7 @@ class PartsCheck : public SequenceCheck {
     } else {
       that(WeightLayout::of(*quantized).columns.first == 0, name,
            " must be a whole projection, got a row-parallel shard that starts inside a group of scales");
+      that(!WeightLayout::of(*quantized).is_reordered, name, " must have no group_index");
     }
     return shape;
   }
@@ -112,15 +112,6 @@ void check_positive(const DeviceCall& call, std::string_view name, const std::op
   call.read(call.contiguous(*scale, DType::kFloat32), values.data());
   for (const float value : values) {
     Check("MlaWeights").that(value > 0 && is_finite(value), name, " must be finite and positive, got ", value);
-  }
-}
-
-/// `values` must live until the call has synchronized.
-void upload(const DeviceCall& call, const std::vector<float>& values, float* to) {
-  if (!call.on_gpu()) {
-    std::ranges::copy(values, to);
-  } else if constexpr (kBuiltWithCuda) {
-    cuda::copy_bytes(to, values.data(), std::ssize(values) * size_of(DType::kFloat32), call.stream());
   }
 }
 
@@ -151,7 +142,7 @@ MlaWeights::MlaWeights(const Context& context, const MlaWeightParts& parts) {
   const Tensor& storage = packed_.storage = call.allocate(DType::kUInt8, {layout.offsets[MlaLayout::kEnd]});
   call.fill_zero(narrow(storage, 0, 0, layout.offsets[MlaLayout::kKeys]));
   const std::vector<float> ones(layout.elements(MlaLayout::kOnes), 1);
-  upload(call, ones, layout.find(storage, MlaLayout::kOnes));
+  call.write(ones.data(), std::ssize(ones) * size_of(DType::kFloat32), layout.find(storage, MlaLayout::kOnes));
   for (const auto& [name, tensor, section] : vectors_of(parts)) {
     if (!tensor) continue;
     call.copy(*tensor,

@@ -5,6 +5,7 @@
 #include "formats/weight_layout.h"
 #include "narrows/detail/weight_rows.h"
 #include "ops/weight/common.h"
+#include "ops/weight/pack.h"
 
 namespace narrows {
 namespace {
@@ -68,28 +69,40 @@ Tensor join_scales(const DeviceCall& call, Scheme scheme, const std::vector<Rows
 QuantizedWeight join_rows(const DeviceCall& call, Scheme scheme, const std::vector<Rows>& slices) {
   std::vector<Tensor> values;
   std::vector<Tensor> group_scales;
+  std::vector<Tensor> zero_points;
   for (const auto& [parts, scales, first, count] : slices) {
     values.push_back(narrow(parts->values, -2, first, count));
     if (parts->group_scale) group_scales.push_back(narrow(*parts->group_scale, -2, first, count));
+    if (parts->zero_point) zero_points.push_back(narrow(*parts->zero_point, -2, first, count));
   }
   WeightParts joined = *slices.front().parts;
   joined.scheme = scheme;
   joined.values = concat_along(call, values, -2);
   joined.scale = join_scales(call, scheme, slices);
   if (!group_scales.empty()) joined.group_scale = concat_along(call, group_scales, -2);
+  if (!zero_points.empty()) joined.zero_point = concat_along(call, zero_points, -2);
   return pack_weight(call.context(), joined);
 }
 
 /// Keeps the stored columns of `range`, and those around it that fill its first and last group or block.
 WeightParts cut_columns(const DeviceCall& call, WeightParts parts, const WeightLayout& layout, ColumnRange range) {
+  if (parts.group_index) {
+    parts.values = narrow(parts.values, -1, range.first, range.last - range.first);
+    parts.group_index = narrow(*parts.group_index, 0, range.first, range.last - range.first);
+    return parts;
+  }
   int64_t edge = 1;
   if (parts.group_scale) {
     // Smaller groups with repeated scales need no padding, which would cost every call a copy of its input.
     const int64_t common = std::gcd(layout.group_size, std::gcd(range.first, range.last));
     edge = describe(parts.scheme).weight.groups.allow(common) ? common : layout.group_size;
-    const Tensor repeated = call.contiguous(repeat(*parts.group_scale, -1, layout.group_size / edge));
-    const Tensor all = reshape(repeated, replace_last(parts.values.shape, 1, {layout.stored_columns / edge}));
-    parts.group_scale = narrow(all, -1, range.first / edge, ceil_div(range.last, edge) - range.first / edge);
+    const auto cut = [&](const Tensor& by_group) {
+      const Tensor repeated = call.contiguous(repeat(by_group, -1, layout.group_size / edge));
+      const Tensor all = reshape(repeated, replace_last(parts.values.shape, 1, {layout.stored_columns / edge}));
+      return narrow(all, -1, range.first / edge, ceil_div(range.last, edge) - range.first / edge);
+    };
+    parts.group_scale = cut(*parts.group_scale);
+    if (parts.zero_point) parts.zero_point = cut(*parts.zero_point);
   } else if (layout.scales.has_column_axis()) {
     edge = layout.scales.block_columns;
     parts.scale = narrow(parts.scale, -1, range.first / edge, ceil_div(range.last, edge) - range.first / edge);
@@ -116,6 +129,8 @@ void check_joinable(const Check& check, const QuantizedWeight& first, const Quan
              first.shape(), " and ", part.shape());
   check.that(a.group_size == b.group_size, "parts must share a group size (0 is per channel), got ", a.group_size,
              " and ", b.group_size);
+  check.that(a.has_zero_points == b.has_zero_points, "either all parts or none must have a zero_point");
+  check.that(a.is_reordered == b.is_reordered, "parts must share their group_index");
   check.that(a.columns == b.columns && a.stored_columns == b.stored_columns,
              "parts must be cut at the same place within their groups or blocks");
 }
@@ -146,6 +161,7 @@ QuantizedWeight detail::concat_any_rows(const Context& context, std::span<const 
     kCat.that(same_floats(call, first.input_scale, part.input_scale) &&
                   same_floats(call, first.input_zero_point, part.input_zero_point),
               scheme_name(scheme), " parts must share their input_scale and input_zero_point");
+    kCat.that(same_floats(call, first.group_index, part.group_index), "parts must share their group_index");
     const Scheme by_row = with_row_scales(scheme);
     if (scheme != by_row && (part.scheme != scheme || !same_floats(call, first.scale, part.scale))) scheme = by_row;
     slices.push_back({&part, WeightLayout::of(weight).scales, 0, weight.shape()[-2]});
@@ -190,18 +206,22 @@ QuantizedWeight stack_weights(const Context& context, std::span<const QuantizedW
   // Joining a gate and an up projection keeps a per-tensor scale only in the experts where the two are equal.
   const bool mixed = std::any_of(experts.begin(), experts.end(),
                                  [&](const QuantizedWeight& expert) { return expert.scheme() != front.scheme(); });
-  const auto in_common_scheme = [&](const QuantizedWeight& expert) {
-    return mixed ? repeat_scales_by_row(call, expert) : expert;
+  const auto is_general = [](const QuantizedWeight& expert) { return WeightLayout::of(expert).is_general; };
+  const bool any_general = std::any_of(experts.begin(), experts.end(), is_general);
+  const auto in_common_form = [&](const QuantizedWeight& expert) {
+    if (mixed) return repeat_scales_by_row(call, expert);
+    return any_general && !is_general(expert) ? pack_parts(context, unpack_weight(context, expert), true) : expert;
   };
-  const WeightLayout one = WeightLayout::of(in_common_scheme(front));
+  const WeightLayout one = WeightLayout::of(in_common_form(front));
+  kCheck.that(!one.is_reordered, "experts cannot have a group_index, which is GPTQ's activation order");
   WeightLayout layout = one;
   layout.experts = std::ssize(experts);
   const int64_t bytes = one.storage_bytes(call.device().type);
   const Tensor storage = call.allocate(DType::kUInt8, {layout.experts * bytes});
   for (int64_t index = 0; index < layout.experts; ++index) {
-    const QuantizedWeight expert = in_common_scheme(experts[index]);
+    const QuantizedWeight expert = in_common_form(experts[index]);
     kCheck.that(WeightLayout::of(expert) == one, "expert ", index,
-                " differs from expert 0 in its shape, scheme or kind of scales");
+                " differs from expert 0 in its shape, scheme, group size or zero points");
     call.copy(expert.storage(), narrow(storage, 0, index * bytes, bytes));
   }
   call.synchronize();

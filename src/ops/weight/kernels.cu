@@ -1,6 +1,8 @@
 #include "cuda/for_each.cuh"
+#include "ops/weight/inspect_kernel.h"
 #include "ops/weight/int4_search.h"
-#include "ops/weight/kernels.h"
+#include "ops/weight/pack_kernels.h"
+#include "ops/weight/unpack_kernel.h"
 
 template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::InspectRow&);
 template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::PackCodes&);

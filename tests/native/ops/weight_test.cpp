@@ -30,12 +30,17 @@ TEST(PackedLayout, GivesEachCodeAndGroupScaleAPlaceOfItsOwn) {
                                      {CodeType::kInt8, CodeLayout::kPanels},
                                      {CodeType::kInt4, CodeLayout::kPanels},
                                      {CodeType::kInt4, CodeLayout::kFragments}}) {
-    const PackedMatrix matrix{
-        .type = type, .layout = layout, .row_bytes = kColumns / codes_per_byte(type), .groups = 3};
+    const PackedMatrix matrix{.type = type,
+                              .layout = layout,
+                              .row_bytes = kColumns / codes_per_byte(type),
+                              .group_scale_type = ScaleType::kInt8,
+                              .group_size = 128,
+                              .groups = 3};
     const std::vector<int> uses = count_uses(matrix, kRows, kColumns);
     EXPECT_EQ(std::count(uses.begin(), uses.end(), 1), std::ssize(uses));
     std::vector<int> scale_uses(kRows * 3);
-    for (int64_t index = 0; index < kRows * 3; ++index) ++scale_uses.at(matrix.group_index(index / 3, index % 3));
+    for (int64_t index = 0; index < kRows * 3; ++index)
+      ++scale_uses.at(matrix.group_offsets(index / 3, index % 3).scale);
     EXPECT_EQ(std::count(scale_uses.begin(), scale_uses.end(), 1), kRows * 3);
   }
 }

@@ -15,11 +15,9 @@ from support.tensors import (
     laid_out,
     poisoned_allocations,
 )
-from support.weights import DYNAMIC_SCHEMES, KINDS, random_parts
+from support.weights import DYNAMIC_SCHEMES, EXPERT_KINDS, random_parts
 
 import narrows
-
-EXPERT_KINDS = [kind for kind in KINDS if kind != "w8a8_static"]
 
 
 def check(x, layer, weights, ids, **options):
@@ -40,7 +38,7 @@ def test_every_kind_of_weight(device, kind, backend):
 
 
 @given(
-    kinds=st.tuples(*[st.sampled_from(["w8a8_dynamic", "w4a8_dynamic", *DYNAMIC_SCHEMES[2:]])] * 2),
+    kinds=st.tuples(*[st.sampled_from([*DYNAMIC_SCHEMES, "w4a16", "w8a16"])] * 2),
     sizes=st.tuples(st.integers(1, 9), st.integers(33, 300), st.integers(33, 300)),
     tokens=st.integers(1, 150),
     top_k=st.integers(1, 5),
@@ -77,7 +75,7 @@ def test_every_token_on_one_expert(device, kind):
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
-@pytest.mark.parametrize("kind", ["w8a8_dynamic", "w4a8_dynamic-int-128", "fp8_block"])
+@pytest.mark.parametrize("kind", ["w8a8_dynamic", "w4a8_dynamic-int-128", "fp8_block", "mxfp4_fp8", "w4a16-zeros-32"])
 def test_a_real_size_of_expert(device, kind, tokens):
     hidden, intermediate = (5120, 2304) if device == "cuda" else (2048, 768)
     layer = random_layer(kind, 2, hidden, intermediate, device)
@@ -149,8 +147,8 @@ def test_a_token_has_the_same_bits_in_any_batch(device, kind):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("down", ["fp8_per_channel", "fp8_block"])
-@pytest.mark.parametrize("kind", ["w8a8_dynamic", "fp8_block"])
+@pytest.mark.parametrize("down", ["fp8_per_channel", "fp8_block", "mxfp4"])
+@pytest.mark.parametrize("kind", ["w8a8_dynamic", "fp8_block", "mxfp4_fp8", "w4a16-zeros-128"])
 def test_busy_experts_give_the_bits_of_idle_ones(gpu, kind, down, dtype):
     """Each SM takes several tiles. Rows of zeros and of NaN lie among the others."""
     layer = random_layer(kind, 40, 768, 640, gpu, down)
@@ -175,7 +173,7 @@ def test_no_work(device, tokens, top_k):
 
 
 @pytest.mark.parametrize("tokens", [9, 500])
-@pytest.mark.parametrize("kind", ["w8a8_dynamic", "w4a8_dynamic-int-128", "fp8_block"])
+@pytest.mark.parametrize("kind", ["w8a8_dynamic", "w4a8_dynamic-int-128", "fp8_block", "w4a16-zeros-256"])
 def test_shards_cut_inside_a_block_add_up(device, kind, tokens):
     gate_up, down = random_layer(kind, 3, 128, 384, device).packed()
     x, routing = activations((tokens, 128), device, torch.bfloat16), random_routing(tokens, 2, 3, device)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import formats
 from support.products import check_linear, results
 from support.tensors import FLOAT_TYPES, FP8, LAYOUTS, activations, assert_same, bits, far_apart, laid_out
-from support.weights import DYNAMIC_SCHEMES, KINDS, MAIN_KINDS, random_parts
+from support.weights import DYNAMIC_SCHEMES, FLOAT_INPUT_KINDS, KINDS, MAIN_KINDS, random_parts
 
 import narrows
 
@@ -149,7 +149,9 @@ def test_rows_do_not_depend_on_other_rows(device, kind, m):
     for kernel, got in results(narrows.linear, x, weight, bias).items():
         assert_same(got[1], clean[kernel][1])
         assert got[3:].isfinite().all()
-        assert got[[0, 2]].isnan().all()
+        assert got[0].isnan().all()
+        assert not got[2].isfinite().any()
+        assert kind in FLOAT_INPUT_KINDS or got[2].isnan().all()
 
 
 @pytest.mark.parametrize("kind", ["w8a8_dynamic", "w8a8_static", "w4a8_dynamic-int-128"])

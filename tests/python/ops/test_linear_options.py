@@ -5,11 +5,11 @@ import torch
 from support.fused_quantize import quantized_for
 from support.products import assert_no_faults, expect
 from support.tensors import FLOAT_TYPES, LAYOUTS, activations, assert_same, laid_out
-from support.weights import MAIN_KINDS, random_parts, real_weight
+from support.weights import FLOAT_INPUT_KINDS, MAIN_KINDS, random_parts, real_weight
 
 import narrows
 
-DYNAMIC_KINDS = [kind for kind in MAIN_KINDS if kind != "w8a8_static"]
+DYNAMIC_KINDS = [kind for kind in MAIN_KINDS if kind not in ("w8a8_static", *FLOAT_INPUT_KINDS)]
 
 
 @pytest.mark.parametrize("kind", DYNAMIC_KINDS)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.products import assert_no_faults, expect, faults
+from support.products import assert_no_faults, expect_product, faults
 from support.tensors import FP8, activations, assert_same
 from support.weights import KINDS, MAIN_KINDS, assert_same_parts, random_parts, real_activations, real_weight
 from torch.nn.functional import pad
@@ -22,7 +22,7 @@ def check_linear_on(weight, parts, rows=slice(None), columns=slice(None)):
     for m in [2, 70]:
         x = activations((m, last - first), weight.device)
         padded = real_activations(pad(x, (first, real.shape[1] - last)), parts)
-        expected = expect(padded[:, columns], real[:, columns], None, fp8="fp8" in weight.scheme)
+        expected = expect_product(x, parts, padded[:, columns], real[:, columns], None)
         assert_no_faults(faults(expected, narrows.linear, x, weight))
 
 
@@ -77,7 +77,7 @@ def test_fused_parts_are_cut_alone(device, kind, splits):
         check_linear_on(shard, parts, rows=rows)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "spread" not in kind])
 def test_linear_on_cuts_inside_groups_and_blocks(device, kind):
     parts = random_parts(kind, (24, 768), device)
     weight = narrows.pack_weight(**parts)

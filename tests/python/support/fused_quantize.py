@@ -10,6 +10,7 @@ ACTIVATIONS = {
     "silu": torch.nn.functional.silu,
     "gelu": torch.nn.functional.gelu,
     "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+    "swiglu_oai": lambda x: x * torch.sigmoid(1.702 * x),
 }
 
 
@@ -25,7 +26,7 @@ def gated(gate_up, activation="silu", limit=None):
     gate, up = gate_up.double().unflatten(-1, (2, -1)).unbind(-2)
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return ACTIVATIONS[activation](gate) * up
+    return ACTIVATIONS[activation](gate) * (up + 1 if activation == "swiglu_oai" else up)
 
 
 def check_norm(x, weight, scheme, residual=None, eps=1e-6, weight_offset=0.0, keep_normalized=False, prefetch=None):

@@ -12,6 +12,7 @@ from support.weights import random_parts, real_activations, real_weight
 
 # One for each kind of arithmetic.
 MAIN_KINDS = ["w8a8_dynamic", "w4a8_dynamic-int-128", "w4a8_dynamic-float-64", "fp8_per_tensor", "fp8_block"]
+MAIN_KINDS += ["mxfp4_fp8", "w4a16-zeros-32", "w8a16-zeros-64", "nvfp4", "mxfp4"]
 
 
 def assert_close(got, want, limit):

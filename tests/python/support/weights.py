@@ -4,11 +4,30 @@ import math
 
 import torch
 
+import narrows
+from narrows._ops.linear import accepts_quantized
 from support import formats
-from support.tensors import FP8, assert_same
+from support.tensors import FP8, assert_same, bits
 
 # W4A8 comes per channel, and with group scales that are small integers of either sign ("int"), integers whose products
-# with the codes pass int8 ("wide"), or floats of either sign.
+# with the codes pass int8 ("wide"), or floats of either sign. The weight-only integers have float32 scales ("float"), or
+# 16-bit ones with zero points ("zeros") and with a group index too ("order"). The scales of a "spread" weight lie too
+# far apart for FP8 activations.
+FLOAT_INPUT_KINDS = [
+    "w4a16",
+    "w4a16-zeros-32",
+    "w4a16-float-64",
+    "w4a16-zeros-128",
+    "w4a16-zeros-256",
+    "w4a16-order-64",
+    "w8a16",
+    "w8a16-zeros-64",
+    "w8a16-float-128",
+    "nvfp4",
+    "mxfp4",
+    "mxfp4_fp8-spread-32",
+    "fp8_block32-spread-32",
+]
 KINDS = [
     "w8a8_dynamic",
     "w8a8_static",
@@ -18,7 +37,11 @@ KINDS = [
     "fp8_per_tensor",
     "fp8_per_channel",
     "fp8_block",
+    "mxfp4_fp8",
+    "fp8_block32",
+    *FLOAT_INPUT_KINDS,
 ]
+EXPERT_KINDS = [kind for kind in KINDS if kind != "w8a8_static" and "order" not in kind]
 # One for each kind of arithmetic.
 MAIN_KINDS = [
     "w8a8_dynamic",
@@ -28,6 +51,11 @@ MAIN_KINDS = [
     "w4a8_dynamic-float-64",
     "fp8_per_channel",
     "fp8_block",
+    "mxfp4_fp8",
+    "w4a16-zeros-128",
+    "w8a16-zeros-64",
+    "nvfp4",
+    "mxfp4",
 ]
 DYNAMIC_SCHEMES = ["w8a8_dynamic", "w4a8_dynamic", "fp8_per_tensor", "fp8_per_channel", "fp8_block"]
 
@@ -43,27 +71,48 @@ def random_scales(shape, device):
     return (torch.rand(shape, device=device) + 0.25) / 512
 
 
+_FIXED_GROUPS = {"nvfp4": ("e4m3", 16), "mxfp4": ("e8m0", 32), "mxfp4_fp8": ("e8m0", 32), "fp8_block32": ("e8m0", 32)}
+
+
+def code_type(scheme):
+    return "mxfp4" if "fp4" in scheme else "fp8" if "fp8" in scheme else "int8"
+
+
 def _group_scales(style, shape, device):
     if style == "float":
         return torch.randn(shape, device=device)
+    if style in ("zeros", "order"):
+        return torch.randn(shape, device=device).bfloat16().float()
+    if style == "e4m3":  # Zeros and subnormals too.
+        return (torch.randn(shape, device=device).abs() * 2).square().to(FP8).float()
+    if style in ("e8m0", "spread"):
+        exponents = torch.randint(-3, 3, shape, device=device)
+        exponents[..., 1::2] -= 16 if style == "spread" else 0
+        return formats.code_values("e8m0", device)[exponents + 127].float()
     largest = 15 if style == "int" else 300
     return torch.randint(-largest, largest + 1, shape, device=device).float()
 
 
 def random_parts(kind, shape, device):
     """Arguments of pack_weight. K is rounded up to a whole number of groups."""
-    scheme, style, size = kind.split("-") if "-" in kind else (kind, None, 1)
+    scheme, style, size = kind.split("-") if "-" in kind else (kind, *_FIXED_GROUPS.get(kind, (None, 1)))
     *experts, n, k = shape
     groups = math.ceil(k / int(size))
     shape = (*experts, n, groups * int(size))
     scale_shape = {"fp8_per_tensor": (), "fp8_block": (math.ceil(n / 128), math.ceil(k / 128))}.get(scheme, (n,))
     parts = {"scheme": scheme, "scale": random_scales((*experts, *scale_shape), device)}
-    if scheme == "w4a8_dynamic":
-        parts["values"] = torch.randint(-8, 8, shape, dtype=torch.int8, device=device)
+    if scheme.startswith("w4") or "fp4" in scheme:
+        lowest = 0 if "fp4" in scheme else -8
+        parts["values"] = torch.randint(lowest, lowest + 16, shape, dtype=torch.int8, device=device)
     else:
         parts["values"] = random_codes(shape, "fp8" if "fp8" in scheme else "int8", device)
     if style:
         parts["group_scale"] = _group_scales(style, (*experts, n, groups), device)
+    if style in ("zeros", "order"):
+        limit = 8 if scheme == "w4a16" else 128
+        parts["zero_point"] = torch.randint(-limit, limit, (*experts, n, groups), dtype=torch.int8, device=device)
+    if style == "order" and groups > 1 and not experts:
+        parts["group_index"] = (torch.arange(shape[-1], device=device) * 37 % groups).int()
     if style == "wide":
         parts["scale"] /= 16
     if scheme == "w8a8_static":
@@ -73,19 +122,31 @@ def random_parts(kind, shape, device):
 
 
 def real_weight(parts, dtype=torch.float64):
-    """code · group_scale · scale, with each product rounded to `dtype`."""
-    codes = formats.decode(parts["values"], "fp8" if "fp8" in parts["scheme"] else "int8").to(dtype)
+    """(code - zero_point) · group_scale · scale, with each product rounded to `dtype`."""
+    values = parts["values"]
+    codes = formats.code_values(code_type(parts["scheme"]), values.device).to(dtype)[bits(values).long() & 255]
     if "group_scale" in parts:
-        size = codes.shape[-1] // parts["group_scale"].shape[-1]
-        codes = codes * formats.spread(parts["group_scale"].to(dtype), size, codes.shape)
+        size = max(codes.shape[-1] // parts["group_scale"].shape[-1], 1)
+        index = parts.get("group_index", torch.arange(codes.shape[-1], device=codes.device) // size)
+        if "zero_point" in parts:
+            codes = codes - parts["zero_point"][..., index]
+        codes = codes * parts["group_scale"].to(dtype)[..., index]
     scale = parts["scale"].to(dtype)
     if parts["scheme"] == "fp8_per_tensor":
         return codes * scale[..., None, None]
     return codes * formats.spread(scale, (128, 128) if parts["scheme"] == "fp8_block" else "row", codes.shape)
 
 
+def takes_floats(parts):
+    if parts["scheme"] in ("mxfp4_fp8", "fp8_block32"):
+        return not accepts_quantized(narrows.pack_weight(**parts))
+    return parts["scheme"] in ("w4a16", "w8a16", "nvfp4", "mxfp4")
+
+
 def real_activations(x, parts):
     """What the scheme's quantization leaves of `x`, in float64."""
+    if takes_floats(parts):
+        return (x.bfloat16() if x.is_cuda and x.dtype == torch.float32 else x).double()
     dtype = "fp8" if "fp8" in parts["scheme"] else "int8"
     granularity = {"fp8_block": 128, "w8a8_static": "tensor"}.get(parts["scheme"], "row")
     zero_point = parts.get("input_zero_point")

@@ -23,7 +23,7 @@ class Epilogue {
   }
 
   void operator()(int64_t token, const simd::NBlockAccumulators& acc) const {
-    const float token_scale = params_.b.block_scaled ? 1 : params_.a_scale[token * params_.a_scale_stride];
+    const float token_scale = params_.b.block_scaled ? 1 : params_.token_scale(token);
     for (int64_t v = 0; v < vectors_; ++v) {
       simd::store_floats(params_.out, params_.out_dtype, token * params_.n + first_row_ + v * kLanes,
                          acc[v] * scales_[v] * token_scale + bias_[v]);

@@ -144,8 +144,8 @@ Tensor scale_vector(const DeviceCall& call, const float* scales, int64_t count, 
 
 std::string_view unsupported_reason(const DeviceCall& call, const GemmParams& params) {
   if (params.b.has_nibbles()) return "it has no GEMM with four-bit weights";
-  if (params.b.type != params.a_type || params.b.group_size != 0 || !describe(params.b.format).weight_type ||
-      (params.b.block_scaled && params.b.block_columns() != kScaleBlock)) {
+  if (params.a_is_float || params.b.type != params.a_type || params.b.group_size != 0 ||
+      !describe(params.b.format).weight_type || (params.b.block_scaled && params.b.block_columns() != kScaleBlock)) {
     return "it has no GEMM for this weight format";
   }
   if (params.batch_invariant && !is_integer(params.b.type)) return "its float sums are not batch-invariant";

@@ -24,4 +24,9 @@ class Int4ToInt8 {
   uint32_t offset_;
 };
 
+/// Sixteen times the four codes in a word's high nibbles, as int8.
+__device__ __forceinline__ uint32_t int4_times_16(uint32_t word) {
+  return cuda::and_xor(word, 0xF0F0F0F0U, 0x80808080U);
+}
+
 }  // namespace narrows::gemm

@@ -61,7 +61,7 @@ struct alignas(16) EpilogueScales {
 template <KernelConfig kConfig>
 struct Cta {
   static constexpr int kWeightBytes = kConfig.channels() * kConfig.weight_row_bytes();
-  static constexpr int kTokenBytes = kConfig.tokens() * kBlockK;
+  static constexpr int kTokenBytes = kConfig.tokens() * kConfig.token_row_bytes();
 
   const Arguments& arguments;
   uint8_t* memory;
@@ -128,6 +128,12 @@ struct Cta {
     return (tile.channel >> 1) + offset / (2 * kRun) * kRun + offset % kRun + ups;
   }
 
+  /// What the epilogue multiplies a weight row's accumulators by.
+  __device__ float channel_scale(const Tile& tile, int row) const {
+    const float scale = matrix(tile).scale_at(row);
+    return kConfig.traits.output_exponent == 0 ? scale : scale * power_of_two(kConfig.traits.output_exponent);
+  }
+
   /// A token's row in the activations.
   __device__ int source_of(int token) const {
     return gathers() ? __ldcg(arguments.grouped.work.sources + token) : token;
@@ -153,6 +159,8 @@ struct Cta {
   __device__ int stage_bytes() const {
     return kConfig.has_dynamic_n() ? layout().stage_bytes : kWeightBytes + kTokenBytes;
   }
+  /// From a stage's first box of tokens to its second.
+  __device__ int token_box_bytes() const { return stage_tokens() * kBlockK; }
   __device__ uint8_t* weights(int stage) const { return memory + stage * stage_bytes(); }
   __device__ uint8_t* tokens(int stage) const { return weights(stage) + kWeightBytes; }
   __device__ uint8_t* scales(int stage) const { return memory + layout().scales + stage * layout().scale_bytes; }

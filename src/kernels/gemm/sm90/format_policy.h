@@ -29,7 +29,10 @@ struct CompiledTile {
 struct FormatTraits {
   /// Of a weight's code. 16-bit floats count as pairs of bytes, and so as 8.
   int weight_bits = 8;
-  /// Whether the weights lie in CodeLayout::kFragments. They then load by bulk copy, and are converted in registers.
+  /// Of one activation. With 2, a stage's tokens are two TMA boxes of 64 columns, and have no scale.
+  int token_bytes = 1;
+  /// Whether the weights lie in the order of MMA fragments. They then load by bulk copy, and are converted in
+  /// registers.
   bool converts_weights = false;
   /// Whether the WGMMA's accumulator is partial, and is added to a float32 one every few K steps.
   bool needs_promotion = false;
@@ -39,6 +42,10 @@ struct FormatTraits {
   bool block_scaled = false;
   /// Of one group scale. The groups' scales come with each stage.
   int group_scale_bytes = 0;
+  /// As PackedMatrix::has_group_scales_by_row. The conversion then applies them, and the promotion does not.
+  bool group_scales_by_row = false;
+  /// The epilogue multiplies by 2 to this power, to undo a factor that the conversion left in the weights.
+  int output_exponent = 0;
   /// Whether the epilogue of the dense kernels can correct for the activations' zero point.
   bool has_zero_point = false;
 

@@ -13,13 +13,14 @@ thread_local std::optional<TileConfig> forced_tile;
 /// The heuristics take longer than the rest of a call, and a model repeats a few shapes.
 TileConfig cached_tile_config(const DeviceCall& call, const GemmParams& params) {
   using Key =
-      std::tuple<int64_t, int64_t, int64_t, WeightFormat, int64_t, bool, bool, bool, bool, bool, bool, bool, int>;
+      std::tuple<int64_t, int64_t, int64_t, WeightFormat, int64_t, bool, bool, bool, bool, bool, bool, bool, bool, int>;
   thread_local Memo<Key, TileConfig> cache;
   const Key key = {params.m,
                    params.n,
                    params.k,
                    params.b.format,
                    params.b.group_size,
+                   params.b.has_zero_points,
                    params.b.has_block_scales_by_row(),
                    can_store_by_tma(params),
                    params.a_zero_point != nullptr,

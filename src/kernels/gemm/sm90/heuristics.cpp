@@ -36,6 +36,8 @@ struct Candidate {
   [[nodiscard]] double weight_bytes() const {
     return static_cast<double>(params.n * params.k) * config.traits.weight_bits / 8;
   }
+  /// 16-bit MMAs take twice as long as 8-bit ones.
+  [[nodiscard]] double token_bytes() const { return config.traits.token_bytes; }
   /// Swapped, a thread's promotion multiplies by many tokens' block scales.
   [[nodiscard]] bool has_slow_promotion() const { return config.traits.block_scaled && config.swap_ab; }
 
@@ -58,11 +60,11 @@ double co_residency_slowdown(const Candidate& c) {
 double critical_path(const Candidate& c) {
   const GemmParams& params = c.params;
   const TileConfig& tile = c.tile;
-  double mma = 0.146 * c.area() + (c.config.traits.needs_promotion ? 0.0367 : 0);
+  double mma = 0.146 * c.area() * c.token_bytes() + (c.config.traits.needs_promotion ? 0.0367 : 0);
   if (c.has_slow_promotion()) mma += 0.13 * c.area();
   // In units of 128 bytes. With two CTAs on an SM, each has few stages in flight.
   const int weight_rows = c.config.channels() * c.config.traits.weight_bits / 8;
-  const auto token_rows = static_cast<double>(std::min<int64_t>(c.config.tokens(), params.m));
+  const auto token_rows = static_cast<double>(std::min<int64_t>(c.config.tokens(), params.m)) * c.token_bytes();
   const double load = weight_rows * (tile.ctas_per_sm > 1 ? 2.04e-3 : 5.53e-4) + token_rows * 4.66e-4;
   const double convert = c.config.traits.converts_weights ? 0.189 + 0.258 * mma : 0;
   const double k_block = co_residency_slowdown(c) * std::max({mma, load, convert});
@@ -90,13 +92,13 @@ double decode_time(const Candidate& c) {
 double k_block_time(const Candidate& c, int multicast) {
   const int ctas = c.ctas();
   const int co_resident = ctas > c.gpu.sm_count ? 2 : 1;
-  double mma = 0.302 * c.area();
+  double mma = 0.302 * c.area() * c.token_bytes();
   if (c.config.traits.needs_promotion) mma += 0.16;
   if (c.has_slow_promotion()) mma += 0.139 * c.area();
   const double convert = c.config.traits.converts_weights ? 0.227 + 0.456 * mma : 0;
   const double load = c.plan.shared.stage_bytes / 85.5e3;
   const double latency = 2.31 / c.plan.shared.stages;
-  const int multicast_bytes = (multicast - 1) * c.config.block_n / 2 * kBlockK;
+  const int multicast_bytes = (multicast - 1) * c.config.block_n / 2 * c.config.token_row_bytes();
   const double l2 = ctas * (c.plan.shared.stage_bytes - multicast_bytes) / 9.49e6;
   // Small tiles move more bytes for each FLOP, and so reach the power limit sooner.
   const double power = ctas * (c.area() + 0.352) * 2.43e-3;
@@ -129,7 +131,7 @@ bool suits_a_chain(const Candidate& c) {
 /// Integer accumulators are exact. Float ones must add the same terms in the same order for every m.
 bool keeps_batch_invariance(const Candidate& c) {
   const FormatTraits& traits = c.config.traits;
-  if (!c.params.batch_invariant || !traits.needs_promotion) return true;
+  if (!c.params.batch_invariant || (!traits.needs_promotion && !c.params.a_is_float)) return true;
   return c.tile.split_k == 1 && (c.tile.swap_ab || !traits.defers_promotion_unswapped);
 }
 

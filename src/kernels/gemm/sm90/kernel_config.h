@@ -38,6 +38,12 @@ struct KernelConfig : KernelId {
   /// Of the weights in one stage.
   [[nodiscard]] NARROWS_INLINE constexpr int weight_row_bytes() const { return kBlockK * traits.weight_bits / 8; }
 
+  [[nodiscard]] NARROWS_INLINE constexpr int token_row_bytes() const { return kBlockK * traits.token_bytes; }
+
+  [[nodiscard]] NARROWS_INLINE constexpr bool has_token_scales() const {
+    return traits.token_bytes == 1 && !traits.block_scaled;
+  }
+
   /// Grouped GEMM with A and B swapped: a stage's token count is a run-time value, and each tile uses the smallest
   /// WGMMA N that covers its tokens.
   [[nodiscard]] NARROWS_INLINE constexpr bool has_dynamic_n() const { return grouped && swap_ab; }
@@ -47,7 +53,9 @@ struct KernelConfig : KernelId {
   /// Whether the epilogue can apply SwiGLU. Swapped, that interleaves gate and up rows in A, which a promotion that
   /// applies scales does not allow for.
   [[nodiscard]] NARROWS_INLINE constexpr bool can_fuse_swiglu() const {
-    const bool promotes_with_scales = traits.needs_promotion && (traits.block_scaled || traits.group_scale_bytes > 0);
+    const bool promotes_with_scales =
+        traits.needs_promotion &&
+        (traits.block_scaled || (traits.group_scale_bytes > 0 && !traits.group_scales_by_row));
     return grouped && (!swap_ab || !promotes_with_scales);
   }
 

@@ -14,6 +14,10 @@ inline OperandMaps make_operand_maps(const cuda::MatrixInMemory& matrix, int box
   return maps;
 }
 
+inline cuda::MatrixInMemory token_bytes(const GemmParams& params) {
+  return {params.a, 1, params.m, params.k * params.a_bytes(), params.a_stride};
+}
+
 template <WeightFormat kFormat>
 void launch(const DeviceCall& call, const GemmParams& params, const Plan& plan) {
   const KernelConfig config = configure(plan.kernel);
@@ -23,8 +27,7 @@ void launch(const DeviceCall& call, const GemmParams& params, const Plan& plan) 
     arguments.weights = make_operand_maps({params.b.codes, 1, params.n, params.k, params.b.row_bytes},
                                           config.swap_ab ? kBlockM : b_box_rows);
   }
-  arguments.tokens =
-      make_operand_maps({params.a, 1, params.m, params.k, params.a_stride}, config.swap_ab ? b_box_rows : kBlockM);
+  arguments.tokens = make_operand_maps(token_bytes(params), config.swap_ab ? b_box_rows : kBlockM);
   if (plan.shared.staging_chunks > 0) {
     const cuda::MatrixInMemory out = {params.out, 2, params.m, params.n, 2 * params.n};
     const int store_n = chunks_per_store(config) * kChunkN;

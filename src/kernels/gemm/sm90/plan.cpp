@@ -19,7 +19,7 @@ int count(int64_t size, int64_t step) { return static_cast<int>(ceil_div(size, s
 int stage_scale_bytes(const GemmParams& params, const FormatTraits& traits, int tokens) {
   if (traits.block_scaled) return (tokens + kMaxWeightScales) * 4;
   if (params.b.group_size == 0) return 0;
-  return count(kBlockK, params.b.group_size) * kBlockM * traits.group_scale_bytes;
+  return count(kBlockK, params.b.group_size) * kBlockM * params.b.group_bytes();
 }
 
 TileScheduler schedule(const GemmParams& params, const cuda::DeviceProps& gpu, const KernelConfig& config,
@@ -86,7 +86,8 @@ bool allows_unswapped(const GemmParams& params) {
 SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceProps& gpu, const TileConfig& tile,
                             const TileScheduler& scheduler, const KernelConfig& config) {
   SharedLayout shared;
-  shared.stage_bytes = scheduler.tile_channels * config.weight_row_bytes() + scheduler.tile_tokens * kBlockK;
+  shared.stage_bytes =
+      scheduler.tile_channels * config.weight_row_bytes() + scheduler.tile_tokens * config.token_row_bytes();
   shared.scale_bytes = stage_scale_bytes(params, config.traits, scheduler.tile_tokens);
   const bool by_tma = can_store_by_tma(params);
   const int chunk_multiple = tile.swap_ab ? 1 : kSubtileN / kChunkN;

@@ -72,7 +72,7 @@ class TmaLoader {
         row_in_tile_(multicasts_ ? cta.rank % 2 * (kRows / 2) : 0),
         row_(row + row_in_tile_),
         has_box_(row_ < rows),
-        bytes_(clamped(rows - row, 0, kRows) * kBlockK),
+        bytes_(clamped(rows - row, 0, kRows) * kBlockK * kBoxes),
         cta_mask_(static_cast<uint16_t>(0b11 << cta.multicast_rank())) {
     if (has_box_ && row_ > 0 && rows - row_ < (multicasts_ ? kRows / 2 : kRows)) {
       map_ = &maps.last_box;
@@ -87,16 +87,21 @@ class TmaLoader {
 
   __device__ __forceinline__ void load(const StageTarget& to, int k_block) const {
     if (!has_box_) return;
-    const cuda::Box box = {map_, row_, k_block * kBlockK};
-    if (multicasts_) {
-      cuda::tma_load_multicast(to.operand + row_in_tile_ * kBlockK, box, to.full, cta_mask_, hint_);
-    } else {
-      cuda::tma_load(to.operand, box, to.full, hint_);
+#pragma unroll
+    for (int i = 0; i < kBoxes; ++i) {
+      const cuda::Box box = {map_, row_, (k_block * kBoxes + i) * kBlockK};
+      const uint32_t first = to.operand + i * kRows * kBlockK;
+      if (multicasts_) {
+        cuda::tma_load_multicast(first + row_in_tile_ * kBlockK, box, to.full, cta_mask_, hint_);
+      } else {
+        cuda::tma_load(first, box, to.full, hint_);
+      }
     }
   }
 
  private:
   static constexpr int kRows = kIsB ? kConfig.block_n : kBlockM;
+  static constexpr int kBoxes = kIsB == kConfig.swap_ab ? kConfig.traits.token_bytes : 1;
 
   const CUtensorMap* map_;
   cuda::CacheHint hint_;
@@ -108,18 +113,24 @@ class TmaLoader {
   uint16_t cta_mask_;
 };
 
-/// Weights in CodeLayout::kFragments: each stage's codes are contiguous, and so are its group scales.
+/// Of the group scales and zero points of 128 rows.
+template <KernelConfig kConfig>
+__device__ __forceinline__ int64_t tile_row_scale_bytes(const PackedMatrix& b) {
+  const bool has_zero_points = kConfig.traits.token_bytes == 2 && b.has_zero_points;
+  return b.groups * (kBlockM * (kConfig.traits.group_scale_bytes + (has_zero_points ? 1 : 0)));
+}
+
+/// Weights in fragment order: each stage's codes are contiguous, and so are its group scales.
 template <KernelConfig kConfig>
 __device__ __forceinline__ void load_fragment_tile(const Cta<kConfig>& cta, PipelineProducer<kConfig>& pipeline,
                                                    const Tile& tile, cuda::CacheHint hint,
                                                    PrefetchThrottle<kConfig>* throttle = nullptr) {
   constexpr int kBytes = Cta<kConfig>::kWeightBytes;
-  constexpr int kGroupBytes = kBlockM * kConfig.traits.group_scale_bytes;
   const PackedMatrix& b = cta.matrix(tile);
   // An out-of-bounds tile reads the last one again, and its results are never stored.
   const int64_t channel_tile = smaller(tile.channel, static_cast<int>(cta.params().n) - 1) / kBlockM;
   const uint8_t* codes = b.codes + channel_tile * kBlockM * b.row_bytes + int64_t{tile.k_begin} * kBytes;
-  const uint8_t* scales = static_cast<const uint8_t*>(b.group_scale) + channel_tile * b.groups * kGroupBytes;
+  const uint8_t* scales = b.group_byte(channel_tile * tile_row_scale_bytes<kConfig>(b));
   const int scale_bytes = cta.layout().scale_bytes;
   const int group_shift = b.group_size > kBlockK ? 1 : 0;  // A group of 256 spans two K blocks.
 #pragma unroll 1
@@ -242,14 +253,14 @@ __device__ void load_epilogue_scales(const Cta<kConfig>& cta) {
     parity ^= 1;
     const auto channel = [&](int i) { return smaller(tile.channel + i, static_cast<int>(params.n) - 1); };
     for_each_index(kBlockScaled ? 0 : kConfig.channels(), [&](int i) {
-      scales.channel_scale[i] = params.b.scale_at(channel(i));
+      scales.channel_scale[i] = cta.channel_scale(tile, channel(i));
       if (kConfig.has_zero_point()) scales.zero_point_term[i] = params.zero_point_term(channel(i));
     });
     cuda::pdl_wait();
     for_each_index(kConfig.channels(), [&](int i) { scales.bias[i] = params.bias_at(channel(i)); });
     for_each_index(kBlockScaled ? 0 : kConfig.tokens(), [&](int i) {
       const int token = smaller(tile.token + i, static_cast<int>(params.m) - 1);
-      scales.token_scale[i] = params.a_scale[token * params.a_scale_stride];
+      scales.token_scale[i] = kConfig.has_token_scales() ? params.a_scale[token * params.a_scale_stride] : 1;
     });
     cta.epilogue_scales_full().arrive();
   });

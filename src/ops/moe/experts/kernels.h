@@ -20,10 +20,11 @@ struct MoeProblem {
   /// About how many pairs have an expert.
   int64_t expected_pairs = 0;
 
-  /// Points `gemm`, which has a row for each token, at their codes.
+  /// Points `gemm`, which has a row for each token, at their activations.
   [[nodiscard]] CodeBuffer token_codes(const DeviceCall& call, GemmParams& gemm) const {
-    return x_scale ? attach_activations(call, x, *x_scale, gemm)
-                   : quantize_activations(call, x, w_gate_up.scheme(), gemm);
+    if (x_scale) return attach_activations(call, x, *x_scale, gemm);
+    gemm.a_dtype = operand_dtype(x.device, x.dtype);
+    return prepare_activations(call, x, w_gate_up, gemm);
   }
 };
 

@@ -26,7 +26,7 @@ void fused_moe_reference(const DeviceCall& call, const MoeProblem& problem) {
   call.for_each_index(gate_up.numel() / 2, 1, ActivatePair{params, static_cast<float*>(gate_up.data)});
   GroupedGemmParams second = describe_grouped_gemm(problem.w_down, params.pairs());
   const CodeBuffer activations =
-      quantize_activations(call, narrow(gate_up, 1, 0, params.intermediate), problem.w_down.scheme(), second.gemm);
+      prepare_activations(call, narrow(gate_up, 1, 0, params.intermediate), problem.w_down, second.gemm);
   const Tensor results = project(call, params, second);
   call.for_each_index(params.tokens * params.hidden, params.top_k,
                       CombinePairs{params, static_cast<const float*>(results.data)});

@@ -24,8 +24,12 @@ FloatRows float_rows(const Tensor& matrix, int64_t size, int64_t end) {
 }
 
 CodeRows code_rows(const CodeBuffer& buffer, const GemmParams& gemm) {
-  return {static_cast<uint8_t*>(buffer.codes.data), static_cast<int>(gemm.a_stride), gemm.a_type,
-          static_cast<float*>(buffer.floats.data), gemm.a_scale_block_stride};
+  return {static_cast<uint8_t*>(buffer.codes.data),
+          static_cast<int>(gemm.a_stride / gemm.a_bytes()),
+          gemm.a_type,
+          static_cast<float*>(buffer.floats.data),
+          gemm.a_scale_block_stride,
+          gemm.a_is_float};
 }
 
 /// With few tokens, DRAM would idle while the pairs are sorted.
@@ -58,12 +62,22 @@ void fused_moe_sm90(const DeviceCall& call, const MoeProblem& problem) {
   GroupedGemmParams gate_up = describe_grouped_gemm(problem.w_gate_up, params.tokens);
   GroupedGemmParams down = describe_grouped_gemm(problem.w_down, 0);
   gate_up.gemm.out_dtype = down.gemm.out_dtype = params.dtype;
+  gate_up.gemm.a_dtype = down.gemm.a_dtype = operand_dtype(call.device(), params.dtype);
   const ExpertTiling tiling =
       choose_tiling(params.pairs(), problem.expected_pairs, params.experts, gate_up.gemm, down.gemm);
   const int64_t rows = tiling.tokens;
-  const Tensor x = problem.x_scale ? Tensor() : call.dense_rows(problem.x);
-  const CodeBuffer tokens = problem.x_scale ? attach_activations(call, problem.x, *problem.x_scale, gate_up.gemm, true)
-                                            : allocate_activations(call, gate_up.gemm);
+  // The first GEMM gathers whole K blocks.
+  const bool is_in_place =
+      gate_up.gemm.a_is_float && params.hidden % kBlockK == 0 && is_readable_in_place(call, problem.x, gate_up.gemm);
+  const bool is_prepared = problem.x_scale || is_in_place;
+  const Tensor x = is_prepared ? Tensor() : call.dense_rows(problem.x);
+  CodeBuffer tokens;
+  if (is_in_place) {
+    attach_floats(problem.x, gate_up.gemm);
+  } else {
+    tokens = problem.x_scale ? attach_activations(call, problem.x, *problem.x_scale, gate_up.gemm, true)
+                             : allocate_activations(call, gate_up.gemm);
+  }
   gate_up.gemm.m = down.gemm.m = rows;
   const CodeBuffer activations = allocate_activations(call, down.gemm);
 
@@ -77,13 +91,14 @@ void fused_moe_sm90(const DeviceCall& call, const MoeProblem& problem) {
   const auto rows_of = [&](int64_t columns) { return Tensor::contiguous(results.data, params.dtype, {rows, columns}); };
 
   dispatch_tokens(call, params, {tiling, tiles, row_of_pair, token_of_row},
-                  problem.x_scale ? FloatRows() : float_rows(x, params.hidden, gate_up.gemm.k),
+                  is_prepared ? FloatRows() : float_rows(x, params.hidden, gate_up.gemm.k),
                   code_rows(tokens, gate_up.gemm), plan_expert_prefetch(call, params, gate_up));
   GroupedWork work = {.tiles = tiles, .sources = token_of_row, .swiglu_limit = params.activation.limit};
   const CodeRows codes = code_rows(activations, down.gemm);
   const bool can_fuse = params.is_plain_swiglu() && can_fuse_swiglu(gate_up.gemm, tiling);
-  if (can_fuse && !tiling.swap_ab && down.gemm.k == params.intermediate) {
+  if (can_fuse && (!tiling.swap_ab || down.gemm.a_is_float) && down.gemm.k == params.intermediate) {
     gate_up.gemm.out = codes.codes;
+    down.gemm.a_stride = params.intermediate * down.gemm.a_bytes();
     work.block_scales = codes.scales;
     work.block_scale_stride = codes.block_stride;
     run_grouped_gemm(call, gate_up, tiling, work);

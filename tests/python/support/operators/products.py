@@ -7,7 +7,7 @@ import torch
 import narrows
 from support import fused_quantize, moe, products
 from support.operators.common import Operator, assert_near, named, specified_if, torch_type
-from support.weights import DYNAMIC_SCHEMES, KINDS, random_parts
+from support.weights import DYNAMIC_SCHEMES, EXPERT_KINDS, KINDS, random_parts
 
 
 def draw_scaled_mm(draw):
@@ -52,7 +52,7 @@ def check_moe_route(arguments):
 
 
 def draw_experts(draw, experts):
-    kind = draw.choice([kind for kind in KINDS if kind != "w8a8_static" and "256" not in kind])
+    kind = draw.choice([kind for kind in EXPERT_KINDS if "256" not in kind])
     gate_up, down = moe.Layer(*map(draw.placed, moe.random_layer(kind, experts, 256, 128, "cpu"))).packed()
     biases = draw.some(gate_up_bias=draw.floats(experts, 256), down_bias=draw.floats(experts, 256))
     return (

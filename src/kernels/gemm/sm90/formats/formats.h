@@ -7,3 +7,5 @@
 #include "kernels/gemm/sm90/formats/int4.h"
 #include "kernels/gemm/sm90/formats/int4_float_groups.h"
 #include "kernels/gemm/sm90/formats/int8.h"
+#include "kernels/gemm/sm90/formats/mxfp4_fp8.h"
+#include "kernels/gemm/sm90/formats/weight_only.h"

@@ -26,11 +26,25 @@ __device__ __forceinline__ uint4 read_gated_codes(const Cta<kConfig>& cta, int s
   return cta.warp % 2 == 0 ? uint4{gates.x, ups.x, gates.z, ups.z} : uint4{gates.y, ups.y, gates.w, ups.w};
 }
 
+template <KernelConfig kConfig>
+__device__ __forceinline__ void read_k_block(const Cta<kConfig>& cta, int stage, bool gated, uint4 (&codes)[2]) {
+  if (gated) {
+    codes[0] = read_gated_codes(cta, stage, 0), codes[1] = read_gated_codes(cta, stage, 1);
+  } else {
+    codes[0] = read_codes(cta, stage, 0), codes[1] = read_codes(cta, stage, 1);
+  }
+}
+
+/// The words of the thread's two rows.
+__device__ __forceinline__ uint2 words_of_step(const uint4 (&codes)[2], int step) {
+  const uint4& half = codes[step / 2];
+  return step % 2 == 0 ? uint2{half.x, half.y} : uint2{half.z, half.w};
+}
+
 /// The A fragment of one of a K block's four steps. `upper` and `lower` convert the thread's two rows.
 __device__ __forceinline__ cuda::RegisterOperand upconvert_step(const uint4 (&codes)[2], int step,
                                                                 const Int4ToInt8& upper, const Int4ToInt8& lower) {
-  const uint4& half = codes[step / 2];
-  const uint2 words = step % 2 == 0 ? uint2{half.x, half.y} : uint2{half.z, half.w};
+  const uint2 words = words_of_step(codes, step);
   cuda::RegisterOperand operand = {{upper(words.x), lower(words.y), upper(words.x >> 4), lower(words.y >> 4)}};
   cuda::fence_operand(operand.words);
   return operand;
@@ -81,11 +95,7 @@ requires(kConfig.format == WeightFormat::kInt4) struct Mainloop<kConfig> {
     for (int k_block = tile.k_begin; k_block < tile.k_end; ++k_block) {
       const int stage = pipeline.wait();
       uint4 codes[2];
-      if (gated) {
-        codes[0] = read_gated_codes(cta, stage, 0), codes[1] = read_gated_codes(cta, stage, 1);
-      } else {
-        codes[0] = read_codes(cta, stage, 0), codes[1] = read_codes(cta, stage, 1);
-      }
+      read_k_block(cta, stage, gated, codes);
       const auto converter = [&](int step, int row) {
         return Int4ToInt8(per_channel ? 1 : scales[(stage * groups + step * groups / kStepsPerKBlock) * kBlockM + row]);
       };

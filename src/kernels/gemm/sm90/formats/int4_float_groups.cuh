@@ -3,9 +3,34 @@
 
 #include "cuda/registers.cuh"
 #include "cuda/sm90/wgmma.cuh"
+#include "kernels/gemm/sm90/formats/converting_loop.cuh"
 #include "kernels/gemm/sm90/formats/int4.cuh"
 
 namespace narrows::gemm::sm90 {
+
+/// For run_converting_loop, with one group in a K block.
+template <KernelConfig kConfig>
+struct Int4GroupConverter {
+  using Partial = uint32_t;
+
+  const Cta<kConfig>& cta;
+
+  __device__ __forceinline__ void convert(int stage, ConvertedKBlock& to) const {
+    const float* scales = reinterpret_cast<const float*>(cta.scales(stage)) + cta.acc_row();
+    to.row_scales[0] = scales[0] / 16, to.row_scales[1] = scales[8] / 16;
+    const uint4 codes[2] = {read_codes(cta, stage, 0), read_codes(cta, stage, 1)};
+#pragma unroll
+    for (int step = 0; step < kStepsPerKBlock; ++step) {
+      const uint2 words = words_of_step(codes, step);
+      to.operands[step] = {
+          {int4_times_16(words.x << 4), int4_times_16(words.y << 4), int4_times_16(words.x), int4_times_16(words.y)}};
+    }
+  }
+
+  static __device__ __forceinline__ float promote(uint32_t partial, float scale, float acc) {
+    return fmaf(static_cast<float>(static_cast<int32_t>(partial)), scale, acc);
+  }
+};
 
 template <KernelConfig kConfig>
 requires(kConfig.format == WeightFormat::kInt4FloatGroups) struct Mainloop<kConfig> {
@@ -19,6 +44,16 @@ requires(kConfig.format == WeightFormat::kInt4FloatGroups) struct Mainloop<kConf
   template <int kGroupSteps>
   static __device__ __forceinline__ void run(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
                                              const Tile& tile, Accum (&acc)[kConfig.block_n / 2]) {
+    if constexpr (kGroupSteps == kStepsPerKBlock) {
+      run_converting_loop(cta, pipeline, tile, Int4GroupConverter<kConfig>{cta}, acc);
+    } else {
+      run_small_groups<kGroupSteps>(cta, pipeline, tile, acc);
+    }
+  }
+
+  template <int kGroupSteps>
+  static __device__ __forceinline__ void run_small_groups(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
+                                                          const Tile& tile, Accum (&acc)[kConfig.block_n / 2]) {
     uint32_t partial_acc[kConfig.block_n / 2] = {};
     for (int k_block = tile.k_begin; k_block < tile.k_end; ++k_block) {
       const int stage = pipeline.wait();

@@ -4,6 +4,7 @@
 #include "cuda/sm90/tma.cuh"
 #include "kernels/gemm/sm90/grouped/plan.h"
 #include "kernels/gemm/sm90/grouped/producer.cuh"
+#include "kernels/gemm/sm90/launch.cuh"
 
 namespace narrows::gemm::sm90 {
 
@@ -44,8 +45,7 @@ void launch_grouped(const DeviceCall& call, const GroupedGemmParams& grouped, co
     arguments.weights.boxes = make_weight_map(grouped, work.is_gated() && plan.kernel.swap_ab);
   }
   if (work.sources == nullptr) {
-    arguments.tokens.boxes =
-        cuda::make_tensor_map({params.a, 1, params.m, params.k, params.a_stride}, arguments.grouped.box_tokens);
+    arguments.tokens.boxes = cuda::make_tensor_map(token_bytes(params), arguments.grouped.box_tokens);
   }
   if (plan.shared.staging_chunks > 0) arguments.out = make_output_map(params, plan, work.is_gated());
   launch_planned<kFormat, true>(call, arguments);

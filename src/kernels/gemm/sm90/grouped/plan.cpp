@@ -73,8 +73,9 @@ Plan plan_grouped(const GemmParams& params, const cuda::DeviceProps& gpu, const 
 }
 
 bool can_fuse_swiglu(const GemmParams& params, const ExpertTiling& tiling) {
-  return configure(kernel_for(params.b.format, tiling)).can_fuse_swiglu() && can_store_by_tma(params) &&
-         params.n % kBlockM == 0 && (params.b.group_size == 0 || params.b.group_size >= kBlockK);
+  const KernelConfig config = configure(kernel_for(params.b.format, tiling));
+  return config.can_fuse_swiglu() && can_store_by_tma(params) && params.n % kBlockM == 0 &&
+         (params.b.group_size == 0 || params.b.group_size >= kBlockK || config.traits.group_scales_by_row);
 }
 
 int box_tokens(const TileScheduler& scheduler) {

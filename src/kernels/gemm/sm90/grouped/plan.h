@@ -16,7 +16,7 @@ ExpertTiling choose_tiling(int64_t tokens, int64_t expected, int64_t experts, co
 
 Plan plan_grouped(const GemmParams& params, const cuda::DeviceProps& gpu, const ExpertTiling& tiling);
 
-/// Whether GroupedWork::swiglu_limit may be set. A K block may have one group scale at most.
+/// Whether GroupedWork::swiglu_limit may be set. Each half of a tile's group scales must be contiguous.
 bool can_fuse_swiglu(const GemmParams& params, const ExpertTiling& tiling);
 
 /// The tokens in one TMA box. It divides the tiling's capacity.

@@ -20,15 +20,16 @@ __device__ __forceinline__ void load_gated_fragment_tile(const Cta<kConfig>& cta
                                                          const Tile& tile, cuda::CacheHint hint) {
   constexpr int kBytes = Cta<kConfig>::kWeightBytes;
   const PackedMatrix b = cta.matrix(tile);
+  const int scale_bytes = cta.layout().scale_bytes;
   const uint8_t* codes[2];
   const uint8_t* scales[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const unsigned row = cta.weight_row(tile, 8 * half);
     codes[half] = b.codes + row / kBlockM * kBlockM * b.row_bytes + row % kBlockM * (kBytes / kBlockM);
-    scales[half] = static_cast<const uint8_t*>(b.group_scale) + row / kBlockM * kBlockM * b.groups + row % kBlockM;
+    scales[half] =
+        b.group_byte(row / kBlockM * tile_row_scale_bytes<kConfig>(b) + row / kWarpgroupM % 2 * (scale_bytes / 2));
   }
-  const int scale_bytes = cta.layout().scale_bytes;
   const int group_shift = b.group_size > kBlockK ? 1 : 0;
 #pragma unroll 1
   for (int k_block = 0; k_block < tile.k_end; ++k_block) {
@@ -38,8 +39,8 @@ __device__ __forceinline__ void load_gated_fragment_tile(const Cta<kConfig>& cta
       cuda::bulk_load(to.operand + half * kBytes / 2, codes[half], kBytes / 2, to.full, hint);
       codes[half] += kBytes;
       if (scale_bytes == 0) continue;
-      cuda::bulk_load(to.scales + half * kWarpgroupM, scales[half] + (k_block >> group_shift) * kBlockM, kWarpgroupM,
-                      to.full, cuda::CacheHint::kEvictNormal);
+      cuda::bulk_load(to.scales + half * (scale_bytes / 2), scales[half] + (k_block >> group_shift) * scale_bytes,
+                      scale_bytes / 2, to.full, cuda::CacheHint::kEvictNormal);
     }
   }
 }
@@ -102,11 +103,16 @@ __device__ void load_sorted_tokens(const Cta<kConfig>& cta) {
     const float* scales = params.a_scale + tile.token;
 #pragma unroll 1
     for (int k_block = 0; k_block < tile.k_end; ++k_block, scales += params.a_scale_block_stride) {
-      const StageTarget to = pipeline.acquire_and_expect_tx(rows * kBlockK + scale_bytes);
+      const StageTarget to = pipeline.acquire_and_expect_tx(rows * kConfig.token_row_bytes() + scale_bytes);
 #pragma unroll 1
       for (int row = 0; row < rows; row += box) {
-        cuda::tma_load(to.operand + row * kBlockK, {&cta.arguments.tokens.boxes, tile.token + row, k_block * kBlockK},
-                       to.full, cuda::CacheHint::kEvictNormal);
+#pragma unroll
+        for (int i = 0; i < kConfig.traits.token_bytes; ++i) {
+          cuda::tma_load(
+              to.operand + i * cta.token_box_bytes() + row * kBlockK,
+              {&cta.arguments.tokens.boxes, tile.token + row, k_block * kConfig.token_row_bytes() + i * kBlockK},
+              to.full, cuda::CacheHint::kEvictNormal);
+        }
       }
       if constexpr (kBlockScaled)
         cuda::bulk_load(to.scales, scales, scale_bytes, to.full, cuda::CacheHint::kEvictNormal);
@@ -137,7 +143,7 @@ __device__ void gather_tokens(const Cta<kConfig>& cta, int warp) {
     }
     const uint8_t* codes = params.a + chunk * 16;
 #pragma unroll 1
-    for (int k_block = 0; k_block < tile.k_end; ++k_block, codes += kBlockK) {
+    for (int k_block = 0; k_block < tile.k_end; ++k_block, codes += kConfig.token_row_bytes()) {
       const StageTarget to = pipeline.acquire();
 #pragma unroll
       for (int batch = 0; batch < kBatches; ++batch) {
@@ -150,8 +156,11 @@ __device__ void gather_tokens(const Cta<kConfig>& cta, int warp) {
           const int row = batch * kBatchRows + step * kStepRows;
           const int swizzled = chunk ^ first_row ^ step * kStepRows % 8;
           const uint8_t* from = codes + uint64_t{source_rows[step]} * static_cast<uint32_t>(params.a_stride);
-          if (row < tile.tokens)
-            cuda::cp_async_16(to.operand + (row + first_row) * kBlockK + swizzled * 16, from, true);
+          const uint32_t own = to.operand + (row + first_row) * kBlockK + swizzled * 16;
+#pragma unroll
+          for (int i = 0; i < kConfig.traits.token_bytes; ++i) {
+            if (row < tile.tokens) cuda::cp_async_16(own + i * cta.token_box_bytes(), from + i * kBlockK, true);
+          }
         }
         if (kConfig.traits.block_scaled && batch * kBatchRows + own_row < tile.tokens) {
           cuda::cp_async_4(to.scales + (batch * kBatchRows + own_row) * 4,
@@ -185,16 +194,18 @@ __device__ void load_grouped_epilogue_scales(const Cta<kConfig>& cta) {
 #pragma unroll
       for (int i = 0; i < kChannelsPerLane; ++i) {
         const int row = cta.weight_row(tile, i * cuda::kWarpSize + lane);
-        channel_scales[i] = cta.matrix(tile).scale_at(smaller(row, static_cast<int>(params.n) - 1));
+        channel_scales[i] = cta.channel_scale(tile, smaller(row, static_cast<int>(params.n) - 1));
       }
       int sources[kTokensPerLane];
 #pragma unroll
       for (int i = 0; i < kTokensPerLane; ++i) {
-        sources[i] = cta.source_of(tile.token + smaller(i * cuda::kWarpSize + lane, tile.tokens - 1));
+        const int token = tile.token + smaller(i * cuda::kWarpSize + lane, tile.tokens - 1);
+        sources[i] = kConfig.has_token_scales() ? cta.source_of(token) : 0;
       }
       cuda::pdl_wait();
 #pragma unroll
-      for (int i = 0; i < kTokensPerLane; ++i) token_scales[i] = __ldcg(params.a_scale + sources[i]);
+      for (int i = 0; i < kTokensPerLane; ++i)
+        token_scales[i] = kConfig.has_token_scales() ? __ldcg(params.a_scale + sources[i]) : 1;
     }
     cta.epilogue_scales_empty().wait(parity);
     parity ^= 1;

@@ -35,19 +35,20 @@ struct SortedPairs {
   [[nodiscard]] int64_t rows() const { return starts.back(); }
 };
 
-/// Quantizes each token once, and copies it to the rows of its pairs. `gemm` is pointed at those.
+/// Prepares each token once, and copies it to the rows of its pairs. `gemm` is pointed at those.
 CodeBuffer gather_tokens(const DeviceCall& call, const MoeProblem& problem, const SortedPairs& sorted,
                          GemmParams& gemm) {
   GemmParams by_token = gemm;
   by_token.m = problem.params.tokens;
   const CodeBuffer tokens = problem.token_codes(call, by_token);
+  gemm.a_dtype = by_token.a_dtype;
   CodeBuffer rows = allocate_activations(call, gemm);
   auto* codes = static_cast<uint8_t*>(rows.codes.data);
   auto* scales = static_cast<float*>(rows.floats.data);
   const int64_t blocks = rows.floats.numel() / gemm.m;
   call.for_each_on_host(gemm.m, gemm.k / 4, [&](int64_t row) {
     const int64_t token = sorted.pair_of_row[row] / problem.params.top_k;
-    std::memcpy(codes + row * gemm.a_stride, by_token.a + token * by_token.a_stride, gemm.k);
+    std::memcpy(codes + row * gemm.a_stride, by_token.a + token * by_token.a_stride, gemm.k * gemm.a_bytes());
     for (int64_t block = 0; block < blocks; ++block) {
       scales[row + block * gemm.a_scale_block_stride] = by_token.a_scale[token + block * by_token.a_scale_block_stride];
     }
@@ -96,8 +97,8 @@ void fused_moe_cpu(const DeviceCall& call, const MoeProblem& problem) {
   Tensor results;
   if (sorted.rows() > 0) {
     GroupedGemmParams down = describe_grouped_gemm(problem.w_down, sorted.rows());
-    const CodeBuffer codes =
-        quantize_activations(call, activations(call, problem, sorted), problem.w_down.scheme(), down.gemm);
+    const Tensor floats = activations(call, problem, sorted);
+    const CodeBuffer codes = prepare_activations(call, floats, problem.w_down, down.gemm);
     results = multiply(call, sorted, down);
   }
   cpu::with_current_isa([&](auto isa) {

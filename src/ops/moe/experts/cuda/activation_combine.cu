@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kMaxRowLanes) activate_kernel(const __grid_con
   cuda::pdl_wait();
   if (row < 0 && (quantizer.rows_per_cta() == 1 || (1 << work.lane_shift) == cuda::kWarpSize)) return;
 
-  quantizer.quantize(row, [&](int pass) {
+  quantizer.quantize<kType>(row, [&](int pass) {
     const int64_t start = row * work.gates.stride;
     RowPass floats = quantizer.load<kType, kAligned>(work.gates, start, pass, row >= 0);
     if constexpr (kGating != Gating::kNone) {

@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) dispatch_kernel(const __grid_c
       (static_cast<int>(blockIdx.x) - work.sort_ctas - 1) * quantizer.rows_per_cta() + quantizer.row_in_cta();
   cuda::pdl_wait();
   const bool live = token < work.params.tokens && (work.params.tokens <= kFewTokens || is_routed(work.params, token));
-  quantizer.quantize(live ? token : -1, [&](int pass) {
+  quantizer.quantize<kType>(live ? token : -1, [&](int pass) {
     return quantizer.load<kType, kAligned>(work.x, token * work.x.stride, pass, live);
   });
 }

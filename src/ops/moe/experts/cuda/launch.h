@@ -30,6 +30,8 @@ struct CodeRows {
   CodeType type = CodeType::kInt8;
   float* scales = nullptr;
   int64_t block_stride = 0;  // 0 with one scale for each row.
+  /// Then `codes` holds floats of operand_dtype, and there are no scales.
+  bool are_floats = false;
 };
 
 /// The weights of the experts of the first `pairs` pairs. Each pair gets first_expert.ctas CTAs.

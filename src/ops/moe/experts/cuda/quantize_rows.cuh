@@ -85,16 +85,20 @@ class RowQuantizer {
     return floats;
   }
 
-  /// read(pass) returns a RowPass. A `row` of -1 stores nothing.
-  template <class Read>
+  /// read(pass) returns a RowPass of an input of kType. A `row` of -1 stores nothing.
+  template <DType kType, class Read>
   __device__ __forceinline__ void quantize(int64_t row, Read read) {
     const int last_pass = (to_.columns - 1) / (kVector * kHeldVectors) >> shift_;
     const bool by_blocks = to_.block_stride != 0;
     uint32_t amax = 0;
     // A long row's amax is taken backwards, so that its first pass is still in registers when encoding starts.
 #pragma unroll 1
-    for (int step = by_blocks ? 0 : -last_pass; step <= last_pass; ++step) {
+    for (int step = by_blocks || to_.are_floats ? 0 : -last_pass; step <= last_pass; ++step) {
       RowPass pass = read(abs(step));
+      if (to_.are_floats) {
+        store_floats<kType == DType::kFloat32 ? DType::kBFloat16 : kType>(row, step, pass);
+        continue;
+      }
       if (!by_blocks && step <= 0) {
 #pragma unroll
         for (const auto& vector : pass.values) amax = max(amax, cuda::amax(vector));
@@ -133,6 +137,18 @@ class RowQuantizer {
     *reinterpret_cast<uint64_t*>(to_.codes + row * to_.columns + first) = codes;
     if (to_.block_stride == 0 ? first == 0 : lane_ % kBlockLanes == 0) {
       to_.scales[row + first / kScaleBlock * to_.block_stride] = scale;
+    }
+  }
+
+  template <DType kType>
+  __device__ __forceinline__ void store_floats(int64_t row, int pass, const RowPass& floats) const {
+#pragma unroll
+    for (int i = 0; i < kHeldVectors; ++i) {
+      if (row < 0 || column(pass, i) >= to_.columns) return;
+      cuda::FloatVector<kType> vector;
+#pragma unroll
+      for (int j = 0; j < kVector / 2; ++j) vector.set_pair(j, floats.values[i][2 * j], floats.values[i][2 * j + 1]);
+      *reinterpret_cast<cuda::FloatVector<kType>*>(to_.codes + 2 * (row * to_.columns + column(pass, i))) = vector;
     }
   }
 

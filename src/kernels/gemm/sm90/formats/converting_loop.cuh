@@ -1,0 +1,71 @@
+// The K loop for four-bit weights whose WGMMAs need promotion after every K block.
+#pragma once
+
+#include "cuda/registers.cuh"
+#include "cuda/sm90/wgmma.cuh"
+#include "kernels/gemm/sm90/ping_pong.cuh"
+#include "kernels/gemm/sm90/pipeline.cuh"
+
+namespace narrows::gemm::sm90 {
+
+/// A thread's weights of one K block, and the factors of its two rows' promotion.
+struct ConvertedKBlock {
+  cuda::RegisterOperand operands[kStepsPerKBlock];
+  float row_scales[2] = {1, 1};
+};
+
+/// A `Converter` has the type `Partial` of the WGMMA's accumulator, `convert(stage, k_block)`, and
+/// `promote(partial, row_scale, acc)`, which returns the new accumulator.
+///
+/// Where registers allow, a warpgroup converts the next K block while its own WGMMAs run. It then promotes while the
+/// other warpgroup's do.
+template <KernelConfig kConfig, class Converter>
+__device__ __forceinline__ void run_converting_loop(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
+                                                    const Tile& tile, const Converter& converter,
+                                                    float (&acc)[kConfig.block_n / 2]) {
+  constexpr bool kConvertsAhead = (!kConfig.fits_two_ctas() || kConfig.block_n == 16) && kConfig.block_n <= 144;
+  const PingPongBarrier<(kConfig.block_n > 64)> ping_pong(cta.warp);
+  typename Converter::Partial partial_acc[kConfig.block_n / 2] = {};
+  int remaining = tile.k_end - tile.k_begin;
+  int stage;
+  const auto convert_next = [&](ConvertedKBlock & to) __attribute__((always_inline)) {
+    stage = pipeline.wait();
+    converter.convert(stage, to);
+#pragma unroll
+    for (cuda::RegisterOperand& operand : to.operands) cuda::fence_operand(operand.words);
+  };
+  const auto multiply = [&](ConvertedKBlock & now, ConvertedKBlock & next) __attribute__((always_inline)) {
+    const int own_stage = stage;
+    ping_pong.wait();
+    cuda::fence_operand(partial_acc);
+    cuda::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kStepsPerKBlock; ++step) {
+      cuda::wgmma(partial_acc, now.operands[step], pipeline.b(own_stage), step, step > 0);
+    }
+    cuda::wgmma_commit();
+    ping_pong.arrive();
+    if (--remaining > 0 && kConvertsAhead) convert_next(next);
+    cuda::wgmma_wait<0>();
+    cuda::fence_operand(partial_acc);
+    pipeline.release(own_stage);
+#pragma unroll
+    for (int i = 0; i < kConfig.block_n / 2; ++i)
+      acc[i] = Converter::promote(partial_acc[i], now.row_scales[i / 2 % 2], acc[i]);
+    cuda::fence_operand(acc);
+  };
+  ConvertedKBlock even;
+  ConvertedKBlock odd;
+  if constexpr (kConvertsAhead) convert_next(even);
+#pragma unroll 1
+  while (remaining > 0) {
+    if constexpr (!kConvertsAhead) convert_next(even);
+    multiply(even, odd);
+    if constexpr (kConvertsAhead) {
+      if (remaining == 0) break;
+      multiply(odd, even);
+    }
+  }
+}
+
+}  // namespace narrows::gemm::sm90

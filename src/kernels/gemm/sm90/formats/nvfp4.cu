@@ -1,0 +1,8 @@
+#include "kernels/gemm/sm90/formats/weight_only.cuh"
+#include "kernels/gemm/sm90/launch.cuh"
+
+namespace narrows::gemm::sm90 {
+
+template void launch<WeightFormat::kNvFp4>(const DeviceCall&, const GemmParams&, const Plan&);
+
+}  // namespace narrows::gemm::sm90

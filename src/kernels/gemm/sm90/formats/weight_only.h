@@ -1,0 +1,49 @@
+// Low-bit weights of any type, and bfloat16 or float16 activations.
+#pragma once
+
+#include "kernels/gemm/sm90/format_policy.h"
+
+namespace narrows::gemm::sm90 {
+
+inline constexpr CompiledTile kWeightOnly4BitTiles[] = {{16, true, kTwoCtaRegisters},
+                                                        {32, true, kTwoCtaRegisters},
+                                                        {64, true, kTwoCtaRegisters},
+                                                        {96, true},
+                                                        {128, true},
+                                                        {176, true},
+                                                        {256, true}};
+/// A wider tile would leave room for only two stages.
+inline constexpr CompiledTile kWeightOnly8BitTiles[] = {
+    {16, true, kTwoCtaRegisters}, {64, true}, {128, true}, {192, true}};
+inline constexpr CompiledTile kWeightOnly4BitGroupedTiles[] = {{32, true, kTwoCtaRegisters}, {192, true}};
+inline constexpr CompiledTile kWeightOnly8BitGroupedTiles[] = {{32, true}, {144, true}};
+/// For the few fp8_block32 weights whose scales do not fold.
+inline constexpr CompiledTile kFp8F16Tiles[] = {{16, true}, {128, true}};
+inline constexpr CompiledTile kFp8F16GroupedTiles[] = {{64, true}};
+
+constexpr FormatTraits weight_only_traits(int weight_bits, int group_scale_bytes, int output_exponent = 0) {
+  return {.weight_bits = weight_bits,
+          .token_bytes = 2,
+          .converts_weights = true,
+          .group_scale_bytes = group_scale_bytes,
+          .group_scales_by_row = true,
+          .output_exponent = output_exponent};
+}
+
+template <>
+inline constexpr FormatPolicy kPolicy<WeightFormat::kInt4F16> = {weight_only_traits(4, 2), kWeightOnly4BitTiles,
+                                                                 kWeightOnly4BitGroupedTiles};
+template <>
+inline constexpr FormatPolicy kPolicy<WeightFormat::kNvFp4> = {weight_only_traits(4, 1, 8), kWeightOnly4BitTiles,
+                                                               kWeightOnly4BitGroupedTiles};
+template <>
+inline constexpr FormatPolicy kPolicy<WeightFormat::kMxFp4> = {weight_only_traits(4, 1, -1), kWeightOnly4BitTiles,
+                                                               kWeightOnly4BitGroupedTiles};
+template <>
+inline constexpr FormatPolicy kPolicy<WeightFormat::kInt8F16> = {weight_only_traits(8, 2), kWeightOnly8BitTiles,
+                                                                 kWeightOnly8BitGroupedTiles};
+template <>
+inline constexpr FormatPolicy kPolicy<WeightFormat::kFp8F16> = {weight_only_traits(8, 1, -7), kFp8F16Tiles,
+                                                                kFp8F16GroupedTiles};
+
+}  // namespace narrows::gemm::sm90
