@@ -75,9 +75,17 @@ Tensor readable_block_scales(const DeviceCall& call, const Tensor& scale, GemmPa
   return floats;
 }
 
+/// For an `x` with dense rows.
+bool overlaps_output(const Tensor& x, const GemmParams& params) {
+  const int64_t reach = (count_rows(x.shape) - 1) * float_row_bytes(x);
+  const int64_t out = bits_as<int64_t>(params.out) - bits_as<int64_t>(x.data);
+  return out < larger<int64_t>(reach, 0) + x.shape[-1] * size_of(x.dtype) &&
+         out + params.m * params.n * size_of(params.out_dtype) > smaller<int64_t>(reach, 0);
+}
+
 CodeBuffer arrange_floats(const DeviceCall& call, const Tensor& x, const QuantizedWeight& weight, GemmParams& params) {
   const WeightLayout layout = WeightLayout::of(weight);
-  if (!layout.is_reordered && is_readable_in_place(call, x, params)) {
+  if (!layout.is_reordered && is_readable_in_place(call, x, params) && !overlaps_output(x, params)) {
     attach_floats(x, params);
     return {};
   }

@@ -5,6 +5,7 @@
 
 #include "formats/scale_layout.h"
 #include "formats/scale_types.h"
+#include "formats/weight_layout.h"
 
 namespace narrows {
 namespace {
@@ -14,9 +15,14 @@ TEST(Schemes, EachRowStandsAtItsEnumeratorAndHasAFormat) {
     const SchemeDescriptor& row = kSchemes.at(index);
     EXPECT_EQ(static_cast<size_t>(row.scheme), index);
     EXPECT_EQ(parse_scheme(row.name), row.scheme);
-    EXPECT_TRUE(find_format(
-        {"", row.weight.type, row.activation.type, row.weight.block_columns(), row.weight.groups.scale_type}))
-        << row.name;
+    WeightLayout layout;
+    layout.scheme = row.scheme;
+    layout.scales = ScaleLayout::of(row.weight);
+    layout.group_size = row.weight.groups.min_size;
+    for (const bool is_general : {false, true}) {
+      layout.is_general = is_general;
+      EXPECT_TRUE(layout.format()) << row.name;
+    }
   }
 }
 

@@ -26,7 +26,11 @@ GemmParams make_gemm(WeightFormat format, int64_t m, int64_t n, int64_t k) {
   params.b.format = format;
   params.b.block_scaled = row.block_columns != 0;
   params.b.scale_row_shift = params.b.block_scaled ? 7 : 0;
-  params.b.group_size = row.group_scale_type == ScaleType::kNone ? 0 : 32;
+  params.a_is_float = row.weight_type && !row.activation_type;
+  params.b.group_scale_type = row.group_scale_type;
+  params.b.has_zero_points = row.group_scale_type == ScaleType::kFloat16;
+  if (row.group_scale_type != ScaleType::kNone)
+    params.b.group_size = row.group_scale_type == ScaleType::kE4M3 ? 16 : 32;
   return params;
 }
 

@@ -56,7 +56,7 @@ TEST_P(HopperKernels, TmaEpilogue) { check_kinds({270, 264, 300}, {{}, {.multica
 
 TEST_P(HopperKernels, Unswapped) {
   for (const WeightKind& kind : kWeightKinds) {
-    if (kind.scheme == Scheme::kW4A8Dynamic) continue;
+    if (!kind.has_plain_codes()) continue;
     SCOPED_TRACE(kind.name);
     // Enough rows for a tile to start at each offset in a scale block, and then enough K blocks to refill the lanes'
     // scales.
@@ -90,7 +90,7 @@ TEST_P(HopperKernels, CublasLtAgreesWhereItIsInstalled) {
   Context cublaslt = context();
   cublaslt.gemm_backend = GemmBackend::kCublasLt;
   for (const WeightKind& kind : kWeightKinds) {
-    if (kind.scheme == Scheme::kW4A8Dynamic) continue;
+    if (!kind.has_plain_codes()) continue;
     const Layer layer = random_layer(kind, {36, 144, 400}, DType::kBFloat16);
     for (const DType out_dtype : {DType::kFloat32, DType::kBFloat16}) {
       try {
@@ -111,8 +111,8 @@ class FewTiles : public HopperKernels {
  protected:
   /// With one kind of weight for each weight format.
   static void check_kernels(const Shape& mnk, const TileConfig& tile, DType out_dtype) {
-    for (const int kind : {1, 3, 5, 8, 9}) {
-      if (!tile.swap_ab && kWeightKinds[kind].scheme == Scheme::kW4A8Dynamic) continue;
+    for (const int kind : {1, 3, 5, 6, 8, 9, 11, 13, 14, 15, 17, 18}) {
+      if (!tile.swap_ab && !kWeightKinds[kind].has_plain_codes()) continue;
       SCOPED_TRACE(kWeightKinds[kind].name);
       check_tiles(random_layer(kWeightKinds[kind], mnk, DType::kBFloat16), tile, out_dtype);
     }

@@ -77,7 +77,7 @@ TEST_P(FusedQuantize, GatingMatchesTheReference) {
 
 TEST_P(FusedQuantize, FeedsLinear) {
   for (const WeightKind& kind : kWeightKinds) {
-    if (kind.scheme == Scheme::kW8A8Static) continue;
+    if (kind.scheme == Scheme::kW8A8Static || !kind.quantizes_input()) continue;
     LinearArguments call = random_layer(kind, {4, 200, 1000}, DType::kBFloat16).arguments;
     RmsNormQuantizeArguments norm = {.x = call.x,
                                      .weight = upload(random_floats(call.x.dtype, {call.x.shape[1]})),

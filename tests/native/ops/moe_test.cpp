@@ -114,7 +114,7 @@ TEST_P(Moe, ExpertsTakeEveryTypeAlignedOrNot) {
   reference.gemm_backend = GemmBackend::kReference;
   check_experts(kWeightKinds[0], {2, 1, 8, 8}, DType::kFloat32, {}, reference);
   for (const DType dtype : kFloatTypes) {
-    for (const WeightKind& kind : {kWeightKinds[0], std::end(kWeightKinds)[-1]}) {
+    for (const WeightKind& kind : {kWeightKinds[0], kWeightKinds[9], kWeightKinds[10]}) {
       check_experts(kind, {2, 1, 64, 64}, dtype, {});
       check_experts(kind, {2, 1, 37, 19}, dtype, {});
       check_experts(kind, {3, 2, 64, 64}, dtype, {}, context(), true);

@@ -15,9 +15,11 @@ std::vector<int> count_uses(const PackedMatrix& matrix, int64_t rows, int64_t co
     const int64_t n = index / columns;
     const int64_t k = index % columns;
     const int64_t offset = matrix.code_offset(n, k);
-    EXPECT_EQ(offset, matrix.code_offset(n, k / 4 * 4) + k % 4);
+    if (matrix.layout != CodeLayout::kF16Fragments) {
+      EXPECT_EQ(offset, matrix.code_offset(n, k / 4 * 4) + k % 4);
+    }
     for (const int half : {0, 1}) {
-      if (matrix.type != CodeType::kInt4 || k % 32 / 16 == half) ++uses.at(offset * 2 + half);
+      if (matrix.type != CodeType::kInt4 || k / matrix.nibble_distance() % 2 == half) ++uses.at(offset * 2 + half);
     }
   }
   return uses;
@@ -29,19 +31,25 @@ TEST(PackedLayout, GivesEachCodeAndGroupScaleAPlaceOfItsOwn) {
   for (const auto& [type, layout] : {std::pair{CodeType::kInt8, CodeLayout::kRows},
                                      {CodeType::kInt8, CodeLayout::kPanels},
                                      {CodeType::kInt4, CodeLayout::kPanels},
-                                     {CodeType::kInt4, CodeLayout::kFragments}}) {
+                                     {CodeType::kInt4, CodeLayout::kFragments},
+                                     {CodeType::kInt4, CodeLayout::kF16Fragments},
+                                     {CodeType::kInt8, CodeLayout::kF16Fragments}}) {
     const PackedMatrix matrix{.type = type,
                               .layout = layout,
                               .row_bytes = kColumns / codes_per_byte(type),
+                              .has_zero_points = true,
                               .group_scale_type = ScaleType::kInt8,
-                              .group_size = 128,
-                              .groups = 3};
+                              .group_size = 64,
+                              .groups = 6};
     const std::vector<int> uses = count_uses(matrix, kRows, kColumns);
     EXPECT_EQ(std::count(uses.begin(), uses.end(), 1), std::ssize(uses));
-    std::vector<int> scale_uses(kRows * 3);
-    for (int64_t index = 0; index < kRows * 3; ++index)
-      ++scale_uses.at(matrix.group_offsets(index / 3, index % 3).scale);
-    EXPECT_EQ(std::count(scale_uses.begin(), scale_uses.end(), 1), kRows * 3);
+    std::vector<int> group_uses(kRows * 6 * 2);
+    for (int64_t index = 0; index < kRows * 6; ++index) {
+      const auto [scale, zero_point] = matrix.group_offsets(index / 6, index % 6);
+      ++group_uses.at(scale);
+      ++group_uses.at(zero_point);
+    }
+    EXPECT_EQ(std::count(group_uses.begin(), group_uses.end(), 1), std::ssize(group_uses));
   }
 }
 
@@ -57,7 +65,8 @@ class Weight : public TargetTest {
     EXPECT_TRUE(same_bits(got.values, want.values));
     EXPECT_TRUE(same_bits(got.scale, want.scale));
     const Tensor absent = host_tensor(DType::kUInt8, {0});
-    for (const auto part : {&WeightParts::group_scale, &WeightParts::input_scale, &WeightParts::input_zero_point}) {
+    for (const auto part : {&WeightParts::group_scale, &WeightParts::input_scale, &WeightParts::input_zero_point,
+                            &WeightParts::zero_point}) {
       EXPECT_TRUE(same_bits((got.*part).value_or(absent), (want.*part).value_or(absent)));
     }
   }
@@ -99,8 +108,7 @@ TEST_P(Weight, ShardsKeepEveryValueAndMultiplyLikeTheReference) {
     const Tensor want = poisoned(DType::kFloat32, {3, 48});
     linear(context(), {x, shard, std::nullopt, got});
     linear({nullptr, nullptr, {}, GemmBackend::kReference}, {x, shard, std::nullopt, want});
-    const bool fp8 = describe(kind.scheme).weight.type == CodeType::kFp8;
-    EXPECT_TRUE(close_to(got, download(want), allowed_share(fp8 || kind.float_groups, fp8, x.device)));
+    EXPECT_TRUE(close_to(got, download(want), allowed_share(shard)));
   }
 }
 
@@ -119,7 +127,7 @@ TEST_P(Weight, JoiningKeepsEveryValue) {
 TEST_P(Weight, RefusesPartsThatDoNotBelongTogether) {
   const QuantizedWeight weights[] = {pack_weight(context(), upload(random_parts(kWeightKinds[0], 4, 64))),
                                      pack_weight(context(), upload(random_parts(kWeightKinds[0], 40, 64)))};
-  EXPECT_TRUE(refuses("stack_weights: expert 1 differs from expert 0 in its shape, scheme or kind of scales",
+  EXPECT_TRUE(refuses("stack_weights: expert 1 differs from expert 0 in its shape, scheme, group size or zero points",
                       [&] { stack_weights(context(), weights); }));
   EXPECT_TRUE(refuses("QuantizedWeight: storage does not belong to this descriptor",
                       [&] { return QuantizedWeight(weights[0].storage(), weights[1].descriptor()); }));

@@ -96,7 +96,7 @@ Tensor TargetTest::upload(const Tensor& host, Placement placement) {
 WeightParts TargetTest::upload(WeightParts host) {
   host.values = upload(host.values);
   host.scale = upload(host.scale);
-  for (std::optional<Tensor>* part : {&host.group_scale, &host.input_scale, &host.input_zero_point}) {
+  for (std::optional<Tensor>* part : {&host.group_scale, &host.input_scale, &host.input_zero_point, &host.zero_point}) {
     if (*part) *part = upload(**part);
   }
   return host;

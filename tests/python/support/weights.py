@@ -10,9 +10,9 @@ from support import formats
 from support.tensors import FP8, assert_same, bits
 
 # W4A8 comes per channel, and with group scales that are small integers of either sign ("int"), integers whose products
-# with the codes pass int8 ("wide"), or floats of either sign. The weight-only integers have float32 scales ("float"), or
-# 16-bit ones with zero points ("zeros") and with a group index too ("order"). The scales of a "spread" weight lie too
-# far apart for FP8 activations.
+# with the codes pass int8 ("wide"), or floats of either sign. The weight-only integers have float32 scales ("float"),
+# or 16-bit ones with zero points ("zeros") and with a group index too ("order"). The scales of a "spread" weight lie
+# too far apart for FP8 activations.
 FLOAT_INPUT_KINDS = [
     "w4a16",
     "w4a16-zeros-32",

@@ -18,7 +18,7 @@ inline constexpr CompiledTile kWeightOnly8BitTiles[] = {
 inline constexpr CompiledTile kWeightOnly4BitGroupedTiles[] = {{32, true, kTwoCtaRegisters}, {192, true}};
 inline constexpr CompiledTile kWeightOnly8BitGroupedTiles[] = {{32, true}, {144, true}};
 /// For the few fp8_block32 weights whose scales do not fold.
-inline constexpr CompiledTile kFp8F16Tiles[] = {{16, true}, {128, true}};
+inline constexpr CompiledTile kFp8F16Tiles[] = {{16, true, kTwoCtaRegisters}, {128, true}};
 inline constexpr CompiledTile kFp8F16GroupedTiles[] = {{64, true}};
 
 constexpr FormatTraits weight_only_traits(int weight_bits, int group_scale_bytes, int output_exponent = 0) {
