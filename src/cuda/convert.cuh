@@ -32,6 +32,11 @@ __device__ __forceinline__ float2 unpack_pair(uint32_t word) {
   }
 }
 
+__device__ __forceinline__ uint32_t float16_pair_as_bfloat16(uint32_t word) {
+  const float2 values = unpack_pair<DType::kFloat16>(word);
+  return pack_pair<DType::kBFloat16>(values.x, values.y);
+}
+
 /// The same bytes as encode_e4m3 gives.
 __device__ __forceinline__ uint32_t pack_e4m3_pair(float low, float high) {
   uint16_t codes;

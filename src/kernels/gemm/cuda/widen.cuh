@@ -1,8 +1,8 @@
 // Widens one weight row's codes to bfloat16 or float16 in registers, times their group scales.
 //
-// A widener serves one row of one thread, in CodeLayout::kF16Fragments. For each K block it gets `start(groups)`, and
-// then for each quarter of 32 columns `widen(groups, quarter, codes, pairs)`. `codes` are the thread's words of the K
-// block. pairs[j] gets the thread's two columns among the eight from 8j on.
+// A widener serves one row of one thread, in CodeLayout::kF16Fragments. It is made of a GroupShape. For each K block it
+// gets `start(groups)`, and then for each quarter of 32 columns `widen(quarter, codes, pairs)`. `codes` are the
+// thread's words of the K block. pairs[j] gets the thread's two columns among the eight from 8j on.
 #pragma once
 
 #include <cstdint>
@@ -13,13 +13,20 @@ namespace narrows::gemm {
 
 inline constexpr int kQuarters = 4;
 
-/// One row's group scales and zero points of one K block, in shared memory.
+/// How a row's group scales lie in a K block. Only integer codes have a choice.
+struct GroupShape {
+  /// Groups: 0, 1, 2 or 4 with integer codes.
+  int count;
+  bool has_zero_points;
+  /// The row's place among eight.
+  int row;
+};
+
+/// The aligned 8 bytes of shared memory that hold a row's scales, or 4 if they take no more, and the aligned 4 that
+/// hold its zero points.
 struct RowGroups {
   const uint8_t* scales;
   const uint8_t* zero_points;
-  /// 0, 1, 2 or 4 with integer codes.
-  int count;
-  bool has_zero_points;
 };
 
 inline constexpr uint32_t kBothHalves = 0x00010001U;
@@ -30,57 +37,79 @@ __device__ __forceinline__ constexpr uint32_t power_of_two_pair(int exponent) {
   return (kType == DType::kBFloat16 ? (exponent + 127) << 7 : (exponent + 15) << 10) * kBothHalves;
 }
 
+/// Bytes `first` and first + 1 of a word, one in the low byte of each half. The high bytes are those of `fill`.
+__device__ __forceinline__ uint32_t spread_bytes(uint32_t word, int first, uint32_t fill = 0) {
+  return __byte_perm(word, fill, first == 0 ? 0x5150 : 0x5352);
+}
+
+/// Half number `index` of some words, in both halves.
+__device__ __forceinline__ uint32_t repeat_half(const uint32_t* words, int index) {
+  const ushort2 halves = cuda::split_word(words[index / 2]);
+  return cuda::repeat_half(index % 2 == 0 ? halves.x : halves.y);
+}
+
 /// (code - zero point) · scale, rounded once. A stored code in the fraction of a fixed power of two makes an exact
 /// float, and so does its difference from the zero point there.
+///
+/// PRMT gives each quarter its own group's scale and zero point, so that one loop without branches serves all sizes.
 template <DType kType, int kBits>
 class IntegerWidener {
  public:
   static constexpr int kWords = kBits;
 
-  __device__ __forceinline__ void start(const RowGroups&) {}
-
-  __device__ __forceinline__ void widen(const RowGroups& groups, int quarter, const uint32_t (&codes)[kWords],
-                                        uint32_t (&pairs)[4]) {
-    // A group starts.
-    if (groups.count > (quarter == 0 ? 0 : quarter == 2 ? 1 : 2)) load(groups, quarter * groups.count / kQuarters);
+  __device__ __forceinline__ explicit IntegerWidener(const GroupShape& shape) : has_scales_(shape.count > 0) {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) pairs[j] = cuda::multiply_pairs<kType>(centered(codes, quarter, j), scale_);
-  }
-
- private:
-  /// bfloat16 has too few fraction bits for a byte, which then goes by way of float32.
-  static constexpr bool kThroughFloat32 = kBits == 8 && kType == DType::kBFloat16;
-  static constexpr uint32_t kAnchor =
-      kThroughFloat32 ? 0x4B000000U : power_of_two_pair<kType>(kType == DType::kBFloat16 ? 7 : 10);
-
-  static __device__ __forceinline__ constexpr uint32_t anchored(uint32_t stored) {
-    return kAnchor + stored * (kThroughFloat32 ? 1 : kBothHalves);
-  }
-
-  __device__ __forceinline__ void load(const RowGroups& groups, int group) {
-    const uint16_t half = reinterpret_cast<const uint16_t*>(groups.scales)[group];
-    scale_ = kType == DType::kFloat16 ? cuda::repeat_half(half)
-                                      : cuda::pack_pair<kType>(decode_float16(half), decode_float16(half));
-    if (groups.has_zero_points) zero_point_ = anchored(groups.zero_points[group]);
-  }
-
-  __device__ __forceinline__ uint32_t centered(const uint32_t (&codes)[kWords], int quarter, int j) const {
-    if constexpr (kBits == 4) {
-      return cuda::subtract_pairs<kType>(cuda::and_xor(codes[quarter] >> 4 * j, 0x000F000FU, kAnchor), zero_point_);
-    } else if constexpr (kThroughFloat32) {
-      const auto one = [&](int byte) {
-        return float_bits(bits_float(__byte_perm(codes[2 * quarter + j / 2], kAnchor, 0x7440 + byte)) -
-                          bits_float(zero_point_));
-      };
-      return __byte_perm(one(j % 2 * 2), one(j % 2 * 2 + 1), 0x7632);
-    } else {
-      return cuda::subtract_pairs<kType>(__byte_perm(codes[2 * quarter + j / 2], kAnchor, j % 2 == 0 ? 0x5150 : 0x5352),
-                                         zero_point_);
+    for (int quarter = 0; quarter < kQuarters; ++quarter) {
+      const int group = (shape.row * shape.count + quarter * shape.count / kQuarters) & 3;
+      scale_selectors_[quarter / 2] |= (0x10 + 0x22 * group) << (quarter % 2 * 8);
+      zero_point_selector_ |= (shape.has_zero_points ? group : 4) << (quarter * 4);
     }
   }
 
-  uint32_t scale_ = power_of_two_pair<kType>(0);
-  uint32_t zero_point_ = anchored(1 << (kBits - 1));
+  __device__ __forceinline__ void start(const RowGroups& groups) {
+    constexpr uint32_t kOnes = power_of_two_pair<DType::kFloat16>(0);
+    const uint2 stored = has_scales_ ? *reinterpret_cast<const uint2*>(groups.scales) : uint2{kOnes, kOnes};
+    const uint32_t bytes = has_scales_ ? *reinterpret_cast<const uint32_t*>(groups.zero_points) : 0;
+    zero_points_ = cuda::permute_bytes(bytes, 1 << (kBits - 1), zero_point_selector_);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      scales_[i] = cuda::permute_bytes(stored.x, stored.y, scale_selectors_[i]);
+      if constexpr (kType == DType::kBFloat16) scales_[i] = cuda::float16_pair_as_bfloat16(scales_[i]);
+    }
+  }
+
+  __device__ __forceinline__ void widen(int quarter, const uint32_t (&codes)[kWords], uint32_t (&pairs)[4]) const {
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      pairs[j] = cuda::multiply_pairs<kType>(centered(codes, quarter, j), repeat_half(scales_, quarter));
+  }
+
+ private:
+  __device__ __forceinline__ uint32_t centered(const uint32_t (&codes)[kWords], int quarter, int j) const {
+    if constexpr (kBits == 8 && kType == DType::kBFloat16) {
+      // bfloat16 has too few fraction bits for a byte, which goes by way of float32.
+      const auto anchored = [](uint32_t word, int byte) {
+        return bits_float(__byte_perm(word, 0x4B000000U, 0x7440 + byte));
+      };
+      const auto one = [&](int byte) {
+        return float_bits(anchored(codes[2 * quarter + j / 2], byte) - anchored(zero_points_, quarter));
+      };
+      return __byte_perm(one(j % 2 * 2), one(j % 2 * 2 + 1), 0x7632);
+    } else {
+      constexpr uint32_t kAnchor = power_of_two_pair<kType>(kType == DType::kBFloat16 ? 7 : 10);
+      const uint32_t pair = kBits == 4 ? cuda::and_xor(codes[quarter] >> 4 * j, 0x000F000FU, kAnchor)
+                                       : spread_bytes(codes[kBits / 4 * quarter + j / 2], j % 2 * 2, kAnchor);
+      const uint32_t two_zero_points = spread_bytes(zero_points_, quarter / 2 * 2, kAnchor);
+      return cuda::subtract_pairs<kType>(pair, repeat_half(&two_zero_points, quarter % 2));
+    }
+  }
+
+  bool has_scales_;
+  uint32_t scale_selectors_[2] = {};
+  uint32_t zero_point_selector_ = 0;
+  /// A half, and a byte, for each quarter.
+  uint32_t scales_[2];
+  uint32_t zero_points_;
 };
 
 /// Pair j of a word of E2M1 codes, with their fields moved into those of the 16-bit type. That gives each value times
@@ -97,23 +126,19 @@ __device__ __forceinline__ uint32_t tiny_e2m1_pair(uint32_t word, int j) {
   }
 }
 
-/// Bytes `first` and first + 1 of a word, one in each half.
-__device__ __forceinline__ uint32_t spread_bytes(uint32_t word, int first) {
-  return __byte_perm(word, 0, first == 0 ? 0x4140 : 0x4342);
-}
-
 /// Exact, times 2^-8.
 template <DType kType>
 class NvFp4Widener {
  public:
   static constexpr int kWords = 4;
 
+  __device__ explicit NvFp4Widener(const GroupShape&) {}
+
   __device__ __forceinline__ void start(const RowGroups& groups) {
     bytes_ = *reinterpret_cast<const uint2*>(groups.scales);
   }
 
-  __device__ __forceinline__ void widen(const RowGroups&, int quarter, const uint32_t (&codes)[kWords],
-                                        uint32_t (&pairs)[4]) const {
+  __device__ __forceinline__ void widen(int quarter, const uint32_t (&codes)[kWords], uint32_t (&pairs)[4]) const {
     // The E4M3 fields move as the codes' do. Multiplying then normalizes the subnormal ones.
     uint32_t scales = spread_bytes(quarter < 2 ? bytes_.x : bytes_.y, quarter % 2 * 2);
     if constexpr (kType == DType::kBFloat16) {
@@ -122,11 +147,9 @@ class NvFp4Widener {
     } else {
       scales = cuda::multiply_pairs<kType>(scales << 7, power_of_two_pair<kType>(14));
     }
-    const ushort2 halves = cuda::split_word(scales);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      pairs[j] = cuda::multiply_pairs<kType>(tiny_e2m1_pair<kType>(codes[quarter], j),
-                                             cuda::repeat_half(j < 2 ? halves.x : halves.y));
+      pairs[j] = cuda::multiply_pairs<kType>(tiny_e2m1_pair<kType>(codes[quarter], j), repeat_half(&scales, j / 2));
     }
   }
 
@@ -138,6 +161,8 @@ class NvFp4Widener {
 template <DType kType, int kExponent>
 class ShiftScales {
  public:
+  __device__ explicit ShiftScales(const GroupShape&) {}
+
   __device__ __forceinline__ void start(const RowGroups& groups) {
     constexpr int kFractionBits = kType == DType::kBFloat16 ? 7 : 10;
     constexpr uint32_t kLargest = power_of_two_pair<kType>(kExponent);
@@ -153,8 +178,7 @@ class ShiftScales {
 
  protected:
   __device__ __forceinline__ uint32_t scaled(uint32_t pair, int quarter) const {
-    const ushort2 halves = cuda::split_word(scales_[quarter / 2]);
-    return cuda::multiply_pairs<kType>(pair, cuda::repeat_half(quarter % 2 == 0 ? halves.x : halves.y));
+    return cuda::multiply_pairs<kType>(pair, repeat_half(scales_, quarter));
   }
 
  private:
@@ -164,10 +188,10 @@ class ShiftScales {
 /// Times 2.
 template <DType kType>
 struct MxFp4Widener : ShiftScales<kType, kType == DType::kBFloat16 ? 127 : 15> {
+  using MxFp4Widener::ShiftScales::ShiftScales;
   static constexpr int kWords = 4;
 
-  __device__ __forceinline__ void widen(const RowGroups&, int quarter, const uint32_t (&codes)[kWords],
-                                        uint32_t (&pairs)[4]) const {
+  __device__ __forceinline__ void widen(int quarter, const uint32_t (&codes)[kWords], uint32_t (&pairs)[4]) const {
 #pragma unroll
     for (int j = 0; j < 4; ++j) pairs[j] = this->scaled(tiny_e2m1_pair<kType>(codes[quarter], j), quarter);
   }
@@ -176,18 +200,15 @@ struct MxFp4Widener : ShiftScales<kType, kType == DType::kBFloat16 ? 127 : 15> {
 /// Times 2^7, the most that leaves 448 finite in float16.
 template <DType kType>
 struct Fp8Widener : ShiftScales<kType, 7> {
+  using Fp8Widener::ShiftScales::ShiftScales;
   static constexpr int kWords = 8;
 
-  __device__ __forceinline__ void widen(const RowGroups&, int quarter, const uint32_t (&codes)[kWords],
-                                        uint32_t (&pairs)[4]) const {
+  __device__ __forceinline__ void widen(int quarter, const uint32_t (&codes)[kWords], uint32_t (&pairs)[4]) const {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const ushort2 halves = cuda::split_word(codes[2 * quarter + j / 2]);
       uint32_t pair = cuda::e4m3_pair_as_float16(j % 2 == 0 ? halves.x : halves.y);
-      if constexpr (kType == DType::kBFloat16) {
-        const float2 values = cuda::unpack_pair<DType::kFloat16>(pair);
-        pair = cuda::pack_pair<kType>(values.x, values.y);
-      }
+      if constexpr (kType == DType::kBFloat16) pair = cuda::float16_pair_as_bfloat16(pair);
       pairs[j] = this->scaled(pair, quarter);
     }
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/accumulator_layout.h"
+#include "cuda/registers.cuh"
 #include "cuda/shared_memory.cuh"
 #include "cuda/sm90/mbarrier.cuh"
 #include "cuda/sm90/tma.cuh"
@@ -73,6 +74,13 @@ struct Cta {
   __device__ const GemmParams& params() const { return arguments.params; }
   __device__ const TileScheduler& scheduler() const { return arguments.plan.scheduler; }
   __device__ const SharedLayout& layout() const { return arguments.plan.shared; }
+
+  /// The same, but what is derived from the lane is computed again, and not kept in registers from tile to tile.
+  __device__ __forceinline__ Cta rematerialized() const {
+    Cta copy = *this;
+    if constexpr (kConfig.has_large_operands()) cuda::make_opaque(copy.lane);
+    return copy;
+  }
 
   /// The persistent loop. In a grouped GEMM, whole warps must call it.
   template <class Body>

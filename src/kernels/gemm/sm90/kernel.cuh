@@ -18,15 +18,19 @@
 
 namespace narrows::gemm::sm90 {
 
-/// A gathering producer keeps several addresses in flight. Consumers that convert weights cannot spare it the
-/// registers.
+/// A gathering producer keeps several addresses in flight. Consumers that convert weights can seldom spare it the
+/// registers, and with two CTAs on an SM they need all that a dense GEMM's producers can do without.
+constexpr int count_producer_registers(const KernelConfig& config) {
+  if (!config.has_dynamic_n()) return config.fits_two_ctas() ? 32 : 40;
+  return !config.traits.converts_weights || (config.traits.token_bytes == 2 && !config.fits_two_ctas()) ? 56 : 40;
+}
 template <KernelConfig kConfig>
-inline constexpr int kProducerRegisters = kConfig.has_dynamic_n() && !kConfig.traits.converts_weights ? 56 : 40;
+inline constexpr int kProducerRegisters = count_producer_registers(kConfig);
 
-/// Large accumulators take registers from the producers. setmaxnreg works on whole warpgroups, so the producers then
-/// need a fourth warp.
+/// Large accumulators, or many converted weights, take registers from the producers. setmaxnreg works on whole
+/// warpgroups, so the producers then need a fourth warp.
 template <KernelConfig kConfig>
-inline constexpr bool kReallocatesRegisters = kConfig.accumulator_registers() >= 128;
+inline constexpr bool kReallocatesRegisters = kConfig.accumulator_registers() >= 128 || kConfig.has_large_operands();
 
 template <KernelConfig kConfig>
 inline constexpr int kThreads = kConsumerThreads +
@@ -94,12 +98,13 @@ __device__ __forceinline__ void compute_tile(const Cta<kConfig>& cta, PipelineCo
   if (cta.is_half_empty(tile) && cta.warp >= kConsumerWarps / 2) {
     for (int k_block = 0; k_block < tile.k_end; ++k_block) pipeline.release(pipeline.wait());
   } else {
-    Mainloop<kConfig>::run_k_loop(cta, pipeline, tile, acc);
+    Mainloop<kConfig>::run_k_loop(cta.rematerialized(), pipeline, tile, acc);
   }
+  const Cta<kConfig> late = cta.rematerialized();
   if constexpr (kConfig.can_split_k()) {
-    if (cta.scheduler().split_k > 1 && !reduce_split_k(cta, tile, acc)) return;
+    if (cta.scheduler().split_k > 1 && !reduce_split_k(late, tile, acc)) return;
   }
-  Epilogue<kConfig, Accum>(cta).store(pipeline, tile, acc, tile_parity);
+  Epilogue<kConfig, Accum>(late).store(pipeline, tile, acc, tile_parity);
 }
 
 /// With a dynamic N the stages' layout does not depend on block_n, so a tile with few tokens runs the code of the

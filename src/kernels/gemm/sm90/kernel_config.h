@@ -74,6 +74,11 @@ struct KernelConfig : KernelId {
     return traits.needs_promotion ? block_n : block_n / 2;
   }
 
+  /// Whether a thread's converted weights can take 32 registers: a K block in 16 bits, or two in 8.
+  [[nodiscard]] NARROWS_INLINE constexpr bool has_large_operands() const {
+    return traits.converts_weights && (traits.token_bytes == 2 || traits.needs_promotion);
+  }
+
   /// See store_warp.cuh.
   [[nodiscard]] NARROWS_INLINE constexpr bool has_store_warp() const { return !has_dynamic_n() && block_n >= 128; }
 

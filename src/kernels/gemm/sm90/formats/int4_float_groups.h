@@ -6,7 +6,7 @@
 namespace narrows::gemm::sm90 {
 
 inline constexpr CompiledTile kInt4FloatGroupsTiles[] = {
-    {16, true, kTwoCtaRegisters}, {32, true, kTwoCtaRegisters}, {64, true}, {96, true}, {128, true}, {176, true}};
+    {16, true, kTwoCtaRegisters}, {32, true, kTwoCtaRegisters}, {64, true}, {96, true}, {128, true}};
 inline constexpr CompiledTile kInt4FloatGroupsGroupedTiles[] = {{32, true, kTwoCtaRegisters}, {96, true}};
 
 template <>

@@ -10,38 +10,47 @@
 
 namespace narrows::gemm::sm90 {
 
-/// Where a thread finds one of its two weight rows in a stage.
+/// Where a thread finds its two weight rows in a stage. The second is 8 rows after the first. With SwiGLU it is 64:
+/// a warp takes eight gate rows from the stage's first half, and their up rows from the second.
 template <KernelConfig kConfig>
-class StageRow {
+class StageRows {
  public:
-  /// `groups` is the count of a row's groups in a K block.
-  __device__ __forceinline__ StageRow(const Cta<kConfig>& cta, bool is_lower, int groups) {
-    // With SwiGLU, a warp takes eight gate rows from the stage's first half, and their up rows from the second.
-    const int eight_rows = cta.is_gated() ? cta.warp + (is_lower ? 8 : 0) : 2 * cta.warp + (is_lower ? 1 : 0);
-    codes_ = eight_rows * 8 * kConfig.weight_row_bytes() + cta.lane * sizeof(uint4);
-    const int half = eight_rows / 8 * (cta.layout().scale_bytes / 2);
-    const int first_group = (eight_rows % 8 * 8 + cta.lane / 4) * groups;
-    scales_ = half + first_group * kConfig.traits.group_scale_bytes;
-    zero_points_ = half + kWarpgroupM * groups * kConfig.traits.group_scale_bytes + first_group;
+  __device__ __forceinline__ StageRows(const Cta<kConfig>& cta, const GroupShape& shape) {
+    constexpr int kScaleBytes = kConfig.traits.group_scale_bytes;
+    const bool gated = cta.is_gated();
+    const int first_row = (gated ? 8 : 16) * cta.warp;
+    codes_ = first_row * kConfig.weight_row_bytes() + cta.lane * sizeof(uint4);
+    next_codes_ = (gated ? kWarpgroupM : 8) * kConfig.weight_row_bytes();
+    const int half_bytes = cta.layout().scale_bytes / 2;
+    const int half = first_row / kWarpgroupM * half_bytes;
+    const int group = (first_row % kWarpgroupM + shape.row) * shape.count;
+    scales_ = half + (group & -4) * kScaleBytes;
+    next_scales_ = gated ? half_bytes : 8 * shape.count * kScaleBytes;
+    // Without zero points, the bytes that are read in their place are ignored.
+    zero_points_ = half + (shape.has_zero_points ? kWarpgroupM * shape.count * kScaleBytes : 0) + (group & -4);
+    next_zero_points_ = gated ? half_bytes : 8 * shape.count;
   }
 
   template <int kWords>
-  __device__ __forceinline__ void read_codes(const uint8_t* weights, uint32_t (&codes)[kWords]) const {
+  __device__ __forceinline__ void read_codes(const uint8_t* weights, int row, uint32_t (&codes)[kWords]) const {
 #pragma unroll
     for (int i = 0; i < kWords / 4; ++i) {
-      const uint4 words = reinterpret_cast<const uint4*>(weights + codes_)[i * cuda::kWarpSize];
+      const uint4 words = reinterpret_cast<const uint4*>(weights + row * next_codes_ + codes_)[i * cuda::kWarpSize];
       codes[4 * i] = words.x, codes[4 * i + 1] = words.y, codes[4 * i + 2] = words.z, codes[4 * i + 3] = words.w;
     }
   }
 
-  __device__ __forceinline__ RowGroups groups(const uint8_t* scales, int count, bool has_zero_points) const {
-    return {scales + scales_, scales + zero_points_, count, has_zero_points};
+  __device__ __forceinline__ RowGroups groups(const uint8_t* scales, int row) const {
+    return {scales + row * next_scales_ + scales_, scales + row * next_zero_points_ + zero_points_};
   }
 
  private:
   int codes_;
   int scales_;
   int zero_points_;
+  int next_codes_;
+  int next_scales_;
+  int next_zero_points_;
 };
 
 template <KernelConfig kConfig, template <DType> class Widener>
@@ -67,21 +76,22 @@ struct WeightOnlyMainloop {
     const PackedMatrix& b = cta.params().b;
     const int group_size = static_cast<int>(b.group_size);
     const int groups = group_size == 0 ? 0 : kBlockK >> min(__ffs(group_size) - 1, 7);
-    const StageRow<kConfig> rows[2] = {{cta, false, groups}, {cta, true, groups}};
-    Widener<kType> wideners[2];
+    const int zero = cta.layout().scale_bytes & 15;  // Unknown to the compiler.
+    const GroupShape shape = {groups, b.has_zero_points, cta.lane / 4};
+    const StageRows<kConfig> rows(cta, shape);
+    Widener<kType> wideners[2] = {Widener<kType>(shape), Widener<kType>(shape)};
     cuda::RegisterOperand operands[2][2 * kBatch];
     int previous = 0;
+    int release_after = -1;
     cuda::fence_operand(acc);
 #pragma unroll 1
     for (int k_block = tile.k_begin; k_block < tile.k_end; ++k_block) {
       const int stage = pipeline.wait();
       uint32_t codes[2][Widener<kType>::kWords];
-      RowGroups own[2];
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        rows[row].read_codes(cta.weights(stage), codes[row]);
-        own[row] = rows[row].groups(cta.scales(stage), groups, b.has_zero_points);
-        wideners[row].start(own[row]);
+        rows.read_codes(cta.weights(stage), row, codes[row]);
+        wideners[row].start(rows.groups(cta.scales(stage), row));
       }
       const cuda::SharedDescriptor tokens = pipeline.b(stage).packed();
 #pragma unroll
@@ -91,7 +101,7 @@ struct WeightOnlyMainloop {
         for (int i = 0; i < kBatch; ++i) {
           uint32_t pairs[2][4];
 #pragma unroll
-          for (int row = 0; row < 2; ++row) wideners[row].widen(own[row], first + i, codes[row], pairs[row]);
+          for (int row = 0; row < 2; ++row) wideners[row].widen(first + i, codes[row], pairs[row]);
           batch[2 * i] = {{pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1]}};
           batch[2 * i + 1] = {{pairs[0][2], pairs[1][2], pairs[0][3], pairs[1][3]}};
         }
@@ -104,9 +114,11 @@ struct WeightOnlyMainloop {
         }
         cuda::wgmma_commit();
         cuda::wgmma_wait<1>();
-        if (first == 0 && k_block > tile.k_begin) pipeline.release(previous);
+        // ptxas serializes two WGMMA groups that lie in one basic block, so each but the last ends in this branch.
+        if (first + kBatch < kQuarters && first == release_after) pipeline.release(previous);
       }
       previous = stage;
+      release_after = zero;
     }
     cuda::wgmma_wait<0>();
     cuda::fence_operand(acc);
