@@ -44,18 +44,19 @@ requires(kConfig.format == WeightFormat::kInt4FloatGroups) struct Mainloop<kConf
   template <int kGroupSteps>
   static __device__ __forceinline__ void run(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
                                              const Tile& tile, Accum (&acc)[kConfig.block_n / 2]) {
-    if constexpr (kGroupSteps == kStepsPerKBlock) {
+    // With a dynamic N, the loops of all the sizes together would leave that loop too few registers.
+    if constexpr (kGroupSteps == kStepsPerKBlock && !kConfig.grouped) {
       run_converting_loop(cta, pipeline, tile, Int4GroupConverter<kConfig>{cta}, acc);
     } else {
-      run_small_groups<kGroupSteps>(cta, pipeline, tile, acc);
+      run_group_by_group<kGroupSteps>(cta, pipeline, tile, acc);
     }
   }
 
   template <int kGroupSteps>
-  static __device__ __forceinline__ void run_small_groups(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
-                                                          const Tile& tile, Accum (&acc)[kConfig.block_n / 2]) {
+  static __device__ __forceinline__ void run_group_by_group(const Cta<kConfig>& cta,
+                                                            PipelineConsumer<kConfig>& pipeline, const Tile& tile,
+                                                            Accum (&acc)[kConfig.block_n / 2]) {
     uint32_t partial_acc[kConfig.block_n / 2] = {};
-#pragma unroll 1
     for (int k_block = tile.k_begin; k_block < tile.k_end; ++k_block) {
       const int stage = pipeline.wait();
       const float* scales = reinterpret_cast<const float*>(cta.scales(stage)) + cta.acc_row();
@@ -81,7 +82,6 @@ requires(kConfig.format == WeightFormat::kInt4FloatGroups) struct Mainloop<kConf
         for (int i = 0; i < kConfig.block_n / 2; ++i) {
           acc[i] = fmaf(static_cast<float>(static_cast<int32_t>(partial_acc[i])), row_scales[i / 2 % 2], acc[i]);
         }
-        cuda::fence_operand(acc);
       }
       pipeline.release(stage);
     }
