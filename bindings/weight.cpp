@@ -47,10 +47,11 @@ ffi::Array<ffi::Any> schemes() {
 }
 
 ffi::Array<ffi::Any> quantize_weight(ffi::TensorView w, const ffi::String& scheme,
-                                     const ffi::Optional<int64_t>& group_size, const OptionalTensor& importance) {
+                                     const ffi::Optional<int64_t>& group_size, const OptionalTensor& importance,
+                                     bool zero_points) {
   const Tensor input = view("w", w);
   const auto size = group_size.has_value() ? std::optional(group_size.value()) : std::nullopt;
-  return release(detail::quantize_weighted(torch_context(input.device), input, to_scheme(scheme), size,
+  return release(detail::quantize_weighted(torch_context(input.device), input, to_scheme(scheme), size, zero_points,
                                            view("importance", importance)));
 }
 

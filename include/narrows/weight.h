@@ -69,10 +69,11 @@ class QuantizedWeight {
   Descriptor descriptor_;
 };
 
-/// Quantizes a finite float [N, K] or [E, N, K], each expert alone. `group_size` matters to W4A8 only, where unset
-/// means one scale an output channel. The scales of four-bit codes are searched for, with no data.
+/// Quantizes a finite float [N, K] or [E, N, K], each expert alone. `group_size` matters to w4a8_dynamic, w4a16 and
+/// w8a16, where unset means one scale an output channel. `zero_points` is for the groups of w4a16 and w8a16. The scales
+/// of four-bit codes are searched for, with no data.
 QuantizedWeight quantize_weight(const Context& context, const Tensor& w, Scheme scheme,
-                                std::optional<int64_t> group_size = 128);
+                                std::optional<int64_t> group_size = 128, bool zero_points = false);
 
 /// Repacks finished codes and scales for their device, and changes no value.
 QuantizedWeight pack_weight(const Context& context, const WeightParts& parts);

@@ -10,6 +10,7 @@ namespace narrows::detail {
 
 /// As quantize_weight. Where that searches for scales, the float `importance` [K] weights each column's squared error.
 QuantizedWeight quantize_weighted(const Context& context, const Tensor& w, Scheme scheme,
-                                  std::optional<int64_t> group_size, const std::optional<Tensor>& importance);
+                                  std::optional<int64_t> group_size, bool zero_points,
+                                  const std::optional<Tensor>& importance);
 
 }  // namespace narrows::detail

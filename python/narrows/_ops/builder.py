@@ -21,7 +21,7 @@ class WeightBuilder:
     Pieces wait in host memory. A matrix is quantized, and its float pieces freed, as soon as its last one arrives.
 
     Args:
-        scheme: As for `quantize_weight`, like `group_size`.
+        scheme: As for `quantize_weight`, like `group_size` and `zero_points`.
         splits: The row count of each part, such as q, k and v.
         in_features: K.
         num_experts: E, or None for one matrix.
@@ -36,6 +36,7 @@ class WeightBuilder:
         *,
         num_experts: int | None = None,
         group_size: int | None = 128,
+        zero_points: bool = False,
         device: torch.device | str | None = None,
     ) -> None:
         self._splits = integers("splits", splits)
@@ -47,11 +48,13 @@ class WeightBuilder:
         if num_experts is not None and integer("num_experts", num_experts) < 1:
             raise ValueError(f"WeightBuilder: num_experts must be positive or None, got {num_experts}")
         # One row tries the scheme and the group size now, before the caller has read any file.
-        quantize_weight(torch.zeros(1, in_features, dtype=torch.float32, device="cpu"), scheme, group_size=group_size)
+        row = torch.zeros(1, in_features, dtype=torch.float32, device="cpu")
+        quantize_weight(row, scheme, group_size=group_size, zero_points=zero_points)
         self._scheme = scheme
         self._in_features = in_features
         self._experts: Sequence[int | None] = [None] if num_experts is None else range(num_experts)
         self._group_size = group_size
+        self._zero_points = zero_points
         self._device = resolve_device(torch.empty(0).device if device is None else device)
         self._lock = threading.Lock()
         self._waiting: dict[int | None, dict[int, Tensor]] = {}
@@ -80,7 +83,7 @@ class WeightBuilder:
                 return
         try:
             matrix = torch.cat([pieces[index].to(self._device) for index in range(len(self._splits))])
-            weight = quantize_weight(matrix, self._scheme, group_size=self._group_size)
+            weight = quantize_weight(matrix, self._scheme, group_size=self._group_size, zero_points=self._zero_points)
         except BaseException:
             with self._lock:
                 del pieces[part]

@@ -169,24 +169,32 @@ def _join(function: Callable[..., Any], parts: Sequence[QuantizedWeight]) -> Qua
     return QuantizedWeight(function(storages[0], storages, [part._native_descriptor for part in parts]))
 
 
-def quantize_weight(w: Tensor, scheme: str, *, group_size: int | None = 128) -> QuantizedWeight:
+def quantize_weight(
+    w: Tensor, scheme: str, *, group_size: int | None = 128, zero_points: bool = False
+) -> QuantizedWeight:
     """Quantizes a finite float `[N, K]` or `[E, N, K]` on its device, each expert alone.
 
     For four-bit codes it searches each group's scale, with no data. `quantize_model` can calibrate instead.
 
     Args:
         w: float32, bfloat16 or float16.
-        scheme: "w8a8_dynamic", "w4a8_dynamic", "fp8_per_tensor", "fp8_per_channel" or "fp8_block".
-        group_size: For "w4a8_dynamic": 32, 64, 128 or 256, dividing K, or None for one scale an output channel.
+        scheme: "w8a8_dynamic", "w4a8_dynamic", "w4a16", "w8a16", "nvfp4", "mxfp4", "mxfp4_fp8", "fp8_per_tensor",
+            "fp8_per_channel", "fp8_block" or "fp8_block32". K must be a multiple of 16 for "nvfp4", and of 32 for the
+            MXFP4 schemes and "fp8_block32".
+        group_size: For "w4a8_dynamic", "w4a16" and "w8a16": 32, 64, 128 or 256, dividing K, or None for one scale an
+            output channel. Other schemes ignore it.
+        zero_points: For "w4a16" and "w8a16" with a `group_size`: gives each group a zero point.
     """
     w = load_time_tensor("w", w)
     group_size = None if group_size is None else integer("group_size", group_size)
-    return QuantizedWeight(library.quantize_weight(w, str(scheme), group_size, None))
+    return QuantizedWeight(library.quantize_weight(w, str(scheme), group_size, None, bool(zero_points)))
 
 
-def quantize_weighted(w: Tensor, scheme: str, group_size: int | None, importance: Tensor) -> QuantizedWeight:
+def quantize_weighted(
+    w: Tensor, scheme: str, group_size: int | None, importance: Tensor, *, zero_points: bool = False
+) -> QuantizedWeight:
     """As `quantize_weight`. Where that searches for scales, `importance` `[K]` weights each column's squared error."""
-    return QuantizedWeight(library.quantize_weight(w, scheme, group_size, importance))
+    return QuantizedWeight(library.quantize_weight(w, scheme, group_size, importance, zero_points))
 
 
 def pack_weight(

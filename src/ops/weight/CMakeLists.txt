@@ -1,1 +1,1 @@
-narrows_add_op(SOURCES check_parts.cpp pack.cpp unpack.cpp concat_shard.cpp quantize.cpp PER_ISA int4_search_cpu.cpp CUDA kernels.cu)
+narrows_add_op(SOURCES check_parts.cpp pack.cpp unpack.cpp concat_shard.cpp quantize.cpp PER_ISA search_cpu.cpp CUDA kernels.cu)

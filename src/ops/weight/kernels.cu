@@ -1,4 +1,5 @@
 #include "cuda/for_each.cuh"
+#include "ops/weight/group_search.h"
 #include "ops/weight/inspect_kernel.h"
 #include "ops/weight/int4_search.h"
 #include "ops/weight/pack_kernels.h"
@@ -11,3 +12,8 @@ template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::Unpa
 template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::Int4RowScale&);
 template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::SearchInt4Group&);
 template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::UnbiasInt4Row&);
+template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::RowAmax&);
+template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::QuantizeGroup<narrows::CodeType::kInt4>&);
+template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::QuantizeGroup<narrows::CodeType::kInt8>&);
+template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::QuantizeGroup<narrows::CodeType::kMxFp4>&);
+template void narrows::cuda::launch_for_each(void*, int64_t, const narrows::UnbiasGroupScales&);
