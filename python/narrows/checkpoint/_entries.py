@@ -24,6 +24,8 @@ class LazyTensor:
     read: Callable[[], Tensor]
     # Reading it would download a file.
     remote: bool = False
+    # Reads a range of the first axis alone, if the source can.
+    read_rows: Callable[[int, int], Tensor] | None = None
 
     @staticmethod
     def of(tensor: Tensor) -> LazyTensor:
@@ -33,16 +35,27 @@ class LazyTensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def rows(self, start: int, stop: int) -> Tensor:
+        """`read()[start:stop]`, for which a tensor in a file reads no more."""
+        return self.read()[start:stop].clone() if self.read_rows is None else self.read_rows(start, stop)
+
+    def viewed_as(self, dtype: torch.dtype) -> LazyTensor:
+        """The same bits, in a type of the same size."""
+        return LazyTensor(self.shape, dtype, lambda: self.read().view(dtype), self.remote)
+
 
 @dataclass(frozen=True, eq=False)
 class LazyWeight:
-    """A quantized `[N, K]` weight. `group_size` and `nbytes` are known only for one that is in a file."""
+    """A quantized `[N, K]` weight. The fields after `read` are known only for one that is in a file."""
 
     shape: tuple[int, ...]
     scheme: str
     read: Callable[[torch.device], QuantizedWeight]
     group_size: int | None = None
     nbytes: int = 0
+    # As the settings say. A weight whose zero points are all zero is read without them.
+    has_zero_points: bool = False
+    has_group_index: bool = False
 
 
 # By tensor name, as `load_weights` returns them: a quantized layer L is "L.weight" and perhaps "L.bias".

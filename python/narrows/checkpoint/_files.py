@@ -17,6 +17,8 @@ from narrows.checkpoint._json import check_config_size, read_object
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
+GPTQ_CONFIG = "quantize_config.json"
+AWQ_CONFIG = "quant_config.json"
 # The one subfolder that a tokenizer reads.
 _TEMPLATES = "additional_chat_templates"
 _LFS_POINTER = b"version https://git-lfs"

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from narrows._ops.weight import QuantizedWeight
-from narrows.checkpoint._entries import Entries, LazyWeight, Unapplied
+from narrows.checkpoint._entries import Entries, LazyTensor, LazyWeight, Unapplied
 from narrows.checkpoint._files import CONFIG, Files
 from narrows.checkpoint._layer import StoredLayer
 from narrows.checkpoint._tensors import standard_weights
@@ -27,6 +27,10 @@ class Reader:
 
     def weights_file(self, files: Files) -> str:
         return standard_weights(files)
+
+    def take_layers(self, tensors: dict[str, LazyTensor]) -> list[StoredLayer]:
+        """Removes the tensors that hold several layers in a way of this format's own, and returns those layers."""
+        return []
 
     def prepare(self, layers: Sequence[StoredLayer]) -> None:
         """Does the work that needs all the layers at once, before `read_layer`."""

@@ -12,9 +12,21 @@ from narrows._ops.weight import QuantizedWeight, pack_weight
 from narrows.checkpoint._entries import FLOATS, Entries, LazyTensor, LazyWeight, some, type_name
 
 ONE_ELEMENT = ((1,), (), (1, 1))
+FUSED = "gate_up_proj"
+# The types in which E8M0 scales are stored.
+EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 # The types of codes, and the names of what explains them. A float layer has neither.
 CODE_TYPES = (torch.int8, torch.float8_e4m3fn, torch.float8_e8m0fnu)
-_QUANTIZATION_PREFIXES = ("weight_scale", "weight_offset", "weight_zero_point", "deq_scale", "quant_bias")
+_QUANTIZATION_PREFIXES = (
+    "weight_scale",
+    "weight_offset",
+    "weight_zero_point",
+    "weight_global_scale",
+    "weight_packed",
+    "qweight",
+    "deq_scale",
+    "quant_bias",
+)
 # The scales of a quantized KV cache, or of attention's queries and probabilities, as compressed-tensors names them.
 ATTENTION_SCALES = ("k_scale", "v_scale", "q_scale", "prob_scale")
 ATTENTION_ZERO_POINTS = ("k_zero_point", "v_zero_point", "q_zero_point")
@@ -35,6 +47,7 @@ class Rule(NamedTuple):
 ZERO = Rule(lambda values: values == 0, "all zero, as narrows runs only symmetric quantization here")
 FINITE = Rule(torch.isfinite, "finite")
 POSITIVE = Rule(lambda values: values.isfinite() & (values > 0), "finite and positive")
+POWERS = Rule(lambda values: values.frexp().mantissa == 0.5, "powers of two, as E8M0 scales are")
 INT8 = Rule(lambda values: values == values.round().clamp(-128, 127), "an integer from -128 to 127")
 
 
@@ -50,6 +63,11 @@ class StoredLayer:
 
     def full_name(self, part: str) -> str:
         return f"{self.name}.{part}" if self.name else part
+
+    @property
+    def half_shapes(self) -> list[tuple[int, ...]]:
+        """Those of one scale for the gate and one for the up, if this is a stacked expert that is both."""
+        return [(2,), (2, 1)] if self.stack and self.name.endswith(FUSED) else []
 
     def refusal(self, reason: str) -> ValueError:
         return ValueError(f"cannot load {self.name}: {reason}")
@@ -69,6 +87,12 @@ class StoredLayer:
         self._check_values(name, tensor, rule)
         self._claimed_bytes += tensor.nbytes
         return tensor
+
+    def take_exponents(self, part: str, shapes: Sequence[Sequence[int]]) -> LazyTensor:
+        """E8M0 scales, which are stored as bytes or else as floats."""
+        is_float = part in self.unclaimed and self.unclaimed[part].dtype in FLOATS
+        stored = self.take(part, (*EXPONENTS, *FLOATS), shapes, POWERS if is_float else None)
+        return stored if is_float else stored.viewed_as(torch.float8_e8m0fnu)
 
     def skip(self, *parts: str, rule: Rule | None = None) -> None:
         """Claims those of `parts` that are there, whatever their types and shapes."""
@@ -120,6 +144,9 @@ class StoredLayer:
         shape: tuple[int, ...],
         parts: Mapping[str, LazyTensor],
         decode: Callable[..., dict[str, Tensor]] = dict,
+        *,
+        group_size: int | None = None,
+        has_zero_points: bool = False,
     ) -> LazyWeight:
         """The weight that `pack_weight` makes of `decode(**parts)`, once the parts are on the device."""
 
@@ -131,8 +158,9 @@ class StoredLayer:
             except ValueError as error:
                 raise self.refusal(str(error)) from None
 
-        group_size = shape[1] // parts["group_scale"].shape[1] if "group_scale" in parts else None
-        return LazyWeight(shape, scheme, read, group_size, self._claimed_bytes)
+        if "group_scale" in parts:
+            group_size = shape[1] // parts["group_scale"].shape[1]
+        return LazyWeight(shape, scheme, read, group_size, self._claimed_bytes, has_zero_points, "group_index" in parts)
 
     def entries(self, weight: LazyWeight | None) -> Entries:
         """Given what the format made of the layer, with None for a float one. Refuses what nothing explains."""
@@ -162,6 +190,11 @@ class StoredLayer:
     def _check_values(name: str, tensor: LazyTensor, rule: Rule | None) -> None:
         if rule is not None and not tensor.remote and not rule.holds(tensor.read().float()).all():
             raise ValueError(f"{name} must be {rule.wording}")
+
+
+def unit_scale() -> LazyTensor:
+    """The `scale` of a weight whose group scales are the only ones."""
+    return LazyTensor.of(torch.ones(1, dtype=torch.float32, device="cpu"))
 
 
 def block_grid(shape: tuple[int, ...], block: Sequence[int] = (SCALE_BLOCK, SCALE_BLOCK)) -> tuple[int, ...]:

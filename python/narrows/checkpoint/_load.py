@@ -13,7 +13,7 @@ from narrows.checkpoint._entries import LazyWeight
 def load_weights(
     path_or_hub_id: str | os.PathLike[str], *, device: torch.device | str | int | None = None
 ) -> dict[str, Tensor | QuantizedWeight]:
-    """Reads a float, msmodelslim, compressed-tensors or Hugging Face FP8 checkpoint, and hides which it was.
+    """Reads a checkpoint, float or in any of the quantized formats of docs/checkpoints.md, and hides which it was.
 
     A quantized layer L becomes "L.weight", a QuantizedWeight, and perhaps "L.bias", so that
     `linear(x, w["L.weight"], w.get("L.bias"))` is the layer. Other tensors keep their names and types. Nothing is

@@ -1,7 +1,7 @@
 """Finds a checkpoint's format, and what it holds."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from narrows.checkpoint._compressed_tensors.reader import CompressedTensorsReader
@@ -9,24 +9,33 @@ from narrows.checkpoint._entries import Contents, LazyTensor, Unapplied, layer_o
 from narrows.checkpoint._files import CONFIG, MODELOPT_CONFIG, Files
 from narrows.checkpoint._format import Reader
 from narrows.checkpoint._fp8 import FbgemmReader, Fp8Reader, ModelOptReader
+from narrows.checkpoint._gpt_oss import GptOssReader
+from narrows.checkpoint._gptq_awq import AwqReader, GptqReader
 from narrows.checkpoint._json import check_config_size
 from narrows.checkpoint._layer import StoredLayer
 from narrows.checkpoint._msmodelslim import DESCRIPTION, STATIC_PARTS, MsmodelslimReader, find_description
 from narrows.checkpoint._stacked import StackedExperts
-from narrows.checkpoint._tensors import open_tensors
+from narrows.checkpoint._tensors import INDEX, SINGLE, open_tensors, standard_weights
 
 _SETTINGS = "quantization_config"
 # Early compressed-tensors exports use the second.
 _SETTINGS_KEYS = (_SETTINGS, "compression_config")
 # By quant_method, in lower case and with hyphens.
-_READERS: dict[str, type[CompressedTensorsReader | Fp8Reader]] = {
+_READERS: dict[str, Callable[[dict[str, Any]], Reader]] = {
     "compressed-tensors": CompressedTensorsReader,
     "sparseml": CompressedTensorsReader,
     "fp8": Fp8Reader,
+    "mxfp8": Fp8Reader,
     "fbgemm-fp8": FbgemmReader,
     "modelopt": ModelOptReader,
+    "modelopt-fp4": ModelOptReader,
     "modelopt-mixed": ModelOptReader,
+    "mxfp4": GptOssReader,
+    "gptq": GptqReader,
+    "awq": AwqReader,
 }
+# The formats that may have settings in a file of their own.
+_WITH_FILES = (GptqReader, AwqReader)
 
 
 class Checkpoint:
@@ -84,7 +93,7 @@ class Checkpoint:
         sections = [self.config.get("text_config"), *_sections(self.config)]
         sizes = (section.get("hidden_size") for section in sections if isinstance(section, dict))
         experts = StackedExperts(next(filter(None, sizes), None))
-        layers = _layers(dict(tensors), experts)
+        layers = _layers(dict(tensors), self._reader, experts)
         self._reader.prepare(layers)
         contents, unapplied = Contents(), dict[str, LazyTensor]()
         for layer in layers:
@@ -116,18 +125,19 @@ def _choose_reader(files: Files, settings: Any) -> Reader:
     if (description := find_description(files)) is not None:
         return MsmodelslimReader(description)
     if settings is None:
-        return ModelOptReader(files.read_json(MODELOPT_CONFIG)) if files.matching(MODELOPT_CONFIG) else Reader()
+        return _reader_without_settings(files)
     if not isinstance(settings, dict):
         raise ValueError(f"{_SETTINGS} of {files.name} must be an object, got {settings!r:.200}")
     if "model_quant_type" in settings or any(key.endswith(".weight") for key in settings):
         return MsmodelslimReader(settings)
     method = settings.get("quant_method")
     if reader := _READERS.get(str(method).lower().replace("_", "-")):
-        return reader(settings)
+        own = [kind.settings_file for kind in _WITH_FILES if kind is reader and files.matching(kind.settings_file)]
+        return reader(files.read_json(own[0]) | settings if own else settings)
     if method is not None:
         raise ValueError(
             f"{files.name} has the quant_method {method!r}, and narrows reads only compressed-tensors, fp8, "
-            "fbgemm_fp8, modelopt and msmodelslim"
+            "fbgemm_fp8, modelopt, mxfp4, gptq, awq and msmodelslim"
         )
     if settings.keys() & {"quant_algo", "quantization"}:
         return ModelOptReader(settings)
@@ -136,8 +146,24 @@ def _choose_reader(files: Files, settings: Any) -> Reader:
     raise ValueError(f"{files.lacks(DESCRIPTION)}, and its {_SETTINGS} has no quant_method")
 
 
-def _layers(tensors: dict[str, LazyTensor], experts: StackedExperts) -> list[StoredLayer]:
-    stacked = experts.take_layers(tensors)
+def _reader_without_settings(files: Files) -> Reader:
+    if files.matching(MODELOPT_CONFIG):
+        return ModelOptReader(files.read_json(MODELOPT_CONFIG))
+    for kind in _WITH_FILES:
+        if files.matching(kind.settings_file) and not _has_float_weights(files):
+            return kind(files.read_json(kind.settings_file))
+    return Reader()
+
+
+def _has_float_weights(files: Files) -> bool:
+    """A model that was dequantized or fine-tuned may still have the settings file of its quantized ancestor."""
+    if not files.matching(f"model{SINGLE}", f"model{INDEX}"):
+        return False
+    return not any(name.endswith(".qweight") for name in open_tensors(files, standard_weights(files), download=False))
+
+
+def _layers(tensors: dict[str, LazyTensor], reader: Reader, experts: StackedExperts) -> list[StoredLayer]:
+    stacked = reader.take_layers(tensors) + experts.take_layers(tensors)
     layers: dict[str, dict[str, LazyTensor]] = {}
     for name, tensor in tensors.items():
         # Models recompute their rotary frequencies and tables.

@@ -1,7 +1,7 @@
 """Presents quantized experts that are stored stacked, as 3-D tensors, as if they were stored one by one."""
 
 import re
-from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,10 +9,9 @@ from torch import Tensor
 
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import Entries, Latest, LazyTensor, LazyWeight, layer_of
-from narrows.checkpoint._layer import CODE_TYPES, StoredLayer
+from narrows.checkpoint._layer import CODE_TYPES, FUSED, StoredLayer
 
-FUSED = "gate_up_proj"
-_MAX_EXPERTS = 2**14
+MAX_EXPERTS = 2**14
 # GraniteMoE has names of its own.
 _RENAMED = {"input_linear": FUSED, "output_linear": "down_proj"}
 # `experts.down_proj` or `experts.down_proj.weight`, and with it `experts.down_proj_scale` or the like.
@@ -21,11 +20,8 @@ _CODES = ("weight", "weight_packed")
 
 
 class StackedExperts:
-    """Reading one expert reads its whole stack, so the last stack of each projection is kept."""
-
     def __init__(self, hidden_size: object) -> None:
         self._hidden_size = hidden_size
-        self._stacks: defaultdict[tuple[str, str], Latest[Tensor]] = defaultdict(Latest)
         self._fused: Latest[QuantizedWeight] = Latest()
 
     def take_layers(self, tensors: dict[str, LazyTensor]) -> list[StoredLayer]:
@@ -58,18 +54,19 @@ class StackedExperts:
         def read(device: torch.device) -> QuantizedWeight:
             return self._fused.get((whole, device), partial(whole.read, device)).shard("column", index, 2)
 
-        return LazyWeight(shape, whole.scheme, read, whole.group_size, whole.nbytes // 2)
+        return replace(whole, shape=shape, read=read, nbytes=whole.nbytes // 2)
 
     def _layers(self, block: str, stacks: dict[str, dict[str, LazyTensor]]) -> list[StoredLayer]:
         shapes = {_RENAMED.get(stored, stored): _shape(parts) for stored, parts in stacks.items()}
         count = next(iter(shapes.values()))[0]
-        if count > _MAX_EXPERTS or any(shape[0] != count or 0 in shape for shape in shapes.values()):
-            raise ValueError(f"the experts in {block} must be stacks of one size, up to {_MAX_EXPERTS}, got {shapes}")
+        if count > MAX_EXPERTS or any(shape[0] != count or 0 in shape for shape in shapes.values()):
+            raise ValueError(f"the experts in {block} must be stacks of one size, up to {MAX_EXPERTS}, got {shapes}")
         if any("bias" in parts for parts in stacks.values()):
-            # gpt-oss has these, and its gate and up rows alternate, which nothing in the files tells.
+            # gpt-oss has these, and its gate and up rows alternate, which only its own format tells.
             raise ValueError(f"narrows does not support the stacked quantized experts with biases in {block}")
         is_packed = any("weight_packed" in parts for parts in stacks.values())
-        transposed = not is_packed and self._is_transposed(block, shapes)
+        is_fp4 = any(parts["weight"].dtype == torch.uint8 for parts in stacks.values() if "weight" in parts)
+        transposed = not is_packed and self._is_transposed(block, shapes, 2 if is_fp4 else 1)
         experts = block if block.endswith("experts") else f"{block}.experts"
         layers = []
         for expert in range(count):
@@ -77,7 +74,7 @@ class StackedExperts:
                 rows = _shape(parts)[2 if transposed else 1]
                 pieces = {
                     "weight_scale" if part == "scale" else "weight_scale_inv" if part == "scale_inv" else part: (
-                        self._piece((stored, part), tensor, expert, count, rows if transposed else None)
+                        _piece(part, tensor, expert, count, rows if transposed else None)
                     )
                     for part, tensor in parts.items()
                 }
@@ -85,34 +82,35 @@ class StackedExperts:
                 layers.append(StoredLayer(name, pieces, stack=f"{block}.{stored}"))
         return layers
 
-    def _is_transposed(self, block: str, shapes: dict[str, tuple[int, ...]]) -> bool:
-        """Whether a matrix is stored as `[K, N]`, as in Llama 4 and Qwen3-VL."""
+    def _is_transposed(self, block: str, shapes: dict[str, tuple[int, ...]], per_byte: int) -> bool:
+        """Whether a matrix is stored as `[K, N]`, as in Llama 4 and Qwen3-VL. `per_byte` codes along K share a byte."""
         down = shapes.get("down_proj", ())[1:]
         if down and FUSED in shapes:
             # [2I, H] with [H, I], or [H, 2I] with [I, H]: no sizes fit both.
-            if shapes[FUSED][1:] == (2 * down[1], down[0]):
+            if shapes[FUSED][1:] == (2 * per_byte * down[1], down[0] // per_byte):
                 return False
-            if shapes[FUSED][1:] == (down[1], 2 * down[0]):
+            if shapes[FUSED][1:] == (down[1] // per_byte, 2 * per_byte * down[0]):
                 return True
         elif down:
             return down[0] != self._hidden_size and down[1] == self._hidden_size
         raise ValueError(f"the experts in {block} lack a down_proj that fits their other stacks, got {shapes}")
 
-    def _piece(self, key: tuple[str, str], stack: LazyTensor, expert: int, count: int, rows: int | None) -> LazyTensor:
-        """One expert's share of any tensor. `rows` is N for a transposed stack, and otherwise None."""
-        if key[1] == "weight_shape" and stack.shape == (3,):
-            return LazyTensor((2,), stack.dtype, lambda: stack.read()[1:], stack.remote)
-        if stack.shape[:1] != (count,):  # All the experts share it.
-            return stack
-        shape = stack.shape[1:]
-        # FBGEMM keeps a column of scales as it is beside transposed codes.
-        flip = rows is not None and len(shape) == 2 and (key[1] in _CODES or shape != (rows, 1))
 
-        def read() -> Tensor:
-            piece = self._stacks[key].get(stack, stack.read)[expert]
-            return (piece.T if flip else piece).clone(memory_format=torch.contiguous_format)
+def _piece(part: str, stack: LazyTensor, expert: int, count: int, rows: int | None) -> LazyTensor:
+    """One expert's share of any tensor. `rows` is N for a transposed stack, and otherwise None."""
+    if part == "weight_shape" and stack.shape == (3,):
+        return LazyTensor((2,), stack.dtype, lambda: stack.read()[1:], stack.remote)
+    if stack.shape[:1] != (count,):  # All the experts share it.
+        return stack
+    shape = stack.shape[1:]
+    # FBGEMM keeps a column of scales as it is beside transposed codes.
+    flip = rows is not None and len(shape) == 2 and (part in _CODES or shape != (rows, 1))
 
-        return LazyTensor(shape[::-1] if flip else shape, stack.dtype, read, stack.remote)
+    def read() -> Tensor:
+        piece = stack.rows(expert, expert + 1)[0]
+        return piece.T.clone(memory_format=torch.contiguous_format) if flip else piece
+
+    return LazyTensor(shape[::-1] if flip else shape, stack.dtype, read, stack.remote)
 
 
 def _halves(name: str) -> list[str]:
@@ -127,4 +125,4 @@ def _shape(parts: dict[str, LazyTensor]) -> tuple[int, ...]:
 
 
 def _is_quantized_stack(parts: dict[str, LazyTensor]) -> bool:
-    return bool(_shape(parts)) and ("weight_packed" in parts or parts["weight"].dtype in CODE_TYPES)
+    return bool(_shape(parts)) and ("weight_packed" in parts or parts["weight"].dtype in (*CODE_TYPES, torch.uint8))

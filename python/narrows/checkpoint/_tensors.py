@@ -1,8 +1,14 @@
 """The tensors in a checkpoint's safetensors files, each read when it is needed."""
 
+import ctypes
+import functools
+import json
+import math
+import os
+import weakref
 from collections.abc import Iterator
 from functools import partial
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,6 +21,8 @@ SINGLE = ".safetensors"
 INDEX = ".safetensors.index.json"
 _MAX_SHARDS = 10_000
 _MAX_NAME_BYTES = 255
+# A file starts with the length of its header.
+_LENGTH_BYTES = 8
 _TYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -104,28 +112,52 @@ def _check_inside(files: Files, file: str, source: str) -> None:
         raise ValueError(f"{source} of {files.name} names {file}, which is outside the folder")
 
 
-def _open(files: Files, file: str) -> safe_open:
-    path = files.require(file)
-    try:
-        # A memory map would keep every float weight that was read in the process's resident memory.
-        return safe_open(path, framework="pt", backend="pread")
-    except SafetensorError as error:
-        refuse_lfs_pointer(path)
-        raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from None
+class _OpenFile:
+    """A safetensors file, which the library checks. It is read here, since the library cannot read a part of a tensor
+    without a memory map, which would keep every weight that was read in the process's resident memory."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        try:
+            safe_open(path, framework="pt", backend="pread")
+        except SafetensorError as error:
+            refuse_lfs_pointer(path)
+            raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from None
+
+    def tensors(self) -> Iterator[tuple[str, LazyTensor]]:
+        length = int(self._read(0, (1,), torch.int64))
+        header = json.loads(os.pread(self._descriptor, length, _LENGTH_BYTES))
+        for name in sorted(header.keys() - {"__metadata__"}):
+            shape, dtype = tuple(header[name]["shape"]), _torch_type(name, header[name]["dtype"])
+            offset = _LENGTH_BYTES + length + header[name]["data_offsets"][0]
+            read, rows = (partial(function, offset, shape, dtype) for function in (self._read, self._read_rows))
+            yield name, LazyTensor(shape, dtype, read, read_rows=rows)
+
+    def _read_rows(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype, start: int, stop: int) -> Tensor:
+        rows = range(shape[0])[start:stop]
+        return self._read(offset + rows.start * math.prod(shape[1:]) * dtype.itemsize, (len(rows), *shape[1:]), dtype)
+
+    def _read(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        rest = memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+        while rest:
+            if not (count := os.preadv(self._descriptor, [rest], offset)):
+                raise ValueError(f"{self._path} was truncated while it was being read")
+            rest, offset = rest[count:], offset + count
+        return tensor
 
 
 def _local(files: Files, file: str) -> Iterator[tuple[str, LazyTensor]]:
-    opened = _open(files, file)
-    for name in opened.keys():  # noqa: SIM118
-        header = opened.get_slice(name)
-        dtype = _torch_type(name, header.get_dtype())
-        yield name, LazyTensor(tuple(header.get_shape()), dtype, partial(opened.get_tensor, name))
+    return _OpenFile(files.require(file)).tensors()
 
 
 def _remote(files: Files, file: str) -> Iterator[tuple[str, LazyTensor]]:
+    downloaded = functools.cache(lambda: dict(_local(files, file)))
+
     def read(name: str) -> Tensor:
-        tensor: Tensor = _open(files, file).get_tensor(name)
-        return tensor
+        return downloaded()[name].read()
 
     for name, header in files.remote_header(file).tensors.items():
         yield name, LazyTensor(tuple(header.shape), _torch_type(name, header.dtype), partial(read, name), remote=True)

@@ -17,7 +17,7 @@ from narrows.checkpoint._atomic import refuse_existing as refuse_existing
 from narrows.checkpoint._atomic import replace_files
 from narrows.checkpoint._compressed_tensors.writer import CompressedTensorsWriter
 from narrows.checkpoint._entries import LazyWeight, layer_of, schemes_of, some
-from narrows.checkpoint._files import CONFIG, MODELOPT_CONFIG, Files
+from narrows.checkpoint._files import AWQ_CONFIG, CONFIG, GPTQ_CONFIG, MODELOPT_CONFIG, Files
 from narrows.checkpoint._format import Draft, Writer
 from narrows.checkpoint._progress import progress
 from narrows.checkpoint._tensors import INDEX, SINGLE, read_index
@@ -32,6 +32,8 @@ _STALE_FILES = (
     f"model{INDEX}",
     f"model-[0-9]*-of-*[0-9]{SINGLE}",
     MODELOPT_CONFIG,
+    GPTQ_CONFIG,
+    AWQ_CONFIG,
     *_msmodelslim.FILES,
 )
 

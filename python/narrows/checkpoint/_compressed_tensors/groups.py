@@ -3,14 +3,26 @@
 from typing import Any, NamedTuple
 
 from narrows._ops.schemes import GROUP_SIZES, SCALE_BLOCK
-from narrows.checkpoint._fp8 import is_supported_block
+from narrows.checkpoint._fp4 import MX_GROUP, NVFP4_GROUP
+from narrows.checkpoint._fp8 import block_scheme
 
 NAME = "compressed-tensors"
 PACKED = "pack-quantized"
-# Packed codes are offset by half their range, so flipping each one's top bit gives two's complement. By bits a code.
-TOP_BITS = {4: -0x78, 8: -0x80}
+_NVFP4, _MXFP4, _MXFP8 = "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"
+_GROUPED = ("group", "tensor_group")
 # In these, and with no format at all, a layer's tensors show how it is stored.
-_READABLE = ("int-quantized", "float-quantized", "naive-quantized", PACKED, "dense", "fakequant", "mixed-precision")
+_READABLE = (
+    "int-quantized",
+    "float-quantized",
+    "naive-quantized",
+    PACKED,
+    _NVFP4,
+    _MXFP4,
+    _MXFP8,
+    "dense",
+    "fakequant",
+    "mixed-precision",
+)
 
 
 class Arguments(NamedTuple):
@@ -32,7 +44,7 @@ class Arguments(NamedTuple):
         fields = {name: value.lower() if isinstance(value, str) else value for name, value in fields.items()}
         if fields.get("group_size") == -1 and fields.get("strategy", "group") == "group":
             fields["strategy"] = "channel"
-        if fields.setdefault("strategy", "group" if "group_size" in fields else "tensor") != "group":
+        if fields.setdefault("strategy", "group" if "group_size" in fields else "tensor") not in _GROUPED:
             fields.pop("group_size", None)
         block = fields.pop("block_structure", None)
         if fields["strategy"] == "block":
@@ -54,14 +66,17 @@ class Arguments(NamedTuple):
 class Group(NamedTuple):
     scheme: str
     weights: Arguments
-    inputs: Arguments
+    # None for 16-bit floats.
+    inputs: Arguments | None
     format: str
 
 
 _INT8_TOKENS = Arguments(strategy="token", dynamic=True)
 _FP8_TOKENS = _INT8_TOKENS._replace(type="float")
 _INT8_CHANNELS = Arguments(strategy="channel")
-# How each scheme is written. Grouped W4A8 changes the weights' strategy.
+_MX_WEIGHTS = Arguments("float", 4, "group", group_size=MX_GROUP)
+_MX_INPUTS = _MX_WEIGHTS._replace(num_bits=8, dynamic=True)
+# How each scheme is written. Integer weights with groups or zero points change the weights' fields.
 GROUPS = {
     group.scheme: group
     for group in (
@@ -76,16 +91,32 @@ GROUPS = {
             _FP8_TOKENS._replace(strategy="group", group_size=SCALE_BLOCK),
             "float-quantized",
         ),
+        Group("w4a16", Arguments("int", 4, "channel"), None, PACKED),
+        Group("w8a16", _INT8_CHANNELS, None, PACKED),
+        Group("nvfp4", Arguments("float", 4, "tensor_group", group_size=NVFP4_GROUP), None, _NVFP4),
+        Group("mxfp4", _MX_WEIGHTS, None, _MXFP4),
+        Group("mxfp4_fp8", _MX_WEIGHTS, _MX_INPUTS, _MXFP4),
+        Group("fp8_block32", _MX_WEIGHTS._replace(num_bits=8), _MX_INPUTS, _MXFP8),
     )
 }
+_INT4_GROUPS = Arguments("int", 4, "group", group_size=128)
 # The library's presets. A group may be just a list of targets under one of these names.
 _PRESETS = {
     "INT8": GROUPS["w8a8_dynamic"],
     "W8A8": GROUPS["w8a8_dynamic"],
-    "W4A8": GROUPS["w4a8_dynamic"]._replace(weights=Arguments("int", 4, "group", group_size=128)),
+    "W4A8": GROUPS["w4a8_dynamic"]._replace(weights=_INT4_GROUPS),
     "FP8": GROUPS["fp8_per_tensor"]._replace(inputs=Arguments("float")),
     "FP8_DYNAMIC": GROUPS["fp8_per_channel"],
     "FP8_BLOCK": GROUPS["fp8_block"],
+    "W4A16": GROUPS["w4a16"]._replace(weights=_INT4_GROUPS),
+    "W4A16_ASYM": GROUPS["w4a16"]._replace(weights=_INT4_GROUPS._replace(symmetric=False)),
+    "W8A16": GROUPS["w8a16"]._replace(weights=_INT4_GROUPS._replace(num_bits=8)),
+    "NVFP4": GROUPS["nvfp4"],
+    "NVFP4A16": GROUPS["nvfp4"],
+    "MXFP4": GROUPS["mxfp4"],
+    "MXFP4A16": GROUPS["mxfp4"],
+    "MXFP4XFP8": GROUPS["mxfp4_fp8"],
+    "MXFP8": GROUPS["fp8_block32"],
 }
 
 
@@ -94,26 +125,30 @@ def parse_group(name: str, given: dict[str, Any] | list[Any], default_format: ob
     if isinstance(given, list):
         if (preset := _PRESETS.get(name.upper())) is None:
             return f"the preset {name}"
-        given = {"weights": preset.weights._asdict(), "input_activations": preset.inputs._asdict()}
+        given = {"weights": preset.weights._asdict(), "input_activations": preset.inputs and preset.inputs._asdict()}
     weights, inputs = Arguments.parse(given.get("weights")), Arguments.parse(given.get("input_activations"))
     layout = str(given.get("format") or default_format or "dense").lower().replace("_", "-")
     if layout not in _READABLE:
         return f"the format {layout}"
-    scheme = _scheme_of(weights, inputs) if weights and inputs else None
-    if weights is None or inputs is None or scheme is None:
+    if inputs and (inputs.type, inputs.num_bits) == ("float", 16):
+        inputs = None
+    scheme = _scheme_of(weights, inputs) if weights and not weights.dynamic else None
+    if weights is None or scheme is None:
         return f"weights that are {weights or 'float'} with activations that are {inputs or 'float'}"
     return Group(scheme, weights, inputs, layout)
 
 
-def _scheme_of(weights: Arguments, inputs: Arguments) -> str | None:
+def _scheme_of(weights: Arguments, inputs: Arguments | None) -> str | None:
     """Any scales that can be repeated to give a scheme's own will do, and so will codes with fewer bits."""
-    if weights.dynamic or not weights.symmetric or inputs.num_bits != 8 or weights.type != inputs.type:
+    if (weights.type, weights.num_bits) == ("float", 4):
+        return _fp4_scheme(weights, inputs)
+    if inputs is None:
+        return _weight_only_scheme(weights)
+    if not weights.symmetric or inputs.num_bits != 8 or weights.type != inputs.type:
         return None
     is_coarse = weights.strategy in ("tensor", "channel")
     if (weights.type, weights.num_bits) == ("float", 8):
-        return (
-            f"fp8_per_{weights.strategy}" if is_coarse else "fp8_block" if is_supported_block(weights.block) else None
-        )
+        return f"fp8_per_{weights.strategy}" if is_coarse else block_scheme(weights.block)
     if weights.type != "int" or weights.num_bits not in range(2, 9):
         return None
     if not inputs.dynamic:
@@ -124,3 +159,26 @@ def _scheme_of(weights: Arguments, inputs: Arguments) -> str | None:
         return "w8a8_dynamic" if is_coarse else None
     size = weights.group_size
     return "w4a8_dynamic" if is_coarse or (type(size) is int and size > 0 and size % min(GROUP_SIZES) == 0) else None
+
+
+def _fp4_scheme(weights: Arguments, inputs: Arguments | None) -> str | None:
+    """16-bit activations stand in for FP4 ones, which only cost accuracy on a GPU without FP4 tensor cores."""
+    if not weights.symmetric:
+        return None
+    if (weights.strategy, weights.group_size) == ("tensor_group", NVFP4_GROUP):
+        return "nvfp4"
+    if (weights.strategy, weights.group_size) == ("group", MX_GROUP):
+        return "mxfp4_fp8" if inputs and (inputs.type, inputs.num_bits) == ("float", 8) else "mxfp4"
+    return None
+
+
+def _weight_only_scheme(weights: Arguments) -> str | None:
+    size = weights.group_size
+    has_groups = weights.strategy == "group" and type(size) is int and 0 < size < 2**31
+    if weights.type != "int" or weights.num_bits not in range(2, 9):
+        return None
+    return (
+        ("w8a16" if weights.num_bits > 4 else "w4a16")
+        if has_groups or weights.strategy in ("tensor", "channel")
+        else None
+    )

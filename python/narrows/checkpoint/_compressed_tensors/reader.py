@@ -7,14 +7,25 @@ import torch
 from torch import Tensor
 
 from narrows._ops.schemes import SCHEMES
-from narrows.checkpoint._compressed_tensors.groups import NAME, TOP_BITS, Arguments, Group, parse_group
+from narrows.checkpoint._compressed_tensors.groups import NAME, Arguments, Group, parse_group
 from narrows.checkpoint._compressed_tensors.levels import in_two_levels
 from narrows.checkpoint._compressed_tensors.targets import Targets, as_patterns, is_attention
 from narrows.checkpoint._entries import FLOATS, LazyTensor, LazyWeight
 from narrows.checkpoint._format import Reader
+from narrows.checkpoint._fp4 import read_mxfp4, read_nvfp4
 from narrows.checkpoint._fp8 import channel_shapes, read_blocks, read_channels
-from narrows.checkpoint._layer import FINITE, INT8, ONE_ELEMENT, POSITIVE, ZERO, Rule, StoredLayer, by_channel
-from narrows.checkpoint._nibbles import split_nibbles
+from narrows.checkpoint._integers import TOP_BITS, packed_codes, read_integers, signed_fields, take_group_index
+from narrows.checkpoint._layer import (
+    FINITE,
+    INT8,
+    ONE_ELEMENT,
+    POSITIVE,
+    ZERO,
+    Rule,
+    StoredLayer,
+    by_channel,
+    unit_scale,
+)
 
 # A transform at one of these places was multiplied into the weights before they were saved.
 _FOLDED = ("weight_input", "weight_output")
@@ -76,8 +87,12 @@ class CompressedTensorsReader(Reader):
         # Early versions describe a quantized KV cache as the outputs of the layers that fill it.
         if target in self._with_outputs and not layer.name.endswith(_ATTENTION_INPUTS):
             raise layer.refusal("narrows does not support output_activations")
+        if (group.weights.type, group.weights.num_bits) == ("float", 4):
+            return _read_fp4(layer, group)
         values = _take_codes(layer, group, allow_floats=not self._is_compressed or group.format == "dense")
-        return _read_fp8(layer, values, group) if group.weights.type == "float" else _read_int(layer, values, group)
+        if group.weights.type == "float":
+            return _read_fp8(layer, values, group)
+        return _read_int(layer, values, group) if group.inputs else _read_weight_only(layer, values, group)
 
     def other_faults(self, tensors: Collection[str]) -> dict[str, str]:
         return self._faults
@@ -108,7 +123,7 @@ def _is_quantized(layer: StoredLayer) -> bool:
 
 
 def _take_codes(layer: StoredLayer, group: Group, *, allow_floats: bool) -> LazyTensor:
-    """One code an element, however they are stored."""
+    """It has the weight's shape, and gives the codes in a form that `pack_weight` takes."""
     if "weight_packed" in layer.unclaimed or (group.format == "pack-quantized" and "weight" not in layer.unclaimed):
         return _take_packed(layer, group.weights)
     layer.skip("weight_shape")
@@ -118,14 +133,23 @@ def _take_codes(layer: StoredLayer, group: Group, *, allow_floats: bool) -> Lazy
         return values
     # A model that was saved uncompressed has float weights beside its scales, which are checked later.
     scale, top = layer.unclaimed.get("weight_scale"), 2 ** (int(group.weights.num_bits) - 1)
+    zero_point, index = layer.unclaimed.get("weight_zero_point"), layer.unclaimed.get("weight_g_idx")
 
     def read() -> Tensor:
         assert scale is not None
-        spread = scale.read().float()
-        block = group.weights.block or (values.shape[0] // spread.numel(), values.shape[1])
+        stored = scale.read()
+        block = group.weights.block or (values.shape[0] // stored.numel(), values.shape[1])
         rows, columns = (torch.arange(size) // side for size, side in zip(values.shape, block, strict=True))
-        spread = spread.reshape(int(rows[-1]) + 1, -1)[rows][:, columns]
-        codes = torch.where(spread == 0, 0, values.read().float() / spread)
+        if index is not None and group.weights.group_size and (groups := index.read().flatten()).min() >= 0:
+            columns = groups.long()
+
+        def spread(tensor: Tensor) -> Tensor:
+            return tensor.float().reshape(int(rows[-1]) + 1, -1)[rows][:, columns]
+
+        steps = spread(stored if stored.is_floating_point() else stored.view(torch.float8_e8m0fnu))
+        codes = torch.where(steps == 0, 0, values.read().float() / steps)
+        if zero_point is not None and not group.weights.symmetric:
+            codes += spread(_zero_points(zero_point.read(), stored.shape, group.weights.num_bits))
         return (codes.round().clamp(-top, top - 1) if code_type == torch.int8 else codes.clamp(-448, 448)).to(code_type)
 
     return LazyTensor(values.shape, code_type, read, values.remote)
@@ -143,10 +167,59 @@ def _take_packed(layer: StoredLayer, weights: Arguments) -> LazyTensor:
         raise layer.refusal(f"weight_packed has shape {words.shape}, but weight_shape is {(rows, columns)}")
 
     def read() -> Tensor:
-        codes = words.read().view(torch.int8) ^ TOP_BITS[weights.num_bits]
-        return (split_nibbles(codes, 1) if weights.num_bits == 4 else codes)[:, :columns]
+        return packed_codes(words.read(), int(weights.num_bits), columns)
 
     return LazyTensor((rows, columns), torch.int8, read, words.remote)
+
+
+def _read_fp4(layer: StoredLayer, group: Group) -> LazyWeight:
+    layer.skip("weight_shape", "input_zero_point")
+    layer.skip_zero_point()
+    _skip_group_order(layer, group.weights)
+    if group.scheme == "nvfp4":
+        return read_nvfp4(layer, "weight_packed", "weight_global_scale", divides=True)
+    layer.skip("input_scale")
+    return read_mxfp4(layer, group.scheme, "weight_packed", "weight_scale")
+
+
+def _read_weight_only(layer: StoredLayer, values: LazyTensor, group: Group) -> LazyWeight:
+    weights, (rows, columns) = group.weights, values.shape
+    size = weights.group_size or columns
+    groups = -(-columns // size)
+    shapes = [(rows, groups)] if weights.group_size else _scale_shapes(layer, values.shape, weights)
+    scales = layer.take("weight_scale", FLOATS, shapes)
+    parts = {
+        "values": values,
+        "scales": scales,
+        "group_index": take_group_index(layer, "weight_g_idx", columns, groups, size),
+    }
+    if weights.symmetric:
+        layer.skip_zero_point()
+    elif (
+        (points := layer.unclaimed.get("weight_zero_point"))
+        and points.dtype == torch.int32
+        and weights.num_bits in TOP_BITS
+    ):
+        parts["points"] = layer.take("weight_zero_point", [torch.int32], [(-(-rows * weights.num_bits // 32), groups)])
+    else:
+        parts["points"] = layer.take("weight_zero_point", (torch.int8, *FLOATS), [scales.shape])
+
+    def decode(values: Tensor, scales: Tensor, points: Tensor | None = None) -> dict[str, Tensor]:
+        found = {"group_scale": scales}
+        if points is not None:
+            found["zero_point"] = _zero_points(points, scales.shape, weights.num_bits)
+        by_row = {name: part.reshape(-1, groups) for name, part in found.items()}
+        return {"values": values} | {
+            name: part.repeat_interleave(rows // len(part), 0) for name, part in by_row.items()
+        }
+
+    bits = SCHEMES[group.scheme].weight_bits
+    return read_integers(layer, bits, values.shape, size, parts, decode, is_symmetric=bool(weights.symmetric))
+
+
+def _zero_points(stored: Tensor, scale_shape: tuple[int, ...], bits: int) -> Tensor:
+    """Words hold the zero points of successive rows. Early versions do not pack them."""
+    return signed_fields(stored.T, int(bits)).T[: scale_shape[0]] if stored.dtype == torch.int32 else stored
 
 
 def _read_fp8(layer: StoredLayer, values: LazyTensor, group: Group) -> LazyWeight:
@@ -166,12 +239,12 @@ def _read_int(layer: StoredLayer, values: LazyTensor, group: Group) -> LazyWeigh
     if group.weights.group_size is None:
         parts["scale"] = layer.take("weight_scale", FLOATS, _scale_shapes(layer, values.shape, group.weights), FINITE)
     else:
-        parts["scale"] = LazyTensor.of(torch.ones(1, dtype=torch.float32, device="cpu"))
+        parts["scale"] = unit_scale()
         rows, columns = values.shape
         parts["group_scale"] = layer.take_group_scale("weight_scale", rows, columns, [group.weights.group_size])
     if SCHEMES[group.scheme].is_static:
         parts["input_scale"] = layer.take("input_scale", FLOATS, ONE_ELEMENT, POSITIVE)
-        if not group.inputs.symmetric:
+        if group.inputs and not group.inputs.symmetric:
             types = (torch.int8, torch.int32, *FLOATS)
             parts["input_zero_point"] = layer.take("input_zero_point", types, ONE_ELEMENT, INT8)
     else:  # Early versions save what they observed even for dynamic activations.
@@ -192,4 +265,9 @@ def _skip_group_order(layer: StoredLayer, weights: Arguments) -> None:
         in_order = torch.arange(groups.numel()) // (weights.group_size or groups.numel())
         return (groups == -1).all() | (groups.flatten() == in_order).all()
 
-    layer.skip("weight_g_idx", rule=Rule(is_unshuffled, "in order, as narrows does not support actorder by group"))
+    layer.skip(
+        "weight_g_idx",
+        rule=Rule(
+            is_unshuffled, "in order, as only integer weights with 16-bit activations may have actorder by group"
+        ),
+    )

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from narrows._ops.schemes import SCALE_BLOCK, SCHEMES
 from narrows._ops.weight import QuantizedWeight
-from narrows.checkpoint._compressed_tensors.groups import GROUPS, NAME, PACKED, TOP_BITS, Arguments, Group
+from narrows.checkpoint._compressed_tensors.groups import GROUPS, NAME, PACKED, Arguments, Group
 from narrows.checkpoint._entries import LazyTensor, LazyWeight, layer_of, some
 from narrows.checkpoint._files import CONFIG
 from narrows.checkpoint._format import Draft, Writer
+from narrows.checkpoint._integers import TOP_BITS
 from narrows.checkpoint._layer import ATTENTION_SCALES, ATTENTION_ZERO_POINTS, ONE_ELEMENT, block_grid
 from narrows.checkpoint._nibbles import join_nibbles
 
@@ -22,7 +23,7 @@ _STATIC_FP8 = Arguments("float")
 class CompressedTensorsWriter(Writer):
     name = NAME
     stem = "model"
-    schemes = tuple(GROUPS)
+    schemes = tuple(GROUPS)[:6]
 
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft)
@@ -82,7 +83,7 @@ class CompressedTensorsWriter(Writer):
                 f"group_{index}": {
                     "targets": targets[index],
                     "weights": group.weights._asdict(),
-                    "input_activations": group.inputs._asdict(),
+                    "input_activations": group.inputs and group.inputs._asdict(),
                     "format": group.format,
                 }
                 for index, group in enumerate(groups)
