@@ -53,7 +53,6 @@ class LazyWeight:
     read: Callable[[torch.device], QuantizedWeight]
     group_size: int | None = None
     nbytes: int = 0
-    # As the settings say. A weight whose zero points are all zero is read without them.
     has_zero_points: bool = False
     has_group_index: bool = False
 

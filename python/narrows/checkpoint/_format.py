@@ -1,7 +1,7 @@
 """What each checkpoint format provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -76,6 +76,13 @@ class Writer(ABC):
     def check_scheme(cls, scheme: str) -> None:
         if scheme not in cls.schemes:
             raise ValueError(f"the {cls.name} format cannot hold {scheme}, only {', '.join(cls.schemes)}")
+
+    def together(self, layer: str) -> list[str]:
+        """The layers that `prepare` must see along with `layer`, itself included."""
+        return [layer]
+
+    def prepare(self, layers: Mapping[str, dict[str, Any]]) -> None:  # noqa: B027
+        """May change the unpacked parts of the layers of `together`, but not their values, before they are encoded."""
 
     @abstractmethod
     def encode(self, layer: str, weight: QuantizedWeight, parts: dict[str, Any]) -> dict[str, Tensor]:

@@ -22,8 +22,7 @@ def read_mxfp4(layer: StoredLayer, scheme: str, codes: str, scales: str) -> Lazy
 def read_nvfp4(layer: StoredLayer, codes: str, global_scale: str, *, divides: bool) -> LazyWeight:
     """The global scale multiplies in ModelOpt's files, and divides in those of compressed-tensors."""
     values, shape = _take_codes(layer, codes, NVFP4_GROUP)
-    # These serve FP4 activations.
-    layer.skip("input_scale", "input_global_scale")
+    _set_aside_input_scale(layer, "input_global_scale" if divides else "input_scale", divides=divides)
     parts = {
         "values": values,
         "group_scale": layer.take(
@@ -36,6 +35,18 @@ def read_nvfp4(layer: StoredLayer, codes: str, global_scale: str, *, divides: bo
         return by_channel(values, (1 / scale.double()).float() if divides else scale, group_scale=group_scale)
 
     return layer.weight("nvfp4", shape, parts, decode)
+
+
+def _set_aside_input_scale(layer: StoredLayer, part: str, *, divides: bool) -> None:
+    """It serves FP4 activations. It is kept as compressed-tensors stores it."""
+    if (stored := layer.unclaimed.get(part)) is None or stored.shape not in ONE_ELEMENT:
+        layer.skip(part)
+        return
+    if not divides:
+        layer.unclaimed[part] = LazyTensor(
+            (1,), torch.float32, lambda: 1 / stored.read().float().reshape(1), stored.remote
+        )
+    layer.set_aside(part, layer.full_name("input_global_scale"))
 
 
 def _take_codes(layer: StoredLayer, part: str, group_size: int) -> tuple[LazyTensor, tuple[int, int]]:

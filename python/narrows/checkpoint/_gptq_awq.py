@@ -1,5 +1,6 @@
 """GPTQ's and AWQ's formats, which store a layer transposed, as `qweight`, `qzeros` and `scales`."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -32,9 +33,23 @@ class TransposedReader(Reader):
             raise ValueError(f"{self.name}'s group_size must be positive or -1, got {group_size!r:.200}")
         self._bits, self._is_symmetric = bits, is_symmetric
         self._group_size = None if group_size == -1 else group_size
+        # What each word of `qzeros` holds in a symmetric file.
+        self._symmetric_word = _ONES[bits] << (bits - 1)
+        self._is_examined = is_symmetric
 
     def declared_scheme(self) -> tuple[str | None, int | None]:
         return WEIGHT_ONLY[self._bits], self._group_size
+
+    def prepare(self, layers: Sequence[StoredLayer]) -> None:
+        """Some tools call every file asymmetric, and zero points cost speed. The first layer usually decides."""
+        if not self._is_examined:
+            stored = (layer.unclaimed["qzeros"] for layer in layers if "qzeros" in layer.unclaimed)
+            self._is_symmetric, self._is_examined = all(map(self._is_centered, stored)), True
+
+    def _is_centered(self, zeros: LazyTensor) -> bool:
+        if zeros.remote or zeros.dtype != torch.int32:
+            return False
+        return bool((zeros.read().long() % 2**_WORD_BITS == self._symmetric_word).all())
 
     def _size_of_groups(self, layer: StoredLayer, columns: int, groups: int) -> int:
         """Some layers may have another size than the settings give."""
@@ -59,6 +74,7 @@ class GptqReader(TransposedReader):
             if settings.get(key):
                 raise ValueError(f"GPTQ's settings ask for the {key} {settings[key]!r:.200}, which narrows lacks")
         self._is_first_version = layout == "gptq"
+        self._symmetric_word -= _ONES[self._bits] if self._is_first_version else 0
         self._stem = str(settings.get("model_file_base_name") or f"gptq_model-{bits}bit-{size}g")
 
     def weights_file(self, files: Files) -> str:
@@ -119,6 +135,7 @@ class AwqReader(TransposedReader):
         bits = settings.get("bits", settings.get("w_bit", 4))
         size = settings.get("group_size", settings.get("q_group_size", 128))
         super().__init__(bits, size, is_symmetric=not settings.get("zero_point", True), widths=(4,))
+        self._needs_zeros = not self._is_symmetric
         for key in ("version", "format", "checkpoint_format"):
             if str(settings.get(key) or "gemm").lower() != "gemm":
                 raise ValueError(f"AWQ's {key} is {settings[key]!r:.200}, and narrows reads only gemm")
@@ -137,7 +154,7 @@ class AwqReader(TransposedReader):
             raise layer.refusal(f"qweight has shape {words.shape}, which does not fit scales of shape {scales.shape}")
         size = self._size_of_groups(layer, columns, groups)
         parts: dict[str, LazyTensor] = {"words": words, "scales": scales}
-        if "qzeros" in layer.unclaimed or not self._is_symmetric:
+        if "qzeros" in layer.unclaimed or self._needs_zeros:
             parts["zeros"] = layer.take("qzeros", [torch.int32], [(groups, words.shape[1])])
         return read_integers(layer, 4, (rows, columns), size, parts, _decode_awq, is_symmetric=self._is_symmetric)
 

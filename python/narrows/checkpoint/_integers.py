@@ -61,8 +61,9 @@ def read_integers(
 ) -> LazyWeight:
     """A weight in groups of `size` columns, of which the last may be short.
 
-    `decode` gives `values`, `group_scale` and perhaps `zero_point`, as `pack_weight` takes them but for the size of
-    the groups. A part named `group_index` passes it by. `is_symmetric` is what the settings say.
+    `decode` gives `values`, `group_scale`, and perhaps `scale` and `zero_point`, as `pack_weight` takes them but for
+    the size of the groups. A part named `group_index` passes it by. Weights that are joined or stacked must all have
+    zero points or all lack them, so those that are all zero are dropped only from a file that `is_symmetric`.
     """
     columns = shape[1]
     size = min(size, columns)
@@ -70,12 +71,12 @@ def read_integers(
 
     def regroup(group_index: Tensor | None = None, **stored: Tensor) -> dict[str, Tensor]:
         groups = decode(**stored)
-        values = groups.pop("values")
-        if "zero_point" in groups and not groups["zero_point"].any():
+        values, scale = groups.pop("values"), groups.pop("scale", None)
+        if is_symmetric and "zero_point" in groups and not groups["zero_point"].any():
             del groups["zero_point"]
         if size == columns and "zero_point" not in groups:
             return by_channel(values, groups["group_scale"])
-        others = {"values": values, "scale": torch.ones(1, dtype=torch.float32, device=values.device)}
+        others = {"values": values, "scale": groups["group_scale"].new_ones(1) if scale is None else scale}
         if group_index is None and fitting is not None:
             repeats = size // fitting
         else:
@@ -87,12 +88,15 @@ def read_integers(
         return groups | others
 
     present = {name: part for name, part in parts.items() if part is not None}
+    by_row = size == columns and is_symmetric
+    has_group_index = not by_row and ("group_index" in present or fitting is None)
     return layer.weight(
         WEIGHT_ONLY[bits],
         shape,
         present,
         regroup,
-        group_size=None if size == columns else fitting or size,
+        group_size=None if by_row else size if has_group_index else fitting,
+        has_group_index=has_group_index,
         has_zero_points=not is_symmetric,
     )
 

@@ -147,6 +147,7 @@ class StoredLayer:
         *,
         group_size: int | None = None,
         has_zero_points: bool = False,
+        has_group_index: bool = False,
     ) -> LazyWeight:
         """The weight that `pack_weight` makes of `decode(**parts)`, once the parts are on the device."""
 
@@ -160,7 +161,7 @@ class StoredLayer:
 
         if "group_scale" in parts:
             group_size = shape[1] // parts["group_scale"].shape[1]
-        return LazyWeight(shape, scheme, read, group_size, self._claimed_bytes, has_zero_points, "group_index" in parts)
+        return LazyWeight(shape, scheme, read, group_size, self._claimed_bytes, has_zero_points, has_group_index)
 
     def entries(self, weight: LazyWeight | None) -> Entries:
         """Given what the format made of the layer, with None for a float one. Refuses what nothing explains."""

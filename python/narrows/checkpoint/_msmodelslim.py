@@ -14,6 +14,7 @@ from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import FLOATS, LazyTensor, LazyWeight, layer_of, some
 from narrows.checkpoint._files import CONFIG, Files
 from narrows.checkpoint._format import Draft, Reader, Writer
+from narrows.checkpoint._integers import read_integers
 from narrows.checkpoint._layer import FINITE, INT8, ONE_ELEMENT, POSITIVE, ZERO, StoredLayer, by_channel
 from narrows.checkpoint._nibbles import join_nibbles, split_nibbles
 from narrows.checkpoint._tensors import INDEX, SINGLE, two_checkpoints, whole_checkpoint
@@ -28,6 +29,8 @@ _TYPES = {
     "w8a8_static": "W8A8",
     "w4a8_dynamic": "W4A8_DYNAMIC",
     "fp8_per_channel": "WFP8AFP8_DYNAMIC",
+    "w8a16": "W8A16",
+    "w4a16": "W4A16",
 }
 # Ascend runs such a layer dynamically for a prompt, and statically, with these tensors, to decode.
 _MIXED = "W8A8_MIX"
@@ -83,6 +86,7 @@ class MsmodelslimReader(Reader):
         self._types = {name: kind.upper() if isinstance(kind, str) else "" for name, kind in description.items()}
         self._norm_faults: dict[str, str] = {}
         self._smoothed: set[str] = set()
+        self._has_offsets: bool | None = None
 
     def declared_scheme(self) -> tuple[str | None, int | None]:
         schemes = [_SCHEMES[kind] for kind in self._types.values() if kind in _SCHEMES]
@@ -97,6 +101,10 @@ class MsmodelslimReader(Reader):
 
     def prepare(self, layers: Sequence[StoredLayer]) -> None:
         """Old exports wrap a smoothed norm N. Its weight is then N.module.weight, and N.weight may be the original."""
+        if self._has_offsets is None:
+            weight_only = (layer for layer in layers if _is_weight_only(self._type_of(layer)))
+            offsets = filter(None, (layer.unclaimed.get("weight_offset") for layer in weight_only))
+            self._has_offsets = any(stored.remote or stored.read().float().any() for stored in offsets)
         by_name = {layer.name: layer for layer in layers}
         for wrapped in (layer for layer in layers if layer.name.endswith(".module")):
             weight, name = wrapped.unclaimed.get("weight"), layer_of(wrapped.name)
@@ -125,6 +133,10 @@ class MsmodelslimReader(Reader):
             return None
         if kind not in _SCHEMES:
             raise layer.refusal(f"its type is {kind}, and narrows supports only FLOAT, {', '.join(_SCHEMES)}")
+        if _is_weight_only(kind):
+            bits = SCHEMES[_SCHEMES[kind]].weight_bits
+            is_packed = bits == 4 and "version" in self._description
+            return _read_weight_only(layer, bits, is_packed=is_packed, has_offsets=bool(self._has_offsets))
         layer.skip("weight_offset", "offset", rule=ZERO)
         if kind == _MIXED:
             for part in STATIC_PARTS:
@@ -223,6 +235,32 @@ def _read_w4a8(layer: StoredLayer, scheme: str) -> LazyWeight:
     return layer.weight(scheme, (rows, columns), parts, decode)
 
 
+def _is_weight_only(kind: str) -> bool:
+    return kind in _SCHEMES and SCHEMES[_SCHEMES[kind]].activation_type is None
+
+
+def _read_weight_only(layer: StoredLayer, bits: int, *, is_packed: bool, has_offsets: bool) -> LazyWeight:
+    """The offsets are zero points. Packed codes share a byte along N if there are groups, and otherwise along K."""
+    values, scales = layer.take("weight", [torch.int8]), layer.take("weight_scale", FLOATS)
+    (rows, groups), columns = scales.shape, values.shape[1]
+    is_packed_by_rows = bits == 4 and rows == 2 * values.shape[0]
+    if is_packed and groups == 1 and not is_packed_by_rows:
+        values, columns = values.viewed_as(torch.uint8), 2 * columns
+    if (rows != values.shape[0] and not is_packed_by_rows) or columns % groups:
+        raise layer.refusal(f"weight has shape {values.shape}, which does not fit weight_scale's {scales.shape}")
+    parts = {"values": values, "scales": scales}
+    if has_offsets:
+        parts["zero_point"] = layer.take(
+            "weight_offset", (*FLOATS, torch.int8, torch.int32, torch.int64), [scales.shape]
+        )
+    layer.skip("weight_offset", rule=ZERO)
+
+    def decode(values: Tensor, scales: Tensor, **others: Tensor) -> dict[str, Tensor]:
+        return {"values": split_nibbles(values, 0) if is_packed_by_rows else values, "group_scale": scales, **others}
+
+    return read_integers(layer, bits, (rows, columns), columns // groups, parts, decode, is_symmetric=not has_offsets)
+
+
 def _read_static(layer: StoredLayer, scheme: str) -> LazyWeight:
     """Ascend computes (Σ xq·q + quant_bias) · deq_scale, with the zero point's term and the bias in quant_bias."""
     values = layer.take("weight", [torch.int8])
@@ -271,6 +309,8 @@ class MsmodelslimWriter(Writer):
     def encode(self, layer: str, weight: QuantizedWeight, parts: dict[str, Any]) -> dict[str, Tensor]:
         if SCHEMES[weight.scheme].is_static:
             tensors = self._encode_static(layer, parts)
+        elif _is_weight_only(_TYPES[weight.scheme]):
+            tensors = self._encode_weight_only(weight, parts)
         else:
             scale = parts["scale"][:, None]
             tensors = {"weight": parts["values"], "weight_scale": scale, "weight_offset": torch.zeros_like(scale)}
@@ -315,6 +355,20 @@ class MsmodelslimWriter(Writer):
             tensors["weight_scale_second"] = group_scale
             tensors["weight_offset_second"] = torch.zeros_like(group_scale, dtype=torch.int64)
         return tensors
+
+    def _encode_weight_only(self, weight: QuantizedWeight, parts: dict[str, Any]) -> dict[str, Tensor]:
+        values, scales = parts["values"], parts["scale"][:, None] * parts.get("group_scale", 1)
+        if has_groups := scales.shape[1] > 1:
+            self._group_sizes[weight.shape[1] // scales.shape[1]] += 1
+        if SCHEMES[weight.scheme].weight_bits == 4:
+            axis = 0 if has_groups else 1
+            if weight.shape[axis] % 2:
+                raise ValueError(
+                    f"its {('rows', 'columns')[axis]} are packed in pairs, and it has {weight.shape[axis]}"
+                )
+            values = join_nibbles(values, axis)
+        offsets = parts["zero_point"].float() if "zero_point" in parts else torch.zeros_like(scales)
+        return {"weight": values, "weight_scale": scales, "weight_offset": offsets}
 
     def _encode_static(self, layer: str, parts: dict[str, Any]) -> dict[str, Tensor]:
         product = parts["scale"] * parts["input_scale"]

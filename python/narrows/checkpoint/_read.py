@@ -34,6 +34,8 @@ _READERS: dict[str, Callable[[dict[str, Any]], Reader]] = {
     "gptq": GptqReader,
     "awq": AwqReader,
 }
+# narrows scales activations dynamically or not at all, which loses no accuracy, so it skips these in silence.
+_INPUT_SCALES = (*STATIC_PARTS, "input_global_scale")
 # The formats that may have settings in a file of their own.
 _WITH_FILES = (GptqReader, AwqReader)
 
@@ -76,7 +78,7 @@ class Checkpoint:
         A fault in a file raises ValueError. One in a layer is left to the caller, who may not need that layer.
         """
         contents = self.decode(self.stored_tensors(download=download))
-        if skipped := [name for name in contents.unapplied.tensors if name.rpartition(".")[2] not in STATIC_PARTS]:
+        if skipped := [name for name in contents.unapplied.tensors if name.rpartition(".")[2] not in _INPUT_SCALES]:
             warnings.warn(f"narrows leaves attention and its cache float, and skips {some(skipped)}", stacklevel=1)
         return contents
 

@@ -3,8 +3,9 @@
 import contextlib
 import json
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError
@@ -16,7 +17,7 @@ from narrows.checkpoint._atomic import new_folder as new_folder
 from narrows.checkpoint._atomic import refuse_existing as refuse_existing
 from narrows.checkpoint._atomic import replace_files
 from narrows.checkpoint._compressed_tensors.writer import CompressedTensorsWriter
-from narrows.checkpoint._entries import LazyWeight, layer_of, schemes_of, some
+from narrows.checkpoint._entries import LazyTensor, LazyWeight, layer_of, schemes_of, some
 from narrows.checkpoint._files import AWQ_CONFIG, CONFIG, GPTQ_CONFIG, MODELOPT_CONFIG, Files
 from narrows.checkpoint._format import Draft, Writer
 from narrows.checkpoint._progress import progress
@@ -24,6 +25,8 @@ from narrows.checkpoint._tensors import INDEX, SINGLE, read_index
 
 # A shard waits in memory until it is full.
 SHARD_BYTES = 2 * 10**9
+# compressed-tensors 0.21 refuses files that have one, and so does vLLM.
+_GROUP_INDEX = "it has a group_index, as GPTQ's activation order gives; `narrows quantize --scheme` quantizes it anew"
 _WRITERS: dict[str, type[Writer]] = {
     writer.name: writer for writer in (CompressedTensorsWriter, _msmodelslim.MsmodelslimWriter)
 }
@@ -51,16 +54,15 @@ def write_checkpoint(
 
     A checkpoint that `replaces` another may be all that remains of it, and so must hold every unapplied tensor.
     """
-    schemes = schemes_of(draft.entries)
-    if kind.schemes and not schemes and not draft.unapplied.tensors:
-        raise ValueError("the model has no quantized layer")
-    for scheme in schemes:
-        kind.check_scheme(scheme)
+    _check_schemes(draft, kind)
     writer, shards = kind(draft), _Shards(folder, shard_bytes)
+    written: set[str] = set()
     for name, entry in progress(draft.entries.items(), "Writing weights"):
-        if isinstance(entry, LazyWeight):
-            shards.add(_encode(writer, layer_of(name), entry, device))
-        elif not writer.omits(name):
+        if isinstance(entry, LazyWeight) and layer_of(name) not in written:
+            written.update(layers := writer.together(layer_of(name)))
+            for tensors in _encode(writer, layers, device):
+                shards.add(tensors)
+        elif isinstance(entry, LazyTensor) and not writer.omits(name):
             shards.add({name: entry.read()})
     kept = {name: tensor.read() for name, tensor in draft.unapplied.tensors.items() if writer.keeps(name)}
     shards.add(kept)
@@ -75,15 +77,37 @@ def write_checkpoint(
     return shards.total_bytes
 
 
-def _encode(writer: Writer, layer: str, entry: LazyWeight, device: torch.device) -> dict[str, Tensor]:
-    weight = entry.read(device)
-    try:
-        parts = weight.unpack()
+def _check_schemes(draft: Draft, kind: type[Writer]) -> None:
+    """Refuses what shows without reading a weight."""
+    schemes = schemes_of(draft.entries)
+    if kind.schemes and not schemes and not draft.unapplied.tensors:
+        raise ValueError("the model has no quantized layer")
+    for scheme in schemes:
+        kind.check_scheme(scheme)
+    for name, entry in draft.entries.items():
+        if isinstance(entry, LazyWeight) and entry.has_group_index:
+            raise _refusal(kind.name, layer_of(name), _GROUP_INDEX)
+
+
+def _encode(writer: Writer, layers: list[str], device: torch.device) -> Iterator[dict[str, Tensor]]:
+    weights = {layer: cast(LazyWeight, writer.draft.entries[f"{layer}.weight"]).read(device) for layer in layers}
+    unpacked = {layer: weight.unpack() for layer, weight in weights.items()}
+    for layer, parts in unpacked.items():
         if "columns" in parts:
-            raise ValueError("it is a shard that was cut inside a group or block")
-        return {f"{layer}.{part}": tensor for part, tensor in writer.encode(layer, weight, parts).items()}
-    except ValueError as error:
-        raise ValueError(f"the {writer.name} format cannot hold {layer}: {error}") from None
+            raise _refusal(writer.name, layer, "it is a shard that was cut inside a group or block")
+        if "group_index" in parts:
+            raise _refusal(writer.name, layer, _GROUP_INDEX)
+    writer.prepare(unpacked)
+    for layer, parts in unpacked.items():
+        try:
+            tensors = writer.encode(layer, weights[layer], parts)
+        except ValueError as error:
+            raise _refusal(writer.name, layer, str(error)) from None
+        yield {f"{layer}.{part}": tensor for part, tensor in tensors.items()}
+
+
+def _refusal(format_name: str, layer: str, reason: str) -> ValueError:
+    return ValueError(f"the {format_name} format cannot hold {layer}: {reason}")
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -85,6 +85,8 @@ def _describe(name: str, entry: LazyTensor | LazyWeight) -> dict[str, Any]:
         "name": name.removesuffix(".weight"),
         "scheme": entry.scheme if isinstance(entry, LazyWeight) else type_name(entry.dtype),
         "group_size": entry.group_size if isinstance(entry, LazyWeight) else None,
+        "zero_points": isinstance(entry, LazyWeight) and entry.has_zero_points,
+        "activation_order": isinstance(entry, LazyWeight) and entry.has_group_index,
         "shape": entry.shape,
         "bytes": entry.nbytes,
         "bits_per_weight": _bits(entry.nbytes, math.prod(entry.shape)),
@@ -111,6 +113,7 @@ def _print(report: dict[str, Any]) -> None:
 
 def _row(layer: dict[str, Any]) -> _Row:
     groups = f", groups of {layer['group_size']}" if layer["group_size"] else ""
+    groups += ", zero points" * layer["zero_points"] + ", activation order" * layer["activation_order"]
     cells = (layer["scheme"] + groups, " x ".join(map(str, layer["shape"])), f"{layer['bits_per_weight']:.2f}")
     return tuple(layer["name"].split(".")), cells
 

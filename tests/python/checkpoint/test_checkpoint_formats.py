@@ -312,13 +312,13 @@ def test_stacked_experts_run_and_keep_their_static_scales(tmp_path, family, bloc
 def test_a_prediction_head_may_have_any_type(tmp_path):
     name = "model.layers.2.mlp.up_proj.weight"
     write_variant(tmp_path, "W8A8_DYNAMIC", extra={name: torch.ones(2, 2, dtype=torch.int8)})
-    edit_json(tmp_path / DESCRIPTION, **{name: "W8A16"})
+    edit_json(tmp_path / DESCRIPTION, **{name: "W8A8SC"})
     edit_json(tmp_path / "config.json", num_nextn_predict_layers=1)
     model = load(tmp_path)
     assert len(model.model.layers) == 2
-    with pytest.raises(ValueError, match=r"saving would lose a layer .* W8A16"):
+    with pytest.raises(ValueError, match=r"saving would lose a layer .* W8A8SC"):
         model.save_pretrained(tmp_path / "out")
-    with pytest.raises(ValueError, match="W8A16"):
+    with pytest.raises(ValueError, match="W8A8SC"):
         narrows.load_weights(tmp_path)
 
 
@@ -407,7 +407,7 @@ def test_a_quantized_weight_must_have_the_shape_of_the_config(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({f"{QUERY}.weight": "W8A16"}, f"cannot load {QUERY}: its type is W8A16"),
+        ({f"{QUERY}.weight": "W8A8SC"}, f"cannot load {QUERY}: its type is W8A8SC"),
         ({f"{QUERY}.weight": "FLOAT"}, f"{QUERY}.weight has the type int8"),
         ({f"{QUERY}.weight": "W4A8_DYNAMIC"}, f"cannot load {QUERY}: .*-8 to 7"),
         ({"model.norm.bias": "FLOAT"}, "lacks model.norm.bias, which its description lists"),
@@ -424,12 +424,12 @@ def test_a_wrong_description_is_refused(tmp_path, changes, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (compressed_tensors(config_group({}, input_activations=None)), "layer: .* activations that are float"),
+        (compressed_tensors(config_group(FLOAT8, input_activations=None)), "layer: .* activations that are float"),
         (compressed_tensors(config_group({"symmetric": False})), "layer: .*asymmetric int8 by channel"),
         (compressed_tensors(config_group({}, {"symmetric": False})), "layer: .*asymmetric int8 by token"),
         (compressed_tensors(config_group({}, FLOAT8)), "layer: .*float8 by token"),
         (compressed_tensors(config_group(INT4_GROUPS | {"group_size": 16})), "layer: .*int4 by group of 16"),
-        (compressed_tensors(config_group(BLOCKS | {"block_structure": [64, 64]}, FLOAT8)), "layer: .*by block"),
+        (compressed_tensors(config_group(BLOCKS | {"block_structure": [48, 48]}, FLOAT8)), "layer: .*by block"),
         (compressed_tensors(config_group({}, output_activations={"num_bits": 8})), "output_activations"),
         (compressed_tensors(config_group({}), config_group({}, targets=["x"]) | {"weights": None}), "group_1"),
         (compressed_tensors(config_group({}), layout="marlin-24"), "marlin-24"),
@@ -446,11 +446,11 @@ def test_a_wrong_description_is_refused(tmp_path, changes, message):
         ),
         (compressed_tensors(config_group({}), transform_config=[1]), "transform_config .* not valid"),
         (compressed_tensors(config_groups=[1]), "config_groups"),
-        (compressed_tensors(config_groups={"W8A16": ["Linear"]}), "layer: .*the preset W8A16"),
-        (compressed_tensors(config_group({}), layout="nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
-        *(({"quant_method": method}, f"quant_method '{method}'") for method in ("gptq", "awq", "mxfp4")),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
-        ({"quant_method": "fp8"}, "layer: its weight is packed FP4"),
+        (compressed_tensors(config_groups={"W4AFP8": ["Linear"]}), "layer: .*the preset W4AFP8"),
+        (compressed_tensors(config_group({}), layout="lut-b"), "lut-b"),
+        *(({"quant_method": method}, f"quant_method '{method}'") for method in ("bitsandbytes", "quark")),
+        ({"quant_method": "modelopt", "quant_algo": "INT4_AWQ"}, "INT4_AWQ"),
+        ({"quant_method": "fp8"}, r"layer.weight_scale has shape \(4, 1\), not \(4, 4\)"),
         (None, "layer.weight has the type int8"),
     ],
 )
@@ -461,7 +461,9 @@ def test_unsupported_settings_are_refused(tmp_path, settings, message):
 
 def test_other_fp8_blocks_are_refused(tmp_path):
     tensors = plain(448, 64, 64, "weight_scale_inv")(torch.randn(64, 64)).tensors
-    with pytest.raises(ValueError, match=r"layer: weight_block_size is \[64, 64\]"):
+    with pytest.raises(ValueError, match=r"layer: weight_block_size is \[48, 48\]"):
+        write_layer(tmp_path, tensors, {"quant_method": "fp8", "weight_block_size": [48, 48]})
+    with pytest.raises(ValueError, match=r"layer\.weight_scale_inv must be powers of two"):
         write_layer(tmp_path, tensors, {"quant_method": "fp8", "weight_block_size": [64, 64]})
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import huggingface_hub
 import pytest
@@ -239,7 +240,7 @@ def test_inspect_shows_each_layer_and_the_size(run, mixed):
     name = "model.layers.1.mlp.experts.3.up_proj"
     size = sum(tensor.nbytes for key, tensor in stored_tensors(mixed).items() if key.startswith(name))
     want = {"scheme": "w4a8_dynamic", "group_size": 64, "shape": [64, 128], "bits_per_weight": size / 1024}
-    assert layers[name] == {"name": name, "bytes": size, **want}
+    assert layers[name] == {"name": name, "bytes": size, "zero_points": False, "activation_order": False, **want}
     assert report["bytes"] == sum(tensor.nbytes for tensor in stored_tensors(mixed).values())
 
     status, text, _ = run("inspect", mixed)
@@ -286,18 +287,18 @@ def test_inspect_reports_broken_files_and_unknown_architectures(run, folder):
 def test_inspect_reads_no_codes_and_no_float_weights(run, mixed, monkeypatch):
     from narrows.checkpoint import _tensors
 
-    read, real_open = [], _tensors.safe_open
+    read, real = [], _tensors._local
 
-    class Watched:
-        def __init__(self, *arguments, **options):
-            self.file = real_open(*arguments, **options)
-            self.keys, self.get_slice = self.file.keys, self.file.get_slice
+    def watched(files, file):
+        for name, tensor in real(files, file):
+            yield (
+                name,
+                replace(
+                    tensor, read=lambda name=name, tensor=tensor: read.append(name) or tensor.read(), read_rows=None
+                ),
+            )
 
-        def get_tensor(self, name):
-            read.append(name)
-            return self.file.get_tensor(name)
-
-    monkeypatch.setattr(_tensors, "safe_open", Watched)
+    monkeypatch.setattr(_tensors, "_local", watched)
     assert run("inspect", mixed)[0] == 0
     assert read
     assert not [name for name in read if name.endswith(".weight")]

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from support.weights import random_parts
 
 import narrows
 from narrows._ops.quant_config import QuantConfig
 from narrows._ops.requantize import requantize
-from support.weights import random_parts
 
 SHAPES = [(136, 256), (3, 40, 256)]
 

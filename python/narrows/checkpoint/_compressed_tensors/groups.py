@@ -31,7 +31,8 @@ class Arguments(NamedTuple):
     type: str = "int"
     num_bits: int = 8
     strategy: str = "tensor"
-    dynamic: bool = False
+    # "local" is NVFP4's: a static global scale over dynamic group scales.
+    dynamic: bool | str = False
     symmetric: bool = True
     group_size: int | None = None
     block_structure: tuple[int, ...] | None = None
@@ -51,6 +52,12 @@ class Arguments(NamedTuple):
             sides = block.split("x") if isinstance(block, str) else block if isinstance(block, list) else [block]
             fields["block_structure"] = tuple(int(side) if str(side).isdecimal() else side for side in sides)
         return Arguments(**fields)
+
+    def settings(self) -> dict[str, Any]:
+        """As JSON. Only microscaled floats state their scales' type, since older libraries lack that field."""
+        if self.type != "float" or self.group_size not in (MX_GROUP, NVFP4_GROUP):
+            return self._asdict()
+        return self._asdict() | {"scale_dtype": "torch.uint8" if self.group_size == MX_GROUP else "torch.float8_e4m3fn"}
 
     @property
     def block(self) -> tuple[Any, ...] | None:
@@ -95,7 +102,7 @@ GROUPS = {
         Group("w8a16", _INT8_CHANNELS, None, PACKED),
         Group("nvfp4", Arguments("float", 4, "tensor_group", group_size=NVFP4_GROUP), None, _NVFP4),
         Group("mxfp4", _MX_WEIGHTS, None, _MXFP4),
-        Group("mxfp4_fp8", _MX_WEIGHTS, _MX_INPUTS, _MXFP4),
+        Group("mxfp4_fp8", _MX_WEIGHTS, _FP8_TOKENS, _MXFP4),
         Group("fp8_block32", _MX_WEIGHTS._replace(num_bits=8), _MX_INPUTS, _MXFP8),
     )
 }

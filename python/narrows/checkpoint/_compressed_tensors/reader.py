@@ -187,10 +187,10 @@ def _read_weight_only(layer: StoredLayer, values: LazyTensor, group: Group) -> L
     size = weights.group_size or columns
     groups = -(-columns // size)
     shapes = [(rows, groups)] if weights.group_size else _scale_shapes(layer, values.shape, weights)
-    scales = layer.take("weight_scale", FLOATS, shapes)
+    stored_scales = layer.take("weight_scale", FLOATS, shapes)
     parts = {
         "values": values,
-        "scales": scales,
+        "scales": stored_scales,
         "group_index": take_group_index(layer, "weight_g_idx", columns, groups, size),
     }
     if weights.symmetric:
@@ -202,13 +202,15 @@ def _read_weight_only(layer: StoredLayer, values: LazyTensor, group: Group) -> L
     ):
         parts["points"] = layer.take("weight_zero_point", [torch.int32], [(-(-rows * weights.num_bits // 32), groups)])
     else:
-        parts["points"] = layer.take("weight_zero_point", (torch.int8, *FLOATS), [scales.shape])
+        parts["points"] = layer.take("weight_zero_point", (torch.int8, *FLOATS), [stored_scales.shape])
 
     def decode(values: Tensor, scales: Tensor, points: Tensor | None = None) -> dict[str, Tensor]:
         found = {"group_scale": scales}
         if points is not None:
             found["zero_point"] = _zero_points(points, scales.shape, weights.num_bits)
         by_row = {name: part.reshape(-1, groups) for name, part in found.items()}
+        if weights.symmetric and stored_scales.dtype == torch.float32 and groups > 1:
+            return in_two_levels(values, scales.new_ones(1), scales)
         return {"values": values} | {
             name: part.repeat_interleave(rows // len(part), 0) for name, part in by_row.items()
         }

@@ -1,6 +1,7 @@
 """Writes compressed-tensors checkpoints."""
 
-from collections.abc import Collection
+import warnings
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from narrows._ops.schemes import SCALE_BLOCK, SCHEMES
 from narrows._ops.weight import QuantizedWeight
+from narrows.checkpoint._compressed_tensors.global_scale import divisor_of, joined_layers, share_global_scale
 from narrows.checkpoint._compressed_tensors.groups import GROUPS, NAME, PACKED, Arguments, Group
 from narrows.checkpoint._entries import LazyTensor, LazyWeight, layer_of, some
 from narrows.checkpoint._files import CONFIG
@@ -16,19 +18,21 @@ from narrows.checkpoint._integers import TOP_BITS
 from narrows.checkpoint._layer import ATTENTION_SCALES, ATTENTION_ZERO_POINTS, ONE_ELEMENT, block_grid
 from narrows.checkpoint._nibbles import join_nibbles
 
-_CODES_A_WORD = 8
+_WORD_BITS = 32
+_E8M0_BIAS = 127
 _STATIC_FP8 = Arguments("float")
 
 
 class CompressedTensorsWriter(Writer):
     name = NAME
     stem = "model"
-    schemes = tuple(GROUPS)[:6]
+    schemes = tuple(GROUPS)
 
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft)
         self._layers: dict[Group, list[str]] = {}
         self._input_scales: set[str] = set()
+        self._unshared: list[str] = []
         # A checkpoint with these would load in vLLM and transformers, which drop them, and give wrong results.
         biases = ((name, draft.entries[name]) for name in draft.added_biases)
         if needed := [name for name, bias in biases if isinstance(bias, LazyTensor) and bias.read().any()]:
@@ -36,8 +40,23 @@ class CompressedTensorsWriter(Writer):
                 f"the {self.name} format cannot hold {some(needed)}, which the architecture lacks; write msmodelslim"
             )
 
+    def together(self, layer: str) -> list[str]:
+        joined = [name for name in joined_layers(layer) if self._has_global_scale(name)]
+        return joined if layer in joined else [layer]
+
+    def prepare(self, layers: Mapping[str, dict[str, Any]]) -> None:
+        if len(layers) > 1 and not share_global_scale(list(layers.values())):
+            self._unshared += layers
+
+    def _has_global_scale(self, layer: str) -> bool:
+        entry = self.draft.entries.get(f"{layer}.weight")
+        return isinstance(entry, LazyWeight) and GROUPS[entry.scheme].weights.strategy == "tensor_group"
+
     def encode(self, layer: str, weight: QuantizedWeight, parts: dict[str, Any]) -> dict[str, Tensor]:
-        scheme, group, scale = SCHEMES[weight.scheme], GROUPS[weight.scheme], parts["scale"]
+        group = GROUPS[weight.scheme]
+        if group.weights.type == "float" and group.weights.group_size:
+            return self._encode_microscaled(layer, group, parts)
+        scheme, scale = SCHEMES[weight.scheme], parts["scale"]
         input_scale = self.draft.unapplied.tensors.get(f"{layer}.input_scale")
         if scheme.is_fp8 and not scheme.has_blocks and input_scale and input_scale.shape in ONE_ELEMENT:
             # vLLM runs static experts only with per-tensor scales, which joining gate and up repeated for each row.
@@ -49,17 +68,38 @@ class CompressedTensorsWriter(Writer):
         if "group_scale" in parts:
             scale = scale[:, None] * parts["group_scale"]
             size = weight.shape[1] // scale.shape[1]
-            group = group._replace(weights=group.weights._replace(strategy="group", group_size=size))
+            weights = group.weights._replace(strategy="group", group_size=size, symmetric="zero_point" not in parts)
+            group = group._replace(weights=weights)
         elif scheme.has_blocks:
             scale = _square_blocks(scale, weight.shape)
         else:
             scale = scale[..., None]
         self._layers.setdefault(group, []).append(layer)
-        tensors = _pack(parts["values"]) if group.format == PACKED else {"weight": parts["values"]}
+        if "group_scale" in parts or group.inputs is None:
+            scale = _in_16_bits(scale, self.draft.config)
+        tensors = _packed(parts, scheme.weight_bits) if group.format == PACKED else {"weight": parts["values"]}
         if scheme.is_static:
             tensors["input_scale"] = parts["input_scale"].reshape(1)
             tensors["input_zero_point"] = parts["input_zero_point"].reshape(1).to(torch.int8)
         return tensors | {"weight_scale": scale}
+
+    def _encode_microscaled(self, layer: str, group: Group, parts: dict[str, Any]) -> dict[str, Tensor]:
+        """NVFP4, MXFP4 and MXFP8."""
+        values, input_scale = parts["values"], f"{layer}.input_global_scale"
+        is_fp4 = group.weights.num_bits == 4
+        tensors = {"weight_packed": join_nibbles(values, 1).view(torch.uint8)} if is_fp4 else {"weight": values}
+        if self._has_global_scale(layer):
+            if not share_global_scale([parts]):
+                raise ValueError("its rows have different global scales")
+            tensors["weight_scale"] = parts["group_scale"].to(torch.float8_e4m3fn)
+            tensors["weight_global_scale"] = divisor_of(parts["scale"][0])
+            if input_scale in self.draft.unapplied.tensors:
+                group = group._replace(inputs=group.weights._replace(dynamic="local"))
+                self._input_scales.add(input_scale)
+        else:
+            tensors["weight_scale"] = _exponents(parts["scale"].double()[:, None] * parts["group_scale"])
+        self._layers.setdefault(group, []).append(layer)
+        return tensors
 
     def omits(self, name: str) -> bool:
         return name in self.draft.added_biases
@@ -68,6 +108,12 @@ class CompressedTensorsWriter(Writer):
         return name in self._input_scales or name.rpartition(".")[2] in (*ATTENTION_SCALES, *ATTENTION_ZERO_POINTS)
 
     def describe(self) -> dict[str, dict[str, Any]]:
+        if self._unshared:
+            warnings.warn(
+                f"without narrows' plug-in, vLLM gives wrong results for {some(self._unshared)}: it takes one NVFP4 "
+                "global scale for the layers that it joins, and theirs cannot be made equal without changing values",
+                stacklevel=1,
+            )
         # The commonest group targets the class, and the others name their layers.
         groups = sorted(self._layers, key=lambda group: -len(self._layers[group]))
         targets = [["Linear"], *(self._with_model_names(self._layers[group]) for group in groups[1:])]
@@ -82,8 +128,8 @@ class CompressedTensorsWriter(Writer):
             "config_groups": {
                 f"group_{index}": {
                     "targets": targets[index],
-                    "weights": group.weights._asdict(),
-                    "input_activations": group.inputs and group.inputs._asdict(),
+                    "weights": group.weights.settings(),
+                    "input_activations": group.inputs and group.inputs.settings(),
                     "format": group.format,
                 }
                 for index, group in enumerate(groups)
@@ -98,7 +144,7 @@ class CompressedTensorsWriter(Writer):
         if unapplied.format == self.name and unapplied.settings:
             return unapplied.settings
         has_scales = any(name.endswith(".k_scale") for name in unapplied.tensors)
-        return {"kv_cache_scheme": _STATIC_FP8._asdict()} if has_scales else {}
+        return {"kv_cache_scheme": _STATIC_FP8.settings()} if has_scales else {}
 
     def _float_layers(self) -> set[str]:
         """The model's linear layers, tied ones included, and whatever an engine may take for one, such as a router."""
@@ -112,10 +158,32 @@ class CompressedTensorsWriter(Writer):
         return sorted(stored | {name for name, layer in self.draft.layer_names.items() if layer in stored})
 
 
-def _pack(codes: Tensor) -> dict[str, Tensor]:
-    padded = torch.nn.functional.pad(codes, (0, -codes.shape[1] % _CODES_A_WORD), value=-8)
-    words = (join_nibbles(padded, 1) ^ TOP_BITS[4]).view(torch.int32)
-    return {"weight_packed": words, "weight_shape": torch.tensor(codes.shape)}
+def _packed(parts: dict[str, Any], bits: int) -> dict[str, Tensor]:
+    tensors = {"weight_packed": _words(parts["values"], bits), "weight_shape": torch.tensor(parts["values"].shape)}
+    return tensors | ({"weight_zero_point": _words(parts["zero_point"].T, bits).T} if "zero_point" in parts else {})
+
+
+def _words(codes: Tensor, bits: int) -> Tensor:
+    """Each row's codes, offset by half their range, in the fields of int32 words."""
+    padding = -codes.shape[1] % (_WORD_BITS // bits)
+    padded = torch.nn.functional.pad(codes, (0, padding), value=-(2 ** (bits - 1)))
+    fields = (join_nibbles(padded, 1) if bits == 4 else padded) ^ TOP_BITS[bits]
+    return fields.flatten().view(torch.int32).view(len(codes), -1)
+
+
+def _in_16_bits(scale: Tensor, config: dict[str, Any]) -> Tensor:
+    """In the model's type if that is exact, or else in the other 16-bit type if that is."""
+    is_float16 = (config.get("dtype") or config.get("torch_dtype")) == "float16"
+    narrowed = map(scale.to, (torch.float16, torch.bfloat16) if is_float16 else (torch.bfloat16, torch.float16))
+    return next((narrow for narrow in narrowed if torch.equal(narrow.float(), scale)), scale)
+
+
+def _exponents(scales: Tensor) -> Tensor:
+    """E8M0 bytes."""
+    mantissa, exponent = scales.frexp()
+    if (mantissa != 0.5).any() or ((exponent - 1).abs() > _E8M0_BIAS).any():
+        raise ValueError("its scale times its group_scale is not a power of two from 2^-127 to 2^127")
+    return (exponent - 1 + _E8M0_BIAS).to(torch.uint8)
 
 
 def _square_blocks(scale: Tensor, shape: tuple[int, ...]) -> Tensor:
