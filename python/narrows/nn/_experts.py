@@ -17,6 +17,9 @@ from narrows.nn._module import QuantizedModule
 
 # The layers of one expert, by the parameter of transformers' experts that holds them.
 PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# The activations that `swiglu` computes, as `fused_moe` names them.
+SWIGLUS = ("silu", "swiglu_oai")
+_OAI_ALPHA = 1.702
 
 
 class Experts(QuantizedModule):
@@ -120,11 +123,13 @@ class Experts(QuantizedModule):
 class SeparateExperts(nn.Module):
     """Experts that `fused_moe` cannot serve, run one at a time. Its children have the names that checkpoints use.
 
-    Without an `activation` they compute SwiGLU. With one, an expert may also lack its `gate_proj`.
+    `activation` is one of `SWIGLUS`, or a module. With a module, an expert may also lack its `gate_proj`.
     """
 
+    _swiglu = "silu"
+
     def __init__(
-        self, layers: Mapping[str, nn.Module], swiglu_limit: float | None, activation: nn.Module | None = None
+        self, layers: Mapping[str, nn.Module], swiglu_limit: float | None, activation: str | nn.Module = "silu"
     ) -> None:
         super().__init__()
         for name, layer in layers.items():
@@ -133,7 +138,13 @@ class SeparateExperts(nn.Module):
                 self.add_module(expert, nn.Module())
             self.get_submodule(expert).add_module(projection, layer)
         self.swiglu_limit = swiglu_limit
-        self.act_fn = activation
+        self.act_fn = None if isinstance(activation, str) else activation
+        if isinstance(activation, str):
+            self._swiglu = activation
+
+    @property
+    def activation(self) -> str | nn.Module:
+        return self._swiglu if self.act_fn is None else self.act_fn
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         by_slot = hidden_states.new_zeros(*top_k_index.shape, hidden_states.shape[-1], dtype=torch.float32)
@@ -148,15 +159,15 @@ class SeparateExperts(nn.Module):
     def _activate(self, expert: Any, x: Tensor) -> Tensor:
         up = expert.up_proj(x)
         if self.act_fn is None:
-            return swiglu(expert.gate_proj(x), up, self.swiglu_limit)
+            return swiglu(expert.gate_proj(x), up, self.swiglu_limit, self._swiglu)
         h: Tensor = self.act_fn(expert.gate_proj(x)) * up if hasattr(expert, "gate_proj") else self.act_fn(up)
         return h
 
 
-def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+def swiglu(gate: Tensor, up: Tensor, limit: float | None, activation: str = "silu") -> Tensor:
     if limit is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return nn.functional.silu(gate) * up
+    return nn.functional.silu(gate) * up if activation == "silu" else gate * (_OAI_ALPHA * gate).sigmoid() * (up + 1)
 
 
 def expert_layers(count: int, prefix: str) -> Iterator[tuple[str, str, int, int]]:
@@ -167,9 +178,10 @@ def expert_layers(count: int, prefix: str) -> Iterator[tuple[str, str, int, int]
                 yield f"{prefix}{expert}.{projection}", parameter, expert, part
 
 
-def join_experts(layers: Mapping[str, nn.Module], swiglu_limit: float | None) -> nn.Module:
+def join_experts(layers: Mapping[str, nn.Module], swiglu_limit: float | None, activation: str = "silu") -> nn.Module:
     """SwiGLU `Experts` of layers with names such as "3.up_proj"; or where they cannot be stacked, `SeparateExperts`."""
-    return stack_layers(layers, swiglu_limit=swiglu_limit) or SeparateExperts(layers, swiglu_limit)
+    stacked = stack_layers(layers, swiglu_limit=swiglu_limit, activation=activation)
+    return stacked or SeparateExperts(layers, swiglu_limit, activation)
 
 
 def stack_layers(layers: Mapping[str, Any], **options: Any) -> Experts | None:
@@ -184,7 +196,7 @@ def stack_layers(layers: Mapping[str, Any], **options: Any) -> Experts | None:
         gate_up = stack_experts([join_rows(g.weight, u.weight) for g, u in zip(gate, up, strict=True)])
         options |= {"gate_up_bias": _stack_biases(gate, up), "down_bias": _stack_biases(down)}
         return Experts(gate_up, stack_experts([layer.weight for layer in down]), **options)
-    except ValueError:  # Their schemes or group sizes differ, or they are static.
+    except ValueError:  # Their schemes or groups differ, or they are static or in activation order.
         return None
 
 

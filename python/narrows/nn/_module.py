@@ -12,8 +12,8 @@ from narrows._native import check_optional_tensors
 from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight, pack_weight
 
-# What `unpack()` holds for odd shards, besides the scheme's usual parts.
-_SHARD_PARTS = ("columns",)
+# What `unpack()` holds for some weights, besides the scheme's usual parts.
+_OPTIONAL_PARTS = ("columns", "zero_point", "group_index")
 
 
 class QuantizedModule(nn.Module):
@@ -81,7 +81,7 @@ def _tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
 def _loaded(old: QuantizedWeight, state: dict[str, Any], prefix: str, missing: list[str]) -> QuantizedWeight:
     """Takes a weight's tensors out of `state`. The old weight is unpacked only to fill in for absent ones."""
     usual = SCHEMES[old.scheme].parts
-    parts = {name: state.pop(prefix + name) for name in (*usual, *_SHARD_PARTS) if prefix + name in state}
+    parts = {name: state.pop(prefix + name) for name in (*usual, *_OPTIONAL_PARTS) if prefix + name in state}
     if not parts.keys() >= set(usual):
         kept = {name: part for name, part in _tensors(old).items() if name not in parts}
         missing.extend(prefix + name for name in kept)

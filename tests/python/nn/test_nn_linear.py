@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from support.tiny_models import SCHEMES
+from support.weights import random_parts
 
 import narrows
 
@@ -82,6 +83,19 @@ def test_a_saved_state_loads_on_any_device(scheme, device):
     assert target[0].weight.device.type == device
     assert weight_bytes(target[0]) == weight_bytes(source[0])
     assert torch.equal(target[0].bias.cpu(), source[0].bias)
+
+
+@pytest.mark.parametrize(
+    ("stored", "own"),
+    [("w4a16-order-64", "w4a16"), ("w4a16-float-64", "w4a16-order-64"), ("nvfp4",) * 2, ("fp8_block32",) * 2],
+)
+def test_a_state_brings_its_own_groups(stored, own, device):
+    source, target = (
+        narrows.nn.Linear(narrows.pack_weight(**random_parts(kind, (40, 256), where)))
+        for kind, where in ((stored, "cpu"), (own, device))
+    )
+    target.load_state_dict(source.state_dict())
+    assert weight_bytes(target) == weight_bytes(copy.deepcopy(source).to(device)) == weight_bytes(source)
 
 
 def test_a_shard_cut_inside_a_group_loads(device):
