@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from narrows._hf._experts import ExpertStack, build_experts, expert_stacks, rejoin_experts
+from narrows._hf._experts import ExpertStack, build_experts, expert_stacks, float_bias, rejoin_experts
 from narrows._hf._fusion import fuse_projections
 from narrows._hf._mixin import mix_in, original_class
 from narrows._hf._model_methods import ModelMethods, is_pretrained_model
@@ -71,7 +71,7 @@ def quantize_model(
     config, patterns = QuantConfig(scheme, group_size), parse_skip(skip)
     with without_device_hooks(model):
         names = _stored_names(model) if patterns else lambda _key: ()
-        selection = select_layers(model, patterns, names, with_head=quantize_head)
+        selection = select_layers(model, patterns, names, with_head=quantize_head, scheme=config.scheme)
         _check_weights(model, selection)
         config = config if calibrator is None else calibrator.run(selection)
         for group in sharing_weights(model, selection):
@@ -106,20 +106,24 @@ def add_bias(module: nn.Module, bias: Tensor) -> None:
     module.register_parameter("bias", nn.Parameter(bias, requires_grad=False))
 
 
-def float_layer(weight: Tensor) -> nn.Linear:
+def float_layer(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     """A layer of an expert that stays float. It copies `weight`, which may be a view of all the experts."""
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight.clone(memory_format=torch.contiguous_format))
+    if bias is not None:
+        add_bias(layer, bias)
     return layer
 
 
-def quantize_stack(config: QuantConfig, stack: ExpertStack, stacked: Tensor, chosen: set[str]) -> dict[str, nn.Module]:
+def quantize_stack(
+    config: QuantConfig, stack: ExpertStack, stacked: Tensor, bias_of: Callable[[str], Tensor | None], chosen: set[str]
+) -> dict[str, nn.Module]:
     """A module for each layer of the experts in one parameter. Those that are not `chosen` stay float."""
     read = partial(stack.view, stacked.detach())
     return {
-        layer: Linear(quantize_expert(config, stack, layer, read, chosen))
+        layer: Linear(quantize_expert(config, stack, layer, read, chosen), bias_of(layer))
         if layer in chosen
-        else float_layer(read(layer))
+        else float_layer(read(layer), bias_of(layer))
         for layer in stack.layers
     }
 
@@ -210,7 +214,8 @@ def _quantize_group(model: nn.Module, group: list[str], selection: Selection, co
         return
     layers: dict[str, nn.Module] = {}
     for stack in expert_stacks(group[0], first):
-        layers |= quantize_stack(config, stack, first.get_parameter(stack.parameter), set(selection[group[0]]))
+        stacked, bias_of = first.get_parameter(stack.parameter), partial(float_bias, first, stack)
+        layers |= quantize_stack(config, stack, stacked, bias_of, set(selection[group[0]]))
     experts = experts_from(first, group[0], layers)
     for name in group:
         replace_module(model, name, experts)

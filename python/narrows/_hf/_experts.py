@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from narrows._hf._hooks import is_hooked, is_stock
 from narrows._hf._mixin import Mixin, mix_in, original_class
 from narrows._hf._replaceable import tensor_names
-from narrows.nn._experts import PROJECTIONS, Experts, SeparateExperts, stack_layers, swiglu
+from narrows.nn._experts import PROJECTIONS, SWIGLUS, Experts, SeparateExperts, stack_layers, swiglu
 
 _UNGATED_PROJECTIONS = {"up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 _LLAMA4 = "Llama4TextExperts"
@@ -30,10 +30,17 @@ class ExpertStack(NamedTuple):
     # The parameter's shape: `[E, K, N]` if transposed, and otherwise `[E, N, K]`.
     shape: tuple[int, ...]
     is_transposed: bool
+    # Both are gpt-oss's: whether the projections' rows alternate, and whether the parameter `bias_key` is `[E, N]`.
+    is_interleaved: bool = False
+    has_bias: bool = False
 
     @property
     def key(self) -> str:
         return f"{self.experts}.{self.parameter}"
+
+    @property
+    def bias_key(self) -> str:
+        return f"{self.key}_bias"
 
     @property
     def layers(self) -> list[str]:
@@ -46,10 +53,11 @@ class ExpertStack(NamedTuple):
         return rows // len(self.projections), columns
 
     def view(self, stacked: Tensor, layer: str) -> Tensor:
-        """The `[N, K]` weight of one of `layers`."""
+        """The `[N, K]` weight of one of `layers`, or given the stacked biases, its bias."""
         _, expert, name = layer.rsplit(".", 2)
-        matrix = stacked[int(expert)].T if self.is_transposed else stacked[int(expert)]
-        return matrix.chunk(len(self.projections))[self.projections.index(name)]
+        rows = stacked[int(expert)].t() if self.is_transposed else stacked[int(expert)]
+        part, parts = self.projections.index(name), len(self.projections)
+        return rows[part::parts] if self.is_interleaved else rows.chunk(parts)[part]
 
     def joined_with(self, layer: str) -> list[str]:
         """The layers of one expert in this parameter, `layer` among them."""
@@ -62,49 +70,58 @@ def expert_stacks(name: str, module: Any) -> list[ExpertStack]:
         return []
     if type(module).__name__ == _LLAMA4 and "act_fn" in module._modules:
         has_gate, is_transposed = True, True
-    elif getattr(module, "is_concatenated", False):
+    elif hasattr(module, "is_concatenated"):
         has_gate, is_transposed = module.has_gate, module.is_transposed
     else:
         return []
     projections: Mapping[str, tuple[str, ...]] = PROJECTIONS if has_gate else _UNGATED_PROJECTIONS
-    # Any other tensor or module, such as a bias or a norm, takes part in some way of its own.
-    if tensor_names(module) != projections.keys() or not module._modules.keys() <= {"act_fn"}:
+    has_bias = bool(getattr(module, "has_bias", False))
+    tensors = {*projections, *(f"{parameter}_bias" for parameter in projections if has_bias)}
+    # Any other tensor or module, such as a norm, takes part in some way of its own.
+    if tensor_names(module) != tensors or not module._modules.keys() <= {"act_fn"}:
         return []
-    if not (_is_swiglu(module) or _applies_act_fn(module)):
+    if not (_swiglu_name(module) or _applies_act_fn(module)):
         return []
+    layout = (is_transposed, _is_interleaved(module), has_bias)
     return [
-        ExpertStack(name, parameter, parts, tuple(module._parameters[parameter].shape), is_transposed)
+        ExpertStack(name, parameter, parts, tuple(module._parameters[parameter].shape), *layout)
         for parameter, parts in projections.items()
     ]
 
 
+def float_bias(experts: nn.Module, stack: ExpertStack, layer: str) -> Tensor | None:
+    """A copy of the bias that a module of float experts has for one of the stack's layers."""
+    if not stack.has_bias:
+        return None
+    return stack.view(experts.get_parameter(f"{stack.parameter}_bias").detach(), layer).clone()
+
+
 def build_experts(original: Any, layers: Mapping[str, nn.Module]) -> nn.Module:
     """What takes the place of a module of float experts, given its layers by names such as "3.up_proj"."""
-    gating = (swiglu_limit(original), None) if _is_swiglu(original) else (None, original.act_fn)
+    gating = (swiglu_limit(original), name) if (name := _swiglu_name(original)) else (None, original.act_fn)
     return _assemble(layers, *gating, is_llama4=type(original).__name__ == _LLAMA4)
 
 
 def rejoin_experts(experts: SeparateExperts) -> nn.Module:
     """Stacks experts that were partly float until now, if they can be stacked."""
     layers = {name: module for name, module in experts.named_modules() if name.count(".") == 1}
-    return _assemble(layers, experts.swiglu_limit, experts.act_fn, is_llama4=isinstance(experts, RowsByExpert))
+    return _assemble(layers, experts.swiglu_limit, experts.activation, is_llama4=isinstance(experts, RowsByExpert))
 
 
 def fused_options(original: Any) -> dict[str, Any]:
     """The options of the `Experts` that stand for a module of float experts. No activation means that none can."""
-    is_swiglu = _is_swiglu(original)
+    name = _swiglu_name(original)
     return {
-        "activation": "silu" if is_swiglu else _gelu_name(original.act_fn),
-        "swiglu_limit": swiglu_limit(original) if is_swiglu else None,
+        "activation": name or _gelu_name(original.act_fn),
+        "swiglu_limit": swiglu_limit(original) if name else None,
         "weights_on_input": type(original).__name__ == _LLAMA4,
     }
 
 
 def _assemble(
-    layers: Mapping[str, nn.Module], limit: float | None, act_fn: nn.Module | None, *, is_llama4: bool
+    layers: Mapping[str, nn.Module], limit: float | None, act_fn: str | nn.Module, *, is_llama4: bool
 ) -> nn.Module:
-    """No `act_fn` means SwiGLU."""
-    activation, experts = "silu" if act_fn is None else _gelu_name(act_fn), None
+    activation, experts = act_fn if isinstance(act_fn, str) else _gelu_name(act_fn), None
     if activation is not None and "0.gate_proj" in layers:
         experts = stack_layers(layers, activation=activation, swiglu_limit=limit, weights_on_input=is_llama4)
     module = experts or SeparateExperts(layers, limit, act_fn)
@@ -174,8 +191,8 @@ def swiglu_limit(experts: nn.Module) -> float | None:
 
 def activation_of(experts: Any) -> Callable[..., Tensor]:
     """What float experts compute from the outputs of an expert's gate, if it has one, and up projection."""
-    if _is_swiglu(experts):
-        return partial(swiglu, limit=swiglu_limit(experts))
+    if name := _swiglu_name(experts):
+        return partial(swiglu, limit=swiglu_limit(experts), activation=name)
     return lambda first, up=1: experts.act_fn(first) * up
 
 
@@ -187,6 +204,8 @@ def _probe(experts: Any) -> tuple[Tensor, Tensor, Tensor]:
     values = torch.tensor(_TRIAL_VALUES, dtype=torch.float64, device="cpu")
     gate_up = torch.cartesian_prod(values, values)
     gate, up = gate_up.chunk(2, dim=1)
+    if _is_interleaved(experts):
+        gate, up, gate_up = gate.T, up.T, gate_up.view(1, -1)
     if not hasattr(experts, "_apply_gate"):
         return gate, up, _stock_activation(experts)(gate) * up
     twin = copy.copy(experts)
@@ -200,11 +219,16 @@ def _stock_activation(experts: Any) -> Callable[[Tensor], Tensor]:
     return partial(type(experts.act_fn).forward, experts.act_fn)
 
 
-def _is_swiglu(experts: Any) -> bool:
+def _is_interleaved(experts: Any) -> bool:
+    return not getattr(experts, "is_concatenated", True)
+
+
+def _swiglu_name(experts: Any) -> str | None:
+    """Which of `SWIGLUS` the experts compute, if any."""
     if "gate_up_proj" not in experts._parameters:
-        return False
-    gate, up, result = _probe(experts)
-    return torch.allclose(result, swiglu(gate, up, swiglu_limit(experts)), rtol=1e-9)
+        return None
+    (gate, up, result), limit = _probe(experts), swiglu_limit(experts)
+    return next((name for name in SWIGLUS if torch.allclose(result, swiglu(gate, up, limit, name), rtol=1e-9)), None)
 
 
 def _applies_act_fn(experts: Any) -> bool:

@@ -209,7 +209,9 @@ class NarrowsQuantizer(LayerQuantizer):
             raise_first(plan.missing)
             if "text_config" not in checkpoint.config or model.config.get_text_config() is not model.config:
                 raise_first(plan.surplus)
-        selection = select_layers(model, settings.skip, plan.stored_names, with_head=settings.quantize_head)
+        selection = select_layers(
+            model, settings.skip, plan.stored_names, with_head=settings.quantize_head, scheme=settings.scheme
+        )
         # A tied head gets its weight only at the end of the load.
         head = find_head(model)
         self._head = head if head is not None and selection.pop(head, []) else None
@@ -240,7 +242,13 @@ class NarrowsQuantizer(LayerQuantizer):
         meta, layer = self._plan.meta, layer_of(key)
         if key not in meta.stacks:
             return {layer: Linear(self._config.quantize(layer, as_rows(meta.linear_layers[layer], tensor)))}
-        return quantize_stack(self._config, meta.stacks[key], tensor, self._chosen)
+
+        def bias_of(layer: str) -> Tensor | None:
+            """transformers may not have read the experts' biases yet."""
+            bias = self._plan.expert_bias(meta.stacks[key], layer)
+            return None if bias is None else bias.read().to(tensor)
+
+        return quantize_stack(self._config, meta.stacks[key], tensor, bias_of, self._chosen)
 
     def finish(self, model: Any, plan: LoadPlan) -> None:
         if (name := self._head) is not None:

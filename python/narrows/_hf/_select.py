@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from narrows._hf._experts import expert_stacks
 from narrows._hf._replaceable import is_customized, layers_read_as_tensors, tensor_names
 from narrows._hf._skip import skipped_layers
+from narrows._ops.schemes import SCHEMES
 from narrows.checkpoint._entries import layer_of, some
 from narrows.nn._module import QuantizedModule
 
@@ -43,6 +44,7 @@ def select_layers(
     stored_names: Callable[[str], Iterable[str]] = lambda _key: (),
     *,
     with_head: bool = False,
+    scheme: str | None = None,
 ) -> Selection:
     """Chooses among the layers of the decoder blocks, and warns of those that have to stay float.
 
@@ -50,6 +52,7 @@ def select_layers(
         skip: Patterns for the model's names of layers, or for those in its checkpoints.
         stored_names: What checkpoints call one of the model's tensors.
         with_head: Also chooses the output head, even if it is tied to the embeddings.
+        scheme: Leaves out the layers that it cannot hold.
     """
     skipped = skipped_layers(skip, _layer_names(model, stored_names)) if skip else set()
     selection: Selection = {}
@@ -70,15 +73,32 @@ def select_layers(
             selection[name] = [name]
         else:
             irreplaceable.append(name)
+    multiple = 1 if scheme is None else column_multiple(scheme)
+    ragged = [name for name in selection if multiple > 1 and any(k % multiple for k in _columns(model, name))]
+    selection = {name: layers for name, layers in selection.items() if name not in ragged}
+    causes = {reason: irreplaceable, f"{scheme} needs a multiple of {multiple} input features": ragged}
+    left = {why: some(names) for why, names in causes.items() if names}
     if not selection:
-        detail = f" besides {some(irreplaceable)}: {reason}" if irreplaceable else ""
+        detail = "".join(f" besides {names}: {why}" for why, names in left.items())
         raise ValueError(f"this {type(model).__name__} has no float linear layer that can be quantized{detail}")
     if unsupported:
         kinds = " or ".join(sorted(unsupported))
         warnings.warn(f"narrows cannot quantize {kinds} modules, so they stay float", stacklevel=3)
-    if irreplaceable:
-        warnings.warn(f"narrows cannot quantize {some(irreplaceable)}, which stay float: {reason}", stacklevel=3)
+    for why, names in left.items():
+        warnings.warn(f"narrows cannot quantize {names}, which stay float: {why}", stacklevel=3)
     return selection
+
+
+def column_multiple(scheme: str) -> int:
+    """What must divide a weight's K. Where groups are optional, a layer can do without them."""
+    descriptor = SCHEMES[scheme]
+    return 1 if descriptor.has_optional_groups else min(descriptor.group_sizes, default=1)
+
+
+def _columns(model: nn.Module, name: str) -> list[int]:
+    if is_linear(module := model.get_submodule(name)):
+        return [float_weight(module).shape[1]]
+    return [stack.layer_shape[1] for stack in expert_stacks(name, module)]
 
 
 def quantizable_layers(model: Any) -> list[str]:

@@ -110,6 +110,31 @@ def test_skip_takes_single_layers_of_experts(family, pattern, tmp_path):
     assert same_weights(narrows.quantize_model(model, "w8a8_dynamic"), whole)
 
 
+@pytest.mark.parametrize("skip", [(), "*.experts.1.up_proj"])
+@torch.no_grad()
+def test_gpt_oss_keeps_its_biases_its_limit_and_its_alternating_rows(skip, device, tmp_path):
+    model = tiny_model("gpt_oss", num_hidden_layers=1)
+    for parameter in experts_of(model)[0].parameters():
+        parameter.normal_(std=0.3 if parameter.ndim == 3 else 3)
+    model.save_pretrained(tmp_path / "float")
+    inputs = [each.to(device) for each in (torch.randn(6, 128), torch.randint(4, (6, 2)), torch.rand(6, 2))]
+    want = experts_of(model.to(device))[0](*inputs)
+    options = {"scheme": "w8a8_dynamic", "skip": skip}
+    narrows.quantize_model(model, **options).save_pretrained(tmp_path / "saved")
+    experts, settings = experts_of(model)[0], narrows.NarrowsConfig(**options)
+    assert isinstance(experts, narrows.nn.Experts) == (not skip)
+    assert relative_error(experts(*inputs), want) < 0.02
+    for other in (
+        narrows.load_model(tmp_path / "float", device=device, **options),
+        narrows.load_model(tmp_path / "saved", device=device),
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "float", quantization_config=settings).to(device),
+    ):
+        assert torch.equal(experts_of(other)[0](*inputs), experts(*inputs))
+    edit_tensors(tmp_path / "saved", {"model.layers.0.mlp.experts.2.up_proj.bias": None})
+    with pytest.raises(ValueError, match=r"lacks model.layers.0.mlp.experts.2.up_proj.bias"):
+        narrows.load_model(tmp_path / "saved", device=device)
+
+
 def test_a_second_call_stacks_gelu_experts_and_a_save_checks_their_activation(tmp_path):
     model = narrows.quantize_model(MODELS["gemma4"](), "w8a8_dynamic", skip="*.experts.*.down_proj")
     experts = experts_of(narrows.quantize_model(model, "w8a8_dynamic"))[0]

@@ -57,7 +57,7 @@ def test_a_saved_model_loads_with_the_same_bits(format, scheme, device, tmp_path
         ("gpt2", (), "transformer.h.0.attn.c_attn.weight_scale"),
         ("mixtral", "*.0.mlp.experts", "model.layers.1.block_sparse_moe.experts.2.w3.weight_scale"),
         ("granitemoe", (), "model.layers.1.block_sparse_moe.experts.2.up_proj.weight_scale"),
-        ("gpt_oss", (), "model.layers.0.mlp.experts.gate_up_proj"),
+        ("gpt_oss", "*.0.mlp.experts", "model.layers.1.mlp.experts.3.up_proj.bias"),
     ],
 )
 def test_each_family_is_saved_under_its_own_names(family, skip, name, tmp_path):

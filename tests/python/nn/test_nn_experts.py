@@ -71,8 +71,11 @@ def test_routers_stay_float_and_shared_experts_are_linear_layers():
 
 
 def test_experts_that_compute_something_else_stay_float():
+    model = tiny_model("gpt_oss")
+    for block in model.model.layers:
+        block.mlp.experts.alpha = 1.5
     with pytest.warns(UserWarning, match="Experts modules, so they stay float"):
-        model = narrows.quantize_model(tiny_model("gpt_oss"), "w8a8_dynamic")
+        narrows.quantize_model(model, "w8a8_dynamic")
     assert not modules_of(model, narrows.nn.Experts)
 
 

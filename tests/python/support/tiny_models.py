@@ -59,7 +59,7 @@ def tiny_model(family="llama", **options):
     config = transformers.AutoConfig.for_model(family, **{**_COMMON, **_FAMILIES[family], **options})
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for name, parameter in model.named_parameters():
-        if name.endswith(".bias"):  # They start at zero, where dropping one would not show.
+        if name.endswith((".bias", "_proj_bias")):  # They start at zero, where dropping one would not show.
             torch.nn.init.normal_(parameter, std=0.05)
     return model
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from narrows._hf._convert import replace_module
 from narrows._hf._fusion_table import DIRECT_STEP_MODELS
-from narrows._hf._select import find_head, quantizable_layers
+from narrows._hf._select import column_multiple, find_head, quantizable_layers
 from narrows._hf._ties import untie_head
 from narrows._ops.quant_config import QuantConfig
 from narrows._ops.weight import QuantizedWeight, dequantize_rows
@@ -29,6 +29,8 @@ def quantize_and_share_head(model: Any, config: QuantConfig) -> bool:
     """For a model on the CPU. Returns whether it had a float head that can be quantized."""
     name, head, embedding = find_head(model), model.get_output_embeddings(), model.get_input_embeddings()
     if name is None or type(head) is not nn.Linear or name not in quantizable_layers(model):
+        return False
+    if head.in_features % column_multiple(config.scheme):
         return False
     weight = config.quantize(name, head.weight.detach())
     replace_module(model, name, Linear(weight, head.bias))

@@ -31,6 +31,9 @@ def load_from_plan(plan: LoadPlan, device: torch.device | None, **options: Any) 
     keys = (plan.placed.keys() & meta.tensors.keys()) | meta.stacks.keys()
     # For a quantized key, an empty tensor passes through the loader, and so shows its device.
     state = {key: torch.empty(0, device="cpu") if key in sizes else _Slice(partial(_read, plan, key)) for key in keys}
+    # Biases that are stored one by one go to the modules that narrows builds.
+    for key in {stack.bias_key for stack in meta.stacks.values() if stack.has_bias} - keys:
+        state[key] = torch.zeros((), dtype=meta.dtype, device="cpu").expand(meta.shapes[key])
     model, report = type(meta.model).from_pretrained(
         None,
         config=meta.model.config,
@@ -59,13 +62,22 @@ def _quantized_keys(plan: LoadPlan) -> dict[str, float]:
 
     linear = without_float_ties(meta.model, quantizable_layers(meta.model), plan.placed)
     sizes = {f"{layer}.weight": size(layer) for layer in linear if is_quantized(layer)}
-    # transformers' module of experts has no place for a bias.
+    # transformers' module of experts has no place for one layer's bias.
     built = {
         stack.experts
         for stack in meta.stacks.values()
         if any(is_quantized(layer) or f"{layer}.bias" in plan.placed for layer in stack.layers)
     }
     return sizes | {key: max(map(size, stack.layers)) for key, stack in meta.stacks.items() if stack.experts in built}
+
+
+def _linear_bias(plan: LoadPlan, layer: str) -> LazyTensor | LazyWeight | None:
+    """AutoGPTQ stored zeros for the layers that have none."""
+    bias, weight = plan.placed.get(f"{layer}.bias"), plan.placed[f"{layer}.weight"]
+    is_weight_only = isinstance(weight, LazyWeight) and SCHEMES[weight.scheme].activation_type is None
+    if is_weight_only and isinstance(bias, LazyTensor) and f"{layer}.bias" in plan.meta.added_biases:
+        return bias if bias.read().any() else None
+    return bias
 
 
 def _read(plan: LoadPlan, key: str) -> Tensor:
@@ -126,23 +138,22 @@ class _PlanQuantizer(LayerQuantizer):
     def build_layers(self, key: str, tensor: Tensor) -> dict[str, nn.Module]:
         plan, stack = self._plan, self._plan.meta.stacks.get(key)
         if stack is None:
-            weights = {layer_of(key): plan.placed[key]}
+            entries = {layer_of(key): (plan.placed[key], _linear_bias(plan, layer_of(key)))}
         else:
-            weights = {layer: plan.expert_weight(stack, layer) for layer in stack.layers}
+            entries = {x: (plan.expert_weight(stack, x), plan.expert_bias(stack, x)) for x in stack.layers}
         release_freed_memory()
-        return {layer: self._build_layer(layer, weight, tensor.device) for layer, weight in weights.items()}
+        return {layer: self._build_layer(*pair, tensor.device) for layer, pair in entries.items()}
 
-    def _build_layer(self, layer: str, weight: LazyTensor | LazyWeight, device: torch.device) -> nn.Module:
-        dtype, stored = self._plan.meta.dtype, self._plan.placed.get(f"{layer}.bias")
+    def _build_layer(
+        self, weight: LazyTensor | LazyWeight, stored: LazyTensor | LazyWeight | None, device: torch.device
+    ) -> nn.Module:
+        dtype = self._plan.meta.dtype
         bias = cast(LazyTensor, stored).read().to(device) if stored else None
         if isinstance(weight, LazyWeight):
             # A static layer's bias stands for an int32 term of its sum, which 16 bits cannot hold.
             dtype = torch.float32 if SCHEMES[weight.scheme].is_static else dtype
             return Linear(weight.read(device), None if bias is None else bias.to(dtype))
-        module = float_layer(weight.read().to(device, dtype))
-        if bias is not None:
-            add_bias(module, bias)
-        return module
+        return float_layer(weight.read().to(device, dtype), bias)
 
     def finish(self, model: Any, plan: LoadPlan) -> None:
         for key in plan.placed.keys() & plan.meta.added_biases:

@@ -89,6 +89,7 @@ class LoadPlan:
         # Keys that a problem already accounts for.
         self._faulty: set[str] = set()
         self._latest: Latest[Tensor] = Latest()
+        self._biases: Latest[Tensor] = Latest()
 
         faults = {layer: meta.locate(f"{layer}.weight")[0] for layer in contents.faults}
         self._faulty |= {*faults.values(), *(f"{layer_of(key)}.bias" for key in faults.values())}
@@ -129,6 +130,15 @@ class LoadPlan:
         # safetensors would read all of a tensor for each slice of it.
         return LazyTensor(
             stack.layer_shape, whole.dtype, lambda: stack.view(self._latest.get(whole, whole.read), layer)
+        )
+
+    def expert_bias(self, stack: ExpertStack, layer: str) -> LazyTensor | None:
+        """The bias of one expert's layer, likewise."""
+        if stack.bias_key not in self.placed:
+            return cast("LazyTensor | None", self.placed.get(f"{layer}.bias"))
+        whole = cast(LazyTensor, self.placed[stack.bias_key])
+        return LazyTensor(
+            stack.layer_shape[:1], whole.dtype, lambda: stack.view(self._biases.get(whole, whole.read), layer).clone()
         )
 
     def stacked(self, key: str) -> LazyTensor:
@@ -184,8 +194,9 @@ class LoadPlan:
         for key, patterns in conversions.items():
             self._place_converted(key, patterns)
         for key, stack in meta.stacks.items():
-            if key in self.placed and self._has_separate(stack):
-                self.mismatches.append(f"the checkpoint holds {self.sources[key][0]} both stacked and one by one")
+            for whole, part in ((key, "weight"), (stack.bias_key, "bias")):
+                if whole in self.placed and self._has_separate(stack, part):
+                    self.mismatches.append(f"the checkpoint holds {self.sources[whole][0]} both stacked and one by one")
         return unused
 
     def _find_transposed(self, shapes: dict[str, tuple[int, ...]]) -> set[str]:
@@ -233,8 +244,8 @@ class LoadPlan:
         self.mismatches.append(problem)
         self._faulty.add(key)
 
-    def _has_separate(self, stack: ExpertStack) -> bool:
-        return any(f"{layer}.weight" in self.placed or f"{layer}.weight" in self._faulty for layer in stack.layers)
+    def _has_separate(self, stack: ExpertStack, part: str = "weight") -> bool:
+        return any(f"{layer}.{part}" in self.placed or f"{layer}.{part}" in self._faulty for layer in stack.layers)
 
     def _missing_keys(self) -> list[str]:
         needed = set(self.meta.tensors)
@@ -242,6 +253,9 @@ class LoadPlan:
             if key not in self.placed and self._has_separate(stack):
                 needed.remove(key)
                 needed.update(f"{layer}.weight" for layer in stack.layers)
+            if stack.has_bias and stack.bias_key not in self.placed and self._has_separate(stack, "bias"):
+                needed.remove(stack.bias_key)
+                needed.update(f"{layer}.bias" for layer in stack.layers)
         # Any one of the tensors that are tied together fills the others.
         ties = self.meta.ties
         filled = {ties.get(key, key) for key in self.placed.keys() | self._faulty}

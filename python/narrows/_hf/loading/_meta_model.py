@@ -32,8 +32,8 @@ _MAX_BUFFER_BYTES = 2**32
 class MetaModel:
     """A model on the meta device.
 
-    A key is the model's name for a tensor that a checkpoint may fill: one of its `state_dict()`, the weight of one
-    expert's layer as in "mlp.experts.3.up_proj.weight", or a bias that outlier smoothing can add.
+    A key is the model's name for a tensor that a checkpoint may fill: one of its `state_dict()`, the weight or bias of
+    one expert's layer as in "mlp.experts.3.up_proj.weight", or a bias that outlier smoothing can add.
     """
 
     def __init__(self, model: Any) -> None:
@@ -50,7 +50,8 @@ class MetaModel:
         self.shapes |= {key: stack.layer_shape for key, stack in self._stack_of.items()}
         biased = [*(name for name, module in modules.items() if takes_bias(module)), *map(layer_of, self._stack_of)]
         biases = {f"{layer}.bias": self.shapes[f"{layer}.weight"][:1] for layer in biased}
-        self.added_biases = biases.keys()
+        own = {f"{layer_of(key)}.bias" for key, stack in self._stack_of.items() if stack.has_bias}
+        self.added_biases = biases.keys() - own
         self.shapes |= biases
 
     @staticmethod

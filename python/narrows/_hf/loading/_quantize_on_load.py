@@ -23,7 +23,7 @@ def quantize_lazily(
     plan: LoadPlan, config: QuantConfig, skip: Sequence[str] = (), *, quantize_head: bool = False
 ) -> LoadPlan:
     """The same layers and the same bits as `quantize_model` gives for the model in the plan's dtype."""
-    selection = select_layers(plan.meta.model, skip, plan.stored_names, with_head=quantize_head)
+    selection = select_layers(plan.meta.model, skip, plan.stored_names, with_head=quantize_head, scheme=config.scheme)
     if find_head(plan.meta.model) in selection and plan.meta.head_tie:
         plan = _untied(plan)
     quantizer = _Quantizer(plan, config, {layer for layers in selection.values() for layer in layers})
@@ -67,8 +67,12 @@ class _Quantizer:
     def add_experts(self, stack: ExpertStack) -> None:
         """Quantized experts are stored one by one."""
         stacked = self._take(stack.key) if stack.key in self._plan.placed else None
+        if has_stacked_bias := stack.bias_key in self._plan.placed:
+            self._take(stack.bias_key)
         for layer in stack.layers:
             name = f"{expert_layer_name(stack, layer, stacked)}.weight" if stacked else self._take(f"{layer}.weight")
+            if has_stacked_bias and (bias := self._plan.expert_bias(stack, layer)):
+                self.entries[f"{layer_of(name)}.bias"] = bias
             if layer in self._chosen:
                 read = partial(self._quantize_expert, stack, layer)
                 self.entries[name] = LazyWeight(stack.layer_shape, self._config.scheme, read)
