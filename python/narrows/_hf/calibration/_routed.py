@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from narrows._hf._experts import activation_of, expert_stacks, swiglu_limit
+from narrows._hf._experts import activation_of, expert_stacks, float_bias, swiglu_limit
 from narrows._hf.calibration._layers import quantize_layers
 from narrows._hf.calibration._moments import Moments
 from narrows._hf.calibration._settings import Settings
@@ -32,15 +32,17 @@ def quantize_experts(
     """A module for each layer, by names such as `name` + ".3.up_proj". `calls` come from `routed_tokens`."""
     # `fused_moe` takes no static experts, and those that see few tokens would have no input scale.
     settings = Settings(settings.dynamic.scheme, settings.dynamic.group_size)
-    weights = {
-        layer: stack.view(experts.get_parameter(stack.parameter), layer)
+    floats = {
+        layer: _float_layer(
+            stack.view(experts.get_parameter(stack.parameter), layer), float_bias(experts, stack, layer)
+        )
         for stack in expert_stacks(name, experts)
         for layer in stack.layers
     }
     layers: dict[str, nn.Module] = {}
     for index in range(len(experts.down_proj)):
         names = (f"{name}.{index}.{projection}" for projection in ("gate_proj", "up_proj", "down_proj"))
-        own = {layer: weights[layer] for layer in names if layer in weights}
+        own = {layer: floats[layer] for layer in names if layer in floats}
         picked = [x[(ids == index).any(1)] for x, ids in calls]
         rows = torch.cat(picked).split(_ROWS_AT_ONCE) if picked else ()
         layers |= _quantize_expert(experts, own, rows, chosen, settings)
@@ -48,16 +50,16 @@ def quantize_experts(
 
 
 def _quantize_expert(
-    experts: Any, weights: dict[str, Tensor], rows: Sequence[Tensor], chosen: Collection[str], settings: Settings
+    experts: Any, floats: dict[str, nn.Linear], rows: Sequence[Tensor], chosen: Collection[str], settings: Settings
 ) -> dict[str, nn.Module]:
-    *first, down = weights
-    floats = {name: _float_layer(weight) for name, weight in weights.items()}
-    layers = dict(floats)
+    *first, down = floats
+    weights = {name: layer.weight for name, layer in floats.items()}
+    layers: dict[str, nn.Module] = dict(floats)
 
     def quantize(names: Sequence[str], moments: Moments, source: LinearSource | None = None) -> None:
         if wanted := {name: weights[name] for name in names if name in chosen}:
             done = quantize_layers(wanted, moments, settings, source)
-            layers.update({name: Linear(weight) for name, weight in done.items()})
+            layers.update({name: Linear(weight, floats[name].bias) for name, weight in done.items()})
 
     device, activate = weights[down].device, activation_of(experts)
     moments = Moments(weights[first[0]].shape[1], device)
@@ -73,7 +75,9 @@ def _quantize_expert(
     return layers
 
 
-def _float_layer(weight: Tensor) -> nn.Module:
+def _float_layer(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias, requires_grad=False)
     return layer
