@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,8 @@ from narrows.nn._linear import Linear
 
 _NORMS = ("input_layernorm", "post_attention_layernorm")
 _CHILDREN = {*_NORMS, "self_attn", "mlp"}
+# For a layer that takes floats. One kernel with a prefetch is worth writing codes that nothing reads.
+_UNUSED_CODES = "w8a8_dynamic"
 
 
 class NormKind(NamedTuple):
@@ -139,14 +141,16 @@ class FusedBlock(Mixin):
         finally:
             detach_output(carrier)
 
-    def _feed_forward(self: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    def _feed_forward(
+        self: Any, x: Tensor, residual: Tensor, down: Callable[[Any, Tensor], Tensor] = gated_down
+    ) -> tuple[Tensor, Tensor]:
         norm, mlp = self.post_attention_layernorm, self.mlp
         if not self._fuses_mlp(x, residual):
             residual = residual + x
             return mlp(norm(residual)), residual
         layers, kind = shared_layers(mlp), self._norms["post_attention_layernorm"]
         gate_up, residual, _ = norm_linear(norm, kind, layers[0], fused_bias(layers), x, residual)
-        return gated_down(mlp, gate_up), residual
+        return down(mlp, gate_up), residual
 
     def _fuses_mlp(self: Any, x: Tensor, residual: Tensor | None) -> bool:
         return self._fuses("post_attention_layernorm", self.mlp, x, residual) and is_plain_mlp(self.mlp)
@@ -165,7 +169,7 @@ def can_fuse_norm(norm: Any, kind: NormKind | None, layer: Any, x: Tensor, resid
         return False
     # Mixed types promote, as under autocast.
     is_one_type = norm.weight.dtype == x.dtype and (residual is None or residual.dtype == x.dtype)
-    return is_one_type and type(layer) is Linear and accepts_quantized(layer._matrix)
+    return is_one_type and type(layer) is Linear
 
 
 def norm_linear(
@@ -180,15 +184,16 @@ def norm_linear(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The GEMM of norm(x + residual) with the whole matrix that `layer` shares, that sum, and perhaps its norm."""
     weight = layer._matrix
+    takes_codes = accepts_quantized(weight)
     result = rms_norm_quantize(
         x,
         norm.weight,
-        weight.scheme,
+        weight.scheme if takes_codes else _UNUSED_CODES,
         residual,
         eps=getattr(norm, kind.eps_name),
         weight_offset=kind.weight_offset,
-        keep_normalized=keep_normalized,
+        keep_normalized=keep_normalized or not takes_codes,
         prefetch=weight,
     )
-    out = linear(result.quantized, weight, bias, out_dtype=x.dtype)
+    out = linear(result.quantized if takes_codes else cast(Tensor, result.normalized), weight, bias, out_dtype=x.dtype)
     return out, x if result.residual is None else result.residual, result.normalized

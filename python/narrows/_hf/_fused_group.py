@@ -95,8 +95,7 @@ def is_plain_mlp(mlp: Any) -> bool:
     is_patched = not type(mlp.act_fn).forward.__module__.startswith(("torch.", "transformers."))
     if is_patched or is_hooked(mlp.act_fn) or is_hooked(mlp.down_proj):
         return False
-    are_plain = type(mlp.gate_proj) is Linear and type(mlp.up_proj) is Linear and type(mlp.down_proj) is Linear
-    return are_plain and accepts_quantized(mlp.down_proj.weight)
+    return type(mlp.gate_proj) is Linear and type(mlp.up_proj) is Linear and type(mlp.down_proj) is Linear
 
 
 def activation_of(mlp: Any) -> str:
@@ -107,6 +106,9 @@ def activation_of(mlp: Any) -> str:
 def gated_down(mlp: Any, gate_up: Tensor) -> Tensor:
     """The rest of a plain MLP after its first GEMM."""
     weight = mlp.down_proj.weight
+    if not accepts_quantized(weight):
+        gate, up = gate_up.chunk(2, -1)
+        return linear(mlp.act_fn(gate) * up, weight, mlp.down_proj.bias)
     quantized = gated_quantize(gate_up, weight.scheme, activation=activation_of(mlp), prefetch=weight)
     return linear(quantized, weight, mlp.down_proj.bias, out_dtype=gate_up.dtype)
 

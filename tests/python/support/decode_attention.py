@@ -36,8 +36,17 @@ def check(device, dtype, batch, heads, kv_heads, width, length, places, *, norma
         assert (got.float() - want.float()).norm() < 2 * step * want.float().norm()
 
 
+def check_silu_and_mul(device, dtype):
+    from narrows._hf.generation._silu_and_mul import silu_and_mul
+
+    gate_up = (4 * torch.randn(3, 1, 2 * 1100, device=device)).to(dtype)
+    gate, up = gate_up.float().chunk(2, -1)
+    torch.testing.assert_close(silu_and_mul(gate_up), (torch.nn.functional.silu(gate) * up).to(dtype))
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
+    check_silu_and_mul("cpu", torch.float16)
     check("cpu", torch.float16, 1, 10, 2, 32, 200, (0, 63, 64, 199), normalize=True)
     check("cpu", torch.float16, 3, 2, 2, 16, 300, (299,), normalize=False)
     check("cpu", torch.float16, 1, 20, 1, 16, 16, (7,), normalize=False)

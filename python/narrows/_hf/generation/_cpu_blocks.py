@@ -60,14 +60,16 @@ def _projection(layers: list[Any]) -> Projection | None:
 
 def _dense(mlp: Any) -> _Mlp | None:
     gate_up = _projection(shared_layers(mlp))
-    if gate_up is None or not is_plain_mlp(mlp):
+    if gate_up is None or not is_plain_mlp(mlp) or (down := _projection([mlp.down_proj])) is None:
         return None
-    return gate_up, Projection(mlp.down_proj.weight, mlp.down_proj.bias), None, activation_of(mlp)
+    return gate_up, down, None, activation_of(mlp)
 
 
 def _mixture(mlp: Any) -> _Mlp | None:
     gate, experts = mlp.gate, mlp.experts
     if type(experts) is not Experts or experts.swiglu_limit is not None or experts.weights_on_input:
+        return None
+    if not (accepts_quantized(experts.gate_up_proj) and accepts_quantized(experts.down_proj)):
         return None
     if not all(is_stock(original_class(module).forward) for module in (mlp, gate)):
         return None

@@ -75,7 +75,7 @@ def decode_attention(
     partial = qkv.new_empty(batch, heads, splits, width, dtype=torch.float32)
     lse, out = partial.new_empty(batch, heads, splits), qkv.new_empty(batch, heads * width)
     q_weight, k_weight, eps = norms or (None, None, 0.0)
-    pdl = _has_pdl(qkv.device)
+    pdl = has_pdl(qkv.device)
     launch = {"WIDTH": width, "SPLITS": splits, "PDL": pdl, "num_warps": _WARPS, "num_stages": 1}
     _attend_split[splits, kv_heads, batch](
         *(qkv, keys, values, position, cos, sin, q_weight, k_weight, partial, lse),
@@ -90,7 +90,7 @@ def decode_attention(
     return out
 
 
-def _has_pdl(device: torch.device) -> bool:
+def has_pdl(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 
 from narrows._hf import _fused_group
 from narrows._hf._fused_block import NormKind, add, can_fuse_norm, norm_linear
-from narrows._hf._fused_group import shared_layers
+from narrows._hf._fused_group import activation_of, gated_down, shared_layers
 from narrows._hf.generation._compile import compiled
 from narrows._hf.generation._cuda_graph import time_steps
 from narrows._hf.generation._plain_decoder import head_norms, head_width, is_plain_decoder
 from narrows._hf.generation._static_cache import StaticLayer
+from narrows._ops.linear import accepts_quantized, linear
 from narrows.nn._fused_linear import fused_bias
 
 _HEAD_WIDTHS = (16, 32, 64, 128)
@@ -92,4 +93,14 @@ def _project_plainly(norm: Any, layer: Any, bias: Tensor | None, x: Tensor, resi
 
 
 def _finish(block: Any, attended: Tensor, residual: Tensor) -> Any:
-    return block._feed_forward(block.self_attn.o_proj(attended), residual)
+    return block._feed_forward(block.self_attn.o_proj(attended), residual, _gated_down)
+
+
+def _gated_down(mlp: Any, gate_up: Tensor) -> Tensor:
+    """As `gated_down`, which for a layer that takes floats would run two kernels of torch's."""
+    down = mlp.down_proj
+    if accepts_quantized(down.weight) or activation_of(mlp) != "silu" or not gate_up.is_cuda:
+        return gated_down(mlp, gate_up)
+    from narrows._hf.generation._silu_and_mul import silu_and_mul
+
+    return linear(silu_and_mul(gate_up), down.weight, down.bias)
