@@ -25,6 +25,8 @@ _TOPK_PACKAGES = (*_PACKAGES, "flashinfer-python")
 _TOPK = Baseline("deep_gemm_flashinfer", "DeepGEMM's FP8 scores of all keys, then FlashInfer's top-k", _TOPK_PACKAGES)
 _CUB = Baseline("deep_gemm_flashinfer_cub", "the same, with FlashInfer made to use its CUB back end", _TOPK_PACKAGES)
 _BLOCK = 128
+# People run these for the memory that they save, so their baselines are kernels that read the same formats.
+_WITHOUT_DEEP_GEMM = ("mxfp4_fp8", "w4a16")
 
 
 def _dense_gemm(x: Tensor) -> Gemm:
@@ -51,6 +53,8 @@ LINEAR = LinearBaseline(
 
 class Experts(MoeLibrary):
     def makers(self, scheme: str) -> dict[Baseline, Maker]:
+        if scheme in _WITHOUT_DEEP_GEMM:
+            return {}
         return {_CONTIGUOUS: partial(self._deep_gemm, masked=False), _MASKED: partial(self._deep_gemm, masked=True)}
 
     @cached_property

@@ -35,13 +35,20 @@ class _Form(NamedTuple):
 
 _INT8, _FP8, _INT4 = {"dtype": "int8"}, {"dtype": "float8e4m3"}, {"dtype": "int4", "group_size": _BLOCK}
 _FP8_GROUPS = _FP8 | {"group_size": _BLOCK}
+_BF16, _FP4 = {"dtype": "bfloat16"}, {"dtype": "float4e2m1"}
+_MX_SCALES = {"group_size": 32, "scale_dtype": "float8e8m0"}
+_NVFP4_SCALES = {"group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
 _FORMS = (
     _Form("int8", "w8a8", _INT8, _INT8),
     _Form("fp8", "fp8_per", _FP8, _FP8),
     _Form("fp8_block", "fp8_block", _FP8_GROUPS | {"group_size_n": _BLOCK}, _FP8_GROUPS),
     _Form("int4_int8", "w4a8", _INT4, _INT8, LIMIT_4_BITS),
     _Form("int4_fp8", "w4a8", _INT4, _FP8, LIMIT_4_BITS),
-    _Form("int4_bfloat16", "w4a8", _INT4, {"dtype": "bfloat16"}, LIMIT_4_BITS),
+    _Form("int4_bfloat16", "w4a8", _INT4, _BF16, LIMIT_4_BITS),
+    _Form("int4_zero_points_bfloat16", "w4a16", _INT4 | {"has_zero_point": True}, _BF16, LIMIT_4_BITS),
+    _Form("nvfp4_bfloat16", "nvfp4", _FP4 | _NVFP4_SCALES, _BF16, LIMIT_4_BITS),
+    _Form("mxfp4_fp8", "mxfp4_fp8", _FP4 | _MX_SCALES, _FP8, LIMIT_4_BITS),
+    _Form("mxfp8_fp8", "fp8_block32", _FP8 | _MX_SCALES, _FP8),
 )
 
 

@@ -1,6 +1,7 @@
 """The chart of speed against the baselines."""
 
 import io
+import textwrap
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ _STYLE: dict[Any, Any] = {
 }
 _TICKS = (0.25, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10, 20)
 _INCHES_WIDE, _INCHES_A_FAMILY, _INCHES_AROUND = 9.5, 0.27, 1.3
+_NOTE_COLUMNS = 160
 # By the start of a baseline's name. The other baselines are torch's.
 _LIBRARIES = {
     "deep_gemm_flashinfer": "DeepGEMM + FlashInfer",
@@ -50,8 +52,9 @@ def draw_chart(device: str, families: list[Family], path: Path) -> None:
         _draw_scale(axes, families)
         for place, family in enumerate(families):
             _draw_family(axes, place, family)
+        lines = "\n".join(textwrap.fill(note, _NOTE_COLUMNS) for note in notes(families))
         # Below the figure, which is cropped to its contents when it is saved.
-        figure.text(0.01, -0.01, "\n".join(notes(families)), fontsize=8.5, verticalalignment="top", linespacing=1.5)
+        figure.text(0.01, -0.01, lines, fontsize=8.5, verticalalignment="top", linespacing=1.5)
         figure.savefig(
             svg, format="svg", transparent=True, bbox_inches="tight", metadata={"Date": None, "Creator": None}
         )

@@ -1,5 +1,6 @@
-"""The tables of whole models on the CPU."""
+"""The tables of the CPU's results."""
 
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -7,14 +8,31 @@ from narrows.bench._results import read_results
 
 from .summary import code, table
 
-_BASELINE = "llama.cpp"
+_BASELINE, _LAYER_BASELINE = "llama.cpp", "dynamic_int8"
+_FOUR_BIT_DECODE = re.compile(r"linear/((?:w4|\w+fp4)\w*)/M1_N(\w+)")
+
+
+def four_bit_table(path: Path) -> str | None:
+    """One token through each layer of four-bit weights. None if there is no such case."""
+    rows = [
+        (
+            code(scheme),
+            shape.replace("_K", " × "),
+            f"{row['us']:,.0f}",
+            f"{row['peers'][_LAYER_BASELINE] / row['us']:.2f}×",
+        )
+        for row in read_results(path)["rows"]
+        if (match := _FOUR_BIT_DECODE.fullmatch(row["id"])) and _LAYER_BASELINE in row["peers"]
+        for scheme, shape in [match.groups()]
+    ]
+    return table(("Scheme", "N × K", "µs", "Speedup over torch's dynamic int8"), rows) if rows else None
 
 
 def cpu_table(path: Path, *, only_compared: bool) -> str:
     """Tokens per second, with the speedup over llama.cpp where it ran."""
     results = read_results(path)
     cells: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    for row in results["rows"]:
+    for row in (row for row in results["rows"] if row["id"].startswith("model/")):
         _, side, work = row["id"].split("/")
         theirs = row["peers"].get(_BASELINE)
         if theirs or not only_compared:

@@ -17,10 +17,20 @@ _FAMILIES = {
     "Linear, FP8, prefill": f"linear/fp8_per_[a-z]+{_PREFILL}",
     "Linear, FP8 blocks, decode": f"linear/fp8_block{_DECODE}",
     "Linear, FP8 blocks, prefill": f"linear/fp8_block{_PREFILL}",
+    "Linear, FP8 blocks of 32, decode": f"linear/fp8_block32{_DECODE}",
+    "Linear, FP8 blocks of 32, prefill": f"linear/fp8_block32{_PREFILL}",
     "Linear, W4A8, decode": f"linear/w4a8_dynamic{_DECODE}",
     "Linear, W4A8, prefill": f"linear/w4a8_dynamic{_PREFILL}",
+    "Linear, W4A8 with float scales, decode": f"linear/w4a8_float_groups{_DECODE}",
+    "Linear, W4A8 with float scales, prefill": f"linear/w4a8_float_groups{_PREFILL}",
+    "Linear, W4A16, decode": f"linear/w4a16{_DECODE}",
+    "Linear, W4A16, prefill": f"linear/w4a16{_PREFILL}",
+    "Linear, FP4, decode": f"linear/(nvfp4|mxfp4|mxfp4_fp8){_DECODE}",
+    "Linear, FP4, prefill": f"linear/(nvfp4|mxfp4|mxfp4_fp8){_PREFILL}",
     "Experts, 8 bits": "fused_moe/(w8a8|fp8)",
     "Experts, W4A8": "fused_moe/w4a8",
+    "Experts, MXFP4": "fused_moe/mxfp4",
+    "Experts, W4A16": "fused_moe/w4a16",
     "Indexer, decode": r"indexer_topk/(int8|fp8|mxfp4)/.*_B\d",
     "Indexer, prefill": r"indexer_topk/(int8|fp8|mxfp4)/.*_Q\d",
     "Indexer, within candidates": "indexer_topk/mxfp4_consumer",
@@ -39,9 +49,14 @@ _FAMILIES = {
 }
 # The families whose baselines do other work than narrows, and how it differs.
 _PARTS_OF_MOE = "the baselines neither sort the tokens nor sum their experts, and some run only the two GEMMs"
+_COARSER_BLOCKS = "most baselines have blocks of 128 × 128"
 _UNLIKE_WORK = {
+    "Linear, FP8 blocks of 32, decode": _COARSER_BLOCKS,
+    "Linear, FP8 blocks of 32, prefill": _COARSER_BLOCKS,
     "Experts, 8 bits": _PARTS_OF_MOE,
     "Experts, W4A8": _PARTS_OF_MOE,
+    "Experts, MXFP4": _PARTS_OF_MOE,
+    "Experts, W4A16": _PARTS_OF_MOE,
     "Indexer, decode": "the baselines read FP8 keys, which are twice the bytes of our MXFP4 ones",
     "Indexer, within candidates": "the baselines search all keys, and narrows only the candidates",
     "Sparse attention, decode": "FlashMLA has no V4.1 caches on Hopper, and reads the larger ones of V4 in their place",

@@ -4,12 +4,11 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from narrows._ops.schemes import DYNAMIC_SCHEMES
 from narrows.bench import _shapes
 from narrows.bench._results import read_results
 from narrows.bench._timer import METHOD
 
-from .cpu import cpu_table
+from .cpu import cpu_table, four_bit_table
 from .engines import vllm_table
 from .families import Recorded, group, notes, read_cases
 from .summary import baseline_table, code, family_table, table
@@ -110,7 +109,7 @@ class Figures:
             tokens = f"{self._fields[case.id]['tokens_per_second']:,.0f}"
             return f"{tokens} ({case.speedup:.2f}×)" if case.baselines else tokens
 
-        sides = {"bf16": "bfloat16", **{scheme: code(scheme) for scheme in DYNAMIC_SCHEMES}}
+        sides = {"bf16": "bfloat16", **{scheme: code(scheme) for scheme in _shapes.MODEL_SCHEMES["cuda"]}}
         rows = (([name], self._cells(rate, (f"model/{side}/{w}" for w in works))) for side, name in sides.items())
         heads = [self._cells(rate, [f"model/{side}_head/decode_B1"]) for side in sides]
         wide = ((name, figures + head) for (name, figures), head in zip(rows, heads, strict=True))
@@ -122,11 +121,14 @@ class Figures:
     def cpu(self) -> str:
         return cpu_table(self._cpu_path, only_compared=False) if self._cpu_path.exists() else _NOT_MEASURED
 
+    def cpu_four_bits(self) -> str:
+        return (self._cpu_path.exists() and four_bit_table(self._cpu_path)) or _NOT_MEASURED
+
     def llama_cpp(self) -> str:
         return cpu_table(self._cpu_path, only_compared=True) if self._cpu_path.exists() else _NOT_MEASURED
 
     def linear(self) -> str:
-        schemes = ("w8a8_dynamic", "w4a8_dynamic", "fp8_per_channel", "fp8_block")
+        schemes = [scheme for scheme in _shapes.LINEAR_SCHEMES["cuda"] if scheme != "fp8_per_tensor"]
         rows = []
         for n, k in ((4096, 4096), (5120, 17408), (34816, 5120)):
             for m in (1, 128, 4096):
@@ -136,12 +138,12 @@ class Figures:
         return _table(("N × K", "M", *map(code, schemes), "torch in bfloat16"), rows)
 
     def experts(self) -> str:
-        schemes, rows = ("w8a8_dynamic", "w4a8_dynamic", "fp8_per_tensor", "fp8_block"), []
+        schemes, rows = ("w8a8_dynamic", "w4a8_dynamic", "fp8_per_tensor", "fp8_block", "mxfp4_fp8", "w4a16"), []
         for layer, name in (("", "Qwen3 30B"), ("v41", "V4.1 Flash")):
             for tokens, skewed in sorted(_shapes.MOE_WORK["cuda"][layer][1]):
                 load = "_".join(filter(None, (layer, "skewed" * skewed, f"T{tokens}")))
                 ids = [f"fused_moe/{scheme}/{load}" for scheme in schemes]
-                others = self._cells(_baseline_time("deep_gemm"), ids[-1:])
+                others = self._cells(_baseline_time("deep_gemm"), [f"fused_moe/fp8_block/{load}"])
                 others += self._cells(_baseline_time("humming_int8"), ids[:1])
                 rows.append(([name, f"{tokens:,}" + ", skewed" * skewed], self._cells(_time_and_share, ids) + others))
         return _table(("Layer", "Tokens", *map(code, schemes), "DeepGEMM †", "Humming in int8 †"), rows)

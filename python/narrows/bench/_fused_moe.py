@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from narrows._ops.moe import fused_moe
-from narrows._ops.weight import QuantizedWeight, pack_weight, quantize_weight
+from narrows._ops.weight import QuantizedWeight, pack_weight
 from narrows.bench import _baselines, _shapes, _timer
 from narrows.bench._case import Baseline, Outcome, Result
-from narrows.bench._formulas import Formula, relative_error, swiglu
-from narrows.bench._machine import roofline_us
+from narrows.bench._formulas import relative_error, swiglu
 from narrows.bench._moe_baselines import MoeBaselines
+from narrows.bench._weights import activation_type, make_weight, reference_product, weight_roofline_us
 
 _EAGER = Baseline("float32", "a loop over the chosen experts in eager torch")
 _SUM = Baseline("read_at_sum_rate", "reading the chosen experts' bytes at the rate of torch.sum over 1 GB")
 _SUM_PER_COLD_BYTES = 2.5
-_ERROR_LIMITS = {"int8": 2e-2, "fp8": 3e-2}
+_ERROR_LIMITS = {"int8": 2e-2, "fp8": 3e-2, None: 1e-2}
 _CHECKED_TOKENS = 3
 _FEWEST_CALLS = 4
 # Making more would take the CPU longer than timing them. Its layers repeat these, at addresses of their own.
@@ -68,7 +68,7 @@ class _FloatLayer:
         experts = shape.experts if device.type == "cuda" else math.gcd(shape.experts, _CPU_EXPERTS)
         sizes = ((2 * shape.intermediate, shape.hidden), (shape.hidden, shape.intermediate))
         self.weights = [self.random(experts, n, k).mul_(k**-0.5) for n, k in sizes]
-        self._gpu_baselines = MoeBaselines(*self.weights)
+        self.gpu_baselines = MoeBaselines(*self.weights)
 
     def random(self, *sizes: int) -> Tensor:
         return torch.randn(sizes, dtype=self._dtype, device=self.device)
@@ -86,12 +86,7 @@ class _FloatLayer:
             ids = torch.multinomial(odds.expand(calls * case.tokens, -1), shape.top_k, generator=generator)
         return ids.where(ids < shape.experts, -1).view(calls, case.tokens, -1).int()
 
-    def baseline_calls(self, scheme: str, x: Tensor, weights: Tensor, routings: Tensor) -> _baselines.BaselineCalls:
-        if self.device.type == "cpu":
-            return {_EAGER: [partial(self._loop, x, weights, ids) for ids in routings]}
-        return self._gpu_baselines.calls(scheme, x, routings)
-
-    def _loop(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+    def loop(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         out = torch.zeros_like(x)
         for expert in ids.unique().tolist():
             tokens, places = (ids == expert).nonzero(as_tuple=True)
@@ -105,7 +100,6 @@ class _Layer:
 
     def __init__(self, floats: _FloatLayer, scheme: str) -> None:
         self._floats, self._scheme = floats, scheme
-        self._formula = Formula.for_inputs(scheme, floats.device)
         parts = [self._parts(w) for w in floats.weights]
         self._copies = [[pack_weight(**part) for part in parts]]
         self._nbytes = sum(weight.nbytes for weight in self._copies[0])
@@ -113,7 +107,7 @@ class _Layer:
             self._copies.append([pack_weight(**part) for part in parts])
 
     def _parts(self, w: Tensor) -> dict[str, Any]:
-        parts, repeats = quantize_weight(w, self._scheme).unpack(), self._floats.shape.experts // len(w)
+        parts, repeats = make_weight(w, self._scheme).unpack(), self._floats.shape.experts // len(w)
         return {name: torch.cat([part] * repeats) if name != "scheme" else part for name, part in parts.items()}
 
     def measure(self, case: _Case) -> Result:
@@ -123,23 +117,28 @@ class _Layer:
         x, routings = floats.random(case.tokens, shape.hidden), floats.routings(case, min(count, _timer.MAX_COPIES))
         weights = floats.random(case.tokens, shape.top_k).float().softmax(1)
         nbytes = sum(len(ids[ids >= 0].unique()) for ids in routings) * expert_bytes // len(routings)
-        calls = floats.baseline_calls(self._scheme, x, weights, routings)
         ours = [partial(self._run, copy, x, weights, ids) for copy, ids in zip(cycle(self._copies), routings)]
+        calls: _baselines.BaselineCalls = {}
+        if floats.device.type == "cpu":
+            calls[_EAGER] = [partial(floats.loop, x, weights, ids) for ids in routings]
         if floats.device.type == "cpu" and case.tokens == 1:
             buffer = torch.ones(int(_timer.COLD_BYTES * _SUM_PER_COLD_BYTES) // 4)
             calls[_SUM] = [buffer.sum]
         timings = _baselines.time_beside({None: ours}, calls, floats.device)
 
         baselines = _baselines.times(timings)
+        if floats.device.type == "cuda":
+            baselines |= floats.gpu_baselines.times(self._scheme, (case.tokens, case.skewed), x, routings)
         if _SUM in baselines:
             baselines[_SUM] *= nbytes / buffer.nbytes
+        gate_up = self._copies[0][0]
         error = self._error(x, weights, *timings[None].output)
         operations = 6 * shape.hidden * shape.intermediate * int((routings >= 0).sum()) // len(routings)
         return Result(
             case.id,
-            Outcome.checked(timings[None].us, error, _ERROR_LIMITS[self._formula.dtype]),
+            Outcome.checked(timings[None].us, error, _ERROR_LIMITS[activation_type(gate_up)]),
             baselines,
-            roofline_us(floats.device, nbytes + 2 * x.nbytes, operations),
+            weight_roofline_us(gate_up, nbytes + 2 * x.nbytes, operations),
         )
 
     @staticmethod
@@ -147,8 +146,7 @@ class _Layer:
         return ids, fused_moe(x, layer[0], layer[1], weights, ids)
 
     def _project(self, row: Tensor, w: Tensor) -> Tensor:
-        rounded = self._formula.dequantize(*self._formula.quantize(row))
-        return rounded.double() @ quantize_weight(w, self._scheme).dequantize().double().T
+        return reference_product(row, make_weight(w, self._scheme))
 
     def _error(self, x: Tensor, weights: Tensor, ids: Tensor, got: Tensor) -> float:
         """Against float64, for evenly spaced tokens among those that have an expert."""

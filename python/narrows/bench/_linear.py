@@ -9,14 +9,13 @@ from torch import Tensor
 
 from narrows._ops.kernels import gemm_backend, which_kernel
 from narrows._ops.linear import linear
-from narrows._ops.schemes import DYNAMIC_SCHEMES
 from narrows._ops.weight import QuantizedWeight, pack_weight, quantize_weight
 from narrows.bench import _baselines, _checkout, _shapes
 from narrows.bench._case import Baseline, Outcome, Result
-from narrows.bench._formulas import Formula, relative_error
+from narrows.bench._formulas import relative_error
 from narrows.bench._linear_baselines import BASELINES
-from narrows.bench._machine import roofline_us
 from narrows.bench._timer import MAX_COPIES, Call, Timing, cold_copies, time_on_host
+from narrows.bench._weights import activation_type, make_weight, reference_product, weight_roofline_us
 
 _FLOAT_TYPES = {"cuda": torch.bfloat16, "cpu": torch.float32}
 # The operator's promise, as a relative L2 error against float64.
@@ -25,6 +24,8 @@ _ERROR_LIMITS = {
     ("int8", torch.bfloat16): 4e-3,
     ("fp8", torch.float32): 2e-3,
     ("fp8", torch.bfloat16): 5e-3,
+    (None, torch.float32): 1e-5,
+    (None, torch.bfloat16): 5e-3,
 }
 _CHECKED_TOKENS = 32
 
@@ -50,7 +51,7 @@ class _Layer:
     """One weight's cold copies, in some schemes and in the forms of their baselines."""
 
     def __init__(self, w: Tensor, schemes: Collection[str]) -> None:
-        self._weights = {scheme: _packed_copies(quantize_weight(w, scheme)) for scheme in schemes}
+        self._weights = {scheme: _packed_copies(make_weight(w, scheme)) for scheme in schemes}
         self._w = w
         self._baselines = [
             (baseline, copies)
@@ -87,7 +88,7 @@ class _Layer:
             if case.scheme.startswith(baseline.scheme_prefix) and baseline.baseline in timings
         }
         nbytes = weight.nbytes + case.m * (case.k + case.n) * x.element_size()
-        roofline = roofline_us(x.device, nbytes, 2 * case.m * case.n * case.k)
+        roofline = weight_roofline_us(weight, nbytes, 2 * case.m * case.n * case.k)
         return Result(case.id, outcomes.pop("auto"), baselines, roofline, outcomes)
 
 
@@ -95,11 +96,9 @@ class _Check:
     """Compares evenly spaced tokens, the first and the last among them, with the GEMM in float64."""
 
     def __init__(self, x: Tensor, weight: QuantizedWeight) -> None:
-        formula = Formula.for_inputs(weight.scheme, x.device)
         self._tokens = torch.linspace(0, len(x) - 1, min(len(x), _CHECKED_TOKENS), device=x.device).round().long()
-        rounded = formula.dequantize(*formula.quantize(x[self._tokens]))
-        self._expected = rounded.double() @ weight.dequantize().double().T
-        self._limit = _ERROR_LIMITS[formula.dtype, x.dtype]
+        self._expected = reference_product(x[self._tokens], weight)
+        self._limit = _ERROR_LIMITS[activation_type(weight), x.dtype]
 
     def __call__(self, timing: Timing, kernel: str) -> Outcome:
         error = relative_error(timing.output[self._tokens], self._expected)
@@ -122,7 +121,9 @@ def measure(wanted: Collection[str], device: torch.device) -> Iterator[Result]:
 
 def _cases(device: torch.device) -> list[_Case]:
     weights, tokens = _shapes.LINEAR_WEIGHTS[device.type], _shapes.LINEAR_TOKENS[device.type]
-    return [_Case(scheme, m, n, k) for n, k in weights for m in tokens for scheme in DYNAMIC_SCHEMES]
+    work = [(scheme, m) for m in tokens for scheme in _shapes.LINEAR_SCHEMES[device.type]]
+    work += [(scheme, 1) for scheme in _shapes.LINEAR_DECODE_SCHEMES[device.type]]
+    return [_Case(scheme, m, n, k) for n, k in weights for scheme, m in work]
 
 
 def _random(rows: int, columns: int, device: torch.device) -> Tensor:

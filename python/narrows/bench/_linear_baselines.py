@@ -160,7 +160,7 @@ BASELINES = {
             Baseline("int4_weight_only", "torch._weight_int4pack_mm, whose activations stay bfloat16"),
             _int4_copies,
             _int4_gemm,
-            "w4a8",
+            "w4a",
             # A kernel for decoding, which reads the weight again for every 16 tokens.
             serves=lambda tokens: tokens <= 128,
             limit=LIMIT_4_BITS,

@@ -19,7 +19,7 @@ from torch import Tensor
 from narrows._hf._convert import quantize_model
 from narrows._hf.loading._load import load_model
 from narrows._ops.quant_config import QuantConfig
-from narrows._ops.schemes import DYNAMIC_SCHEMES
+from narrows._ops.schemes import SCHEMES
 from narrows.bench import _baselines, _checkout, _shapes, _timer
 from narrows.bench._case import Baseline, Outcome, Result
 from narrows.bench._formulas import relative_error
@@ -104,7 +104,8 @@ class ModelCases:
 
 
 def _variants(device: torch.device) -> list[str]:
-    return [_FLOATS[device.type][0], *DYNAMIC_SCHEMES, *(scheme + _HEAD for scheme in DYNAMIC_SCHEMES)]
+    heads = (scheme + _HEAD for scheme in _shapes.MODEL_HEAD_SCHEMES)
+    return [_FLOATS[device.type][0], *_shapes.MODEL_SCHEMES[device.type], *heads]
 
 
 def _works(device: torch.device) -> list[_Work]:
@@ -152,7 +153,7 @@ def _build(name: str, side: str, device: torch.device) -> Any:
     from narrows._hf.generation._shared_head import quantize_and_share_head
 
     dtype, head = _FLOATS[device.type][1], side.endswith(_HEAD)
-    scheme = side.removesuffix(_HEAD) if head or side in DYNAMIC_SCHEMES else None
+    scheme = side.removesuffix(_HEAD) if head or side in SCHEMES else None
     shares = head and device.type == "cpu"
     if scheme is None:
         model = _floats(name, device)

@@ -5,7 +5,7 @@ A pair is a token with one of its choices, numbered `token · top_k + choice`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 import torch
@@ -106,14 +106,17 @@ class MoeBaselines:
         self._libraries: list[MoeLibrary] = [
             kind(gate_up, down) for kind in (_Torch, *_checkout.other_libraries("MOE"))
         ]
+        self._times: dict[tuple[Baseline, Hashable], float | None] = {}
 
-    def calls(self, scheme: str, x: Tensor, routings: Tensor) -> _baselines.BaselineCalls:
-        """A call for each of `routings`, `[calls, tokens, top_k]`."""
+    def times(self, scheme: str, load: Hashable, x: Tensor, routings: Tensor) -> dict[Baseline, float]:
+        """Of a call for each of `routings`, `[calls, tokens, top_k]`. Schemes share a baseline's time at one `load`."""
         if not _baselines.are_wanted():
             return {}
         work = [Routing(ids, self._experts) for ids in routings]
-        calls: _baselines.BaselineCalls = {}
-        for library in self._libraries:
-            for baseline, make in library.makers(scheme).items():
-                calls |= _baselines.checked(baseline, partial(make, x, work))
-        return calls
+        makers = {baseline: make for library in self._libraries for baseline, make in library.makers(scheme).items()}
+        for baseline, make in makers.items():
+            if (baseline, load) not in self._times:
+                calls = _baselines.checked(baseline, partial(make, x, work))
+                timings = _baselines.time_beside({}, calls, x.device)
+                self._times[baseline, load] = _baselines.times(timings).get(baseline)
+        return {baseline: us for baseline in makers if (us := self._times[baseline, load]) is not None}

@@ -15,6 +15,13 @@ LINEAR_WEIGHTS = {
     "cpu": ((4096, 4096),),
 }
 LINEAR_TOKENS = {"cuda": (1, 16, 64, 128, 512, 4096), "cpu": (1, 16, 512)}
+_8_BIT_INPUTS = ("w8a8_dynamic", "w4a8_dynamic", "fp8_per_tensor", "fp8_per_channel", "fp8_block")
+LINEAR_SCHEMES = {
+    "cuda": (*_8_BIT_INPUTS, "w4a8_float_groups", "fp8_block32", "w4a16", "nvfp4"),
+    "cpu": _8_BIT_INPUTS,
+}
+# Those that are timed at one token only
+LINEAR_DECODE_SCHEMES = {"cuda": (), "cpu": ("w4a8_float_groups", "w4a16", "nvfp4", "mxfp4", "mxfp4_fp8")}
 
 # Operators that are bound by memory take [tokens, CHANNELS] on every device.
 MEMORY_BOUND_TOKENS = (1, 64, 8192)
@@ -39,10 +46,10 @@ MOE_LAYERS = {"": MoeLayer(128, 2048, 768, 8, 1), "v41": MoeLayer(48, 5120, 2304
 MOE_WORK: dict[str, dict[str, tuple[tuple[str, ...], tuple[tuple[int, bool], ...]]]] = {
     "cuda": {
         "": (
-            ("w8a8_dynamic", "fp8_per_tensor", "fp8_block", "w4a8_dynamic"),
+            ("w8a8_dynamic", "fp8_per_tensor", "fp8_block", "w4a8_dynamic", "mxfp4_fp8", "w4a16"),
             ((1, False), (16, False), (128, False), (4096, False), (128, True), (4096, True)),
         ),
-        "v41": (("w8a8_dynamic", "fp8_block", "w4a8_dynamic"), ((128, False), (16384, False))),
+        "v41": (("w8a8_dynamic", "fp8_block", "w4a8_dynamic", "mxfp4_fp8", "w4a16"), ((128, False), (16384, False))),
     },
     "cpu": {"": (("w8a8_dynamic", "fp8_per_tensor", "w4a8_dynamic"), ((1, False), (128, False)))},
 }
@@ -96,6 +103,9 @@ MODELS = {
     "llama-3.2-1b": _model("llama", 16, 2048, 8192, 32, 8, 128256, tie_word_embeddings=True),
     "smollm2-135m": _model("llama", 30, 576, 1536, 9, 3, 49152, tie_word_embeddings=True),
 }
+MODEL_SCHEMES = {"cuda": (*_8_BIT_INPUTS, "w4a16"), "cpu": _8_BIT_INPUTS}
+# Those that are also timed with a quantized `lm_head`
+MODEL_HEAD_SCHEMES = _8_BIT_INPUTS
 DEFAULT_MODEL = {"cuda": "qwen3-14b", "cpu": "smollm2-135m"}
 # (batches to decode, the tokens of their context, the tokens of a prompt)
 MODEL_WORK = {"cuda": ((1, 32), 1024, 4096), "cpu": ((1,), 128, 512)}

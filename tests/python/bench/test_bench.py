@@ -9,7 +9,20 @@ import torch
 
 import narrows
 from narrows import bench
-from narrows.bench import _linear, _linear_baselines, _machine, _memory_bound, _nz, _results, _shapes, _timer
+from narrows.bench import (
+    _baselines,
+    _formulas,
+    _linear,
+    _linear_baselines,
+    _machine,
+    _memory_bound,
+    _moe_baselines,
+    _nz,
+    _results,
+    _shapes,
+    _timer,
+    _weights,
+)
 from narrows.bench._case import Baseline
 from narrows.cli import main
 
@@ -86,6 +99,41 @@ def test_a_full_run_checks_and_stores_every_row(path, capsys):
     assert sum('"id"' in line for line in path.read_text().splitlines()) == len(rows)
 
 
+@pytest.mark.parametrize("variant", [*_shapes.LINEAR_SCHEMES["cuda"], "mxfp4", "mxfp4_fp8"])
+@pytest.mark.parametrize("shape", [(64, 256), (3, 64, 256)])
+def test_the_timed_weights_are_close_to_their_floats(device, variant, shape):
+    w = torch.randn(shape, device=device).bfloat16()
+    weight = _weights.make_weight(w, variant)
+    assert _formulas.relative_error(weight.dequantize(), w) < 0.13
+    assert ("zero_point" in weight.unpack()) == (variant == "w4a16")
+    assert (_weights.activation_type(weight) is None) == (variant in ("w4a16", "nvfp4", "mxfp4"))
+
+
+def test_the_experts_of_every_scheme_pass_their_check(device, path, monkeypatch):
+    device, schemes = torch.device(device), _shapes.MOE_WORK["cuda"][""][0]
+    monkeypatch.setitem(_shapes.MOE_WORK, device.type, {"": (schemes, ((5, False),))})
+    bench.run("fused_moe", path, device)
+    assert list(read_cases(path)) == [f"fused_moe/{scheme}/T5" for scheme in schemes]
+
+
+def test_schemes_share_the_time_of_a_baseline_of_experts_and_its_failure(monkeypatch):
+    works, fails, made = Baseline("works", ""), Baseline("fails", ""), []
+
+    def make(baseline, _x, _work):
+        made.append(baseline)
+        return _baselines.Contender([lambda: None], lambda _y: float(baseline is fails), 0.5)
+
+    makers = {baseline: functools.partial(make, baseline) for baseline in (fails, works)}
+    monkeypatch.setattr(_moe_baselines._Torch, "makers", lambda _self, _scheme: makers)
+    monkeypatch.setattr(_moe_baselines._checkout, "other_libraries", lambda _table: ())
+    baselines = _moe_baselines.MoeBaselines(torch.ones(2, 4, 4), torch.ones(2, 4, 2))
+    work = (torch.ones(1, 4), torch.zeros(1, 1, 1, dtype=torch.int32))
+    first, second, _ = (baselines.times(*case, *work) for case in (("w4a16", 1), ("fp8_block", 1), ("w4a16", 2)))
+    assert list(first) == [works]
+    assert second == first
+    assert made == [fails, works] * 2
+
+
 def test_rows_on_a_gpu_have_torchs_baselines(gpu, path):
     bench.run("linear", path, torch.device(gpu))
     bench.run("quantize/int8_row/T1_", path, torch.device(gpu))
@@ -105,6 +153,9 @@ def test_rows_on_a_gpu_have_torchs_baselines(gpu, path):
         ("indexer_topk/int8/H32_top512_Q8_L4096", "torch_widened", []),
         ("sparse_mla/v41/H8_B16_S1", "flash_mla_nearest", ["flash_mla"]),
         ("fused_moe/w4a8_dynamic/T16", "grouped_mm", []),
+        ("linear/w4a16/M40", "humming_int4_zero_points_bfloat16", ["humming"]),
+        ("linear/nvfp4/M40", "humming_nvfp4_bfloat16", ["humming"]),
+        ("fused_moe/mxfp4_fp8/T16", "humming_mxfp4_fp8_indexed", ["humming"]),
     ],
 )
 def test_an_installed_baseline_runs_on_a_gpu(gpu, path, op, baseline, packages):
@@ -218,6 +269,10 @@ def test_an_interrupted_run_keeps_and_prints_its_finished_rows(path, monkeypatch
         bench.run("linear", path, CPU)
     assert OTHER_ROW in read_cases(path)
     assert OTHER_ROW in capsys.readouterr().out
+    finished = read_cases(path)
+    bench.run("to_nz", path, CPU)
+    assert {case_id: row for case_id, row in read_cases(path).items() if not case_id.startswith("to_nz")} == finished
+    assert len(read_cases(path)) > len(finished)
 
 
 def test_a_failed_write_loses_nothing(path, monkeypatch):

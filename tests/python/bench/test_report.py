@@ -5,8 +5,9 @@ import re
 import sys
 
 import pytest
+import torch
 
-from narrows.bench import _checkout
+from narrows.bench import _checkout, _fused_moe, _linear
 from narrows.cli import main
 
 report = _checkout.load("report")
@@ -143,6 +144,25 @@ def test_the_vllm_table_has_speedups_where_vllm_has_a_method(tmp_path):
     (tmp_path / "vllm.json").write_text(json.dumps({"device": "H200", "versions": {"vllm": "0.35.0"}, "rows": rows}))
     text = filled_docs(tmp_path / "results.json", [])
     assert "| Qwen3-30B-A3B | `w8a8_dynamic` |  | 1.25× |  |  |\n\nOn an H200, with vLLM 0.35.0." in text
+
+
+def test_every_gpu_case_of_linear_and_fused_moe_has_a_family_and_the_tables_their_columns(tmp_path):
+    ids = [case_id for op in (_linear, _fused_moe) for case_id in op.case_ids(torch.device("cuda"))]
+    rows = [{"id": case_id, "us": 1, "peers": {"bfloat16": 2}} for case_id in ids if case_id != "linear/host_time"]
+    text = filled_docs(tmp_path / "results.json", rows)
+    families = report.families.group(report.families.read_cases(tmp_path / "results.json")[1])
+    assert sum(len(family.cases) for family in families) == len(rows)
+    assert "| Linear, W4A16, decode | 24 | 2.00 |" in text
+    assert "`w4a8_float_groups` | `fp8_block32` | `w4a16` | `nvfp4` |" in text
+    assert "`fp8_block` | `mxfp4_fp8` | `w4a16` |" in text
+
+
+def test_the_cpus_four_bit_layers_have_a_table(tmp_path):
+    rows = [{"id": f"linear/{s}/M1_N8_K32", "us": 10, "peers": {"dynamic_int8": 17}} for s in ("nvfp4", "fp8_block")]
+    (tmp_path / "cpu.json").write_text(json.dumps({"device": "CPU", "rows": rows}))
+    filled_docs(tmp_path / "results.json", [])
+    lines = report.figures.Figures(tmp_path / "results.json").cpu_four_bits().splitlines()
+    assert lines[2:] == ["| `nvfp4` | 8 × 32 | 10 | 1.70× |"]
 
 
 def test_the_docs_need_no_baseline(tmp_path):
