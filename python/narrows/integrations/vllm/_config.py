@@ -15,11 +15,13 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from narrows._hf._select import FLOAT_NAMES
+from narrows._hf._select import FLOAT_NAMES, column_multiple
 from narrows._ops.quant_config import QuantConfig
 from narrows._ops.schemes import DYNAMIC_SCHEMES, GROUP_SIZES
 from narrows.checkpoint._entries import LazyWeight, layer_of
-from narrows.checkpoint._read import raise_first
+from narrows.checkpoint._gpt_oss import GptOssReader
+from narrows.checkpoint._read import Checkpoint, raise_first
+from narrows.integrations.vllm import _gpt_oss
 from narrows.integrations.vllm._compile_key import add_description
 from narrows.integrations.vllm._experts import NarrowsMoEMethod, has_supported_activation, refuse_lora
 from narrows.integrations.vllm._fusion import install_fusion
@@ -34,6 +36,7 @@ from narrows.integrations.vllm._loader import (
     uses_fp8_scales,
 )
 from narrows.integrations.vllm._source import METHOD, Options
+from narrows.integrations.vllm._stream import logger
 
 # In vLLM's models, `gate` is always a router.
 _ALWAYS_FLOAT = FLOAT_NAMES | {"gate"}
@@ -91,10 +94,7 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
         if isinstance(layer, Attention | MLAAttention):
             return BaseKVCacheMethod(self) if uses_fp8_scales(layer.kv_cache_dtype) else None
         if isinstance(layer, RoutedExperts):
-            if not (has_supported_activation(layer) and self._quantizes([prefix])):
-                return None
-            refuse_lora(prefix, get_current_vllm_config().lora_config, self.packed_modules_mapping)
-            return NarrowsMoEMethod(prefix, self._recipe, layer.moe_config)
+            return self._experts_method(layer, prefix)
         if isinstance(layer, ParallelLMHead) and (head := Options(_given_options()).head) is not None:
             return NarrowsHeadMethod(prefix, head)
         if not isinstance(layer, LinearBase):
@@ -102,8 +102,10 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
         # vLLM fills a layer's padding rows by writing to its float weight.
         if prefix.rpartition(".")[2] in _ALWAYS_FLOAT or getattr(layer, "padding_size", None):
             return UnquantizedLinearMethod()
-        if self._quantizes(stored_names(prefix, self.packed_modules_mapping)):
-            return NarrowsLinearMethod(prefix, self._recipe)
+        names = stored_names(prefix, self.packed_modules_mapping)
+        recipe = self._recipe_for(names, layer.input_size)
+        if recipe is not None or self._is_stored_quantized(names):
+            return NarrowsLinearMethod(prefix, recipe)
         return UnquantizedLinearMethod()
 
     def in_model(self, name: str) -> str:
@@ -112,30 +114,61 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
             name = next(iter(mapper.apply_list([name])), name)
         return name
 
-    @property
-    def _recipe(self) -> QuantConfig | None:
-        return None if self._options is None else self._options.recipe
+    def _experts_method(self, layer: Any, prefix: str) -> NarrowsMoEMethod | None:
+        config, moe = get_current_vllm_config(), layer.moe_config
+        # Only our loaders can make gpt-oss's hand over its experts.
+        is_gpt_oss = _gpt_oss.is_gpt_oss(layer) and config.load_config.load_format in (LOAD_FORMAT, DUMMY_FORMAT)
+        if not (is_gpt_oss or has_supported_activation(layer)):
+            # Dequantized, gate and up would not be put back in alternate rows.
+            if layer.activation.value == _gpt_oss.ACTIVATION and self._is_stored_quantized([prefix]):
+                raise ValueError(f"narrows loads quantized experts like {prefix} only into vLLM's own gpt-oss model")
+            return None
+        recipe = self._recipe_for([prefix], moe.hidden_dim, moe.intermediate_size_per_partition * moe.tp_size)
+        if recipe is None and not self._is_stored_quantized([prefix]):
+            return None
+        refuse_lora(prefix, config.lora_config, self.packed_modules_mapping)
+        return NarrowsMoEMethod(prefix, recipe, moe)
 
-    def _quantizes(self, names: list[str]) -> bool:
-        if self._options is None:
-            return not self._quantized_modules.isdisjoint(names)
+    def _is_stored_quantized(self, names: list[str]) -> bool:
+        return self._reads_codes and not self._quantized_modules.isdisjoint(names)
+
+    def _recipe_for(self, names: list[str], *columns: int) -> QuantConfig | None:
+        """How to quantize a module whose weights have these K. None leaves it as it is stored."""
+        if self._options is None or self._options.skips(names):
+            return None
         in_block = any(part.isdigit() for part in names[0].split("."))
-        return in_block and not self._options.skips(names)
+        if not (self._is_stored_quantized(names) if self._reads_codes else in_block):
+            return None
+        recipe = self._options.recipe
+        multiple = column_multiple(recipe.scheme)
+        if any(size % multiple for size in columns):
+            message = "%s needs a multiple of %d input features, so narrows leaves each such %s as it is stored."
+            logger.warning_once(message, recipe.scheme, multiple, names[0].rpartition(".")[2])
+            return None
+        return recipe
+
+    @functools.cached_property
+    def _reads_codes(self) -> bool:
+        """Whether the weights come from a quantized checkpoint."""
+        load_config = get_current_vllm_config().load_config
+        if (chosen := load_config.load_format) == DUMMY_FORMAT:
+            return False
+        is_quantized = open_checkpoint(*self._model, load_config, weights=False).is_quantized
+        if is_quantized and chosen != LOAD_FORMAT:
+            raise ValueError(f"narrows reads a quantized checkpoint itself, so leave out --load-format {chosen}")
+        return is_quantized
 
     @functools.cached_property
     def _options(self) -> Options | None:
-        """None if the weights come from a quantized checkpoint."""
-        config = get_current_vllm_config()
-        checkpoint = open_checkpoint(*self._model, config.load_config, weights=False)
-        options = Options(_given_options())
-        if not checkpoint.is_quantized:
+        """None if a quantized checkpoint is to keep its own schemes."""
+        options, load_config = Options(_given_options()), get_current_vllm_config().load_config
+        if load_config.load_format == DUMMY_FORMAT:
+            checkpoint = open_checkpoint(*self._model, load_config, weights=False)
+            return Options(_given_options(), **_dummy_defaults(checkpoint)) if checkpoint.is_quantized else options
+        if options.names_a_scheme or not self._reads_codes:
             return options
-        if config.load_config.load_format == DUMMY_FORMAT:
-            return Options(_given_options(), **_dummy_defaults(*checkpoint.declared_scheme))
         if options.are_for_blocks:
-            checkpoint.require_float()
-        if (chosen := config.load_config.load_format) != LOAD_FORMAT:
-            raise ValueError(f"narrows reads a quantized checkpoint itself, so leave out --load-format {chosen}")
+            raise ValueError(f"{self._model[0]} is already quantized, so these options need a scheme to convert it to")
         return None
 
     @functools.cached_property
@@ -153,12 +186,15 @@ def _given_options() -> object:
     return extras.get(METHOD, {}) if isinstance(extras, dict) else {}
 
 
-def _dummy_defaults(scheme: str | None, group_size: int | None) -> dict[str, Any]:
+def _dummy_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
     """There may be no tensors to say which layer has which scheme, so all get the one that the settings name."""
+    scheme, group_size = checkpoint.declared_scheme
     if scheme not in DYNAMIC_SCHEMES:
         return {}
     fitting = (size for size in GROUP_SIZES if isinstance(group_size, int) and group_size % size == 0)
-    return {"scheme": scheme, "group_size": next(fitting, None)}
+    # gpt-oss's format holds only experts.
+    skip = ["*_proj"] if checkpoint.format == GptOssReader.name else []
+    return {"scheme": scheme, "group_size": next(fitting, None), "skip": skip}
 
 
 def _holders(name: str) -> Iterable[str]:

@@ -12,6 +12,7 @@ from vllm.model_executor.utils import set_weight_attrs
 
 from narrows._ops.moe import fused_moe
 from narrows.checkpoint._entries import some
+from narrows.integrations.vllm import _gpt_oss
 from narrows.integrations.vllm._fusion import is_compiled
 from narrows.integrations.vllm._layers import PiecewiseMethod, dummy_weight, placeholder
 from narrows.integrations.vllm._pieces import Piece
@@ -28,6 +29,11 @@ def has_supported_activation(layer: Any) -> bool:
     """Whether these experts compute what `fused_moe` does."""
     is_known = layer.activation.value == "silu" or (layer.activation.value in _GELUS and layer.swiglu_limit is None)
     return is_known and layer.swiglu_alpha in (None, 1) and not layer.swiglu_beta
+
+
+def is_gpt_oss_layer(module: nn.Module) -> bool:
+    method = getattr(module, "quant_method", None)
+    return isinstance(method, NarrowsMoEMethod) and method.is_gpt_oss
 
 
 def refuse_lora(name: str, lora_config: Any, packed_modules: dict[str, list[str]]) -> None:
@@ -63,7 +69,9 @@ class NarrowsMoEMethod(PiecewiseMethod, FusedMoEMethodBase):  # type: ignore[mis
     ) -> None:
         self._start(layer)
         config = get_current_vllm_config()
-        self._activation: str = layer.activation.value
+        self.is_gpt_oss = _gpt_oss.is_gpt_oss(layer)
+        self._activation: str = "swiglu_oai" if self.is_gpt_oss else layer.activation.value
+        self._limit = _gpt_oss.swiglu_limit() if self.is_gpt_oss else layer.swiglu_limit
         self._eager = config.model_config.enforce_eager
         self._runners = config.compilation_config.static_forward_context if is_compiled(config) else {}
         # The pieces are kept by names such as "3.up_proj", in this rank's numbering.
@@ -76,6 +84,8 @@ class NarrowsMoEMethod(PiecewiseMethod, FusedMoEMethodBase):  # type: ignore[mis
             bias = nn.Parameter(torch.zeros(num_experts, size, dtype=params_dtype), requires_grad=False)
             layer.register_parameter(name, bias)
             set_weight_attrs(bias, extra_weight_attrs)
+        if self.is_gpt_oss:
+            layer.w13_bias.weight_loader = functools.partial(_gpt_oss.load_gate_up_bias, layer)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         super().process_weights_after_loading(layer)
@@ -94,6 +104,9 @@ class NarrowsMoEMethod(PiecewiseMethod, FusedMoEMethodBase):  # type: ignore[mis
         return_success: bool = False,
     ) -> bool:
         """Takes the arguments of vLLM's own loader, and returns whether the expert belongs to this rank."""
+        if shard_id in (_gpt_oss.GATE_UP, _gpt_oss.DOWN):
+            parts = _gpt_oss.projections(loaded_weight, shard_id).items()
+            return all(self._load(layer, param, weight, weight_name, part, expert_id) for part, weight in parts)
         if loaded_weight.ndim == 3:  # Llama 4 hands over all of this rank's experts at once.
             experts = range(layer.global_num_experts)
             mine = [expert for expert in experts if layer.expert_map_manager.map_global_to_local(expert) >= 0]
@@ -127,9 +140,10 @@ class NarrowsMoEMethod(PiecewiseMethod, FusedMoEMethodBase):  # type: ignore[mis
         return f"lacks {some(missing)} among this rank's experts in {self._name}" if missing else None
 
     def _build(self, layer: Any, pieces: dict[Any, Piece]) -> nn.Module:
-        experts = join_experts({name: pieces[name].module(layer.w2_weight) for name in self._names}, layer.swiglu_limit)
+        experts = join_experts({name: pieces[name].module(layer.w2_weight) for name in self._names}, self._limit)
         if isinstance(experts, SeparateExperts):
-            reason = f"the experts in {self._name} are static, biased or of mixed schemes, so they run one at a time"
+            kinds = "static, in activation order or of mixed schemes"
+            reason = f"the experts in {self._name} are {kinds}, so they run one at a time"
             if self.moe.has_bias or layer.apply_router_weight_on_input:
                 raise ValueError(f"{reason}, which rules out this model's biases or its router weights on the input")
             if layer.w2_weight.is_cuda and not self._eager:

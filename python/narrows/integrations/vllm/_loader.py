@@ -19,7 +19,9 @@ from narrows.checkpoint._files import Files
 from narrows.checkpoint._format import Reader
 from narrows.checkpoint._read import Checkpoint
 from narrows.integrations.vllm._compile_key import add_layout
+from narrows.integrations.vllm._experts import is_gpt_oss_layer
 from narrows.integrations.vllm._fusion import install_fusion
+from narrows.integrations.vllm._gpt_oss import load_expert_by_expert
 from narrows.integrations.vllm._layers import after_each_load
 from narrows.integrations.vllm._source import METHOD
 from narrows.integrations.vllm._stream import WeightStream
@@ -65,11 +67,18 @@ def _load_for_compilation(load_model: Callable[..., Any], vllm_config: Any, mode
     return model
 
 
+def _adapt_loader(model: nn.Module) -> None:
+    if any(map(is_gpt_oss_layer, model.modules())):
+        load_expert_by_expert(model)
+
+
 class NarrowsDummyLoader(DummyModelLoader):  # type: ignore[misc]
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         if model_config.quantization != METHOD:
             return super().load_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)
-        return _load_for_compilation(super().load_model, vllm_config, model_config, prefix)
+        model = _load_for_compilation(super().load_model, vllm_config, model_config, prefix)
+        _adapt_loader(model)
+        return model
 
 
 class NarrowsLoader(DefaultModelLoader):  # type: ignore[misc]
@@ -92,6 +101,8 @@ class NarrowsLoader(DefaultModelLoader):  # type: ignore[misc]
         return _load_for_compilation(super().load_model, vllm_config, model_config, prefix)
 
     def load_weights(self, model: Any, model_config: Any) -> None:
+        if self._is_first_load:
+            _adapt_loader(model)
         super().load_weights(model, model_config)
         if self._stream is not None and self._is_first_load:
             self._add_biases(model, self._stream)

@@ -1,4 +1,4 @@
-"""Where a layer's weight comes from: a quantized checkpoint, or a float tensor and the user's options."""
+"""Where a layer's weight comes from: a quantized checkpoint or a float tensor, and the user's options."""
 
 from __future__ import annotations
 
@@ -11,27 +11,31 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from narrows._ops.quant_config import QuantConfig
+from narrows._ops.requantize import requantize
 from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import LazyTensor, LazyWeight
 
 METHOD = "narrows"
 _HOST = torch.device("cpu")
-_DEFAULTS: dict[str, Any] = {"scheme": "w8a8_dynamic", "group_size": 128, "skip": [], "lm_head": None}
+_DEFAULTS: dict[str, Any] = {"scheme": "w8a8_dynamic", "group_size": 128, "zero_points": False, "skip": [], "lm_head": None}
 
 
 class Options:
-    """The section "narrows" of vLLM's --additional-config. All but `head` are for a float model's blocks."""
+    """The section "narrows" of vLLM's --additional-config. All but `head` are for the layers in the blocks."""
 
     def __init__(self, given: object, **defaults: Any) -> None:
         if not isinstance(given, dict) or given.keys() - _DEFAULTS.keys():
             raise ValueError(f"{METHOD} in --additional-config takes only {', '.join(_DEFAULTS)}, got {given!r}")
         options = _DEFAULTS | defaults | given
         self.are_for_blocks = bool(given.keys() - {"lm_head"})
+        self.names_a_scheme = "scheme" in given
+        if not isinstance(zero_points := options["zero_points"], bool):
+            raise ValueError(f"zero_points in --additional-config must be true or false, got {zero_points!r}")
         if not isinstance(head := options["lm_head"], str | None):
             raise ValueError(f"lm_head in --additional-config must name a scheme, got {head!r}")
         self.head = None if head is None else QuantConfig(head, options["group_size"])
-        self.recipe = QuantConfig(options["scheme"], options["group_size"])
+        self.recipe = QuantConfig(options["scheme"], options["group_size"], zero_points=zero_points)
         self.skip = [options["skip"]] if isinstance(options["skip"], str) else options["skip"]
         if not isinstance(self.skip, list) or not all(isinstance(pattern, str) for pattern in self.skip):
             raise ValueError(f"skip in --additional-config must be a list of glob patterns, got {self.skip!r}")
@@ -100,5 +104,6 @@ def receive(
         bias = None if loaded.bias is None else loaded.bias.read().to(device)
         # A static layer's bias is often zero, and a reload may bring one that is not.
         is_needed = bias is not None and (SCHEMES[loaded.entry.scheme].is_static or bias.any())
-        return loaded.entry.read(device), bias if is_needed else None
+        weight = loaded.entry.read(device)
+        return weight if recipe is None else requantize(weight, recipe, name), bias if is_needed else None
     return (loaded if recipe is None else recipe.quantize(name, loaded.to(device))), None

@@ -17,7 +17,7 @@ _UNUSED = ("rot.weight",)
 # Marks the tensors of `from_files`, which a reload also passes through `from_tensors`.
 _DECODED = "_narrows_decoded"
 # vLLM shows only the loggers below its own.
-_logger = init_logger(f"vllm.{METHOD}")
+logger = init_logger(f"vllm.{METHOD}")
 
 
 class WeightStream:
@@ -43,7 +43,7 @@ class WeightStream:
         self._float_biases: dict[str, LazyTensor] = {}
         others = [name for name in contents.unapplied.tensors if not name.endswith((*_CACHE_SCALES, ".input_scale"))]
         if fp8_cache and others:
-            _logger.warning("vLLM's FP8 cache has no use for %s, so narrows skips them.", some(others))
+            logger.warning("vLLM's FP8 cache has no use for %s, so narrows skips them.", some(others))
 
     @property
     def was_read(self) -> bool:
@@ -120,7 +120,7 @@ class WeightStream:
             if layer in dequantized or not isinstance(entries.get(f"{layer}.weight"), LazyWeight)
         }
         if dequantized:
-            _logger.warning("This model needs float weights for %s, so narrows dequantized them.", some(dequantized))
+            logger.warning("This model needs float weights for %s, so narrows dequantized them.", some(dequantized))
 
 
 def _group_of(name: str) -> str:
@@ -128,4 +128,6 @@ def _group_of(name: str) -> str:
 
 
 def _signature(entry: LazyTensor | LazyWeight) -> Hashable:
-    return (entry.shape, entry.scheme, entry.group_size) if isinstance(entry, LazyWeight) else entry.shape
+    if isinstance(entry, LazyTensor):
+        return entry.shape
+    return entry.shape, entry.scheme, entry.group_size, entry.has_zero_points, entry.has_group_index
