@@ -1,4 +1,4 @@
-"""Runs vLLM with no usage reports, and with ranks that talk over loopback. Only engines.py uses a GPU."""
+"""Runs vLLM with no usage reports, and with ranks that talk over loopback. Only whole engines use a GPU."""
 
 import os
 import sys

@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import torch
+from attention import causal_attention
 from torch import Tensor
 from vllm import distributed
 from vllm.config import set_current_vllm_config
@@ -77,15 +78,14 @@ def loaded_model(folder, adjust_config=lambda _: None, **options):
 
 
 def _attend(layer, query, key, value):
-    return attend(query, key, value, layer.head_size, layer.impl.scale)
+    return attend(query, key, value, layer.head_size, layer.impl.scale, layer.impl.sinks)
 
 
 @torch.library.custom_op("tests::attend", mutates_args=())
-def attend(query: Tensor, key: Tensor, value: Tensor, head_size: int, scale: float) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, head_size: int, scale: float, sinks: Tensor | None) -> Tensor:
     """An operator, so that vLLM can split its graphs here."""
     heads = (x.reshape(len(x), -1, head_size).transpose(0, 1) for x in (query, key, value))
-    out = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True, scale=scale, enable_gqa=True)
-    return out.transpose(0, 1).flatten(1).contiguous()
+    return causal_attention(*heads, scale, sinks).transpose(0, 1).flatten(1).contiguous()
 
 
 attend.register_fake(lambda query, *_: query.new_empty(query.shape).flatten(1))

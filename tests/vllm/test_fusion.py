@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from four_bits import float_gpt_oss, write_gpt_oss
 from ranks import engine_config, loaded_model, logits, run_model
 from support import checkpoints as stored
 from support.tiny_models import relative_error, tiny_model
@@ -100,6 +101,30 @@ def test_what_cannot_be_fused_is_left_alone(groups, tmp_path):
         num_hidden_layers=1,
     )
     check(groups, tmp_path, ["linear", "attend", "linear", "rms_norm_quantize", "linear*", "linear", "linear"])
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "block"),
+    [
+        ("qwen3", "w4a16", ["linear", "attend", "linear", "linear", "linear"]),
+        ("qwen3_moe", "nvfp4", ["linear", "attend", "linear", "vllm_route", "fused_moe"]),
+        ("qwen3", "fp8_block32", DENSE),
+        ("qwen3_moe", "mxfp4_fp8", MIXTURE),
+    ],
+    ids=["w4a16", "nvfp4", "fp8_block32", "mxfp4_fp8"],
+)
+def test_only_layers_that_quantize_their_input_are_fused(groups, tmp_path, family, scheme, block):
+    tiny_model(family, num_hidden_layers=1).save_pretrained(tmp_path)
+    check(groups, tmp_path, block, additional_config={"narrows": {"scheme": scheme}})
+
+
+def test_experts_whose_scales_rule_out_fp8_activations_are_not_fused(groups, tmp_path):
+    model = float_gpt_oss(num_hidden_layers=1)
+    model.model.layers[0].mlp.experts.gate_up_proj.data[:, :32] *= 2**-20
+    write_gpt_oss(tmp_path, model)
+    check(
+        groups, tmp_path, ["attend", "vllm_route", "fused_moe"], additional_config={"narrows": {"scheme": "mxfp4_fp8"}}
+    )
 
 
 def test_the_compile_cache_keeps_the_fusion_and_tells_schemes_apart(groups, tmp_path):

@@ -180,7 +180,7 @@ def test_a_missing_tensor_is_named(groups, tmp_path, family, lost, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"additional_config": {"narrows": {"scheme": "w4a8_dynamic"}}}, "already quantized"),
+        ({"additional_config": {"narrows": {"group_size": 32}}}, "already quantized.*need a scheme"),
         ({"load_format": "safetensors"}, "leave out --load-format safetensors"),
     ],
 )

@@ -1,6 +1,10 @@
-"""`vllm serve`: the server, scheduler, KV cache and workers are vLLM's own, but for what torch_worker.py replaces."""
+"""`vllm serve`: the server, scheduler, KV cache and workers are vLLM's own.
+
+On the CPU, torch_worker.py replaces a few of its kernels.
+"""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -12,6 +16,8 @@ from pathlib import Path
 import httpx
 import pytest
 import torch
+from engines import ON_GPU
+from four_bits import FORMATS, float_gpt_oss, write_gpt_oss
 from support import checkpoints as stored
 from support.tiny_models import tiny_model
 
@@ -20,34 +26,38 @@ from narrows.cli import main
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PATIENCE_SECONDS = 900
-_ENVIRONMENT = {
+_CPU_ENVIRONMENT = {
     # With no GPU visible, vLLM trusts that Triton will find a driver later.
     "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
-    "PYTHONPATH": str(Path(__file__).parent),
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
 }
+_NO_WARMUP = json.dumps({f"enable_{x}": False for x in ("jit_warmup", "cutedsl_warmup", "flashinfer_autotune")})
 _OPTIONS = [
-    *("--quantization", "narrows", "--served-model-name", "model", "--worker-cls", "torch_worker.Worker"),
+    *("--quantization", "narrows", "--served-model-name", "model", "--kernel-config", _NO_WARMUP),
     *("--max-model-len", "128", "--max-num-seqs", "4", "--max-num-batched-tokens", "32"),
-    *("--kv-cache-memory-bytes", "100000000", "--compilation-config", '{"custom_ops": ["none"]}'),
-    # There is nothing for the interpreter to compile.
-    *("--kernel-config", '{"enable_jit_warmup": false}'),
+    *("--kv-cache-memory-bytes", "100000000"),
 ]
+_CPU_OPTIONS = ["--worker-cls", "torch_worker.Worker", "--compilation-config", '{"custom_ops": ["none"]}']
+# Other processes may share the GPU.
+_GPU_OPTIONS = ["--gpu-memory-utilization", "0.02"]
 
 
 @contextlib.contextmanager
-def serve(tmp_path, model, *options):
+def serve(tmp_path, model, *options, on_gpu=False):
     """Gives a client of the server, which listens on a socket in `tmp_path`."""
     socket, log = tmp_path / "socket", tmp_path / "server.log"
-    command = [Path(sys.executable).with_name("vllm"), "serve", model, "--uds", socket, *_OPTIONS, *options]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, "--uds", socket, *_OPTIONS, *options]
+    command += _GPU_OPTIONS if on_gpu else _CPU_OPTIONS
+    environment = os.environ | ({} if on_gpu else _CPU_ENVIRONMENT)
+    if on_gpu:
+        del environment["VLLM_TARGET_DEVICE"]
     transport = httpx.HTTPTransport(uds=str(socket))
     with (
         log.open("w") as output,
-        subprocess.Popen(
-            command, env=os.environ | _ENVIRONMENT, stdout=output, stderr=output, start_new_session=True
-        ) as server,
+        subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True) as server,
         httpx.Client(transport=transport, base_url="http://localhost", timeout=_PATIENCE_SECONDS) as client,
     ):
         try:
@@ -69,7 +79,7 @@ def _wait_for(server, client):
     pytest.fail("the server did not start")
 
 
-def completion_error(client, reference):
+def completion_error(client, reference, *, is_right=True):
     """The worst step's error in the likeliest tokens, over the standard deviation of the logits.
 
     The requests share steps, and one is too long for a single step.
@@ -84,7 +94,7 @@ def completion_error(client, reference):
             logits = reference(torch.tensor([prompt + choice["token_ids"]])).logits[0, len(prompt) - 1 : -1].float()
         for want, got in zip(logits.log_softmax(-1), choice["logprobs"]["top_logprobs"], strict=True):
             tokens = [int(name.removeprefix("token_id:")) for name in got]
-            assert want.argmax() in tokens
+            assert want.argmax() in tokens or not is_right
             errors.append((torch.tensor(list(got.values())) - want[tokens]).square().mean().sqrt() / want.std())
     return torch.stack(errors).max()
 
@@ -105,6 +115,37 @@ def test_a_float_model_is_quantized_while_it_loads(tmp_path):
     options = ("--additional-config", '{"narrows": {"scheme": "w4a8_dynamic"}}', "--dtype", "float32")
     with serve(tmp_path, folder, "--enforce-eager", "--skip-tokenizer-init", *options) as client:
         assert completion_error(client, load(scheme="w4a8_dynamic")) < 0.02 < completion_error(client, load())
+
+
+def write_four_bits(folder, name):
+    """Returns the dequantized model, and the server's options. The head sizes are those of the real models."""
+    if name != "gpt_oss":
+        encode, settings = FORMATS[name]
+        model = stored.write(folder, lambda _: encode, settings, family="qwen3", hidden_size=256, head_dim=128).model
+        if name.startswith("gptq"):  # These come in float16, for which not every build has FlashAttention.
+            return model, ["--dtype", "float16", *(["--attention-backend", "TRITON_ATTN"] if ON_GPU else [])]
+        return model, ["--dtype", "bfloat16"]
+    model = float_gpt_oss(hidden_size=320, intermediate_size=320, head_dim=64)
+    for index, layer in enumerate(model.model.layers):  # In bfloat16, a close choice of experts may go either way.
+        layer.mlp.router.bias.data[index::2] -= 100
+    write_gpt_oss(folder, model)
+    return model, ["--dtype", "bfloat16"]
+
+
+@pytest.mark.parametrize("name", ["gptq_desc_act", "modelopt_nvfp4", "gpt_oss"])
+def test_a_four_bit_checkpoint_answers_as_the_dequantized_model_does(tmp_path, name):
+    """On the GPU if there is one, with vLLM's default compilation and CUDA graphs."""
+    model, options = write_four_bits(tmp_path / "model", name)
+    options += ["--skip-tokenizer-init", *([] if ON_GPU else ["--enforce-eager"])]
+    with serve(tmp_path, tmp_path / "model", *options, on_gpu=ON_GPU) as client:
+        error = completion_error(client, model)
+        for parameter_name, parameter in model.named_parameters():
+            if parameter_name.endswith(("down_proj", "down_proj.weight")):
+                parameter.data.neg_()
+        error_of_another_model = completion_error(client, model, is_right=False)
+    print(f"{name}: error {error:.4f}, and {error_of_another_model:.4f} against a model with other weights")
+    assert error < 0.04
+    assert error_of_another_model > 0.25
 
 
 @pytest.mark.hub

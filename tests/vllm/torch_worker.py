@@ -4,6 +4,7 @@ The engine's other kernels are written in Triton, whose interpreter runs them.
 """
 
 import torch
+from attention import causal_attention
 from vllm import _cpu_ops
 from vllm.v1.worker.cpu_worker import CPUWorker as Worker  # noqa: F401
 
@@ -16,15 +17,12 @@ def _write_cache(key, value, key_cache, value_cache, slots, *_, **__):
     value_cache[pages, :, places] = value[tokens]
 
 
-def _attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **_):
+def _attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, s_aux, **_):
     starts = query_start_loc.tolist()
     for start, end, length, pages in zip(starts, starts[1:], seq_lens.tolist(), block_table, strict=False):
         used = pages[: -(-length // key_cache.shape[2])]
         key, value = (cache[used].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (key_cache, value_cache))
-        visible = torch.ones(end - start, length, dtype=torch.bool).tril(length - (end - start))
-        output[start:end] = torch.nn.functional.scaled_dot_product_attention(
-            query[start:end].transpose(0, 1), key, value, visible, scale=scale, enable_gqa=True
-        ).transpose(0, 1)
+        output[start:end] = causal_attention(query[start:end].transpose(0, 1), key, value, scale, s_aux).transpose(0, 1)
 
 
 torch.ops._C.init_cpu_memory_env = lambda _nodes: None

@@ -18,7 +18,13 @@ from narrows.checkpoint._entries import LazyTensor, LazyWeight
 
 METHOD = "narrows"
 _HOST = torch.device("cpu")
-_DEFAULTS: dict[str, Any] = {"scheme": "w8a8_dynamic", "group_size": 128, "zero_points": False, "skip": [], "lm_head": None}
+_DEFAULTS: dict[str, Any] = {
+    "scheme": "w8a8_dynamic",
+    "group_size": 128,
+    "zero_points": False,
+    "skip": [],
+    "lm_head": None,
+}
 
 
 class Options:
