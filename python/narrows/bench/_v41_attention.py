@@ -62,12 +62,14 @@ def _filled_cache(context: int, device: torch.device) -> DeepseekV41Cache:
     """Random entries, and a step of one token that completes the context."""
     cache = DeepseekV41Cache(_CONFIG, 1, context, max_step_rows=_CHUNK, device=device)
     source, step = cache._sources[0], cache._builder.metadata
+    index_keys = source.keys
+    assert index_keys is not None
     for start in range(0, context - 1, _CHUNK):
         rows = torch.randn(min(_CHUNK, context - 1 - start), _CONFIG.head_dim, dtype=torch.bfloat16, device=device)
         cache.begin_step([len(rows)])
         slots, keys = step.group_slots[1][: len(rows)], rows[:, : _CONFIG.index_head_dim]
         write_cache(rows, source.compressed, slots, format=COMPRESSED_FORMAT)
-        write_cache(keys, source.keys, slots, source.key_scales, format=INDEX_FORMAT)
+        write_cache(keys, index_keys.codes, slots, index_keys.scales, format=INDEX_FORMAT)
         for window in cache._windows:
             write_cache(rows, window, step.window_slots[: len(rows)], format=WINDOW_FORMAT)
     cache.begin_step([1])

@@ -272,3 +272,17 @@ def test_the_long_context_example(device, monkeypatch, capsys):
     runpy.run_path(Path(__file__).parents[3] / "examples" / "long_context.py", run_name="__main__")
     printed = capsys.readouterr().out
     assert all(text in printed for text in ["re-index", "indexer", "Decode: ", "534 bytes a token"])
+
+
+def test_truncate_takes_tokens_back(device):
+    layers, (x,) = random_layers(CONFIG, device), random_inputs(200)
+    cache, fresh = (DeepseekV41Cache(CONFIG, 1, 200, max_step_rows=200, device=device) for _ in range(2))
+    for each in (cache, fresh):
+        run_steps(CONFIG, layers, each, [x], [(101,)])
+    run_steps(CONFIG, layers, cache, random_inputs(200), [(64,)])
+    with pytest.raises(ValueError, match="length must be 101 to 165"):
+        cache.truncate(0, 100)
+    cache.truncate(0, 101)
+    got, want = (run_steps(CONFIG, layers, each, [x], [(40,)])[0][0] for each in (cache, fresh))
+    assert cache.lengths == (141,)
+    assert_same(got, want)

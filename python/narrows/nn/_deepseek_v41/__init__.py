@@ -1,1 +1,1 @@
-"""The attention layer of DeepSeek V4.1, and its cache."""
+"""The attention layer of DeepSeek V4.1, and the stages and the cache that V4 shares with it."""

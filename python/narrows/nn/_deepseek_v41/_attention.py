@@ -10,7 +10,8 @@ from narrows._ops.autograd import forbid_gradients
 from narrows._ops.indexer import IndexerResult
 from narrows.nn._deepseek_v41._cache import DeepseekV41Cache
 from narrows.nn._deepseek_v41._config import HEAD_DIM, INDEX_HEAD_DIM, DeepseekV41Config
-from narrows.nn._deepseek_v41._functional import Groups, attention, compress, select
+from narrows.nn._deepseek_v41._functional import attention, compress, select
+from narrows.nn._deepseek_v41._products import grouped_product, unrounded_product
 
 
 def _linear(inputs: int, outputs: int) -> torch.nn.Linear:
@@ -34,16 +35,12 @@ class _Projection(torch.nn.Module):
 
 class _UnroundedProjection(_Projection):
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda:
-            return torch.mm(x, self.weight.T, out_dtype=torch.float32)
-        return x.float() @ self.weight.float().T  # torch has that GEMM only on GPUs.
+        return unrounded_product(x, self.weight)
 
 
 class _GroupedProjection(_Projection):
-    """`[rows, groups, inputs]` to `[rows, outputs]`, where each group has its own share of the outputs."""
-
     def forward(self, x: Tensor) -> Tensor:
-        return torch.bmm(x.transpose(0, 1), self.weight.unflatten(0, (x.shape[1], -1)).mT).transpose(0, 1).flatten(1)
+        return grouped_product(x, self.weight)
 
 
 class _Compressor(torch.nn.Module):
@@ -55,7 +52,7 @@ class _Compressor(torch.nn.Module):
         self.wgate = _UnroundedProjection(config.dim, HEAD_DIM) if pools else None
         self.norm = _norm(config, HEAD_DIM)
 
-    def forward(self, *inputs: Any) -> Groups:
+    def forward(self, *inputs: Any) -> Tensor:
         return compress(self._config, self._layer, self, *inputs)
 
 

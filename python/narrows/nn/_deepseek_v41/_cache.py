@@ -1,28 +1,42 @@
-"""The cache manager of DeepSeek V4.1's attention: it owns the pages, and says which belong to each step."""
+"""The cache manager of DeepSeek V4 and V4.1: it owns the pages, and says which belong to each step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from narrows._native import integer, integers
-from narrows.nn._deepseek_v41._config import HEAD_DIM, PAGE_TOKENS, DeepseekV41Config, latest
+from narrows.nn._deepseek_v41._config import HEAD_DIM, INDEX_HEAD_DIM, PAGE_TOKENS, DeepseekV41Config, is_v4, latest, overlaps
 from narrows.nn._deepseek_v41._metadata import (
-    COMPRESSED_BYTES,
+    ENTRY_BYTES,
     KEY_BYTES,
     KEY_SCALES,
-    WINDOW_BYTES,
     AttentionMetadata,
+    IndexKeys,
     LayerCaches,
     Selection,
     SourceCaches,
+    compressed_format,
+    window_format,
 )
 from narrows.nn._deepseek_v41._metadata_builder import MetadataBuilder
 from narrows.nn._deepseek_v41._page_table import PageTable
 
-# A compressor's state holds more tokens than a group, so that a short step can run twice, as in the warm-up of a graph.
-_MIN_STATE_TOKENS = 32
+# Windows and compressors' states keep so many more tokens than the next step reads. A sequence can then go back by as
+# many, and a short step can run twice, as in the warm-up of a graph.
+_SPARE_TOKENS = 64
+# The attention kernel's widest loads need it.
+_PAGE_ALIGNMENT = 16
+
+
+class SavedSequence(NamedTuple):
+    """A copy of all that a cache holds of one sequence."""
+
+    length: int
+    shortest: int
+    parts: list[Tensor]
 
 
 class DeepseekV41Cache:
@@ -51,16 +65,20 @@ class DeepseekV41Cache:
         self._max_step_rows = _size("max_step_rows", max_step_rows)
         self._config = config
         self._lengths = [0] * sequences
+        # The least length to which each sequence can go back.
+        self._shortest = [0] * sequences
         # Normal tensors, which begin_step can change both inside and outside of inference mode.
         with torch.inference_mode(False):
             self._device = torch.empty(0, device=device).device
             pages = sequences * _pages(max_length) if max_tokens is None else _pages(_size("max_tokens", max_tokens))
             self._pages = PageTable(sequences, max_length, pages, PAGE_TOKENS, self._device)
             # A window and the step's tokens after it may start and end inside a page.
-            window_pages = min(pages, sequences * (_pages(config.window_size - 1) + 2) + _pages(max_step_rows))
+            behind = _pages(config.window_size - 1 + _SPARE_TOKENS)
+            window_pages = min(pages, sequences * (behind + 2) + _pages(max_step_rows))
             self._window_pages = PageTable(sequences, max_length, window_pages, PAGE_TOKENS, self._device)
-            self._windows = [self._bytes(window_pages, PAGE_TOKENS, WINDOW_BYTES) for _ in config.compress_ratios]
-            self._sources = {layer: self._source(config.compress_ratios[layer]) for layer in config.kv_source_layers}
+            width = ENTRY_BYTES[window_format(config)]
+            self._windows = [self._pool(window_pages, PAGE_TOKENS, width) for _ in config.compress_ratios]
+            self._sources = {layer: self._source(layer) for layer in config.kv_source_layers}
             self._builder = MetadataBuilder(config, max_step_rows, self._pages, self._window_pages)
         # Of the present step: each sequence's new tokens, the layers that have yet to run, and the selections so far.
         self._counts: Sequence[int] | None = None
@@ -70,17 +88,25 @@ class DeepseekV41Cache:
         self._gaps: dict[int, set[int]] = {}
         self._is_captured = False
 
-    def _bytes(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.uint8, device=self._device)
+    def _pool(self, pages: int, entries: int, width: int) -> Tensor:
+        size = entries * width
+        padded = torch.empty(pages, size + -size % _PAGE_ALIGNMENT, dtype=torch.uint8, device=self._device)
+        return padded[:, :size].unflatten(1, (entries, width))
 
-    def _source(self, ratio: int) -> SourceCaches:
-        compressed, keys, key_scales = (
-            self._bytes(self._pages.pages, PAGE_TOKENS // ratio, width)
-            for width in (COMPRESSED_BYTES, KEY_BYTES, KEY_SCALES)
-        )
-        shape = (len(self._lengths), max(2 * ratio, _MIN_STATE_TOKENS), 2 * HEAD_DIM)
-        state = torch.empty(shape, dtype=torch.float32, device=self._device) if ratio > 1 else None
-        return SourceCaches(compressed, keys, key_scales, state)
+    def _state(self, ratio: int, channels: int) -> Tensor:
+        parts = 2 if overlaps(self._config, ratio) else 1
+        shape = (len(self._lengths), parts * ratio + _SPARE_TOKENS, 2 * parts * channels)
+        return torch.empty(shape, dtype=torch.float32, device=self._device)
+
+    def _source(self, layer: int) -> SourceCaches:
+        config, keys = self._config, None
+        ratio = config.compress_ratios[layer]
+        size = (self._pages.pages, PAGE_TOKENS // ratio)
+        if layer in config.index_source_layers:
+            state = self._state(ratio, INDEX_HEAD_DIM) if is_v4(config) else None
+            keys = IndexKeys(self._pool(*size, KEY_BYTES), self._pool(*size, KEY_SCALES), state)
+        compressed = self._pool(*size, ENTRY_BYTES[compressed_format(config)])
+        return SourceCaches(compressed, self._state(ratio, HEAD_DIM) if ratio > 1 else None, keys)
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -90,8 +116,7 @@ class DeepseekV41Cache:
     @property
     def bytes_per_token(self) -> float:
         """What one more token of context takes, in all layers. Windows do not grow."""
-        entries = sum(1 / self._config.compress_ratios[layer] for layer in self._sources)
-        return entries * (COMPRESSED_BYTES + KEY_BYTES + KEY_SCALES)
+        return sum(pool[0].nbytes for pool in self._paged()) / PAGE_TOKENS
 
     def begin_step(self, new_tokens: Sequence[int]) -> None:
         """Makes room for so many more tokens of each sequence, which every layer must then be given, in order.
@@ -113,13 +138,18 @@ class DeepseekV41Cache:
             raise RuntimeError("begin_step: call it before the capture of a CUDA graph, and before each replay")
 
         self._pages.hold(runs)
-        behind = self._config.window_size - 1
-        self._window_pages.hold([range(max(start - behind, 0), end) for start, end in zip(starts, ends, strict=True)])
+        self._shortest = [max(old, end - _SPARE_TOKENS) for old, end in zip(self._shortest, ends, strict=True)]
+        spans = zip(starts, self._shortest, ends, strict=True)
+        self._window_pages.hold([self._window_run(min(start, shortest), end) for start, shortest, end in spans])
         self._builder.build(starts, ends)
         self._note_gaps()
         self._lengths, self._counts = ends, counts
         self._waiting = set(range(len(self._windows)))
         self._selections.clear()
+
+    def _window_run(self, first: int, end: int) -> range:
+        """The tokens in the windows of those from `first` to `end`."""
+        return range(max(first - self._config.window_size + 1, 0), end)
 
     def _note_gaps(self) -> None:
         if self._counts is not None and self._waiting and not self._is_captured:
@@ -129,13 +159,59 @@ class DeepseekV41Cache:
 
     def release(self, sequence: int) -> None:
         """Empties a sequence between steps, and frees its pages."""
-        if not 0 <= integer("sequence", sequence) < len(self._lengths):
-            raise ValueError(f"release: sequence must be 0 to {len(self._lengths) - 1}, got {sequence}")
+        sequence = self._checked("release", sequence)
         self._pages.release(sequence)
         self._window_pages.release(sequence)
-        self._lengths[sequence] = 0
+        self._lengths[sequence] = self._shortest[sequence] = 0
         for gaps in self._gaps.values():
             gaps.discard(sequence)
+
+    def truncate(self, sequence: int, length: int) -> None:
+        """Takes a sequence's newest tokens back between steps, to at most 64 below the greatest length that it had."""
+        sequence, length = self._checked("truncate", sequence), integer("length", length)
+        least, most = self._shortest[sequence], self._lengths[sequence]
+        if not least <= length <= most:
+            raise ValueError(f"truncate: length must be {least} to {most} for sequence {sequence}, got {length}")
+        self._pages.truncate(sequence, length)
+        self._window_pages.truncate(sequence, length)
+        self._lengths[sequence] = length
+
+    def _checked(self, method: str, argument: int) -> int:
+        if not 0 <= (sequence := integer("sequence", argument)) < len(self._lengths):
+            raise ValueError(f"{method}: sequence must be 0 to {len(self._lengths) - 1}, got {sequence}")
+        return sequence
+
+    def _save(self, sequence: int) -> SavedSequence:
+        parts = [pool[rows] for pool, rows in self._places(sequence)]
+        return SavedSequence(self._lengths[sequence], self._shortest[sequence], parts)
+
+    def _restore(self, sequence: int, saved: SavedSequence) -> None:
+        """Replaces a sequence between steps. `saved` may come from any cache of this config, and must fit."""
+        self.release(sequence)
+        self._lengths[sequence], self._shortest[sequence] = saved.length, saved.shortest
+        self._pages.extend(sequence, range(saved.length))
+        self._window_pages.extend(sequence, self._window_run(saved.shortest, saved.length))
+        for (pool, rows), part in zip(self._places(sequence), saved.parts, strict=True):
+            pool[rows] = part
+
+    def _places(self, sequence: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each tensor that holds a part of a sequence, and that part's indices along its first axis."""
+        length = self._lengths[sequence]
+        pages = self._pages.pages_of(sequence, range(length))
+        yield from ((pool, pages) for pool in self._paged())
+        window_pages = self._window_pages.pages_of(sequence, self._window_run(self._shortest[sequence], length))
+        yield from ((window, window_pages) for window in self._windows)
+        own = self._builder.metadata.state_block_table[sequence].long()
+        for source in self._sources.values():
+            states = (source.state, None if source.keys is None else source.keys.state)
+            yield from ((state, own) for state in states if state is not None)
+
+    def _paged(self) -> Iterator[Tensor]:
+        """The pools that grow with the context."""
+        for source in self._sources.values():
+            yield source.compressed
+            if source.keys is not None:
+                yield from (source.keys.codes, source.keys.scales)
 
     def selection(self, layer: int) -> Tensor:
         """The groups that an index source chose in this step: int32 `[rows, index_topk]`, rising and then -1."""
@@ -169,8 +245,12 @@ class DeepseekV41Cache:
                 f"DeepseekV41Attention: layer {layer} was left out of an earlier step, so its cache lacks tokens of "
                 f"sequence {min(broken)}; release that sequence and start it again"
             )
+        return self._layer_caches(layer), self._builder.metadata, self._earlier_selection(layer)
+
+    def _layer_caches(self, layer: int) -> LayerCaches:
+        config = self._config
         source = self._sources[latest(config.kv_source_layers, layer)] if config.compress_ratios[layer] else None
-        return LayerCaches(self._windows[layer], source), self._builder.metadata, self._earlier_selection(layer)
+        return LayerCaches(self._windows[layer], source)
 
     def _earlier_selection(self, layer: int) -> Selection | None:
         config = self._config

@@ -10,6 +10,8 @@ from torch import Tensor
 PAGE_TOKENS = 128
 HEAD_DIM = 512
 INDEX_HEAD_DIM = 128
+# In V4, the layers of this ratio have an indexer and overlapping groups.
+V4_SPARSE_RATIO = 4
 
 _RANGES = {
     **dict.fromkeys(["dim", "q_lora_rank", "o_groups", "o_lora_rank", "window_size", "original_seq_len"], (1, 2**30)),
@@ -64,6 +66,19 @@ class DeepseekV41Config:
         _check_layers(self)
 
 
+class V4AttentionConfig(DeepseekV41Config):
+    """V4's attention, in which every layer with a ratio is a KV source, and one without an indexer sees all groups."""
+
+
+def is_v4(config: DeepseekV41Config) -> bool:
+    return isinstance(config, V4AttentionConfig)
+
+
+def overlaps(config: DeepseekV41Config, ratio: int) -> bool:
+    """Whether a group also pools the tokens of the one before it."""
+    return is_v4(config) and ratio == V4_SPARSE_RATIO
+
+
 def _require(condition: bool, message: str) -> None:
     if not condition:
         raise ValueError(f"DeepseekV41Config: {message}")
@@ -91,7 +106,7 @@ def _check_layers(config: DeepseekV41Config) -> None:
     )
     compressed = [layer for layer, ratio in enumerate(ratios) if ratio]
     _require(
-        set(config.kv_source_layers) <= set(config.index_source_layers) <= set(compressed),
+        is_v4(config) or set(config.kv_source_layers) <= set(config.index_source_layers) <= set(compressed),
         f"kv_source_layers must be among index_source_layers, and those among the layers with a ratio, {compressed}, "
         f"got {config.kv_source_layers} and {config.index_source_layers}",
     )

@@ -1,24 +1,39 @@
-"""What an attention layer of DeepSeek V4.1 is given besides its input and its weights."""
+"""What an attention layer of DeepSeek V4 or V4.1 is given besides its input and its weights."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
 from narrows._ops.sparse_mla import SparseMlaPlan
-from narrows.nn._deepseek_v41._config import INDEX_HEAD_DIM
+from narrows.nn._deepseek_v41._config import INDEX_HEAD_DIM, DeepseekV41Config, is_v4
 
-WINDOW_FORMAT, WINDOW_BYTES = "v41_fp8", 528
-COMPRESSED_FORMAT, COMPRESSED_BYTES = "v41_fp4", 288
+WINDOW_FORMAT, COMPRESSED_FORMAT, V4_FORMAT = "v41_fp8", "v41_fp4", "v4_fp8_split"
+ENTRY_BYTES = {WINDOW_FORMAT: 528, COMPRESSED_FORMAT: 288, V4_FORMAT: 584}
 INDEX_FORMAT, KEY_BYTES, KEY_SCALES = "mxfp4", INDEX_HEAD_DIM // 2, INDEX_HEAD_DIM // 32
 
 
+def window_format(config: DeepseekV41Config) -> str:
+    return V4_FORMAT if is_v4(config) else WINDOW_FORMAT
+
+
+def compressed_format(config: DeepseekV41Config) -> str:
+    return V4_FORMAT if is_v4(config) else COMPRESSED_FORMAT
+
+
+class IndexKeys(NamedTuple):
+    """Pages of index keys. `state` is that of the compressor that V4's indexer has to itself."""
+
+    codes: Tensor
+    scales: Tensor
+    state: Tensor | None
+
+
 class SourceCaches(NamedTuple):
-    """The pages that a KV source writes, and its compressor's state, which is None for a ratio of 1."""
+    """What a KV source writes. A ratio of 1 has no compressor's `state`, and a layer without an indexer no `keys`."""
 
     compressed: Tensor
-    keys: Tensor
-    key_scales: Tensor
     state: Tensor | None
+    keys: IndexKeys | None
 
 
 class LayerCaches(NamedTuple):
@@ -39,8 +54,7 @@ class Selection(NamedTuple):
 class AttentionMetadata(NamedTuple):
     """Where the rows of a step belong. All layers share it, and only read it.
 
-    Tensors by row may be longer than the step. Padding rows have the slot -1, and so has one more row at the end, which
-    the index -1 reads. The dicts are by compression ratio.
+    Tensors by row may be longer than the step. Padding rows have the slot -1. The dicts are by compression ratio.
 
     Attributes:
         starts: int32 `[sequences]`: the tokens before this step.
@@ -49,7 +63,7 @@ class AttentionMetadata(NamedTuple):
         positions: By row.
         window_slots: By row.
         angles: `[rows, 2, pairs]`, cosines and then sines.
-        group_slots: A group's slot, at the row of its last token.
+        group_slots: Of the groups that the step finishes, in the order of `compress_kv`, and then -1.
         group_angles: Likewise.
         block_table: int32 `[sequences, pages]`, of the sources' caches.
         window_block_table: The same, of the windows.

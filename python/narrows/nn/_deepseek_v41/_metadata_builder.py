@@ -14,19 +14,24 @@ class MetadataBuilder:
     def __init__(self, config: DeepseekV41Config, max_rows: int, pages: PageTable, window_pages: PageTable) -> None:
         self._pages, self._window_pages = pages, window_pages
         sequences, device = len(pages.table), pages.table.device
-        # Each of these two reaches the device in one copy.
+        # This and `_by_row` each reach the device in one copy.
         self._lengths = torch.zeros(3 * sequences + 1, dtype=torch.int32, device=device)
-        self._by_row = torch.full((3, max_rows + 1), -1, dtype=torch.int64, device=device)
         starts, seq_lens, cu_seqlens = self._lengths.split([sequences, sequences, sequences + 1])
-        positions, window_slots, self._slots = self._by_row
         ratios = sorted(set(config.compress_ratios))
-        self._frequencies = {ratio: frequencies(config, ratio).to(device) for ratio in ratios}
-        angles = torch.zeros(max_rows + 1, 2, config.rope_head_dim // 2, dtype=torch.float32, device=device)
+        self._group_ratios = groups = [ratio for ratio in ratios if ratio]
+        # The tokens and then each ratio's groups have a row of positions and a row of slots.
+        self._by_row = torch.full((2, 1 + len(groups), max_rows), -1, dtype=torch.int64, device=device)
+        self._rows = 0
+        positions, slots = self._by_row
+        # Each row of positions has the angles of both kinds of layer: with a window alone, and with a ratio.
+        self._frequencies = torch.stack([frequencies(config, ratio) for ratio in (0, 1)]).to(device)[:, None, None]
+        shape = (2, 1 + len(groups), max_rows, 2, config.rope_head_dim // 2)
+        self._angles = torch.zeros(shape, dtype=torch.float32, device=device)
         self.metadata = AttentionMetadata(
-            *(starts, seq_lens, cu_seqlens, positions, window_slots),
-            angles={ratio: angles.clone() for ratio in ratios},
-            group_slots={ratio: self._slots.clone() for ratio in ratios if ratio},
-            group_angles={ratio: angles.clone() for ratio in ratios if ratio},
+            *(starts, seq_lens, cu_seqlens, positions[0], slots[0]),
+            angles={ratio: self._angles[min(ratio, 1), 0] for ratio in ratios},
+            group_slots=dict(zip(groups, slots[1:], strict=True)),
+            group_angles=dict(zip(groups, self._angles[1, 1:], strict=True)),
             block_table=pages.table,
             window_block_table=window_pages.table,
             state_block_table=torch.arange(sequences, dtype=torch.int32, device=device)[:, None],
@@ -41,18 +46,17 @@ class MetadataBuilder:
         owners = torch.repeat_interleave(torch.tensor(counts, device="cpu"))
         rows = len(owners)
         positions = torch.arange(rows, device="cpu") + (lengths[: len(starts)] - lengths[-len(offsets) : -1])[owners]
-        slots = (table.slots(owners, positions) for table in (self._window_pages, self._pages))
+        by_row = torch.full((*self._by_row.shape[:2], rows), -1, dtype=torch.int64, device="cpu")
+        by_row[0, 0], by_row[1, 0] = positions, self._window_pages.slots(owners, positions)
+        slots = self._pages.slots(owners, positions)
+        for index, ratio in enumerate(self._group_ratios, 1):
+            if len(lasts := (positions % ratio == ratio - 1).nonzero()[:, 0]):
+                by_row[:, index, : len(lasts)] = torch.stack([positions[lasts] + (1 - ratio), slots[lasts] // ratio])
 
-        metadata = self.metadata
         self._lengths.copy_(lengths, non_blocking=True)
-        self._by_row[:, :rows].copy_(torch.stack([positions, *slots]), non_blocking=True)
-        self._by_row[:, rows:] = -1
-        for ratio, angles in metadata.angles.items():
-            self._write_angles(metadata.positions[:rows], ratio, angles)
-        for ratio, angles in metadata.group_angles.items():
-            self._write_angles(metadata.positions[:rows] + (1 - ratio), ratio, angles)
-            torch.floor_divide(self._slots, ratio, out=metadata.group_slots[ratio])
-
-    def _write_angles(self, positions: Tensor, ratio: int, angles: Tensor) -> None:
-        phases = positions[:, None] * self._frequencies[ratio]
-        torch.stack([phases.cos(), phases.sin()], 1, out=angles[: len(positions)])
+        self._by_row[..., :rows].copy_(by_row, non_blocking=True)
+        if rows < self._rows:
+            self._by_row[..., rows : self._rows] = -1
+        self._rows = rows
+        phases = self._by_row[0, :, :rows, None] * self._frequencies
+        self._angles[:, :, :rows] = torch.stack([phases.cos(), phases.sin()], -2)

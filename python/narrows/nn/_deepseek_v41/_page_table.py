@@ -28,16 +28,20 @@ class PageTable:
 
     def hold(self, runs: Sequence[range]) -> None:
         """Gives each sequence the pages of its run and no others. Runs move only forward, and must fit the pool."""
-        wanted = [self._entries(tokens) for tokens in runs]
-        for sequence, entries in enumerate(wanted):
-            self.release(sequence, entries.start)
-        for sequence, entries in enumerate(wanted):
-            first = max(self._held[sequence].stop, entries.start)
-            if pages := [self._free.pop() for _ in range(first, entries.stop)]:
-                new = torch.tensor(pages, dtype=torch.int32, device="cpu")
-                self._on_host[sequence, first : entries.stop] = new
-                self.table[sequence, first : entries.stop].copy_(new, non_blocking=True)
-            self._held[sequence] = entries
+        for sequence, tokens in enumerate(runs):
+            self.release(sequence, self._entries(tokens).start)
+        for sequence, tokens in enumerate(runs):
+            self.extend(sequence, tokens)
+
+    def extend(self, sequence: int, tokens: range) -> None:
+        """As `hold`, for one sequence that has no page before the run."""
+        entries = self._entries(tokens)
+        first = max(self._held[sequence].stop, entries.start)
+        if pages := [self._free.pop() for _ in range(first, entries.stop)]:
+            new = torch.tensor(pages, dtype=torch.int32, device="cpu")
+            self._on_host[sequence, first : entries.stop] = new
+            self.table[sequence, first : entries.stop].copy_(new, non_blocking=True)
+        self._held[sequence] = entries
 
     def release(self, sequence: int, end: int | None = None) -> None:
         """Frees the pages before the table's entry `end`, or all. Their entries stay, since nothing reads them."""
@@ -46,6 +50,17 @@ class PageTable:
         if stop > held.start:
             self._free += self._on_host[sequence, held.start : stop].tolist()
         self._held[sequence] = range(0) if end is None else range(stop, held.stop)
+
+    def truncate(self, sequence: int, length: int) -> None:
+        """Frees the pages past the first `length` tokens, the last of which must be held."""
+        held, stop = self._held[sequence], math.ceil(length / self._page_tokens)
+        self._free += self._on_host[sequence, stop : held.stop].tolist()
+        self._held[sequence] = range(held.start, stop)
+
+    def pages_of(self, sequence: int, tokens: range) -> Tensor:
+        """Of tokens that are held, on the device."""
+        entries = self._entries(tokens)
+        return self.table[sequence, entries.start : entries.stop].long()
 
     def slots(self, sequences: Tensor, positions: Tensor) -> Tensor:
         """Of tokens that are held. All three are on the host."""
