@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from narrows._hf._skip import abbreviate_numbers
+from narrows._hf.models import own_loader
 from narrows.checkpoint._entries import Entries, LazyTensor, LazyWeight, type_name
 from narrows.cli._common import format_bytes, print_table
 from narrows.cli._source import add_model, open_checkpoint
@@ -66,6 +67,9 @@ def _examine(checkpoint: Checkpoint) -> tuple[Entries, list[str]]:
     from narrows._hf.loading._load_plan import plan_load
 
     try:
+        if own := own_loader(checkpoint):
+            entries, problems = own.examine(checkpoint)
+            return {name: entries[name] for name in sorted(entries, key=dot_natural_key)}, problems
         contents = checkpoint.contents(download=False)
     except ValueError as error:
         return {}, [str(error)]

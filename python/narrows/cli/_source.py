@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import narrows
+from narrows._hf.models import own_loader
 from narrows._ops.quant_config import QuantConfig
 from narrows.cli._common import choose_device
 from narrows.cli._companions import preprocessing_files
@@ -49,6 +50,8 @@ class Source:
         checkpoint = open_checkpoint(arguments)
         if schemes or self._quantize_head:
             checkpoint.require_float()
+        if own_loader(checkpoint):  # Such a model has one type on every device.
+            self._dtype = arguments.dtype
         self.is_quantized = checkpoint.is_quantized
         self._files = checkpoint.files
         self._config = config = read_config(checkpoint)

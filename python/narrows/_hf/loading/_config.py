@@ -11,6 +11,7 @@ from typing import Any
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 
+from narrows._hf.models import own_loader
 from narrows.checkpoint._files import CONFIG, GENERATION_CONFIG, Files
 from narrows.checkpoint._read import Checkpoint
 
@@ -38,7 +39,8 @@ _GENERATION_TYPES: dict[re.Pattern[str], tuple[type, ...]] = {
 
 
 def read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
-    return parse_config(checkpoint.config, checkpoint.files.name)
+    own = own_loader(checkpoint)
+    return own.read_config(checkpoint) if own else parse_config(checkpoint.config, checkpoint.files.name)
 
 
 def parse_config(settings: Mapping[str, Any], name: str) -> PreTrainedConfig:

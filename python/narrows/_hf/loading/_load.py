@@ -10,6 +10,7 @@ import torch
 
 from narrows._devices import resolve_device
 from narrows._hf._skip import parse_skip
+from narrows._hf.models import own_loader
 from narrows._native import float_type
 from narrows._ops.quant_config import QuantConfig
 
@@ -77,6 +78,8 @@ def load_model(
     # What the JSON files can show comes before any weight is downloaded.
     if config is not None:
         checkpoint.require_float()
+    if own := own_loader(checkpoint):
+        return cast("PreTrainedModel", own.load(checkpoint, target, dtype))
     read_config(checkpoint)
     generation_config = read_generation_config(checkpoint)
 

@@ -17,6 +17,17 @@ def adapt_model(model: Any) -> None:
         importlib.import_module(name).adapt(model)
 
 
+def own_loader(checkpoint: Any) -> Any:
+    """For a model that narrows builds itself, the module with its `read_config`, `examine` and `load`. Else None."""
+    config = checkpoint.config
+    # transformers keeps the V4s that it saved itself, which have other settings, and those of other head sizes.
+    is_published = "compress_ratios" in config and (config.get("head_dim"), config.get("index_head_dim")) == (512, 128)
+    is_v4 = config.get("model_type") == "deepseek_v4" and checkpoint.format in ("fp8", "modelopt", "msmodelslim")
+    if (is_v4 and is_published) or config.get("model_type") == "deepseek_v41":
+        return importlib.import_module("narrows._hf.models.deepseek_v4._load")
+    return None
+
+
 class AdaptedModel(Mixin):
     """What an adapter that replaces a model's attention tells the `GraphDecoder`."""
 

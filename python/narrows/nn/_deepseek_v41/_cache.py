@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from narrows._native import integer, integers
-from narrows.nn._deepseek_v41._config import HEAD_DIM, INDEX_HEAD_DIM, PAGE_TOKENS, DeepseekV41Config, is_v4, latest, overlaps
+from narrows.nn._deepseek_v41._config import (
+    HEAD_DIM,
+    INDEX_HEAD_DIM,
+    PAGE_TOKENS,
+    DeepseekV41Config,
+    is_v4,
+    latest,
+    overlaps,
+)
 from narrows.nn._deepseek_v41._metadata import (
     ENTRY_BYTES,
     KEY_BYTES,

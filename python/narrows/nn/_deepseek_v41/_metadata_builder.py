@@ -3,7 +3,6 @@
 import itertools
 
 import torch
-from torch import Tensor
 
 from narrows.nn._deepseek_v41._config import DeepseekV41Config, frequencies
 from narrows.nn._deepseek_v41._metadata import AttentionMetadata
