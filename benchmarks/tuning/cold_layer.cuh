@@ -1,5 +1,6 @@
 // Times `linear` on the GPU without torch: back to back in a graph, with each call on another copy of the weights.
-// The input is quantized apart, so that the GEMM takes the plans of a PDL chain.
+// The input is quantized apart, so that the GEMM takes the plans of a PDL chain. A GEMM of floats follows a kernel that
+// takes no part in PDL instead, as it does in an engine, and the time includes that kernel.
 #pragma once
 
 #include <algorithm>
@@ -31,6 +32,8 @@ static __global__ void fill_random(uint16_t* values, int64_t count) {
   if (index < count) values[index] = encode_bfloat16(static_cast<float>(sum - 510) / 148);
 }
 
+static __global__ void break_pdl_chain() {}
+
 inline Tensor random_matrix(int64_t rows, int64_t columns) {
   Tensor matrix = Tensor::contiguous(nullptr, DType::kBFloat16, {rows, columns}, kGpu);
   matrix.owner = cuda::allocate(2 * matrix.numel());
@@ -42,12 +45,13 @@ inline Tensor random_matrix(int64_t rows, int64_t columns) {
 
 class ColdLayer {
  public:
-  ColdLayer(Scheme scheme, int64_t most_tokens, int64_t n, int64_t k)
+  /// `kind` is a scheme, or w4a8_float_groups.
+  ColdLayer(const std::string& kind, int64_t most_tokens, int64_t n, int64_t k)
       : x_(random_matrix(most_tokens, k)), out_(random_matrix(most_tokens, n)) {
     ok(cudaStreamCreate(&stream_));
     context_.stream = stream_;
     context_.gemm_backend = GemmBackend::kNative;
-    const QuantizedWeight weight = random_weight(scheme, n, k);
+    const QuantizedWeight weight = random_weight(kind, n, k);
     const int64_t count = std::clamp<int64_t>(ceil_div(kColdBytes, weight.nbytes()), 2, 48);
     copies_ = cuda::allocate(count * weight.nbytes());
     for (int64_t copy = 0; copy < count; ++copy) {
@@ -91,9 +95,15 @@ class ColdLayer {
   }
 
  private:
-  QuantizedWeight random_weight(Scheme scheme, int64_t n, int64_t k) const {
+  QuantizedWeight random_weight(const std::string& kind, int64_t n, int64_t k) const {
     const Tensor floats = random_matrix(n, k);
-    if (scheme != Scheme::kW8A8Static) return quantize_weight(context_, floats, scheme);
+    if (kind == "w4a8_float_groups") {
+      WeightParts parts = unpack_weight(context_, quantize_weight(context_, floats, Scheme::kW4A16));
+      parts.scheme = Scheme::kW4A8Dynamic;
+      return pack_weight(context_, parts);
+    }
+    const Scheme scheme = parse_scheme(kind);
+    if (scheme != Scheme::kW8A8Static) return quantize_weight(context_, floats, scheme, 128, scheme == Scheme::kW4A16);
     // Any positive scale serves for the input.
     WeightParts parts = unpack_weight(context_, quantize_weight(context_, floats, Scheme::kW8A8Dynamic));
     parts.scheme = scheme;
@@ -115,8 +125,11 @@ class ColdLayer {
     ok(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed));
     for (size_t copy = 0; copy < calls; ++copy) {
       const LinearArguments call = arguments(tokens, copy);
-      if (call.x_scale)
+      if (call.x_scale) {
         quantize(context_, narrow(x_, 0, 0, tokens), activation_format(weight().scheme()), call.x, *call.x_scale);
+      } else if (describe_gemm(call.weight, tokens).a_is_float) {
+        break_pdl_chain<<<1, 32, 0, stream_>>>();
+      }
       linear(context_, call);
     }
     cudaGraph_t graph;

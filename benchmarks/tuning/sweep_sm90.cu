@@ -41,7 +41,7 @@ struct Step {
 };
 
 Step sweep(const std::string& scheme, int64_t n, int64_t k) {
-  ColdLayer layer(parse_scheme(scheme), kTokens.back(), n, k);
+  ColdLayer layer(scheme, kTokens.back(), n, k);
   std::vector<double> times;
   for (const int64_t tokens : kTokens) times.push_back(layer.microseconds(tokens));
   Step worst;

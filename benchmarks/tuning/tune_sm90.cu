@@ -66,7 +66,7 @@ std::vector<sm90::TileConfig> plausible_tiles(const GemmParams& params) {
 }
 
 void tune(const std::string& scheme, long m, long n, long k) {
-  ColdLayer layer(parse_scheme(scheme), m, n, k);
+  ColdLayer layer(scheme, m, n, k);
   const Tensor wanted = random_matrix(m, n);
   const auto report = [&](const sm90::TileConfig& tile, double microseconds) {
     std::printf("%s,%ld,%ld,%ld,%d,%d,%d,%d,%d,%.2f,%.2g\n", scheme.c_str(), m, n, k, tile.block_n, tile.swap_ab,
