@@ -9,7 +9,7 @@ from narrows._ops.quant_config import QuantConfig
 from narrows._ops.schemes import SCHEMES, SchemeDescriptor
 from narrows._ops.weight import QuantizedWeight, pack_weight, stack_experts
 
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def requantize(weight: QuantizedWeight, config: QuantConfig, name: str) -> QuantizedWeight:
@@ -57,7 +57,7 @@ def _same_values(
         if target.group_sizes != source.group_sizes:
             return None
         if target.is_fp8:
-            magnitudes = torch.tensor(_E2M1, dtype=torch.float32, device=parts["values"].device)
+            magnitudes = torch.tensor(E2M1_MAGNITUDES, dtype=torch.float32, device=parts["values"].device)
             codes = torch.cat([magnitudes, -magnitudes]).to(torch.float8_e4m3fn).view(torch.uint8)
             parts["values"] = codes[parts["values"].int()].view(torch.float8_e4m3fn)
         return parts

@@ -31,11 +31,13 @@ def storable(kind, device="cpu", shape=(22, 256), scale=2**-7):
     return narrows.pack_weight(**parts)
 
 
-def save(out, weights, format="compressed-tensors", **config):
+def save(out, weights, format="compressed-tensors", *, may_round=False, **config):
     entries = {f"{name}.weight": LazyWeight(w.shape, w.scheme, w.to) for name, w in weights.items()}
     with new_folder(out) as folder:
         device = next(iter(weights.values())).device
-        write_checkpoint(folder, Draft(config, entries, {}, ()), find_writer(format), device, 10**9)
+        write_checkpoint(
+            folder, Draft(config, entries, {}, (), may_round=may_round), find_writer(format), device, 10**9
+        )
     return out
 
 
@@ -100,6 +102,20 @@ def test_global_scales_that_cannot_be_equal_are_kept_with_a_warning(tmp_path, ot
     with pytest.warns(UserWarning, match="vLLM gives wrong results for mlp.gate_proj, mlp.up_proj"):
         out = save(tmp_path / "out", weights)
     assert all(torch.equal(load(out, name).dequantize(), weight.dequantize()) for name, weight in weights.items())
+
+
+def test_new_weights_round_their_smallest_groups_to_share_a_global_scale(tmp_path, device):
+    large, small = torch.randn(2, 16, 64, device=device)
+    small *= torch.logspace(-1, -7, 16, device=device)[:, None]
+    weights = {name: narrows.quantize_weight(w, "nvfp4") for name, w in {"mlp.w1": large, "mlp.w3": small}.items()}
+    out = save(tmp_path / "out", weights, may_round=True)
+    stored = stored_tensors(out)
+    assert stored["mlp.w1.weight_global_scale"] == stored["mlp.w3.weight_global_scale"]
+    assert stored["mlp.w3.weight_scale"].float().min() == 2**-6
+    assert torch.equal(load(out, "mlp.w1").dequantize(), weights["mlp.w1"].dequantize().cpu())
+    # No value moves by more than half the largest step of E2M1, at the smallest group scale.
+    error = (load(out, "mlp.w3").dequantize() - weights["mlp.w3"].dequantize().cpu()).abs().max()
+    assert 0 < error <= 2**-6 / stored["mlp.w3.weight_global_scale"]
 
 
 def test_the_scale_of_fp4_activations_is_kept(tmp_path):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrows._ops.requantize import E2M1_MAGNITUDES
 from narrows.checkpoint._entries import layer_of
 
 _JOINED = (
@@ -28,9 +29,12 @@ def joined_layers(layer: str) -> list[str]:
     return [layer.removesuffix(last) + name for name in names] if layer_of(layer) else [layer]
 
 
-def share_global_scale(weights: Sequence[dict[str, Any]]) -> bool:
+def share_global_scale(weights: Sequence[dict[str, Any]], *, may_round: bool = False) -> bool:
     """Gives all rows of unpacked weights one scale by moving powers of two into their group scales, if that changes
-    no value. Returns whether they have one."""
+    no value. Returns whether they have one.
+
+    With `may_round`, a group that is too small for the shared scale takes the smallest group scale and new codes.
+    """
     scales = torch.cat([parts["scale"] for parts in weights])
     if (scales == scales[0]).all():
         return True
@@ -44,11 +48,23 @@ def share_global_scale(weights: Sequence[dict[str, Any]]) -> bool:
     factor = float(torch.tensor((largest or _E4M3.max) / _E4M3.max, dtype=torch.float64).log2().ceil().exp2())
     moved = [torch.where(mask, groups / factor, _E4M3.tiny) for groups, mask in zip(moved, used, strict=True)]
     # vLLM's Marlin kernel misreads subnormal scales.
-    if any(((groups != 0) & (groups < _E4M3.tiny)).any() for groups in moved):
+    are_too_small = [bool(((groups != 0) & (groups < _E4M3.tiny)).any()) for groups in moved]
+    if any(are_too_small) and not may_round:
         return False
-    for parts, groups in zip(weights, moved, strict=True):
+    for parts, exact, is_too_small in zip(weights, moved, are_too_small, strict=True):
+        groups = exact.clamp(min=_E4M3.tiny) if is_too_small else exact
+        if is_too_small:
+            parts["values"] = _shrunk(parts["values"], (exact / groups).float())
         parts.update(scale=torch.full_like(parts["scale"], float(scales[0]) * factor), group_scale=groups.float())
     return True
+
+
+def _shrunk(codes: Tensor, ratios: Tensor) -> Tensor:
+    """The nearest E2M1 codes to those of each group times its ratio."""
+    magnitudes = ratios.new_tensor(E2M1_MAGNITUDES)
+    wanted = magnitudes[(codes & 7).int()].unflatten(1, (ratios.shape[1], -1)) * ratios[..., None]
+    nearest = torch.bucketize(wanted.flatten(1), (magnitudes[:-1] + magnitudes[1:]) / 2, out_int32=True)
+    return (codes & 8) | nearest.to(codes.dtype)
 
 
 def divisor_of(scale: Tensor) -> Tensor:

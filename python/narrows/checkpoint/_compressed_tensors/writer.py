@@ -45,7 +45,7 @@ class CompressedTensorsWriter(Writer):
         return joined if layer in joined else [layer]
 
     def prepare(self, layers: Mapping[str, dict[str, Any]]) -> None:
-        if len(layers) > 1 and not share_global_scale(list(layers.values())):
+        if len(layers) > 1 and not share_global_scale(list(layers.values()), may_round=self.draft.may_round):
             self._unshared += layers
 
     def _has_global_scale(self, layer: str) -> bool:
