@@ -129,6 +129,10 @@ class LayerQuantizer(HfQuantizer):
             self._waiting[name] = layers
         else:
             self._modules[name] = experts_from(meta.model.get_submodule(name), name, self._waiting.pop(name) | layers)
+            self.place_experts(self._modules[name])
+
+    def place_experts(self, experts: nn.Module) -> None:
+        """Runs as soon as a block's experts are built."""
 
     def install(self, model: Any) -> None:
         """Ends the load: the model gets its modules, and this object lets go of everything."""
@@ -168,7 +172,8 @@ class LayerQuantizer(HfQuantizer):
 def element_size(scheme: str) -> float:
     """At most the bytes that a weight's element takes with its scales, by which transformers fills the devices."""
     descriptor = SCHEMES[scheme]
-    return descriptor.weight_bits / 8 + max((4 / size for size in descriptor.group_sizes), default=0)
+    scale_bytes = 4 if descriptor.has_optional_groups else 2
+    return descriptor.weight_bits / 8 + max((scale_bytes / size for size in descriptor.group_sizes), default=0)
 
 
 class _Receive(ConversionOps):

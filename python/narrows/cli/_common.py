@@ -12,6 +12,8 @@ from rich.table import Table
 
 import narrows
 from narrows._devices import resolve_device
+from narrows._hf._bytes import format_bytes as format_bytes
+from narrows._hf._bytes import parse_bytes
 from narrows._ops.schemes import GROUP_SIZES
 from narrows.cli._terminal import one_line
 
@@ -27,6 +29,13 @@ def _group_size(text: str) -> int | None:
     if text.lower() not in choices:
         raise argparse.ArgumentTypeError(f"must be one of {', '.join(choices)}, got {text!r}")
     return choices[text.lower()]
+
+
+def _memory(text: str) -> int:
+    try:
+        return parse_bytes("it", text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a size such as 40GB or 40GiB, got {text!r}") from None
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -60,6 +69,12 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         help="type of the activations and float layers (default: float32 on the CPU, the model's own on a GPU)",
     )
     add_device(parser)
+    parser.add_argument(
+        "--max-gpu-memory",
+        type=_memory,
+        metavar="SIZE",
+        help="for the weights, as in 40GB; the other experts stay in host memory (default: most of what is free)",
+    )
 
 
 def why_unusable(device: torch.device) -> str | None:
@@ -81,13 +96,6 @@ def choose_device(name: str | None) -> torch.device:
         raise ValueError(reason)
     warnings.warn(f"using the CPU: {reason}", stacklevel=1)
     return torch.device("cpu")
-
-
-def format_bytes(count: int) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6)):
-        if count >= size:
-            return f"{count / size:.{2 if count < 10 * size else 1}f} {unit}"
-    return f"{count / 1e3:.1f} kB"
 
 
 class _Console(Console):

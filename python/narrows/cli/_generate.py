@@ -17,7 +17,7 @@ from narrows.cli._images import read_image
 from narrows.cli._sampling import add_sampling, sampling_options
 from narrows.cli._source import Source, add_model
 from narrows.cli._terminal import report
-from narrows.nn._module import schemes_in, weight_bytes
+from narrows.nn._module import host_bytes, schemes_in, weight_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -90,7 +90,8 @@ class _Speaker:
         self._model = model = source.load_for_decoding(arguments.scheme)
         schemes, dtype = schemes_in(text_decoder(model)), type_name(model.dtype)
         kind = f"{' and '.join(schemes)} with {dtype}" if schemes else dtype
-        print(f"{kind} on {source.device}: {format_bytes(weight_bytes(model))} of weights", file=sys.stderr)
+        on_host = f", {format_bytes(size)} of them in host memory" if (size := host_bytes(model)) else ""
+        print(f"{kind} on {source.device}: {format_bytes(weight_bytes(model))} of weights{on_host}", file=sys.stderr)
         self._generator = Generator(model, source.tokenizer, compile=not arguments.no_compile)
         self._sampling = sampling_options(arguments, model.generation_config)
         if self._sampling["do_sample"]:

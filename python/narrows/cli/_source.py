@@ -41,6 +41,7 @@ class Source:
         self._revision: str | None = arguments.revision
         self._group_size: int | None = arguments.group_size
         self._quantize_head: bool | None = arguments.quantize_head
+        self._max_gpu_memory: int | None = arguments.max_gpu_memory
         # Most CPUs have no bfloat16 arithmetic, and are several times slower in it.
         self._dtype: str | None = arguments.dtype or ("float32" if self.device.type == "cpu" else None)
 
@@ -88,6 +89,7 @@ class Source:
             quantize_head=quantize_head,
             dtype=self._dtype,
             device=self.device,
+            max_gpu_memory=self._max_gpu_memory,
             revision=self._revision,
         )
 

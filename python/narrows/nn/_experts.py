@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from narrows._native import flag, real
+from narrows._ops.host_weight import HostWeight
 from narrows._ops.moe import fused_moe
 from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight, join_rows, pack_weight, stack_experts
@@ -20,6 +21,8 @@ PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_pro
 # The activations that `swiglu` computes, as `fused_moe` names them.
 SWIGLUS = ("silu", "swiglu_oai")
 _OAI_ALPHA = 1.702
+# With this many tokens an expert, nearly all experts are read, and those with several tiles of tokens more than once.
+_TOKENS_TO_COPY = 64
 
 
 class Experts(QuantizedModule):
@@ -78,8 +81,8 @@ class Experts(QuantizedModule):
         """`[T, H]`, and ids and weights `[T, k]`. The ids come first, unlike in `fused_moe`."""
         return fused_moe(
             hidden_states,
-            self.gate_up_proj,
-            self.down_proj,
+            _for_pairs(self.gate_up_proj, top_k_index),
+            _for_pairs(self.down_proj, top_k_index),
             top_k_weights,
             top_k_index,
             swiglu_limit=self.swiglu_limit,
@@ -118,6 +121,13 @@ class Experts(QuantizedModule):
         limit = "" if self.swiglu_limit is None else f", swiglu_limit={self.swiglu_limit}"
         gating = ("" if self.activation == "silu" else f", activation={self.activation}") + limit
         return f"num_experts={count}, hidden={hidden}, intermediate={intermediate}, scheme={schemes}{gating}"
+
+
+def _for_pairs(weight: QuantizedWeight, ids: Tensor) -> QuantizedWeight:
+    """Kernels read the chosen experts straight from host memory, unless copying all of them moves fewer bytes."""
+    if not isinstance(weight, HostWeight) or torch.compiler.is_compiling():
+        return weight
+    return weight.copy_to_gpu() if ids.numel() >= _TOKENS_TO_COPY * weight.shape[0] else weight
 
 
 class SeparateExperts(nn.Module):

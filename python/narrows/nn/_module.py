@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from narrows._native import check_optional_tensors
+from narrows._ops.host_weight import HostWeight
 from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight, pack_weight
 
@@ -94,19 +95,24 @@ def _loaded(old: QuantizedWeight, state: dict[str, Any], prefix: str, missing: l
     return weight
 
 
-def _weight_places(model: nn.Module) -> list[tuple[QuantizedModule, str]]:
+def weight_places(model: nn.Module) -> list[tuple[QuantizedModule, str]]:
     holders = (module for module in model.modules() if isinstance(module, QuantizedModule))
     return [(module, name) for module in holders for name in module._WEIGHTS]
 
 
 def quantized_weights(model: nn.Module) -> set[QuantizedWeight]:
-    return {module._stored(name) for module, name in _weight_places(model)}
+    return {module._stored(name) for module, name in weight_places(model)}
 
 
 def schemes_in(model: nn.Module) -> list[str]:
-    return sorted({module._scheme_of(name) for module, name in _weight_places(model)})
+    return sorted({module._scheme_of(name) for module, name in weight_places(model)})
 
 
 def weight_bytes(model: nn.Module) -> int:
     """The memory of a model's parameters and quantized weights, counting shared ones once."""
     return sum(weight.nbytes for weight in quantized_weights(model)) + sum(p.nbytes for p in model.parameters())
+
+
+def host_bytes(model: nn.Module) -> int:
+    """The part of `weight_bytes` that a model on a GPU has in host memory."""
+    return sum(weight.nbytes for weight in quantized_weights(model) if isinstance(weight, HostWeight))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections import Counter
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -16,6 +18,7 @@ from narrows._hf._convert import add_bias, float_layer
 from narrows._hf._quantizer import LayerQuantizer, element_size
 from narrows._hf._select import as_rows, quantizable_layers, without_float_ties
 from narrows._hf.loading._load_plan import LoadPlan
+from narrows._hf.loading._placement import Placement, Sizes, packed_bytes
 from narrows._ops.schemes import SCHEMES
 from narrows.checkpoint._entries import LazyTensor, LazyWeight, layer_of, some
 from narrows.checkpoint._progress import release_freed_memory
@@ -24,10 +27,16 @@ from narrows.nn._linear import Linear
 _METHOD = "narrows_load_plan"
 
 
-def load_from_plan(plan: LoadPlan, device: torch.device | None, **options: Any) -> Any:
-    """`options` go to `from_pretrained`. They have a `device_map` if `device` is None."""
+def load_from_plan(
+    plan: LoadPlan, name: str, device: torch.device | None, max_gpu_memory: int | None, **options: Any
+) -> Any:
+    """`options` go to `from_pretrained`. They have a `device_map` if `device` is None. `name` is for messages."""
     meta = plan.meta
-    sizes = _quantized_keys(plan)
+    sizes, placement = _quantized_keys(plan), None
+    if device is not None:
+        placement = Placement(name, _model_sizes(plan, sizes.keys(), device), device, max_gpu_memory)
+        # With one device, transformers uses these only to allocate ahead, which must not take more than is needed.
+        sizes = {key: 0 if placement.offloaded else _key_bytes(plan, key) / math.prod(meta.shapes[key]) for key in sizes}
     keys = (plan.placed.keys() & meta.tensors.keys()) | meta.stacks.keys()
     # For a quantized key, an empty tensor passes through the loader, and so shows its device.
     state = {key: torch.empty(0, device="cpu") if key in sizes else _Slice(partial(_read, plan, key)) for key in keys}
@@ -38,7 +47,7 @@ def load_from_plan(plan: LoadPlan, device: torch.device | None, **options: Any) 
         None,
         config=meta.model.config,
         state_dict=state,
-        quantization_config=_PlanConfig(plan, sizes, device, options.get("attn_implementation") is None),
+        quantization_config=_PlanConfig(plan, sizes, device, placement, options.get("attn_implementation") is None),
         dtype=meta.dtype,
         output_loading_info=True,
         use_kernels=False,
@@ -69,6 +78,30 @@ def _quantized_keys(plan: LoadPlan) -> dict[str, float]:
         if any(is_quantized(layer) or f"{layer}.bias" in plan.placed for layer in stack.layers)
     }
     return sizes | {key: max(map(size, stack.layers)) for key, stack in meta.stacks.items() if stack.experts in built}
+
+
+def _model_sizes(plan: LoadPlan, quantized: Collection[str], device: torch.device) -> Sizes:
+    meta, fixed, experts = plan.meta, 0, Counter[str]()
+    # Tensors that are tied count once.
+    for key in {meta.ties.get(key, key) for key in meta.tensors} | (plan.placed.keys() & quantized):
+        entry = plan.placed.get(key)
+        if key not in quantized:
+            # On the CPU, a tensor that needs no conversion may stay mapped from its file.
+            is_mapped = device.type == "cpu" and isinstance(entry, LazyTensor) and entry.dtype == meta.dtype
+            fixed += 0 if is_mapped or key not in meta.tensors else meta.tensors[key].nbytes
+        elif key in meta.stacks:
+            experts[layer_of(key)] += _key_bytes(plan, key, with_floats=False)
+            fixed += _key_bytes(plan, key) - _key_bytes(plan, key, with_floats=False)
+        else:
+            fixed += _key_bytes(plan, key)
+    return Sizes(fixed, list(experts.values()), sum(entry.nbytes for entry in plan.unused.values()))
+
+
+def _key_bytes(plan: LoadPlan, key: str, *, with_floats: bool = True) -> int:
+    """Of a key whose module narrows builds."""
+    stack, float_size = plan.meta.stacks.get(key), plan.meta.dtype.itemsize if with_floats else 0
+    entries = [plan.placed[key]] if stack is None else [plan.expert_weight(stack, layer) for layer in stack.layers]
+    return sum(packed_bytes(x) if isinstance(x, LazyWeight) else math.prod(x.shape) * float_size for x in entries)
 
 
 def _linear_bias(plan: LoadPlan, layer: str) -> LazyTensor | LazyWeight | None:
@@ -102,9 +135,9 @@ class _Slice:
 class _PlanConfig(QuantizationConfigMixin):
     """Carries the plan to the quantizer, which transformers makes."""
 
-    def __init__(self, plan: LoadPlan, sizes: dict[str, float], device: torch.device | None, adapts: bool) -> None:
+    def __init__(self, plan: LoadPlan, sizes: dict[str, float], device: torch.device | None, placement: Placement | None, adapts: bool) -> None:
         self.quant_method = _METHOD  # type: ignore[assignment]
-        self.plan, self.sizes, self.device, self.adapts = plan, sizes, device, adapts
+        self.plan, self.sizes, self.device, self.placement, self.adapts = plan, sizes, device, placement, adapts
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _PlanConfig:
         return self
@@ -154,6 +187,10 @@ class _PlanQuantizer(LayerQuantizer):
             dtype = torch.float32 if SCHEMES[weight.scheme].is_static else dtype
             return Linear(weight.read(device), None if bias is None else bias.to(dtype))
         return float_layer(weight.read().to(device, dtype), bias)
+
+    def place_experts(self, experts: nn.Module) -> None:
+        if (placement := self.quantization_config.placement) is not None:
+            placement.place(experts)
 
     def finish(self, model: Any, plan: LoadPlan) -> None:
         for key in plan.placed.keys() & plan.meta.added_biases:

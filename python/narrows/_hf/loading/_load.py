@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 
 from narrows._devices import resolve_device
+from narrows._hf._bytes import parse_bytes
 from narrows._hf._skip import parse_skip
 from narrows._hf.models import own_loader
 from narrows._native import float_type
@@ -31,6 +32,7 @@ def load_model(
     device: _Device | None = None,
     skip: Iterable[str] = (),
     quantize_head: bool = False,
+    max_gpu_memory: int | str | None = None,
     device_map: _Device | Mapping[str, _Device] | None = None,
     max_memory: Mapping[int | str, int | str] | None = None,
     attn_implementation: str | Mapping[str, str] | None = None,
@@ -44,7 +46,8 @@ def load_model(
     """Loads a causal or multimodal language model in eval mode, layer by layer, so the float model is never in memory.
 
     The checkpoint is float, or quantized in a format that `load_weights` reads. Only safetensors weights are read, and
-    no code from the checkpoint runs. A missing, unused, misshapen or unsupported tensor raises ValueError.
+    no code from the checkpoint runs. A missing, unused, misshapen or unsupported tensor raises ValueError, and so
+    does a model that cannot fit.
 
     Args:
         path_or_hub_id: A folder, or the name of a model on the Hugging Face Hub.
@@ -52,6 +55,8 @@ def load_model(
             `quantize_head`.
         dtype: Of the activations and the layers that stay float. None means the one in the model's config.
         device: None means CUDA if there is a GPU, and otherwise the CPU.
+        max_gpu_memory: What the weights may take on a GPU, in bytes or as in "40GiB". The quantized experts beyond that
+            stay in host memory. None means what is free, less some room to load and to run.
         device_map: In place of `device`. This and the later arguments are those of transformers' `from_pretrained`,
             except that no layer can be offloaded.
     """
@@ -63,6 +68,9 @@ def load_model(
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
         raise ValueError(f"dtype must be float32, bfloat16 or float16, got {dtype}")
     target, spread = _placement(device, device_map)
+    gpu_bytes = None if max_gpu_memory is None else parse_bytes("max_gpu_memory", max_gpu_memory)
+    if gpu_bytes is not None and target is None:
+        raise ValueError("max_gpu_memory is for a model on one device; with a device_map, give max_memory")
 
     # Imported here, since these take seconds and the operators do not need them.
     from narrows._hf.loading._config import read_config, read_generation_config
@@ -87,7 +95,9 @@ def load_model(
     raise_first(plan.problems)
     model = load_from_plan(
         plan if config is None else quantize_lazily(plan, config, patterns, quantize_head=quantize_head),
+        files.name,
         target,
+        gpu_bytes,
         device_map=spread,
         max_memory=max_memory and dict(max_memory),
         attn_implementation=attn_implementation,

@@ -1,7 +1,7 @@
 """Turns a float checkpoint into a quantized one whose layers are each read and quantized when they are asked for."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
@@ -15,6 +15,7 @@ from narrows._hf._ties import untied_config
 from narrows._hf.loading._load_plan import LoadPlan, expert_layer_name
 from narrows._hf.loading._meta_model import MetaModel
 from narrows._ops.quant_config import QuantConfig
+from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import Entries, LazyTensor, LazyWeight, layer_of
 
@@ -62,7 +63,7 @@ class _Quantizer:
             weight = as_rows(meta.linear_layers[layer], self._read(self._plan.placed[key], device))
             return self._config.quantize(layer_of(name), weight)
 
-        self.entries[name] = LazyWeight(meta.quantized_shape(key), self._config.scheme, read)
+        self.entries[name] = self._entry(meta.quantized_shape(key), read)
 
     def add_experts(self, stack: ExpertStack) -> None:
         """Quantized experts are stored one by one."""
@@ -75,9 +76,14 @@ class _Quantizer:
                 self.entries[f"{layer_of(name)}.bias"] = bias
             if layer in self._chosen:
                 read = partial(self._quantize_expert, stack, layer)
-                self.entries[name] = LazyWeight(stack.layer_shape, self._config.scheme, read)
+                self.entries[name] = self._entry(stack.layer_shape, read)
             else:
                 self.entries[name] = self._plan.expert_weight(stack, layer)
+
+    def _entry(self, shape: tuple[int, ...], read: Callable[[torch.device], QuantizedWeight]) -> LazyWeight:
+        config = self._config
+        group_size = config.group_size_for(shape[1]) if SCHEMES[config.scheme].group_sizes else None
+        return LazyWeight(shape, config.scheme, read, group_size)
 
     def _quantize_expert(self, stack: ExpertStack, layer: str, device: torch.device) -> QuantizedWeight:
         def read(name: str) -> Tensor:
