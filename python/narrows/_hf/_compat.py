@@ -117,14 +117,14 @@ def count_kv_cache_layers(model: Any) -> int:
 
 
 @contextlib.contextmanager
-def replace_sdpa(model: Any, implementation: str) -> Iterator[None]:
-    """Gives a model's text decoder another registered attention function, if it would use "sdpa".
+def replace_attention(model: Any, usual: str, implementation: str) -> Iterator[None]:
+    """Gives a model's text decoder another registered attention function, if it would use the `usual` one.
 
     `set_attn_implementation` would visit every module, which takes too long for each step.
     """
     config = model.config.get_text_config()
     original = config._attn_implementation
-    config._attn_implementation = implementation if original == "sdpa" else original
+    config._attn_implementation = implementation if original == usual else original
     try:
         yield
     finally:

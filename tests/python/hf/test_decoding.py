@@ -47,6 +47,19 @@ def test_a_static_cache_gives_the_same_logits(family, options, prompt_tokens, de
     assert relative_error(got, generated_logits(model, prompt_tokens)) < 1e-4
 
 
+def test_gpt_oss_keeps_its_sinks_and_its_window(device, monkeypatch):
+    monkeypatch.setattr("narrows._hf.generation._static_cache._QUERIES_AT_ONCE", 3)
+    model = tiny_model("gpt_oss", initializer_range=0.1, sliding_window=4, num_experts_per_tok=4)
+    for block in model.model.layers:
+        block.self_attn.sinks.data.normal_(mean=2)
+    model = narrows.quantize_model(model.to(device, torch.float16 if device == "cuda" else torch.float32), "mxfp4")
+    ids = torch.arange(PROMPT, device=device)[None]
+    result = generate(_decoding.Generator(model, None, compile=False), ids, 6, min_new_tokens=6)
+    assert result.is_static
+    want = model(result.sequence).logits[0, PROMPT - 1 : -1]
+    assert relative_error(result.logits, want) < (0.01 if device == "cuda" else 1e-4)
+
+
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
 def test_a_step_of_a_quantized_model_in_16_bits(family, device):
     model = tiny_model(family, initializer_range=0.05).to(device, torch.bfloat16)

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from narrows._hf import _fused_group
-from narrows._hf._compat import CACHE_ARGUMENT, count_kv_cache_layers, replace_sdpa
+from narrows._hf._compat import CACHE_ARGUMENT, count_kv_cache_layers, replace_attention
 from narrows._hf._fused_block import FusedBlock
 from narrows._hf._hooks import has_user_hooks
 from narrows._hf._select import decoder_lists
 from narrows._hf.generation._compile import compiled
 from narrows._hf.generation._direct_step import DirectStep, has_direct_step
-from narrows._hf.generation._static_cache import IMPLEMENTATION, StaticLayer
+from narrows._hf.generation._static_cache import StaticLayer, static_attention
 from narrows._hf.models import AdaptedModel
 
 
@@ -74,8 +74,8 @@ class GraphDecoder:
         self._direct_step: DirectStep | None = None
         self._is_direct = False
         self._cache = Cache(layers=list(self._layers))
-        own = _has_own_attention(model)
-        self._context = model._pack_weights() if own else functools.partial(replace_sdpa, model, IMPLEMENTATION)
+        replaced = functools.partial(replace_attention, model, *static_attention(model.config))
+        self._context = model._pack_weights() if _has_own_attention(model) else replaced
         self.prefill(self.tokens[:1])  # Allocates the cache.
         if not all(layer.is_initialized for layer in self._layers):
             raise RuntimeError(f"this {type(model).__name__} did not write to the cache that it was given")

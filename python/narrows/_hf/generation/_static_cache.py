@@ -9,6 +9,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from narrows._hf._compat import CacheLayerMixin, causal_mask_function, sdpa_attention_forward, sdpa_mask
 
 IMPLEMENTATION = "narrows_static"
+_WITH_SINKS = "narrows_static_sinks"
+_QUERIES_AT_ONCE = 512
 _CUDNN_WIDTH = 128
 
 
@@ -61,11 +63,21 @@ class StaticLayer(CacheLayerMixin):
         return self._length
 
 
+def static_attention(config: Any) -> tuple[str, str]:
+    """The attention that a model uses by default, and the one here that takes its place."""
+    return ("eager", _WITH_SINKS) if config.model_type == "gpt_oss" else ("sdpa", IMPLEMENTATION)
+
+
 def _mask(**options: Any) -> Tensor | None:
     """None for a plain causal prompt. Otherwise floats, to which every layer's attention would convert booleans."""
     is_prompt = 1 < options["q_length"] == options["kv_length"]
     if is_prompt and options["mask_function"] is causal_mask_function and options["allow_is_causal_skip"]:
         return None
+    return _float_mask(**options)
+
+
+def _float_mask(**options: Any) -> Tensor:
+    """transformers' own copies a constant from the host, which no CUDA graph can hold."""
     seen: Any = sdpa_mask(**{**options, "allow_is_causal_skip": False})
     return torch.full_like(seen, torch.finfo(options["dtype"]).min, dtype=options["dtype"]).masked_fill_(seen, 0)
 
@@ -87,5 +99,23 @@ def _attend(
     return out.reshape(batch, 1, heads, -1), None
 
 
+def _attend_with_sinks(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **options: Any
+) -> tuple[Tensor, None]:
+    """gpt-oss's attention. The heads that share a KV head are the rows of one product."""
+
+    def attend(q: Tensor, mask: Tensor) -> Tensor:
+        rows, shared = q.shape[:3], key.shape[:2]
+        logits = (q.reshape(*shared, -1, q.shape[3]) @ key.mT).view(*rows, -1).float() * options["scaling"] + mask
+        sinks = options["s_aux"].float().view(1, -1, 1, 1).expand(*rows, 1)
+        weights = torch.cat([logits, sinks], 3).softmax(3)[..., :-1].to(value.dtype)
+        return (weights.reshape(*shared, -1, key.shape[2]) @ value).view(*rows, -1).transpose(1, 2)
+
+    chunks = zip(query.split(_QUERIES_AT_ONCE, 2), attention_mask.split(_QUERIES_AT_ONCE, 2), strict=True)
+    return torch.cat([attend(*chunk) for chunk in chunks], 1), None
+
+
+AttentionInterface.register(_WITH_SINKS, _attend_with_sinks)
+AttentionMaskInterface.register(_WITH_SINKS, _float_mask)
 AttentionInterface.register(IMPLEMENTATION, _attend)
 AttentionMaskInterface.register(IMPLEMENTATION, _mask)
