@@ -31,6 +31,7 @@ def quantize_model(
     scheme: str,
     *,
     group_size: int | None = 128,
+    zero_points: bool = False,
     skip: Iterable[str] = (),
     quantize_head: bool = False,
     calibration: str | os.PathLike[str] | Tensor | Sequence[Sequence[int]] | None = None,
@@ -47,8 +48,10 @@ def quantize_model(
     Args:
         model: On the CPU or CUDA devices, where it stays.
         scheme: As for `quantize_weight`, or with `calibration` also "w8a8_static".
-        group_size: For "w4a8_dynamic". A layer whose K is no multiple of it takes the largest smaller group that
-            divides K, or else one scale an output channel, which None asks for everywhere.
+        group_size: For "w4a8_dynamic", "w4a16" and "w8a16". A layer whose K is no multiple of it takes the largest
+            smaller group that divides K, or else one scale an output channel, which None asks for everywhere. In a
+            scheme with one group size, such a layer stays float, with a warning.
+        zero_points: For "w4a16" and "w8a16": gives each group a zero point.
         skip: Glob patterns for the names of layers or modules to leave float, such as "*.down_proj" or "*.experts".
         quantize_head: Also quantizes `lm_head`. If it is tied to the embeddings, it gets a weight of its own, and the
             config's `tie_word_embeddings` becomes False.
@@ -68,7 +71,7 @@ def quantize_model(
         scheme = calibrator.dynamic_scheme
     elif any(option is not None for option in (calibration_tokens, calibration_device, tokenizer)):
         raise ValueError("calibration_tokens, calibration_device and tokenizer need a calibration")
-    config, patterns = QuantConfig(scheme, group_size), parse_skip(skip)
+    config, patterns = QuantConfig(scheme, group_size, zero_points=zero_points), parse_skip(skip)
     with without_device_hooks(model):
         names = _stored_names(model) if patterns else lambda _key: ()
         selection = select_layers(model, patterns, names, with_head=quantize_head, scheme=config.scheme)

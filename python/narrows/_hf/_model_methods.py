@@ -45,8 +45,8 @@ class ModelMethods(Mixin):
 
         Args:
             save_directory: A checkpoint that is already there is replaced, and other files stay.
-            format: "compressed-tensors" or "msmodelslim". None means the first, unless the model came from the second
-                or is float.
+            format: "compressed-tensors" or "msmodelslim". None means the first, unless the model is float, or came
+                from the second and has only its schemes.
             max_shard_size: In bytes, or a string such as "500MB". None means 2 GB.
             state_dict: Of a float model, the tensors to write in place of its own.
             is_main_process: If False, nothing is written.

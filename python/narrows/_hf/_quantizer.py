@@ -39,12 +39,21 @@ class NarrowsConfig(QuantizationConfigMixin):
     The arguments and the result are those of `quantize_model`.
     """
 
+    zero_points = False
+
     def __init__(
-        self, scheme: str, *, group_size: int | None = 128, skip: Iterable[str] = (), quantize_head: bool = False
+        self,
+        scheme: str,
+        *,
+        group_size: int | None = 128,
+        zero_points: bool = False,
+        skip: Iterable[str] = (),
+        quantize_head: bool = False,
     ) -> None:
         self.quant_method = _METHOD  # type: ignore[assignment]
-        self.scheme = QuantConfig(scheme, group_size).scheme
+        self.scheme = QuantConfig(scheme, group_size, zero_points=zero_points).scheme
         self.group_size = group_size
+        self.zero_points = zero_points
         self.skip = list(parse_skip(skip))
         self.quantize_head = quantize_head
 
@@ -203,7 +212,7 @@ class NarrowsQuantizer(LayerQuantizer):
         if not files or not str(files[0]).endswith(".safetensors"):
             raise ValueError("NarrowsConfig reads only safetensors files; for other weights, use quantize_model")
         settings = self.quantization_config
-        self._config = QuantConfig(settings.scheme, settings.group_size)
+        self._config = QuantConfig(settings.scheme, settings.group_size, zero_points=settings.zero_points)
         checkpoint = Checkpoint(Files(Path(files[0]).parent))
         checkpoint.require_float()
         self._source = checkpoint.format, checkpoint.config

@@ -48,8 +48,12 @@ def add_group_size(parser: argparse.ArgumentParser) -> None:
         type=_group_size,
         default=128,
         metavar="G",
-        help="weights that share a scale in w4a8_dynamic: 32, 64, 128 (default), 256, or none for a whole row",
+        help="weights that share a scale in w4a8_dynamic, w4a16 and w8a16: 32, 64, 128 (default), 256, or none",
     )
+
+
+def add_zero_points(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--zero-points", action="store_true", help="give each group of w4a16 and w8a16 a zero point")
 
 
 def add_quantize_head(parser: argparse.ArgumentParser) -> None:
@@ -62,6 +66,7 @@ def add_quantize_head(parser: argparse.ArgumentParser) -> None:
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     add_group_size(parser)
+    add_zero_points(parser)
     add_quantize_head(parser)
     parser.add_argument(
         "--dtype",

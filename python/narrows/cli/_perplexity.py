@@ -17,13 +17,19 @@ from narrows.cli._source import Source, add_model
 from narrows.nn._module import schemes_in, weight_bytes
 
 _WINDOW = 1024
+# Each takes a pass over the text, so the others are left to `--scheme`.
+_DEFAULT_SCHEMES = ("w8a8_dynamic", "w4a8_dynamic", "fp8_per_tensor", "fp8_per_channel", "fp8_block", "w4a16")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("text_file", type=Path, metavar="TEXT_FILE", help="UTF-8 text")
     parser.add_argument(
-        "--scheme", nargs="+", action="extend", metavar="S", help=f"any of {', '.join(DYNAMIC_SCHEMES)} (default: all)"
+        "--scheme",
+        nargs="+",
+        action="extend",
+        metavar="S",
+        help=f"any of {', '.join(DYNAMIC_SCHEMES)} (default for a float model: {', '.join(_DEFAULT_SCHEMES)})",
     )
     parser.add_argument("--max-tokens", type=positive, metavar="N", help="use only the first N tokens (default: all)")
     parser.add_argument(
@@ -37,27 +43,27 @@ def run(arguments: argparse.Namespace) -> None:
     with open_text(arguments.text_file) as text:
         source = Source(arguments, chosen)
         windows = _windows(source, read_tokens(text, source.tokenizer, arguments.max_tokens))
-    schemes = [] if source.is_quantized else chosen or list(DYNAMIC_SCHEMES)
+    schemes = chosen or ([] if source.is_quantized else list(_DEFAULT_SCHEMES))
     runs = [(source, scheme) for scheme in [None, *schemes]]
     if arguments.reference is not None:
         runs.insert(0, (_reference(arguments, source), None))
     count = sum(len(window) for window in windows)
     print(f"{count} tokens in windows of {len(windows[0])}, on {source.device}", file=sys.stderr)
 
-    scorer = Scorer(windows, heads_differ=bool(arguments.quantize_head) or arguments.reference is not None)
+    scorer = Scorer(windows, heads_differ=bool(arguments.quantize_head) or source.is_quantized)
     rows = []
     # The bar is for terminals only.
     with tqdm(total=count * len(runs), unit="token", leave=False, disable=None) as bar:
         for each, scheme in runs:
             bar.set_description(scheme or "as stored")
-            rows.append(_row(each, scheme, scorer, bar.update, is_compared=not runs[0][0].is_quantized))
+            rows.append(_row(each, scheme, scorer, bar.update, is_compared=len(runs) > 1))
     print_table(("scheme", "perplexity", "KL divergence", "top-1 agreement", "weights"), rows, numeric=True)
 
 
 def _reference(arguments: argparse.Namespace, source: Source) -> Source:
     if not source.is_quantized:
         raise ValueError(f"--reference is for a quantized MODEL, and {source.name} is a float one")
-    own = {"model": arguments.reference, "revision": None, "device": str(source.device)}
+    own = {"model": arguments.reference, "revision": None, "device": str(source.device), "zero_points": False}
     reference = Source(argparse.Namespace(**vars(arguments) | own), [])
     if reference.is_quantized:
         raise ValueError(f"--reference must be a float model, and {reference.name} is quantized")

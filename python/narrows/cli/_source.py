@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import narrows
 from narrows._hf.models import own_loader
 from narrows._ops.quant_config import QuantConfig
+from narrows._ops.schemes import SCHEMES, canonical_scheme
 from narrows.cli._common import choose_device
 from narrows.cli._companions import preprocessing_files
 
@@ -34,12 +35,14 @@ class Source:
     """Checks the options and reads the config and tokenizer, so that a mistake shows before any weight is loaded."""
 
     def __init__(self, arguments: argparse.Namespace, schemes: Sequence[str]) -> None:
-        for scheme in schemes:
-            QuantConfig(scheme, arguments.group_size)
+        self._group_size: int | None = arguments.group_size
+        self._zero_points: bool = arguments.zero_points
+        if not [scheme for scheme in schemes if self._quant_config(scheme).zero_points] and self._zero_points:
+            allowed = " or ".join(name for name, scheme in SCHEMES.items() if scheme.allows_zero_points)
+            raise ValueError(f"--zero-points needs a --scheme of {allowed}")
         self.device = choose_device(arguments.device)
         self.name: str = arguments.model
         self._revision: str | None = arguments.revision
-        self._group_size: int | None = arguments.group_size
         self._quantize_head: bool | None = arguments.quantize_head
         self._max_gpu_memory: int | None = arguments.max_gpu_memory
         # Most CPUs have no bfloat16 arithmetic, and are several times slower in it.
@@ -49,8 +52,8 @@ class Source:
         from narrows._hf.loading._config import context_length, read_config
 
         checkpoint = open_checkpoint(arguments)
-        if schemes or self._quantize_head:
-            checkpoint.require_float()
+        if self._quantize_head and checkpoint.is_quantized and not schemes:
+            raise ValueError(f"{self.name} is already quantized, so --quantize-head needs a --scheme")
         if own_loader(checkpoint):  # Such a model has one type on every device.
             self._dtype = arguments.dtype
         self.is_quantized = checkpoint.is_quantized
@@ -76,16 +79,22 @@ class Source:
         if self.device.type != "cpu" or scheme is None or self._quantize_head is False:
             return self.load(scheme)
         model = self._load(scheme, quantize_head=False)
-        config = QuantConfig(scheme if self._quantize_head else _DEFAULT_HEAD_SCHEME, self._group_size)
+        config = self._quant_config(scheme if self._quantize_head else _DEFAULT_HEAD_SCHEME)
         if not quantize_and_share_head(model, config) and self._quantize_head:
-            warnings.warn(f"narrows cannot quantize the head of {self.name}, which stays float", stacklevel=1)
+            warnings.warn(f"narrows cannot quantize the head of {self.name}, which stays as it is", stacklevel=1)
         return model
+
+    def _quant_config(self, scheme: str) -> QuantConfig:
+        """Of several schemes, those that can have zero points get them."""
+        zero_points = self._zero_points and SCHEMES[canonical_scheme(scheme)].allows_zero_points
+        return QuantConfig(scheme, self._group_size, zero_points=zero_points)
 
     def _load(self, scheme: str | None, *, quantize_head: bool) -> PreTrainedModel:
         return narrows.load_model(
             self.name,
             scheme=scheme,
             group_size=self._group_size,
+            zero_points=scheme is not None and self._quant_config(scheme).zero_points,
             quantize_head=quantize_head,
             dtype=self._dtype,
             device=self.device,

@@ -188,7 +188,8 @@ def test_perplexity_agrees_with_a_torch_simulation(run, tmp_path, text_file, fam
     assert status == 0
     assert "280 tokens in windows of 128" in err
     rows = table(out)
-    assert list(rows) == ["float32", *SCHEMES]
+    assert list(rows) == ["float32", *SCHEMES, "w4a16"]
+    assert 0 < rows.pop("w4a16")[1] < 1.2 * rows["w4a8_dynamic"][1]
 
     windows = torch.tensor(byte_tokenizer()(TEXT, split_special_tokens=True).input_ids[:280]).split(128)
     targets = torch.cat([window[1:] for window in windows])
@@ -200,6 +201,15 @@ def test_perplexity_agrees_with_a_torch_simulation(run, tmp_path, text_file, fam
         want = (reference.exp() * (reference - ours)).sum(-1).mean().item()
         assert divergence == pytest.approx(want, rel=0.2, abs=1e-5)
         assert agreement == pytest.approx(100 * (ours.argmax(-1) == reference.argmax(-1)).double().mean().item(), abs=8)
+
+
+def test_perplexity_compares_a_requantized_model_with_the_stored_one(run, tmp_path, text_file):
+    folder = save(tmp_path, narrows.quantize_model(tiny_model(initializer_range=0.06), "w8a16"))
+    command = ("perplexity", folder, text_file, "--max-tokens", 32, "--device", "cpu", "--scheme")
+    rows = table(run(*command, "w4a16", "nvfp4", "--zero-points")[1])
+    assert list(rows) == ["w8a16", "w4a16", "nvfp4"]
+    assert rows["w8a16"][1] == 0 < rows["w4a16"][1] != table(run(*command, "w4a16")[1])["w4a16"][1]
+    assert_refused(run(*command, "nvfp4", "--zero-points"), "--zero-points needs a --scheme of w4a16 or w8a16")
 
 
 def test_perplexity_starts_each_window_as_the_tokenizer_starts_a_text(run, tmp_path, text_file):
@@ -279,6 +289,7 @@ def test_info_names_the_version_devices_and_kernels(run, device):
     (section,) = [section for section in out.split("\n\n") if re.match(rf"{device}(:0)?: ", section)]
     for scheme in SCHEMES:
         assert re.search(rf"^{scheme} +native/.* native/", section, re.MULTILINE)
+    assert re.search(r"^nvfp4 +\w+/", section, re.MULTILINE)
 
 
 def test_bench_passes_its_arguments_on(run, monkeypatch, tmp_path):

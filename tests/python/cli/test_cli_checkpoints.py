@@ -70,7 +70,7 @@ def test_the_tokenizer_comes_along_and_the_result_generates(run, folder, tmp_pat
     status, text, err = run("generate", tmp_path / "out", *prompt)
     assert (status, text) == run("generate", folder, *prompt, "--scheme", "w8a8_dynamic")[:2]
     assert "w8a8_dynamic with bfloat16" in err
-    assert_refused(run("generate", tmp_path / "out", "Hi", "--scheme", "fp8_block"), "already quantized")
+    assert "fp8_block" in run("generate", tmp_path / "out", *prompt, "--scheme", "fp8_block")[2]
 
 
 def test_only_the_models_own_files_come_along(run, folder, tmp_path):

@@ -89,6 +89,11 @@ def test_a_dense_quantized_model_compiles_nothing(family, quantize_head, device,
     assert not graphs
 
 
+def test_a_model_with_16_bit_activations_compiles_nothing(device, graphs):
+    check_steps(narrows.quantize_model(build("qwen2", device), "w4a16", quantize_head=True), 5e-3)
+    assert not graphs
+
+
 def test_what_it_does_not_compute_takes_transformers_step():
     def quantized(family, **options):
         return narrows.quantize_model(tiny_model(family, **options), "w8a8_dynamic")
@@ -107,6 +112,7 @@ def test_what_it_does_not_compute_takes_transformers_step():
 def test_the_attention_kernels(gpu, dtype):
     decode_attention.check(gpu, dtype, 1, 40, 8, 128, 1024, (0, 63, 64, 700, 1023), normalize=True)
     decode_attention.check(gpu, dtype, 40, 9, 3, 64, 4096, (130, 4095), normalize=False)
+    decode_attention.check_silu_and_mul(gpu, dtype)
 
 
 def test_the_attention_kernels_in_tritons_interpreter():

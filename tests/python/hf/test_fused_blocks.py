@@ -43,6 +43,13 @@ def test_nothing_lies_between_one_attention_and_the_next(scheme, device, unfused
     assert relative_error(logits(model), unfused(logits, model)) < (0.1 if "fp8" in scheme else 0.04)
 
 
+def test_layers_with_16_bit_activations_share_a_gemm_behind_the_fused_norm(device, unfused):
+    model = quantized(scheme="nvfp4").to(device, torch.bfloat16)
+    chain = "linear rms_norm_quantize linear silu mul linear rms_norm_quantize linear"
+    assert " ".join(Kernels(model).names).count(chain) == 2
+    assert relative_error(logits(model), unfused(logits, model)) < 0.02
+
+
 @pytest.mark.parametrize(
     ("family", "options"), [("qwen2", {}), ("qwen3_moe", {}), ("llama", {"hidden_act": "gelu", "mlp_bias": True})]
 )

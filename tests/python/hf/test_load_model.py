@@ -209,8 +209,7 @@ def test_a_broken_file_is_named(sharded, file, change, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"quantization_config": {"quant_method": "fp8"}}, "already quantized"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quant_method 'gptq'"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "quant_method 'aqlm'"),
         ({"quantization_config": {"group_size": 0}}, "has no quant_model_description.json"),
         ({"quantization_config": "int8"}, "must be an object"),
         ({"model_type": "vit"}, "'vit', which is not a causal language model"),

@@ -36,7 +36,9 @@ def load_from_plan(
     if device is not None:
         placement = Placement(name, _model_sizes(plan, sizes.keys(), device), device, max_gpu_memory)
         # With one device, transformers uses these only to allocate ahead, which must not take more than is needed.
-        sizes = {key: 0 if placement.offloaded else _key_bytes(plan, key) / math.prod(meta.shapes[key]) for key in sizes}
+        sizes = {
+            key: 0 if placement.offloaded else _key_bytes(plan, key) / math.prod(meta.shapes[key]) for key in sizes
+        }
     keys = (plan.placed.keys() & meta.tensors.keys()) | meta.stacks.keys()
     # For a quantized key, an empty tensor passes through the loader, and so shows its device.
     state = {key: torch.empty(0, device="cpu") if key in sizes else _Slice(partial(_read, plan, key)) for key in keys}
@@ -82,13 +84,14 @@ def _quantized_keys(plan: LoadPlan) -> dict[str, float]:
 
 def _model_sizes(plan: LoadPlan, quantized: Collection[str], device: torch.device) -> Sizes:
     meta, fixed, experts = plan.meta, 0, Counter[str]()
-    # Tensors that are tied count once.
-    for key in {meta.ties.get(key, key) for key in meta.tensors} | (plan.placed.keys() & quantized):
+    # Tensors that are tied count once, under a name that the checkpoint has.
+    tied = {meta.ties.get(key, key): key for key in plan.placed.keys() & meta.tensors.keys() - set(quantized)}
+    for key in {*tied.values(), *meta.stacks, *quantized}:
         entry = plan.placed.get(key)
         if key not in quantized:
             # On the CPU, a tensor that needs no conversion may stay mapped from its file.
             is_mapped = device.type == "cpu" and isinstance(entry, LazyTensor) and entry.dtype == meta.dtype
-            fixed += 0 if is_mapped or key not in meta.tensors else meta.tensors[key].nbytes
+            fixed += 0 if is_mapped else meta.tensors[key].nbytes
         elif key in meta.stacks:
             experts[layer_of(key)] += _key_bytes(plan, key, with_floats=False)
             fixed += _key_bytes(plan, key) - _key_bytes(plan, key, with_floats=False)
@@ -135,7 +138,14 @@ class _Slice:
 class _PlanConfig(QuantizationConfigMixin):
     """Carries the plan to the quantizer, which transformers makes."""
 
-    def __init__(self, plan: LoadPlan, sizes: dict[str, float], device: torch.device | None, placement: Placement | None, adapts: bool) -> None:
+    def __init__(
+        self,
+        plan: LoadPlan,
+        sizes: dict[str, float],
+        device: torch.device | None,
+        placement: Placement | None,
+        adapts: bool,
+    ) -> None:
         self.quant_method = _METHOD  # type: ignore[assignment]
         self.plan, self.sizes, self.device, self.placement, self.adapts = plan, sizes, device, placement, adapts
 

@@ -28,6 +28,7 @@ def load_model(
     *,
     scheme: str | None = None,
     group_size: int | None = 128,
+    zero_points: bool = False,
     dtype: torch.dtype | str | None = None,
     device: _Device | None = None,
     skip: Iterable[str] = (),
@@ -51,8 +52,8 @@ def load_model(
 
     Args:
         path_or_hub_id: A folder, or the name of a model on the Hugging Face Hub.
-        scheme: For a float checkpoint: gives the same bits as `quantize_model` with this, `group_size`, `skip` and
-            `quantize_head`.
+        scheme: For a float checkpoint: gives the same bits as `quantize_model` with this, `group_size`,
+            `zero_points`, `skip` and `quantize_head`. Of a quantized checkpoint, it requantizes the quantized layers.
         dtype: Of the activations and the layers that stay float. None means the one in the model's config.
         device: None means CUDA if there is a GPU, and otherwise the CPU.
         max_gpu_memory: What the weights may take on a GPU, in bytes or as in "40GiB". The quantized experts beyond that
@@ -60,9 +61,10 @@ def load_model(
         device_map: In place of `device`. This and the later arguments are those of transformers' `from_pretrained`,
             except that no layer can be offloaded.
     """
-    config, patterns = None if scheme is None else QuantConfig(scheme, group_size), parse_skip(skip)
-    if (patterns or quantize_head) and config is None:
-        option = "skip" if patterns else "quantize_head"
+    config = None if scheme is None else QuantConfig(scheme, group_size, zero_points=zero_points)
+    patterns = parse_skip(skip)
+    if (patterns or quantize_head or zero_points) and config is None:
+        option = "skip" if patterns else "quantize_head" if quantize_head else "zero_points"
         raise ValueError(f"{option} needs a scheme: without one, the model stays as it is stored")
     dtype = None if dtype in (None, "auto") else float_type("dtype", dtype)
     if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
@@ -84,9 +86,9 @@ def load_model(
     files = Files(path_or_hub_id, HubOptions(revision, subfolder, token, cache_dir, local_files_only, force_download))
     checkpoint = Checkpoint(files)
     # What the JSON files can show comes before any weight is downloaded.
-    if config is not None:
-        checkpoint.require_float()
     if own := own_loader(checkpoint):
+        if config is not None:
+            raise ValueError(f"narrows runs {files.name} only as it is stored, so leave the scheme out")
         return cast("PreTrainedModel", own.load(checkpoint, target, dtype))
     read_config(checkpoint)
     generation_config = read_generation_config(checkpoint)

@@ -1,4 +1,4 @@
-"""Turns a float checkpoint into a quantized one whose layers are each read and quantized when they are asked for."""
+"""Turns a checkpoint into one in a given scheme, whose layers are each read and quantized when they are asked for."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -15,19 +15,29 @@ from narrows._hf._ties import untied_config
 from narrows._hf.loading._load_plan import LoadPlan, expert_layer_name
 from narrows._hf.loading._meta_model import MetaModel
 from narrows._ops.quant_config import QuantConfig
+from narrows._ops.requantize import requantize
 from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight
-from narrows.checkpoint._entries import Entries, LazyTensor, LazyWeight, layer_of
+from narrows.checkpoint._entries import Entries, LazyTensor, LazyWeight, layer_of, schemes_of
 
 
 def quantize_lazily(
     plan: LoadPlan, config: QuantConfig, skip: Sequence[str] = (), *, quantize_head: bool = False
 ) -> LoadPlan:
-    """The same layers and the same bits as `quantize_model` gives for the model in the plan's dtype."""
+    """The same layers and the same bits as `quantize_model` gives for the model in the plan's dtype.
+
+    Of a quantized checkpoint, those layers are requantized, and the float ones stay float, but for a chosen head.
+    """
     selection = select_layers(plan.meta.model, skip, plan.stored_names, with_head=quantize_head, scheme=config.scheme)
     if find_head(plan.meta.model) in selection and plan.meta.head_tie:
         plan = _untied(plan)
     quantizer = _Quantizer(plan, config, {layer for layers in selection.values() for layer in layers})
+    if schemes_of(plan.placed):
+        quantizer.requantize()
+        head = find_head(plan.meta.model)
+        selection = (
+            {head: [head]} if head in selection and isinstance(plan.placed[f"{head}.weight"], LazyTensor) else {}
+        )
     for name in selection:
         if f"{name}.weight" in plan.placed:  # Otherwise these are experts, or it is tied to a layer that is there.
             quantizer.add_linear(name)
@@ -54,6 +64,14 @@ class _Quantizer:
         self._config = config
         self._chosen = chosen
         self._names = plan.direct_names()
+
+    def requantize(self) -> None:
+        def read(stored: LazyWeight, name: str, device: torch.device) -> QuantizedWeight:
+            return requantize(stored.read(device), self._config, layer_of(name))
+
+        for key, entry in self._plan.placed.items():
+            if isinstance(entry, LazyWeight) and layer_of(key) in self._chosen and entry.scheme != self._config.scheme:
+                self.entries[self._names[key]] = self._entry(entry.shape, partial(read, entry, self._names[key]))
 
     def add_linear(self, layer: str) -> None:
         meta, key = self._plan.meta, f"{layer}.weight"
@@ -83,7 +101,7 @@ class _Quantizer:
     def _entry(self, shape: tuple[int, ...], read: Callable[[torch.device], QuantizedWeight]) -> LazyWeight:
         config = self._config
         group_size = config.group_size_for(shape[1]) if SCHEMES[config.scheme].group_sizes else None
-        return LazyWeight(shape, config.scheme, read, group_size)
+        return LazyWeight(shape, config.scheme, read, group_size, has_zero_points=config.has_zero_points(shape[1]))
 
     def _quantize_expert(self, stack: ExpertStack, layer: str, device: torch.device) -> QuantizedWeight:
         def read(name: str) -> Tensor:

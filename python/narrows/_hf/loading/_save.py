@@ -53,7 +53,9 @@ def save_model(
     except ValueError as error:
         raise ValueError(f"the saved model would not load: {error}") from error
     if writer is None and (schemes_of(plan.contents.entries) or origin.unapplied.tensors):
-        writer = find_writer("msmodelslim" if origin.format == "msmodelslim" else "compressed-tensors")
+        writer = find_writer("msmodelslim")
+        if origin.format != writer.name or not set(schemes_of(plan.contents.entries)) <= set(writer.schemes):
+            writer = find_writer("compressed-tensors")
     with updated_folder(folder) as staging:
         if model.can_generate():
             model.generation_config.to_json_file(staging / GENERATION_CONFIG)
