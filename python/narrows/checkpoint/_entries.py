@@ -26,6 +26,8 @@ class LazyTensor:
     remote: bool = False
     # Reads a range of the first axis alone, if the source can.
     read_rows: Callable[[int, int], Tensor] | None = None
+    # Gives a view of the file, which must not be written to, if the source is one.
+    memory_map: Callable[[], Tensor] | None = None
 
     @staticmethod
     def of(tensor: Tensor) -> LazyTensor:

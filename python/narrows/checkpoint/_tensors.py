@@ -4,7 +4,9 @@ import ctypes
 import functools
 import json
 import math
+import mmap
 import os
+import warnings
 import weakref
 from collections.abc import Iterator
 from functools import partial
@@ -133,7 +135,19 @@ class _OpenFile:
             shape, dtype = tuple(header[name]["shape"]), _torch_type(name, header[name]["dtype"])
             offset = _LENGTH_BYTES + length + header[name]["data_offsets"][0]
             read, rows = (partial(function, offset, shape, dtype) for function in (self._read, self._read_rows))
-            yield name, LazyTensor(shape, dtype, read, read_rows=rows)
+            yield (
+                name,
+                LazyTensor(shape, dtype, read, read_rows=rows, memory_map=partial(self._map, offset, shape, dtype)),
+            )
+
+    def _map(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """For scattered reads. It is read-only, since Linux may refuse a writable map that is larger than memory."""
+        lead, nbytes = offset % mmap.ALLOCATIONGRANULARITY, math.prod(shape) * dtype.itemsize
+        memory = mmap.mmap(self._descriptor, lead + nbytes, access=mmap.ACCESS_READ, offset=offset - lead)
+        memory.madvise(mmap.MADV_RANDOM)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given buffer is not writable")
+            return torch.frombuffer(memory, dtype=dtype, offset=lead).view(shape)
 
     def _read_rows(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype, start: int, stop: int) -> Tensor:
         rows = range(shape[0])[start:stop]
