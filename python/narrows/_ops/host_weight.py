@@ -72,7 +72,7 @@ class _Mapping:
     """Pins a tensor, and shows it to torch as the GPU's memory."""
 
     def __init__(self, data: Tensor, device: torch.device) -> None:
-        runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        runtime: Any = torch.cuda.cudart()
         if error := int(runtime.cudaHostRegister(data.data_ptr(), data.nbytes, 0)):
             raise RuntimeError(f"cannot pin {data.nbytes} bytes of host memory: {torch.cuda.CudaError(error)}")
         weakref.finalize(self, _unpin, data, device).atexit = False
@@ -92,4 +92,4 @@ def _device_address(pinned: int) -> int:
 
 def _unpin(data: Tensor, device: torch.device) -> None:
     torch.cuda.synchronize(device)
-    torch.cuda.cudart().cudaHostUnregister(data.data_ptr())  # type: ignore[no-untyped-call]
+    torch.cuda.cudart().cudaHostUnregister(data.data_ptr())
