@@ -12,7 +12,7 @@ from narrows._native import flag, real
 from narrows._ops.host_weight import HostWeight
 from narrows._ops.moe import fused_moe
 from narrows._ops.schemes import SCHEMES
-from narrows._ops.weight import QuantizedWeight, join_rows, pack_weight, stack_experts
+from narrows._ops.weight import QuantizedWeight, join_rows, pack_weight, quantize_weight, stack_experts
 from narrows.nn._linear import Linear
 from narrows.nn._module import QuantizedModule
 
@@ -21,6 +21,7 @@ PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_pro
 # The activations that `swiglu` computes, as `fused_moe` names them.
 SWIGLUS = ("silu", "swiglu_oai")
 _OAI_ALPHA = 1.702
+_FLOAT_STATE = ("gate_up_proj", "gate_up_proj_bias", "down_proj", "down_proj_bias")
 # With this many tokens an expert, nearly all experts are read, and those with several tiles of tokens more than once.
 _TOKENS_TO_COPY = 64
 
@@ -95,6 +96,8 @@ class Experts(QuantizedModule):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if f"{prefix}0.down_proj.values" in state_dict:
             self._stack_state(state_dict, prefix)
+        if self.activation == "swiglu_oai" and all(prefix + key in state_dict for key in _FLOAT_STATE):
+            self._quantize_state(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _stack_state(self, state: dict[str, Any], prefix: str) -> None:
@@ -114,6 +117,18 @@ class Experts(QuantizedModule):
             for key in keys:
                 del state[key]
             state.update(stacked.state_dict(prefix=prefix))
+
+    def _quantize_state(self, state: dict[str, Any], prefix: str) -> None:
+        """Migrates format version 1, in which gpt-oss's experts stayed float: `[E, K, N]`, with alternating N."""
+        for name, projections in PROJECTIONS.items():
+            old, parts = self._stored(name), len(projections)
+            stored = (state.pop(prefix + key).to(old.device) for key in (name, f"{name}_bias"))
+            w, bias = (torch.cat([x[..., part::parts] for part in range(parts)], -1) for x in stored)
+            groups = old.unpack().get("group_scale")
+            size = None if groups is None else old.shape[2] // groups.shape[2]
+            weight = quantize_weight(w.mT, old.scheme, group_size=size)
+            state.update({f"{prefix}{name}.{key}": part for key, part in weight.unpack().items() if key != "scheme"})
+            state[prefix + name.replace("_proj", "_bias")] = bias
 
     def extra_repr(self) -> str:
         count, hidden, intermediate = self.down_proj.shape

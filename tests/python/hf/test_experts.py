@@ -135,6 +135,13 @@ def test_gpt_oss_keeps_its_biases_its_limit_and_its_alternating_rows(skip, devic
         narrows.load_model(tmp_path / "saved", device=device)
 
 
+def test_a_state_in_which_gpt_osss_experts_stayed_float_loads():
+    old = narrows.quantize_model(tiny_model("gpt_oss"), "w4a8_dynamic", group_size=32, skip="*.experts")
+    new = narrows.quantize_model(tiny_model("gpt_oss"), "w4a8_dynamic", group_size=32)
+    new.load_state_dict(old.state_dict())
+    assert same_weights(new, narrows.quantize_model(old, "w4a8_dynamic", group_size=32))
+
+
 def test_a_second_call_stacks_gelu_experts_and_a_save_checks_their_activation(tmp_path):
     model = narrows.quantize_model(MODELS["gemma4"](), "w8a8_dynamic", skip="*.experts.*.down_proj")
     experts = experts_of(narrows.quantize_model(model, "w8a8_dynamic"))[0]
