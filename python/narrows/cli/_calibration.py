@@ -48,7 +48,8 @@ class CalibrationText:
         if arguments.scheme is None:
             raise ValueError(f"with --calibration, --scheme must be one of {', '.join(CALIBRATED_SCHEMES)}")
         self.settings, self._device = Settings(arguments.scheme, arguments.group_size), device
-        source = Source(argparse.Namespace(**vars(arguments) | {"dtype": None, "device": str(device)}), [])
+        own = {"dtype": None, "device": str(device), "zero_points": False, "max_gpu_memory": None}
+        source = Source(argparse.Namespace(**vars(arguments) | own), [])
         config, limit = read_config(checkpoint), arguments.calibration_tokens
         self._windows = calibration_windows(arguments.calibration, source.tokenizer, config, limit)
 
