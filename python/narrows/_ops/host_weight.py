@@ -61,9 +61,9 @@ def _allocate_huge_pages(nbytes: int) -> Tensor:
     for advice in (mmap.MADV_HUGEPAGE, mmap.MADV_DONTFORK):
         with contextlib.suppress(OSError):
             memory.madvise(advice)
-    whole = torch.frombuffer(memory, dtype=torch.uint8)
-    start = -whole.data_ptr() % _HUGE_PAGE if size > nbytes else 0
-    data = whole[start : start + nbytes]
+    start = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % _HUGE_PAGE if size > nbytes else 0
+    # Not a slice, since torch asks at the start of a tensor's storage whether it is pinned.
+    data = torch.frombuffer(memory, dtype=torch.uint8, count=nbytes, offset=start)
     data[:: mmap.PAGESIZE] = 0  # On all of torch's threads, where pinning would fault the pages in on one.
     return data
 

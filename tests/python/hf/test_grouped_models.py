@@ -43,14 +43,16 @@ def test_every_way_to_quantize_and_a_save_give_one_model(options, limit, device,
     assert ("model.layers.0.mlp.experts.down_proj.zero_point" in model.state_dict()) == ("zero_points" in options)
     assert relative_error(logits(model), logits(with_real_weights(original.float(), model))) < limit
 
-    assert same_weights(narrows.load_model(tmp_path / "float", device=device, **options), model)
+    on_load = narrows.load_model(tmp_path / "float", device=device, **options)
+    assert same_weights(on_load, model)
     settings = {"quantization_config": narrows.NarrowsConfig(**options), "device_map": device}
     assert same_weights(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "float", **settings), model)
     model.save_pretrained(tmp_path / "saved")
     loaded = narrows.load_model(tmp_path / "saved", device=device)
     assert loaded.dtype == torch.float16
     assert isinstance(loaded.model.layers[0].mlp.experts, narrows.nn.Experts)
-    assert relative_error(logits(loaded), logits(model)) < 1e-3
+    # `half` has also rounded the rotary frequencies of `model`, which a load computes anew.
+    assert relative_error(logits(loaded), logits(on_load)) < 1e-3
 
 
 def test_a_layer_that_the_groups_do_not_divide(tmp_path):
