@@ -135,6 +135,15 @@ def test_gpt_oss_keeps_its_biases_its_limit_and_its_alternating_rows(skip, devic
         narrows.load_model(tmp_path / "saved", device=device)
 
 
+@torch.no_grad()
+def test_calibrated_gpt_oss_experts_keep_their_biases():
+    model = with_strong_experts(tiny_model("gpt_oss", num_hidden_layers=1, num_experts_per_tok=4))
+    want, bias = logits(model), experts_of(model)[0].down_proj_bias.clone()
+    narrows.quantize_model(model, "w8a8_dynamic", calibration=torch.randint(256, (4, 128)), calibration_device="cpu")
+    assert torch.equal(experts_of(model)[0].down_bias, bias)
+    assert relative_error(logits(model), want) < 0.04
+
+
 def test_a_state_in_which_gpt_osss_experts_stayed_float_loads():
     old = narrows.quantize_model(tiny_model("gpt_oss"), "w4a8_dynamic", group_size=32, skip="*.experts")
     new = narrows.quantize_model(tiny_model("gpt_oss"), "w4a8_dynamic", group_size=32)
