@@ -18,7 +18,7 @@ import torch
 
 from .models import CONFIGS
 from .process import Process, ProcessFailedError
-from .results import FLOAT, PEERS, Variant, describe, is_accurate, make_rows
+from .results import FLOAT, PEERS, USUAL_SCHEMES, Variant, describe, is_accurate, make_rows
 
 _TURN_SECONDS = 60
 
@@ -27,7 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engines", description=__doc__)
     parser.add_argument("results", type=Path, help="the JSON file to write")
     parser.add_argument("--models", nargs="+", choices=CONFIGS, default=list(CONFIGS))
-    parser.add_argument("--schemes", nargs="+", choices=PEERS, default=[name for name, peer in PEERS.items() if peer])
+    parser.add_argument("--schemes", nargs="+", choices=PEERS, default=USUAL_SCHEMES)
     parser.add_argument("--logs", type=Path, help="a folder for the engines' logs")
     parser.add_argument("--timelines", type=Path, help="a folder for a list of each case's kernels")
     parser.add_argument("--start-seconds", type=float, default=900, help="how long the engines may take to start")
@@ -47,10 +47,10 @@ class Engines:
         """Returns the log-probabilities. The engines import vLLM while the checkpoints are written."""
         deadline = self._began + seconds
         writers = {}
-        for model, int8 in dict.fromkeys(variant.checkpoint for variant in self._running):
-            path = folder / (f"{model}-int8" if int8 else model)
-            writers[model, int8] = path, (writer := self._spawn("models", f"write-{path.name}"))
-            writer.send("write_checkpoint", path, CONFIGS[model], int8, "cuda")
+        for model, codes in dict.fromkeys(variant.checkpoint for variant in self._running):
+            path = folder / (f"{model}-{codes}" if codes else model)
+            writers[model, codes] = path, (writer := self._spawn("models", f"write-{path.name}"))
+            writer.send("write_checkpoint", path, CONFIGS[model], codes, "cuda")
         for checkpoint, (path, writer) in writers.items():
             writer.receive(deadline)
             writer.stop()

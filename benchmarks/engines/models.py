@@ -46,23 +46,16 @@ CONFIGS: dict[str, dict[str, Any]] = {
     },
 }
 _INT8 = {"type": "int", "num_bits": 8, "symmetric": True}
-_COMPRESSED_TENSORS = {
-    "quant_method": "compressed-tensors",
-    "quantization_status": "compressed",
-    "format": "int-quantized",
-    "ignore": ["lm_head", r"re:.*\.gate$"],
-    "config_groups": {
-        "group_0": {
-            "targets": ["Linear"],
-            "weights": {**_INT8, "strategy": "channel", "dynamic": False},
-            "input_activations": {**_INT8, "strategy": "token", "dynamic": True},
-        }
-    },
+_GROUP = 128
+# By the type of the codes: compressed-tensors' format, and its settings for weights and activations.
+_FORMATS: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
+    "int8": ("int-quantized", {**_INT8, "strategy": "channel"}, {**_INT8, "strategy": "token", "dynamic": True}),
+    "int4": ("pack-quantized", {**_INT8, "num_bits": 4, "strategy": "group", "group_size": _GROUP}, None),
 }
 
 
-def write_checkpoint(folder: Path, config: dict[str, Any], int8: bool, device: str) -> None:
-    """The weights depend on `config` alone. vLLM cannot quantize to int8 as it loads, so `int8` stores them so."""
+def write_checkpoint(folder: Path, config: dict[str, Any], codes: str | None, device: str) -> None:
+    """The weights depend on `config` alone. vLLM cannot quantize to integers as it loads, so `codes` stores them so."""
     folder.mkdir(parents=True)
     generator = torch.Generator(device).manual_seed(0)
     for index, group in enumerate(_tensor_groups(config)):
@@ -71,17 +64,38 @@ def write_checkpoint(folder: Path, config: dict[str, Any], int8: bool, device: s
             weight = torch.ones(shape, dtype=torch.bfloat16, device=device)
             if deviation is not None:
                 weight.normal_(std=deviation, generator=generator)
-            if int8 and name.endswith("_proj"):
-                weight, tensors[f"{name}.weight_scale"] = _to_int8(weight)
-            tensors[f"{name}.weight"] = weight
+            parts = {"weight": weight}
+            if codes and name.endswith("_proj"):
+                parts = _to_int8(weight) if codes == "int8" else _to_int4(weight)
+            tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
         save_file(tensors, folder / f"model-{index}.safetensors")
-    settings = {"quantization_config": _COMPRESSED_TENSORS} if int8 else {}
+    settings = {"quantization_config": _settings(codes)} if codes else {}
     (folder / "config.json").write_text(json.dumps(config | settings))
 
 
-def _to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+def _settings(codes: str) -> dict[str, Any]:
+    layout, weights, inputs = _FORMATS[codes]
+    group = {"targets": ["Linear"], "weights": {**weights, "dynamic": False}, "input_activations": inputs}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": layout,
+        "ignore": ["lm_head", r"re:.*\.gate$"],
+        "config_groups": {"group_0": group},
+    }
+
+
+def _to_int8(weight: Tensor) -> dict[str, Tensor]:
     scale = (weight.float().abs().amax(1, keepdim=True) / 127).to(weight.dtype)
-    return (weight / scale.float()).round().clamp(-127, 127).to(torch.int8), scale
+    return {"weight": (weight / scale.float()).round().clamp(-127, 127).to(torch.int8), "weight_scale": scale}
+
+
+def _to_int4(weight: Tensor) -> dict[str, Tensor]:
+    groups = weight.float().unflatten(1, (-1, _GROUP))
+    scale = (groups.abs().amax(2) / 7.5).to(weight.dtype)
+    fields = ((groups / scale[..., None]).round().clamp(-8, 7) + 8).flatten(1).to(torch.uint8)
+    words = (fields[:, 0::2] | fields[:, 1::2] << 4).view(torch.int32)
+    return {"weight_packed": words, "weight_scale": scale, "weight_shape": torch.tensor(weight.shape)}
 
 
 def _tensor_groups(config: dict[str, Any]) -> Iterator[list[tuple[str, tuple[int, ...], float | None]]]:

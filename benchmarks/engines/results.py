@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 # The engine whose log-probabilities the others are compared with.
 FLOAT = "bfloat16"
 # vLLM's own method of the same width as each scheme. It has no W4A8 with int8 activations on Hopper.
-PEERS = {"fp8_per_tensor": "vllm_fp8", "w8a8_dynamic": "vllm_int8", "w4a8_dynamic": None}
+PEERS = {"fp8_per_tensor": "vllm_fp8", "w8a8_dynamic": "vllm_int8", "w4a8_dynamic": None, "w4a16": "vllm_w4a16"}
+USUAL_SCHEMES = ("fp8_per_tensor", "w8a8_dynamic")
+# The engines that load a quantized checkpoint, and its format. The others quantize a float one as they load.
+_STORED = {"vllm_int8": "int8", "w4a16": "int4", "vllm_w4a16": "int4"}
 _OPTIONS: dict[str, dict[str, Any]] = {FLOAT: {"enforce_eager": True}, "vllm_fp8": {"quantization": "fp8"}}
 # How much further from bfloat16's than the peer's our log-probabilities may be.
 _ERROR_RATIO = 1.15
@@ -21,14 +24,15 @@ class Variant(NamedTuple):
         return f"{self.model}-{self.method}"
 
     @property
-    def checkpoint(self) -> tuple[str, bool]:
-        """The model, and whether it is stored in int8."""
-        return self.model, self.method == "vllm_int8"
+    def checkpoint(self) -> tuple[str, str | None]:
+        """The model, and the type of its codes if it is stored quantized."""
+        return self.model, _STORED.get(self.method)
 
     @property
     def options(self) -> dict[str, Any]:
         if self.method in PEERS:
-            return {"quantization": "narrows", "additional_config": {"narrows": {"scheme": self.method}}}
+            options = {} if self.method in _STORED else {"scheme": self.method}
+            return {"quantization": "narrows", "additional_config": {"narrows": options}}
         return _OPTIONS.get(self.method, {})
 
 

@@ -4,13 +4,14 @@ import pytest
 import torch
 from four_bits import FORMATS, float_gpt_oss, move_settings_to_modelopts_file, write_gpt_oss
 from layers import check_model
-from ranks import engine_config, loaded_model, logits, run_model
+from ranks import loaded_model, logits, run_model
 from support import checkpoints as stored
 from support.tiny_models import relative_error, tiny_model
 from test_models import FORMATS as OTHER_FORMATS
 from test_models import IDS, TOLERANCE, float_logits, write
 from test_options import dummy_schemes
 from test_reload import reloaded
+from vllm.config import ModelConfig
 
 import narrows
 from narrows.nn._module import quantized_weights, schemes_in
@@ -74,7 +75,7 @@ def test_modelopts_settings_in_a_file_of_their_own(groups, tmp_path):
 
 
 def chosen_method(folder):
-    return engine_config(folder, quantization=None, dtype="bfloat16").model_config.quantization
+    return ModelConfig(str(folder), skip_tokenizer_init=True, dtype="bfloat16").quantization
 
 
 def test_a_user_who_does_not_ask_for_narrows_gets_vllms_method(groups, tmp_path):
