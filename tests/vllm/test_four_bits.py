@@ -126,7 +126,7 @@ def test_a_layer_that_the_scheme_cannot_hold_stays_float(groups, tmp_path):
 def test_a_saved_w4a8_model_comes_back_with_integer_group_scales(groups, tmp_path):
     """They are what the fast kernel needs, and the file holds only their products with the rows' scales."""
     model = tiny_model("qwen3_moe", num_hidden_layers=1, moe_intermediate_size=256, hidden_size=256, head_dim=64)
-    narrows.save_model(narrows.quantize_model(model, "w4a8_dynamic", group_size=64), tmp_path)
+    narrows.quantize_model(model.bfloat16(), "w4a8_dynamic", group_size=64).save_pretrained(tmp_path)
     assert "compressed-tensors" in (tmp_path / "config.json").read_text()
     for weights in groups[2](parts_of_weights, tmp_path):
         scales = [torch.tensor(parts["group_scale"]) for parts in weights]
@@ -190,9 +190,9 @@ def test_gpt_oss_with_fp8_activations_or_dummy_weights(groups, tmp_path):
 @by_parallelism
 def test_a_float_gpt_oss_and_one_that_narrows_saved(groups, tmp_path, parallel):
     (model := gpt_oss()).save_pretrained(tmp_path / "float")
-    narrows.save_model(narrows.quantize_model(model, "nvfp4"), tmp_path / "saved")
-    check(groups[2], tmp_path / "float", model, ["nvfp4"], enable_expert_parallel=parallel, **given(scheme="nvfp4"))
-    check(groups[2], tmp_path / "saved", model, ["nvfp4"], enable_expert_parallel=parallel)
+    narrows.quantize_model(model, "mxfp4").save_pretrained(tmp_path / "saved")
+    check(groups[2], tmp_path / "float", model, ["mxfp4"], enable_expert_parallel=parallel, **given(scheme="mxfp4"))
+    check(groups[2], tmp_path / "saved", model, ["mxfp4"], enable_expert_parallel=parallel)
 
 
 @pytest.mark.parametrize(("how", "mode"), [("files", "layerwise"), ("files", "direct"), ("tensors", "layerwise")])
