@@ -59,7 +59,7 @@ def write_checkpoint(folder: Path, config: dict[str, Any], codes: str | None, de
     folder.mkdir(parents=True)
     generator = torch.Generator(device).manual_seed(0)
     for index, group in enumerate(_tensor_groups(config)):
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, shape, deviation in group:
             weight = torch.ones(shape, dtype=torch.bfloat16, device=device)
             if deviation is not None:
