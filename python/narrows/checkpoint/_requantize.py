@@ -1,8 +1,7 @@
-"""Turns a quantized checkpoint into one of another scheme, whose layers are each converted when they are asked for."""
+"""A checkpoint's quantized layers in another scheme, each converted when it is asked for."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -10,34 +9,34 @@ from narrows._ops.quant_config import QuantConfig
 from narrows._ops.requantize import requantize
 from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight
-from narrows.checkpoint._entries import Contents, LazyWeight, layer_of
-
-# The ends of the names of tables that are looked up, and not multiplied by.
-_EMBEDDINGS = ("embed", "embed_tokens")
+from narrows.checkpoint._entries import LazyWeight, Unapplied, layer_of
 
 
-def requantize_lazily(
-    contents: Contents, config: QuantConfig, must_change: Callable[[LazyWeight], bool] = lambda _entry: False
-) -> Contents:
-    """Float layers stay float, since whoever made the checkpoint chose to leave them so.
+def requantized(entry: LazyWeight, config: QuantConfig, layer: str, *, from_values: bool = False) -> LazyWeight:
+    """As `requantize`. With `from_values`, it is quantized anew even if the scheme could hold it as it is."""
+    if entry.scheme == config.scheme and not from_values:
+        return entry
 
-    A layer that `must_change` is quantized from its real values, even if the scheme could hold it as it is.
-    """
-    entries, stale = dict(contents.entries), set()
-    for name, entry in contents.entries.items():
-        layer = layer_of(name)
-        if not isinstance(entry, LazyWeight) or layer.endswith(_EMBEDDINGS):
-            continue
-        if (is_anew := must_change(entry)) or entry.scheme != config.scheme:
-            entries[name] = LazyWeight(entry.shape, config.scheme, partial(_read, entry, config, layer, is_anew))
-            if not (SCHEMES[entry.scheme].is_fp8 and SCHEMES[config.scheme].is_fp8):
-                stale.add(layer)
-    # The scales of a layer's activations belong to the scheme that it had.
-    kept = {name: tensor for name, tensor in contents.unapplied.tensors.items() if layer_of(name) not in stale}
-    settings = {key: value for key, value in contents.unapplied.settings.items() if layer_of(key) not in stale}
-    return replace(contents, entries=entries, unapplied=replace(contents.unapplied, tensors=kept, settings=settings))
+    def read(device: torch.device) -> QuantizedWeight:
+        weight = entry.read(device)
+        return config.quantize(layer, weight.dequantize()) if from_values else requantize(weight, config, layer)
+
+    if not from_values and _keeps_integer_groups(entry, config):
+        return replace(entry, scheme=config.scheme, read=read, nbytes=0)
+    columns = entry.shape[1]
+    group_size = config.group_size_for(columns)
+    return LazyWeight(entry.shape, config.scheme, read, group_size, has_zero_points=config.has_zero_points(columns))
 
 
-def _read(entry: LazyWeight, config: QuantConfig, layer: str, is_anew: bool, device: torch.device) -> QuantizedWeight:
-    weight = entry.read(device)
-    return config.quantize(layer, weight.dequantize()) if is_anew else requantize(weight, config, layer)
+def _keeps_integer_groups(entry: LazyWeight, config: QuantConfig) -> bool:
+    source, target = SCHEMES[entry.scheme], SCHEMES[config.scheme]
+    codes_fit = source.weight_type.startswith("int") and source.weight_bits <= target.weight_bits
+    is_plain = not entry.has_zero_points and not entry.has_group_index
+    return codes_fit and target.has_optional_groups and (is_plain or target.allows_zero_points)
+
+
+def without_input_scales(unapplied: Unapplied, layers: Collection[str]) -> Unapplied:
+    """The scales of a layer's activations belong to the scheme that it had."""
+    tensors = {name: tensor for name, tensor in unapplied.tensors.items() if layer_of(name) not in layers}
+    settings = {key: value for key, value in unapplied.settings.items() if layer_of(key) not in layers}
+    return replace(unapplied, tensors=tensors, settings=settings)

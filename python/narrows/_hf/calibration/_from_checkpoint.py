@@ -43,7 +43,9 @@ def calibrate_lazily(
             entry, name = quantized.placed[key], quantized.sources[key][0]
             if isinstance(entry, LazyWeight):
                 scheme = settings.scheme if layer_of(key) in floats.meta.linear_layers else entry.scheme
-                entries[name] = LazyWeight(entry.shape, scheme, partial(results.weight, index, key, entry.read))
+                entries[name] = dataclasses.replace(
+                    entry, scheme=scheme, read=partial(results.weight, index, key, entry.read)
+                )
             elif key in changing:
                 entries[name] = dataclasses.replace(entry, read=partial(results.tensor, index, key, entry.read))
     others = {name: entry for name, entry in quantized.contents.entries.items() if name not in entries}

@@ -15,25 +15,31 @@ from narrows._hf._ties import untied_config
 from narrows._hf.loading._load_plan import LoadPlan, expert_layer_name
 from narrows._hf.loading._meta_model import MetaModel
 from narrows._ops.quant_config import QuantConfig
-from narrows._ops.requantize import requantize
 from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import Entries, LazyTensor, LazyWeight, layer_of, schemes_of
+from narrows.checkpoint._requantize import requantized, without_input_scales
 
 
 def quantize_lazily(
-    plan: LoadPlan, config: QuantConfig, skip: Sequence[str] = (), *, quantize_head: bool = False
+    plan: LoadPlan,
+    config: QuantConfig,
+    skip: Sequence[str] = (),
+    *,
+    quantize_head: bool = False,
+    must_change: Callable[[LazyWeight], bool] = lambda _entry: False,
 ) -> LoadPlan:
     """The same layers and the same bits as `quantize_model` gives for the model in the plan's dtype.
 
     Of a quantized checkpoint, those layers are requantized, and the float ones stay float, but for a chosen head.
+    One that `must_change` is quantized from its real values, even if the scheme could hold it as it is.
     """
     selection = select_layers(plan.meta.model, skip, plan.stored_names, with_head=quantize_head, scheme=config.scheme)
     if find_head(plan.meta.model) in selection and plan.meta.head_tie:
         plan = _untied(plan)
     quantizer = _Quantizer(plan, config, {layer for layers in selection.values() for layer in layers})
     if schemes_of(plan.placed):
-        quantizer.requantize()
+        quantizer.requantize(must_change)
         head = find_head(plan.meta.model)
         selection = (
             {head: [head]} if head in selection and isinstance(plan.placed[f"{head}.weight"], LazyTensor) else {}
@@ -44,7 +50,9 @@ def quantize_lazily(
     for stack in plan.meta.stacks.values():
         if stack.experts in selection:
             quantizer.add_experts(stack)
-    return LoadPlan(plan.meta, dataclasses.replace(plan.contents, entries=quantizer.entries))
+    return LoadPlan(
+        plan.meta, dataclasses.replace(plan.contents, entries=quantizer.entries, unapplied=quantizer.unapplied)
+    )
 
 
 def _untied(plan: LoadPlan) -> LoadPlan:
@@ -60,18 +68,21 @@ def _untied(plan: LoadPlan) -> LoadPlan:
 class _Quantizer:
     def __init__(self, plan: LoadPlan, config: QuantConfig, chosen: set[str]) -> None:
         self.entries: Entries = dict(plan.contents.entries)
+        self.unapplied = plan.contents.unapplied
         self._plan = plan
         self._config = config
         self._chosen = chosen
         self._names = plan.direct_names()
 
-    def requantize(self) -> None:
-        def read(stored: LazyWeight, name: str, device: torch.device) -> QuantizedWeight:
-            return requantize(stored.read(device), self._config, layer_of(name))
-
+    def requantize(self, must_change: Callable[[LazyWeight], bool]) -> None:
+        changed = set()
         for key, entry in self._plan.placed.items():
-            if isinstance(entry, LazyWeight) and layer_of(key) in self._chosen and entry.scheme != self._config.scheme:
-                self.entries[self._names[key]] = self._entry(entry.shape, partial(read, entry, self._names[key]))
+            if isinstance(entry, LazyWeight) and layer_of(key) in self._chosen:
+                name = self._names[key]
+                self.entries[name] = requantized(entry, self._config, layer_of(name), from_values=must_change(entry))
+                if self.entries[name] is not entry:
+                    changed.add(layer_of(name))
+        self.unapplied = without_input_scales(self.unapplied, changed)
 
     def add_linear(self, layer: str) -> None:
         meta, key = self._plan.meta, f"{layer}.weight"
