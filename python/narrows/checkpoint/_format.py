@@ -61,7 +61,7 @@ class Draft:
     unapplied: Unapplied = field(default_factory=Unapplied)
     # The output head's name among the entries.
     head: str | None = None
-    # Whether the weights are quantized only to be written, so that nobody depends on their exact values yet.
+    # Whether the weights that come from no file are quantized only to be written, so nobody has their values yet.
     may_round: bool = False
 
 

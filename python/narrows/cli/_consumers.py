@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from narrows._ops.schemes import GROUP_SIZES, SCALE_BLOCK, SCHEMES, SchemeDescriptor
+from narrows._ops.schemes import SCALE_BLOCK, SCHEMES, SchemeDescriptor
+from narrows.checkpoint._compressed_tensors.groups import GROUPS, PACKED
 from narrows.checkpoint._entries import Entries, LazyWeight, layer_of, schemes_of
 
 if TYPE_CHECKING:
     from narrows._hf.loading._load_plan import LoadPlan
 
 
-def consumer_problems(plan: LoadPlan, format_name: str, group_size: int | None) -> Iterator[str]:
-    """`group_size` is that of the layers that are yet to be quantized."""
-    return _vllm_ascend(plan, group_size) if format_name == "msmodelslim" else _transformers(plan)
+def consumer_problems(plan: LoadPlan, format_name: str) -> Iterator[str]:
+    return _vllm_ascend(plan) if format_name == "msmodelslim" else _transformers(plan)
 
 
-def _vllm_ascend(plan: LoadPlan, group_size: int | None) -> Iterator[str]:
-    """From the source of vllm-ascend 0.35."""
-    four_bit = _weights(plan, lambda scheme: scheme.weight_bits == 4)
-    if any(weight.group_size or (group_size and weight.shape[-1] % min(GROUP_SIZES) == 0) for weight in four_bit):
+def _vllm_ascend(plan: LoadPlan) -> Iterator[str]:
+    """From the source of vllm-ascend 0.35, and for 16-bit activations from that of 0.23."""
+    w4a8 = _weights(plan, lambda scheme: (scheme.weight_bits, scheme.activation_type) == (4, "int8"))
+    if any(weight.group_size for weight in w4a8):
         yield "vllm-ascend cannot load W4A8 with group scales; quantize the float model with --group-size none for it"
+    weight_only = _weights(plan, lambda scheme: scheme.activation_type is None)
+    has_experts = any(SCHEMES[scheme].activation_type is None for scheme in schemes_of(_expert_entries(plan)))
+    if has_experts or any(weight.group_size or SCHEMES[weight.scheme].weight_bits == 4 for weight in weight_only):
+        yield "vllm-ascend cannot load w4a16, or w8a16 with group scales or in experts"
     if any(SCHEMES[scheme].is_static for scheme in schemes_of(_expert_entries(plan))):
         yield "vllm-ascend cannot load experts in w8a8_static"
     if _weights(plan, lambda scheme: scheme.is_fp8):
@@ -33,17 +38,42 @@ def _transformers(plan: LoadPlan) -> Iterator[str]:
     meta, experts = plan.meta, _expert_entries(plan)
     # Llama 4 alone has a module for experts that are stored one by one. All others need a converter that stacks them.
     if experts and meta.model.config.get_text_config().model_type != "llama4_text":
-        schemes = schemes_of(experts) or schemes_of(plan.contents.entries)
         if meta.conversions.match(meta.conversions.rename(next(iter(experts))))[1] is None:
             yield "transformers cannot load this architecture's experts quantized; for it, add --skip '*.experts'"
-        elif not all(SCHEMES[scheme].is_fp8 for scheme in schemes):
-            kind = "int8 or int4 experts" if schemes_of(experts) else "float experts beside int8 or int4 layers"
-            yield f"transformers cannot load {kind}; for it, choose an FP8 scheme"
+        elif kind := _unreadable_experts(plan, experts):
+            yield f"transformers cannot load {kind}; for it, choose fp8_per_channel"
     if any(weight.shape[-1] % SCALE_BLOCK for weight in _weights(plan, lambda scheme: scheme.has_blocks)):
         yield f"transformers cannot run an fp8_block layer whose K is no multiple of {SCALE_BLOCK}"
     conv1d = (name for name, layer in meta.linear_layers.items() if type(layer).__name__ == "Conv1D")
     if any(isinstance(plan.placed.get(f"{name}.weight"), LazyWeight) for name in conv1d):
         yield "transformers cannot load quantized Conv1D layers, which this architecture has"
+
+
+def _unreadable_experts(plan: LoadPlan, experts: Entries) -> str | None:
+    """transformers decodes all experts by the commonest layers' settings, from codes and one tensor of scales."""
+    kinds = Counter(map(_kind, _weights(plan, lambda _scheme: True)))
+    if not kinds:
+        return None
+    ((commonest, _),) = kinds.most_common(1)
+    quantized = [entry for entry in experts.values() if isinstance(entry, LazyWeight)]
+    if len(quantized) < len(experts) and not SCHEMES[commonest[0]].is_fp8:
+        return f"float experts beside {commonest[0]} layers"
+    for weight in quantized:
+        scheme, group = SCHEMES[weight.scheme], GROUPS[weight.scheme]
+        if scheme.is_fp8:
+            # The scales are only broadcast over the codes.
+            is_decoded = not scheme.group_sizes and not (scheme.has_blocks and max(weight.shape) > SCALE_BLOCK)
+        else:
+            is_decoded = group.format.endswith(PACKED) and group.weights.strategy != "tensor_group"
+        if not is_decoded or weight.has_zero_points:
+            return f"{weight.scheme} experts{' with zero points' * weight.has_zero_points}"
+        if _kind(weight) != commonest and not (scheme.is_fp8 and SCHEMES[commonest[0]].is_fp8):
+            return "experts whose scheme or group size is not that of most layers"
+    return None
+
+
+def _kind(weight: LazyWeight) -> tuple[str, int | None, bool]:
+    return weight.scheme, weight.group_size, weight.has_zero_points
 
 
 def _weights(plan: LoadPlan, matches: Callable[[SchemeDescriptor], bool]) -> list[LazyWeight]:

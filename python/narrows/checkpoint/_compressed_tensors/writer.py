@@ -45,7 +45,9 @@ class CompressedTensorsWriter(Writer):
         return joined if layer in joined else [layer]
 
     def prepare(self, layers: Mapping[str, dict[str, Any]]) -> None:
-        if len(layers) > 1 and not share_global_scale(list(layers.values()), may_round=self.draft.may_round):
+        are_new = not any(self.draft.entries[f"{layer}.weight"].nbytes for layer in layers)
+        may_round = self.draft.may_round and are_new
+        if len(layers) > 1 and not share_global_scale(list(layers.values()), may_round=may_round):
             self._unshared += layers
 
     def _has_global_scale(self, layer: str) -> bool:
