@@ -12,6 +12,7 @@ from narrows.checkpoint._read import Checkpoint, raise_first
 from narrows.integrations.vllm._source import METHOD, StoredWeight
 
 _CACHE_SCALES = (".k_scale", ".v_scale", ".q_scale")
+_INPUT_SCALES = (".input_scale", ".input_global_scale")
 # vLLM's models have no place for the rotation that msmodelslim stores for a prediction head.
 _UNUSED = ("rot.weight",)
 # Marks the tensors of `from_files`, which a reload also passes through `from_tensors`.
@@ -41,7 +42,7 @@ class WeightStream:
         }
         self._waiting: dict[str, dict[str, LazyTensor]] = {}
         self._float_biases: dict[str, LazyTensor] = {}
-        others = [name for name in contents.unapplied.tensors if not name.endswith((*_CACHE_SCALES, ".input_scale"))]
+        others = [name for name in contents.unapplied.tensors if not name.endswith((*_CACHE_SCALES, *_INPUT_SCALES))]
         if fp8_cache and others:
             logger.warning("vLLM's FP8 cache has no use for %s, so narrows skips them.", some(others))
 
