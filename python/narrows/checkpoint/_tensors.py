@@ -115,13 +115,17 @@ def _check_inside(files: Files, file: str, source: str) -> None:
 
 
 class _OpenFile:
-    """A safetensors file, which the library checks. It is read here, since the library cannot read a part of a tensor
-    without a memory map, which would keep every weight that was read in the process's resident memory."""
+    """A safetensors file, which the library checks but does not read.
+
+    It reads a part of a tensor only through a memory map, which would keep every weight in resident memory.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+        # A file object cannot be pickled or copied, as a bare descriptor could be by mistake.
+        self._file = path.open("rb", buffering=0)
+        self._descriptor = self._file.fileno()
+        weakref.finalize(self, self._file.close)
         try:
             safe_open(path, framework="pt", backend="pread")
         except SafetensorError as error:

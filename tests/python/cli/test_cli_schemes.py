@@ -8,7 +8,7 @@ import torch
 from support.checkpoints import edit_json, plain, stored_tensors, write
 from support.cli import assert_refused
 from support.packed_checkpoints import gptq, nvfp4
-from support.tiny_models import logits, tiny_model
+from support.tiny_models import logits, relative_error, tiny_model
 
 import narrows
 
@@ -101,6 +101,11 @@ def test_an_activation_order_is_shown_and_is_not_written(run, tmp_path):
         narrows.load_model(source, device="cpu").save_pretrained(source)
     assert list(tmp_path.iterdir()) == [source]
     assert run("inspect", source)[1] == text
+
+
+def test_experts_with_an_activation_order_run(tmp_path, device):
+    written = write(tmp_path, lambda _layer: gptq(shuffled=True), GPTQ | {"sym": False}, family="mixtral")
+    assert relative_error(logits(narrows.load_model(tmp_path, device=device)), logits(written.model)) < 0.02
 
 
 def test_a_save_replaces_gptq_and_its_settings_file(tmp_path):
