@@ -1,9 +1,6 @@
 """The tensors in a checkpoint's safetensors files, each read when it is needed."""
 
-import ctypes
 import functools
-import json
-import math
 import mmap
 import os
 import warnings
@@ -23,8 +20,6 @@ SINGLE = ".safetensors"
 INDEX = ".safetensors.index.json"
 _MAX_SHARDS = 10_000
 _MAX_NAME_BYTES = 255
-# A file starts with the length of its header.
-_LENGTH_BYTES = 8
 _TYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -115,56 +110,46 @@ def _check_inside(files: Files, file: str, source: str) -> None:
 
 
 class _OpenFile:
-    """A safetensors file, which the library checks but does not read.
-
-    It reads a part of a tensor only through a memory map, which would keep every weight in resident memory.
-    """
+    """A safetensors file, which stays the same one even if a save replaces it."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        # A file object cannot be pickled or copied, as a bare descriptor could be by mistake.
         self._file = path.open("rb", buffering=0)
-        self._descriptor = self._file.fileno()
         weakref.finalize(self, self._file.close)
         try:
-            safe_open(path, framework="pt", backend="pread")
+            # A lasting memory map would keep every weight that was read in the process's resident memory.
+            self._opened = safe_open(path, framework="pt", backend="pread")
         except SafetensorError as error:
             refuse_lfs_pointer(path)
             raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from None
 
     def tensors(self) -> Iterator[tuple[str, LazyTensor]]:
-        length = int(self._read(0, (1,), torch.int64))
-        header = json.loads(os.pread(self._descriptor, length, _LENGTH_BYTES))
-        for name in sorted(header.keys() - {"__metadata__"}):
-            shape, dtype = tuple(header[name]["shape"]), _torch_type(name, header[name]["dtype"])
-            offset = _LENGTH_BYTES + length + header[name]["data_offsets"][0]
-            read, rows = (partial(function, offset, shape, dtype) for function in (self._read, self._read_rows))
-            yield (
-                name,
-                LazyTensor(shape, dtype, read, read_rows=rows, memory_map=partial(self._map, offset, shape, dtype)),
-            )
+        for name in self._opened.keys():  # noqa: SIM118
+            yield name, self._tensor(name)
 
-    def _map(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """For scattered reads. It is read-only, since Linux may refuse a writable map that is larger than memory."""
-        lead, nbytes = offset % mmap.ALLOCATIONGRANULARITY, math.prod(shape) * dtype.itemsize
-        memory = mmap.mmap(self._descriptor, lead + nbytes, access=mmap.ACCESS_READ, offset=offset - lead)
+    def _tensor(self, name: str) -> LazyTensor:
+        header = self._opened.get_slice(name)
+        shape, dtype = tuple(header.get_shape()), _torch_type(name, header.get_dtype())
+        read, read_rows, memory_map = (partial(how, name) for how in (self._opened.get_tensor, self._rows, self._map))
+        return LazyTensor(shape, dtype, read, read_rows=read_rows, memory_map=memory_map)
+
+    def _rows(self, name: str, start: int, stop: int) -> Tensor:
+        """Without a memory map, the library reads all of a tensor for each slice of it."""
+        with safe_open(f"/dev/fd/{self._file.fileno()}", framework="pt", backend="mmap") as mapped:
+            rows: Tensor = mapped.get_slice(name)[start:stop]
+            return rows.clone()
+
+    def _map(self, name: str) -> Tensor:
+        """For scattered reads. The library's map is writable, which Linux may refuse if it is larger than memory."""
+        names, tensor = self._opened.offset_keys(), self._tensor(name)
+        # The format allows no gap between the tensors or after them.
+        rest = sum(self._tensor(later).nbytes for later in names[names.index(name) :])
+        offset = os.fstat(self._file.fileno()).st_size - rest
+        lead = offset % mmap.ALLOCATIONGRANULARITY
+        memory = mmap.mmap(self._file.fileno(), lead + tensor.nbytes, access=mmap.ACCESS_READ, offset=offset - lead)
         memory.madvise(mmap.MADV_RANDOM)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")
-            return torch.frombuffer(memory, dtype=dtype, offset=lead).view(shape)
-
-    def _read_rows(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype, start: int, stop: int) -> Tensor:
-        rows = range(shape[0])[start:stop]
-        return self._read(offset + rows.start * math.prod(shape[1:]) * dtype.itemsize, (len(rows), *shape[1:]), dtype)
-
-    def _read(self, offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device="cpu")
-        rest = memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
-        while rest:
-            if not (count := os.preadv(self._descriptor, [rest], offset)):
-                raise ValueError(f"{self._path} was truncated while it was being read")
-            rest, offset = rest[count:], offset + count
-        return tensor
+            return torch.frombuffer(memory, dtype=tensor.dtype, offset=lead).view(tensor.shape)
 
 
 def _local(files: Files, file: str) -> Iterator[tuple[str, LazyTensor]]:

@@ -1,7 +1,7 @@
 """Reading GPTQ, AWQ, and the weight-only, FP4 and microscaled layers of the other formats."""
 
 import json
-import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -276,13 +276,12 @@ def test_gpt_oss_gives_each_experts_gate_up_and_down(tmp_path, device):
             assert torch.equal(weights[f"{layer}.bias"].cpu(), bias[expert, rows])
 
 
-def test_one_expert_is_read_without_the_rest_of_its_stack(tmp_path, monkeypatch):
-    store_gpt_oss(tmp_path, experts=16)
-    entry = Checkpoint(Files(tmp_path)).contents().entries[f"{EXPERTS}.9.down_proj.weight"]
-    counts, preadv = [], os.preadv
-    monkeypatch.setattr(os, "preadv", lambda *arguments: counts.append(preadv(*arguments)) or counts[-1])
-    entry.read(torch.device("cpu"))
-    assert sum(counts) == entry.nbytes == 96 * (32 + 2)
+def test_one_expert_is_read_without_the_rest_of_its_stack(tmp_path):
+    real = store_gpt_oss(tmp_path, experts=16)
+    checkpoint = Checkpoint(Files(tmp_path))
+    only_rows = {name: replace(tensor, read=None) for name, tensor in checkpoint.stored_tensors().items()}
+    entry = checkpoint.decode(only_rows).entries[f"{EXPERTS}.9.down_proj.weight"]
+    assert torch.equal(entry.read(torch.device("cpu")).dequantize(), real["down_proj"][0][9])
 
 
 @pytest.mark.parametrize(
@@ -332,8 +331,16 @@ def test_modelopts_fp8_kinds(tmp_path, algorithm, shape, scheme):
     assert torch.equal(load(tmp_path).dequantize(), codes.float() / 4)
 
 
-def test_a_file_that_shrinks_while_it_is_open_is_refused(tmp_path):
-    entries = Checkpoint(Files(store(tmp_path, {"weight": torch.ones(64, 64)}, None))).contents().entries
-    os.truncate(tmp_path / "model.safetensors", 1000)
-    with pytest.raises(ValueError, match="truncated while it was being read"):
-        entries["layer.weight"].read()
+def test_rows_and_maps_come_from_the_file_that_was_opened(tmp_path):
+    tensors = {
+        "a": torch.randn(70, 64),
+        "b": torch.randn(5, 3).to(FP8),
+        "c": torch.rand(9, 2).to(E8M0),
+        "d": torch.arange(7),
+    }
+    stored = Checkpoint(Files(store(tmp_path, tensors, None, ""))).stored_tensors()
+    (tmp_path / "model.safetensors").unlink()
+    store(tmp_path, {"a": torch.zeros(70, 64)}, None, "")
+    for name, tensor in tensors.items():
+        assert torch.equal(stored[name].rows(2, 4).float(), tensor[2:4].float())
+        assert torch.equal(stored[name].memory_map().float(), tensor.float())
