@@ -45,6 +45,23 @@ struct RowAmax {
   }
 };
 
+/// Rounds a magnitude as encode_e2m1 does, with no branch. The anchor's last place is E2M1's, so adding it rounds.
+struct E2M1Rounding {
+  float anchor;
+  float sum;
+
+  NARROWS_INLINE explicit E2M1Rounding(float magnitude) {
+    const uint32_t bounded = smaller(float_bits(magnitude), float_bits(6));
+    anchor = bits_float(larger(bounded & kInfinityBits, float_bits(1)) + (22U << 23));
+    sum = bits_float(bounded) + anchor;
+  }
+
+  [[nodiscard]] NARROWS_INLINE float value() const { return sum - anchor; }
+  [[nodiscard]] NARROWS_INLINE uint32_t code() const {
+    return float_bits(sum) - float_bits(anchor) + ((float_bits(anchor) - float_bits(0x1p22F)) >> 22);
+  }
+};
+
 /// What the groups of a row have in common. `scale` is a power of two.
 struct RowRule {
   float scale;
@@ -98,7 +115,7 @@ struct QuantizeGroup {
       if constexpr (kIsInteger) {
         code = static_cast<int8_t>(nearest(value, zero) + zero);
       } else {
-        code = static_cast<int8_t>(encode_e2m1(value));
+        code = static_cast<int8_t>(E2M1Rounding(fabsf(value)).code() | ((float_bits(value) & kSignBit) >> 28));
       }
     }
     job.group_scale[index] = scale;
@@ -144,15 +161,12 @@ struct QuantizeGroup {
     return static_cast<float>(round_to_int(clamped(-0.5F - centre, kLowest, kHighest)));
   }
 
-  /// The nearest value of a code less the zero point.
+  /// The nearest value of a code less the zero point. For E2M1, `value` is not negative.
   NARROWS_INLINE static float nearest(float value, float zero) {
     if constexpr (kIsInteger) {
       return static_cast<float>(round_to_int(clamped(value, kLowest - zero, kHighest - zero)));
     } else {
-      // `value` is not negative here. The last place of this anchor is E2M1's, so the addition does the rounding.
-      const float bounded = smaller(value, kHighest);
-      const float anchor = bits_float(larger(float_bits(bounded) & kInfinityBits, float_bits(1)) + (22U << 23));
-      return bounded + anchor - anchor;
+      return E2M1Rounding(value).value();
     }
   }
 
