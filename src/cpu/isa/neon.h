@@ -37,4 +37,8 @@ NARROWS_INLINE U32 add_pairs(U32 acc, U32 a, U32 b) {
   return bits_as<U32>(vpadalq_s16(bits_as<int32x4_t>(acc), bits_as<int16x8_t>(bits_as<U16>(a) * bits_as<U16>(b))));
 }
 
+NARROWS_INLINE U32 look_up_bytes(const void* table, U32 indices) {
+  return bits_as<U32>(vqtbl1q_u8(load<uint8x16_t>(table), bits_as<uint8x16_t>(indices)));
+}
+
 }  // namespace narrows::cpu::NARROWS_ISA

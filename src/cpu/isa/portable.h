@@ -1,4 +1,4 @@
-// The integer dot products for any processor. portable_common.h has the other primitives.
+// The integer dot products and the table lookup for any processor. portable_common.h has the other primitives.
 #pragma once
 
 #include "cpu/isa/portable_common.h"
@@ -35,6 +35,14 @@ NARROWS_INLINE U32 add_quads(U32 acc, U32 unsigned_bytes, U32 signed_bytes) {
 /// Multiplies two int16 by two others in each lane, all within the range of int8, and adds the products to its sum.
 NARROWS_INLINE U32 add_pairs(U32 acc, U32 a, U32 b) {
   return acc + widen_partials(bits_as<U32>(bits_as<U16>(a) * bits_as<U16>(b)), broadcast(1U));
+}
+
+/// Replaces each byte, which is below 16, by that entry of a table of 16 bytes.
+NARROWS_INLINE U32 look_up_bytes(const void* table, U32 indices) {
+  using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+  auto bytes = bits_as<Bytes>(indices);
+  for (int i = 0; i < kVectorBytes; ++i) bytes[i] = static_cast<const uint8_t*>(table)[bytes[i]];
+  return bits_as<U32>(bytes);
 }
 
 }  // namespace narrows::cpu::NARROWS_ISA

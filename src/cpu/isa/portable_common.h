@@ -1,5 +1,5 @@
-// The vector primitives for any processor, in 16-byte vectors, but for the integer dot products. This file and
-// portable.h say what each primitive does; the headers of the other instruction sets define the same names.
+// The vector primitives for any processor, in 16-byte vectors, but for the integer dot products and the table
+// lookup. This file and portable.h say what each does; the headers of the other instruction sets define the same names.
 #pragma once
 
 #define NARROWS_VECTOR_BYTES 16
@@ -10,7 +10,7 @@ namespace narrows::cpu::NARROWS_ISA {
 
 /// The register tile of the integer GEMMs: vectors of weight rows, by kIntegerTileTokens.
 inline constexpr int kNBlockVectors = 4;
-/// The tokens of an FP8 tile, which has two vectors of accumulators for each.
+/// The tokens of a float32 register tile, which has two vectors of accumulators for each.
 inline constexpr int kFloatTileTokens = 4;
 
 /// a · b + c, rounded once or twice.
@@ -69,6 +69,9 @@ template <int kHalf>
 NARROWS_INLINE F32 widen_float16(U16 codes) {
   return load_float16(reinterpret_cast<const uint16_t*>(&codes) + kHalf * kLanes);
 }
+
+/// Byte 0 to 3 of each lane as its top byte, over zeros.
+NARROWS_INLINE U32 byte_on_top(U32 lanes, int byte) { return (lanes << (24 - 8 * byte)) & 0xFF000000U; }
 
 /// The four bytes at each of the byte offsets.
 NARROWS_INLINE U32 gather(const void* table, U32 offsets) {

@@ -91,10 +91,14 @@ class Driver {
 
   template <int kTokens = Microkernel::kTileTokens>
   void multiply(const Tile& tokens, const NBlock& weights, const Prefetcher& fetch, NBlockAccumulators* acc) const {
-    if constexpr (kTokens > 1) {
-      if (tokens.tokens < kTokens) return multiply<kTokens - 1>(tokens, weights, fetch, acc);
+    if constexpr (requires { microkernel_.multiply(tokens, weights, fetch, acc); }) {
+      microkernel_.multiply(tokens, weights, fetch, acc);
+    } else {
+      if constexpr (kTokens > 1) {
+        if (tokens.tokens < kTokens) return multiply<kTokens - 1>(tokens, weights, fetch, acc);
+      }
+      microkernel_.template multiply<kTokens>(tokens, weights, fetch, acc);
     }
-    microkernel_.template multiply<kTokens>(tokens, weights, fetch, acc);
   }
 
   Microkernel microkernel_;

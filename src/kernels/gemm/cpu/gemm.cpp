@@ -53,6 +53,8 @@ simd::Activations activations(const GemmParams& params) {
           .stride = params.a_stride,
           .tokens = params.m,
           .k = params.k,
+          .is_float = params.a_is_float,
+          .dtype = params.a_dtype,
           .zero_point = params.a_zero_point == nullptr ? 0 : static_cast<int32_t>(*params.a_zero_point),
           .block_scale = params.a_scale,
           .scale_token_stride = params.a_scale_stride,

@@ -7,6 +7,8 @@
 //   prepare(tile)                       packs the tile's tokens into the form that the inner loop reads
 //   multiply<tokens>(tile, n_block, fetch, acc)   writes acc[token][vector], and calls fetch.step() for each chunk
 //
+// `multiply` may also be no template, and take the number of tokens from the tile.
+//
 // No accumulator depends on the other tokens of its tile or on their number.
 #pragma once
 
@@ -25,12 +27,14 @@ inline constexpr int kChunkQuads = kChunk / 4;
 /// From one quad of a panel to the next.
 inline constexpr int64_t kQuadStride = 4 * kPanelRows;
 
-/// Codes [tokens, k], of the format's activation type.
+/// [tokens, k]: codes of the format's activation type, or floats of `dtype`. The stride is in bytes.
 struct Activations {
   const uint8_t* codes;
   int64_t stride;
   int64_t tokens;
   int64_t k;
+  bool is_float;
+  DType dtype;
   /// Subtracted from each int8 code. Other than 0, it needs the weights' row sums.
   int32_t zero_point;
   /// For block-scaled weights only.
@@ -40,14 +44,15 @@ struct Activations {
 
   [[nodiscard]] int64_t chunks() const { return ceil_div(k, kChunk); }
 
-  /// With zeros past the end of the row.
+  /// With zeros past the end of the row. An element has kBytes.
+  template <int64_t kBytes = 1>
   NARROWS_INLINE void copy_chunk(int64_t token, int64_t chunk, void* to) const {
-    const uint8_t* from = codes + token * stride + chunk * kChunk;
+    const uint8_t* from = codes + token * stride + chunk * kChunk * kBytes;
     if ((chunk + 1) * kChunk <= k) {
-      memcpy(to, from, kChunk);
+      memcpy(to, from, kChunk * kBytes);
     } else {
-      memset(to, 0, kChunk);
-      memcpy(to, from, k - chunk * kChunk);
+      memset(to, 0, kChunk * kBytes);
+      memcpy(to, from, (k - chunk * kChunk) * kBytes);
     }
   }
 };

@@ -4,3 +4,4 @@
 #include "kernels/gemm/cpu/formats/fp8.h"
 #include "kernels/gemm/cpu/formats/int4.h"
 #include "kernels/gemm/cpu/formats/int8.h"
+#include "kernels/gemm/cpu/formats/widening.h"
