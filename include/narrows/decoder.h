@@ -14,7 +14,6 @@
 namespace narrows {
 
 struct Projection {
-  /// One for which accepts_quantized_input holds.
   QuantizedWeight weight;
   /// Floats, one for each of its rows.
   std::optional<Tensor> bias = {};

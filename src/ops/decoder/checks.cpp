@@ -2,7 +2,6 @@
 
 #include "core/check.h"
 #include "formats/floats.h"
-#include "narrows/linear.h"
 
 namespace narrows {
 namespace {
@@ -31,8 +30,6 @@ void check_projection(std::string_view name, const Projection& projection, const
   const QuantizedWeight& weight = projection.weight;
   kCheck.device(name, weight.storage(), {});
   kCheck.that(weight.shape() == shape, name, " must have shape ", shape, ", got ", weight.shape());
-  kCheck.that(accepts_quantized_input(weight), name, " must take quantized input, which this ",
-              scheme_name(weight.scheme()), " weight does not");
   if (projection.bias) check_floats("a bias", *projection.bias, rows);
 }
 

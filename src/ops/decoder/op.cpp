@@ -1,8 +1,9 @@
-// A block is eight calls of the public operators, of which the four GEMMs and the attention use the threads.
+// A block is eight calls of other operators, of which the four GEMMs and the attention use the threads.
 #include <cstdint>
 
 #include "core/views.h"
 #include "kernels/gemm/operands.h"
+#include "narrows/detail/float_steps.h"
 #include "narrows/fused_quantize.h"
 #include "narrows/linear.h"
 #include "narrows/moe.h"
@@ -15,6 +16,12 @@ namespace {
 
 /// A prompt goes through all the blocks so many tokens at a time, which bounds its scratch memory.
 constexpr int64_t kChunkTokens = 512;
+
+/// A projection's: floats, or codes and their scales.
+struct Input {
+  Tensor values;
+  std::optional<Tensor> scale = {};
+};
 
 /// The tokens `first` to first + count - 1 of a call, on their way through the blocks.
 class Chunk {
@@ -35,7 +42,7 @@ class Chunk {
         attended = narrow(attended, 0, tokens() - out.shape[0], out.shape[0]);
         residual_ = narrow(residual_, 0, tokens() - out.shape[0], out.shape[0]);
       }
-      update_ = project(block.attention_out, attended, std::nullopt);
+      update_ = project(block.attention_out, {attended});
       update_ = block.router ? run_experts(block, *block.router) : run_mlp(block);
     }
     const auto* residual = static_cast<const float*>(residual_.data);
@@ -58,29 +65,47 @@ class Chunk {
             call_.scratch(DType::kFloat32, scale_shape(format, shape))};
   }
 
-  [[nodiscard]] Tensor project(const Projection& projection, const Tensor& x,
-                               const std::optional<Tensor>& scale) const {
+  [[nodiscard]] Tensor project(const Projection& projection, const Input& x) const {
     Tensor y = floats(tokens(), projection.weight.shape()[0]);
-    linear(call_.context(), {x, projection.weight, projection.bias, y, scale});
+    linear(call_.context(), {x.values, projection.weight, projection.bias, y, x.scale});
     return y;
   }
 
-  /// Adds the update to the residual, and quantizes the sum's norm for `reader`.
-  QuantizedOutput normalize(const Tensor& weight, const Projection& reader, const std::optional<Tensor>& kept = {}) {
+  /// Adds the update to the residual, and gives the sum's norm in the form that `reader` takes. Its floats go to any
+  /// `kept` too.
+  Input normalize(const Tensor& weight, const Projection& reader, const std::optional<Tensor>& kept = {}) {
+    const bool has_update = update_.data != nullptr;
+    if (!accepts_quantized_input(reader.weight)) {
+      const Tensor y = kept ? *kept : floats(tokens(), residual_.shape[1]);
+      detail::rms_norm(call_.context(), residual_, has_update ? std::optional(update_) : std::nullopt, weight,
+                       arguments_.eps, y);
+      return {y};
+    }
     RmsNormQuantizeArguments norm = {
         .x = residual_, .weight = weight, .out = input_of(reader), .normalized = kept, .eps = arguments_.eps};
-    if (update_.data != nullptr) {
+    if (has_update) {
       norm.x = update_;
       norm.residual = norm.residual_out = residual_;
     }
     rms_norm_quantize(call_.context(), norm);
-    return norm.out;
+    return {norm.out.values, norm.out.scale};
+  }
+
+  [[nodiscard]] Input activate(const Tensor& gate_up, const Projection& reader) const {
+    if (!accepts_quantized_input(reader.weight)) {
+      const Tensor y = floats(tokens(), gate_up.shape[1] / 2);
+      detail::gated_activation(call_.context(), gate_up, arguments_.activation, y);
+      return {y};
+    }
+    const QuantizedOutput gated = input_of(reader);
+    gated_quantize(call_.context(), {gate_up, gated, arguments_.activation});
+    return {gated.values, gated.scale};
   }
 
   Tensor attend(const DecoderBlock& block, int64_t index) {
-    const QuantizedOutput x = normalize(block.attention_norm, block.qkv);
+    const Input x = normalize(block.attention_norm, block.qkv);
     Tensor attended = floats(tokens(), block.attention_out.weight.shape()[1]);
-    gqa_attention(call_.context(), {.qkv = project(block.qkv, x.values, x.scale),
+    gqa_attention(call_.context(), {.qkv = project(block.qkv, x),
                                     .key_cache = select(arguments_.key_cache, index),
                                     .value_cache = select(arguments_.value_cache, index),
                                     .position = arguments_.position + first_,
@@ -96,16 +121,14 @@ class Chunk {
   }
 
   Tensor run_mlp(const DecoderBlock& block) {
-    const QuantizedOutput x = normalize(block.mlp_norm, block.gate_up);
-    const QuantizedOutput gated = input_of(block.down);
-    gated_quantize(call_.context(), {project(block.gate_up, x.values, x.scale), gated, arguments_.activation});
-    return project(block.down, gated.values, gated.scale);
+    const Input x = normalize(block.mlp_norm, block.gate_up);
+    return project(block.down, activate(project(block.gate_up, x), block.down));
   }
 
   Tensor run_experts(const DecoderBlock& block, const Router& router) {
-    Tensor y = floats(tokens(), residual_.shape[1]);
-    const QuantizedOutput x = normalize(block.mlp_norm, block.gate_up, y);
-    const MoeRouteArguments route = {.logits = router_logits(router.weight, y),
+    const Tensor normalized = floats(tokens(), residual_.shape[1]);
+    const Input x = normalize(block.mlp_norm, block.gate_up, normalized);
+    const MoeRouteArguments route = {.logits = router_logits(router.weight, normalized),
                                      .bias = {},
                                      .image_bias = {},
                                      .image_mask = {},
@@ -116,6 +139,7 @@ class Chunk {
                                      .topk_weights = floats(tokens(), router.top_k),
                                      .topk_ids = call_.scratch(DType::kInt32, {tokens(), router.top_k})};
     moe_route(call_.context(), route);
+    Tensor y = floats(tokens(), residual_.shape[1]);
     fused_moe(call_.context(), {.x = x.values,
                                 .w_gate_up = block.gate_up.weight,
                                 .w_down = block.down.weight,

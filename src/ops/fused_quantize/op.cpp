@@ -1,6 +1,7 @@
 #include "core/views.h"
 #include "kernels/gemm/kernels.h"
 #include "kernels/gemm/operands.h"
+#include "narrows/detail/float_steps.h"
 #include "ops/fused_quantize/reference.h"
 
 namespace narrows {
@@ -22,13 +23,16 @@ void compute_then_quantize(const DeviceCall& call, const FusedQuantizeProblem<Pa
 }
 
 template <class Params>
-void run_cpu(const DeviceCall& call, const FusedQuantizeProblem<Params>& problem) {
-  compute_then_quantize(call, problem, [&](const Params& params) {
-    cpu::with_current_isa([&](auto isa) {
-      call.for_each_on_host(params.y.rows, params.y.columns,
-                            [&](int64_t row) { compute_row_cpu<decltype(isa)::value>(params, row); });
-    });
+void compute_cpu(const DeviceCall& call, const Params& params) {
+  cpu::with_current_isa([&](auto isa) {
+    call.for_each_on_host(params.y.rows, params.y.columns,
+                          [&](int64_t row) { compute_row_cpu<decltype(isa)::value>(params, row); });
   });
+}
+
+template <class Params>
+void run_cpu(const DeviceCall& call, const FusedQuantizeProblem<Params>& problem) {
+  compute_then_quantize(call, problem, [&](const Params& params) { compute_cpu(call, params); });
 }
 
 void compute_reference(const DeviceCall& call, const NormParams& params) {
@@ -139,6 +143,27 @@ void gated_quantize(const Context& context, const GatedQuantizeArguments& argume
   params.gate_up = rows.data;
   params.stride = stride_of(rows);
   run(kGated, call, params, arguments.out);
+}
+
+void detail::rms_norm(const Context& context, const Tensor& x, const std::optional<Tensor>& update,
+                      const Tensor& weight, float eps, const Tensor& y) {
+  compute_cpu(DeviceCall(context, {}), NormParams{.y = {y.shape[0], y.shape[1], y.dtype, y.data},
+                                                  .x = x.data,
+                                                  .x_stride = y.shape[1],
+                                                  .residual = update ? update->data : nullptr,
+                                                  .residual_out = update ? x.data : nullptr,
+                                                  .residual_stride = y.shape[1],
+                                                  .weight = weight.data,
+                                                  .weight_dtype = weight.dtype,
+                                                  .eps = eps});
+}
+
+void detail::gated_activation(const Context& context, const Tensor& gate_up, Activation activation, const Tensor& y) {
+  compute_cpu(DeviceCall(context, {}),
+              GatedParams{.y = {y.shape[0], y.shape[1], y.dtype, y.data},
+                          .gate_up = gate_up.data,
+                          .stride = gate_up.shape[1],
+                          .activation = GatedActivation::checked(kGated, activation, "limit", {})});
 }
 
 }  // namespace narrows

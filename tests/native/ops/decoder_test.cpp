@@ -87,7 +87,8 @@ TEST_P(Decoder, ANanReachesNoEarlierToken) {
 }
 
 TEST_P(Decoder, StepsHaveTheBitsOfAPrompt) {
-  for (const Scheme scheme : {Scheme::kW8A8Dynamic, Scheme::kW4A8Dynamic, Scheme::kFp8Block}) {
+  for (const Scheme scheme :
+       {Scheme::kW8A8Dynamic, Scheme::kW4A8Dynamic, Scheme::kFp8Block, Scheme::kW4A16, Scheme::kNvFp4}) {
     std::vector<DecoderBlock> blocks = {block(scheme, false), block(scheme, true)};
     blocks[0].window = 20;
     const DecoderArguments prompt = decoder_call(blocks, 35);

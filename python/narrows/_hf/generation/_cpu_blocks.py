@@ -9,7 +9,6 @@ from narrows._hf._hooks import is_stock
 from narrows._hf._mixin import original_class
 from narrows._hf.generation._plain_decoder import head_norms, head_width, is_plain_decoder, is_plain_norm
 from narrows._ops.decoder import Block, DecoderBlocks, Projection, Router
-from narrows._ops.linear import accepts_quantized
 from narrows.nn._experts import Experts
 from narrows.nn._fused_linear import fused_bias
 from narrows.nn._linear import Linear
@@ -55,7 +54,7 @@ def _projection(layers: list[Any]) -> Projection | None:
     if not layers or any(type(layer) is not Linear for layer in layers):
         return None
     weight = layers[0].weight if len(layers) == 1 else layers[0]._matrix
-    return Projection(weight, fused_bias(layers)) if accepts_quantized(weight) else None
+    return Projection(weight, fused_bias(layers))
 
 
 def _dense(mlp: Any) -> _Mlp | None:
