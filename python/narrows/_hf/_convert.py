@@ -68,7 +68,14 @@ def quantize_model(
         if zero_points:
             raise ValueError("calibration gives symmetric weights, so leave zero_points out")
         calibrator = Calibrator(
-            model, scheme, group_size, calibration, tokenizer, calibration_tokens, calibration_device
+            model,
+            scheme,
+            group_size,
+            calibration,
+            tokenizer,
+            calibration_tokens,
+            calibration_device,
+            zero_points=zero_points,
         )
         scheme = calibrator.dynamic_scheme
     elif any(option is not None for option in (calibration_tokens, calibration_device, tokenizer)):

@@ -22,8 +22,8 @@ def add_calibration(parser: argparse.ArgumentParser) -> None:
         "--calibration",
         type=Path,
         metavar="TEXT_FILE",
-        help="fit an integer scheme's weights to the model's activations on this UTF-8 text, or on a .jsonl file with "
-        "text or messages on each line; w8a8_static needs it",
+        help="fit an integer or FP4 scheme's weights to the model's activations on this UTF-8 text, or on a "
+        ".jsonl file with text or messages on each line; w8a8_static needs it",
     )
     parser.add_argument(
         "--calibration-tokens",

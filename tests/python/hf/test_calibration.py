@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from support import formats
 from support.calibration import TEXT, error, tokens, uneven_model, with_outliers
 from support.checkpoints import linear_weights, same_weights
 from support.cli import save
@@ -15,6 +16,7 @@ import narrows
 from narrows._hf.calibration import _block
 from narrows._hf.calibration._gptq import fit_weight
 from narrows._hf.calibration._moments import Moments
+from narrows._hf.calibration._smoothing import LinearSource
 from narrows._hf.calibration._smoothing_table import RULES
 from narrows._hf.loading._origin import Origin
 from narrows._ops.quant_config import QuantConfig
@@ -35,23 +37,35 @@ def correlated_inputs(count, columns, device):
     return (torch.randn(count, 24) @ torch.randn(24, columns) + torch.randn(count, columns)).to(device)
 
 
-@pytest.mark.parametrize("group_size", [None, 64])
-def test_error_feedback_is_gptq_as_its_paper_states_it(device, group_size):
+@pytest.mark.parametrize(
+    "config",
+    [
+        *(QuantConfig(W4A8, size) for size in (None, 64)),
+        *(QuantConfig("w4a16", 64, zero_points=zero_points) for zero_points in (False, True)),
+        *(QuantConfig(scheme, None) for scheme in ("nvfp4", "mxfp4")),
+    ],
+    ids=str,
+)
+def test_error_feedback_is_gptq_as_its_paper_states_it(device, config):
     w, moments = torch.randn(16, 192, device=device), Moments(192, torch.device(device))
     moments.add(correlated_inputs(600, 192, device))
-    parts = fit_weight(w, moments, QuantConfig(W4A8, group_size))
+    parts = fit_weight(w, moments, config)
     steps = parts["scale"][:, None] * parts.get("group_scale", torch.ones_like(w[:, :1]))
-    steps = steps.repeat_interleave(group_size or 192, 1).double()
+    zeros = parts.get("zero_point", 0 * steps)
+    assert ("zero_point" in parts) == config.zero_points
+    codes = formats.code_values("mxfp4", device)[:16] if "fp4" in config.scheme else torch.arange(-8, 8, device=device)
+    grids = ((codes - zeros[..., None]) * steps[..., None].double()).repeat_interleave(192 // steps.shape[1], 1)
 
     order, factor = moments.factorize()
     inverse, rest, want = torch.linalg.inv(factor.double() @ factor.double().T), w.double()[:, order], w.clone()
     for place, column in reversed(list(enumerate(order.tolist()))):
-        want[:, column] = (rest[:, place] / steps[:, column]).round().clamp(-8, 7)
+        nearest = (grids[:, column] - rest[:, place, None]).abs().argmin(1, keepdim=True)
+        want[:, column] = grids[:, column].gather(1, nearest)[:, 0]
         update = inverse[place] / inverse[place, place]
-        rest -= torch.outer(rest[:, place] - want[:, column] * steps[:, column], update)
+        rest -= torch.outer(rest[:, place] - want[:, column], update)
         inverse -= torch.outer(inverse[:, place], update)
     # A tie that float32 breaks the other way changes the rest of its row.
-    assert (parts["values"] == want).all(1).sum() >= 15
+    assert torch.isclose(narrows.pack_weight(**parts).dequantize(), want).all(1).sum() >= 15
 
 
 def test_a_layer_makes_up_for_the_errors_in_its_input(device):
@@ -102,6 +116,37 @@ def test_calibration_lowers_the_error(device, family):
             assert set(tensor.unique().tolist()) <= set(range(1, 17))
         elif key.endswith(".scale"):
             assert (tensor > 0).all()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "options"),
+    [
+        *((scheme, {}) for scheme in ("w4a16", "nvfp4", "mxfp4", "mxfp4_fp8")),
+        ("w4a16", {"zero_points": True}),
+        ("w4a16", {"group_size": None}),
+    ],
+)
+def test_narrow_scales_are_calibrated_and_saved_exactly(device, scheme, options, tmp_path):
+    model = uneven_model("qwen2_moe").to(device)
+    result = calibrated(model, scheme, **options)
+    assert error(result, model) < 0.7 * error(uncalibrated(model, scheme, **options), model)
+    state = result.state_dict()
+    for layer in (key.removesuffix("values") for key in state if key.endswith(".values")):
+        assert (f"{layer}zero_point" in state) == ("zero_points" in options)
+        scales = state.get(f"{layer}group_scale", state[f"{layer}scale"])
+        assert torch.equal(scales, scales.bfloat16().half().float())
+    result.save_pretrained(tmp_path / "saved")
+    assert error(narrows.load_model(tmp_path / "saved", device=device), result) == 0
+
+
+@pytest.mark.parametrize("scheme", ["w8a16", "nvfp4", "mxfp4"])
+def test_narrow_scales_take_the_powers_of_two_that_they_can_hold(device, scheme):
+    layer = narrows.nn.Linear(narrows.quantize_weight(torch.randn(32, 128, device=device), scheme))
+    before, source = layer.weight.dequantize(), LinearSource(layer, repeats=2, head_dim=16)
+    factors = source.share(torch.logspace(-3, 5, 64, base=2, device=device))
+    applied = source.divide(factors)
+    assert torch.equal(layer.weight.dequantize() * applied.view(2, 2, 16)[:, 1].reshape(32, 1), before)
+    assert ((applied / factors).log2()[factors > 1].abs() <= 0.5).all()
 
 
 @pytest.mark.parametrize(

@@ -44,8 +44,10 @@ class Calibrator:
         tokenizer: Any,
         tokens: int | None,
         device: torch.device | str | int | None,
+        *,
+        zero_points: bool,
     ) -> None:
-        self._model, self._settings = model, Settings(scheme, group_size)
+        self._model, self._settings = model, Settings(scheme, group_size, zero_points=zero_points)
         self.dynamic_scheme = self._settings.dynamic.scheme
         if not hasattr(model, "get_decoder"):
             raise ValueError(f"calibration needs a transformers model, got a {type(model).__name__}")
@@ -75,7 +77,8 @@ class Calibrator:
                 parameter.data = value.to(parameter.device)
             else:
                 weights[layer_of(key)] = value
-        return _Calibrated(self._settings.dynamic.scheme, self._settings.dynamic.group_size, weights)
+        config = self._settings.dynamic
+        return _Calibrated(config.scheme, config.group_size, weights, zero_points=config.zero_points)
 
 
 def _load_tokenizer(model: Any) -> Any:

@@ -31,7 +31,7 @@ def quantize_experts(
 ) -> dict[str, nn.Module]:
     """A module for each layer, by names such as `name` + ".3.up_proj". `calls` come from `routed_tokens`."""
     # `fused_moe` takes no static experts, and those that see few tokens would have no input scale.
-    settings = Settings(settings.dynamic.scheme, settings.dynamic.group_size)
+    settings = Settings(settings.dynamic.scheme, settings.dynamic.group_size, zero_points=settings.dynamic.zero_points)
     floats = {
         layer: _float_layer(
             stack.view(experts.get_parameter(stack.parameter), layer), float_bias(experts, stack, layer)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from narrows._hf.calibration._moments import Moments
 from narrows._hf.calibration._static import rounding_noise
+from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import pack_weight
 from narrows.nn._linear import Linear
 
@@ -18,6 +19,9 @@ _SMALLEST, _LARGEST = 1 / 8, 32
 _STRENGTH = 0.38
 # For a static scale, which the largest input sets.
 _STATIC_STRENGTHS = (0.0, 0.25, 0.5, 0.65, 0.8)
+# Where a checkpoint holds a narrow scale times any power of two: the normal numbers of its type.
+_FLOAT16_RANGE = (2.0**-14, 2.0**15)
+_SCALE_RANGES = {"nvfp4": (2.0**-6, 448.0), **dict.fromkeys(["mxfp4", "mxfp4_fp8"], (2.0**-126, 2.0**127))}
 
 
 class Source(ABC):
@@ -50,6 +54,8 @@ class NormSource(Source):
 class LinearSource(Source):
     """The last rows of a quantized layer, whose scales take the factors with no new rounding of its codes.
 
+    Scales that a checkpoint holds in a narrow type take only powers of two.
+
     In grouped-query attention, each run of `head_dim` rows reaches `repeats` heads.
     """
 
@@ -63,11 +69,25 @@ class LinearSource(Source):
     def divide(self, factors: Tensor) -> Tensor:
         by_row = factors.view(self._heads)[:, 0].flatten()
         parts: dict[str, Any] = self._layer.weight.unpack()
-        parts["scale"][-len(by_row) :] /= by_row
+        if SCHEMES[parts["scheme"]].activation_type == "int8":
+            parts["scale"][-len(by_row) :] /= by_row
+        else:
+            scales = parts.get("group_scale", parts["scale"][:, None])[-len(by_row) :]
+            by_row = _exact_divisors(by_row, scales, _SCALE_RANGES.get(parts["scheme"], _FLOAT16_RANGE))
+            scales /= by_row[:, None]
         self._layer.weight = pack_weight(**parts)
         if self._layer.bias is not None:
             self._layer.bias[-len(by_row) :] /= by_row
-        return factors
+        return by_row.view(-1, 1, self._heads[2]).expand(self._heads).flatten()
+
+
+def _exact_divisors(factors: Tensor, scales: Tensor, limits: tuple[float, float]) -> Tensor:
+    """The powers of two nearest to the `factors` that take no row of `scales` out of the limits, or further out."""
+    # frexp's exponent is the logarithm rounded down, plus one.
+    most = ((scales.amin(1) / limits[0]).clamp(1, _LARGEST * 2).frexp().exponent - 1).float()
+    least = (1 - (limits[1] / scales.amax(1)).clamp(1, 2 / _SMALLEST).frexp().exponent).float()
+    exponents = factors.log2().round().clamp(least, most).int()
+    return ((exponents + 127) << 23).view(torch.float32)
 
 
 def smooth(source: Source, w: Tensor, moments: Moments, *, is_static: bool) -> None:
