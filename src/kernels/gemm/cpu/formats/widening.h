@@ -58,24 +58,26 @@ class PanelReader {
     }
   }
 
-  /// Calls use(column, weights) for each column of a chunk, in rising order within each span.
+  /// Calls use(span, column in the span, weights) for a chunk. The spans take turns, which hides the latency of sums.
   template <class Use>
   NARROWS_INLINE void widen_chunk(int64_t chunk, const Use& use) const {
     constexpr int kSpanQuads = kSpan / 4;
     U32 zeros[kNBlockVectors];
     NARROWS_UNROLL for (int v = 0; v < kNBlockVectors; ++v) zeros[v] = zero_points(v, chunk);
     const int64_t start = chunk * (kHasNibbles ? kSpanQuads : kChunkQuads) * kQuadStride;
-    _Pragma("GCC unroll 1") for (int quad = 0; quad < kSpanQuads; ++quad) {
+    NARROWS_UNROLL for (int quad = 0; quad < kSpanQuads; ++quad) {
+      U32 quads[kChunkSpans][kNBlockVectors];
       NARROWS_UNROLL for (int span = 0; span < kChunkSpans; ++span) {
-        U32 quads[kNBlockVectors];
         NARROWS_UNROLL for (int v = 0; v < kNBlockVectors; ++v) {
           const auto bytes =
               load<U32>(codes_[v] + start + (kHasNibbles ? quad : span * kSpanQuads + quad) * kQuadStride);
-          quads[v] = kHasNibbles ? signed_bytes((bytes >> (4 * span)) & 0x0F0F0F0FU, zeros[v]) : bytes;
+          quads[span][v] = kHasNibbles ? signed_bytes((bytes >> (4 * span)) & 0x0F0F0F0FU, zeros[v]) : bytes;
         }
-        NARROWS_UNROLL for (int byte = 0; byte < 4; ++byte) {
+      }
+      NARROWS_UNROLL for (int byte = 0; byte < 4; ++byte) {
+        NARROWS_UNROLL for (int span = 0; span < kChunkSpans; ++span) {
           F32 weights[kNBlockVectors];
-          NARROWS_UNROLL for (int v = 0; v < kNBlockVectors; ++v) weights[v] = widen(quads[v], byte, zeros[v]);
+          NARROWS_UNROLL for (int v = 0; v < kNBlockVectors; ++v) weights[v] = widen(quads[span][v], byte, zeros[v]);
           use(span, quad * 4 + byte, weights);
         }
       }
