@@ -136,7 +136,10 @@ def test_narrow_scales_are_calibrated_and_saved_exactly(device, scheme, options,
         scales = state.get(f"{layer}group_scale", state[f"{layer}scale"])
         assert torch.equal(scales, scales.bfloat16().half().float())
     result.save_pretrained(tmp_path / "saved")
-    assert error(narrows.load_model(tmp_path / "saved", device=device), result) == 0
+    loaded = narrows.load_model(tmp_path / "saved", device=device)
+    want, got = linear_weights(result), linear_weights(loaded)
+    assert all(torch.equal(got[name].dequantize(), want[name].dequantize()) for name in want)
+    assert torch.equal(*(each.model.layers[0].mlp.experts.gate_up_proj.dequantize() for each in (loaded, result)))
 
 
 @pytest.mark.parametrize("scheme", ["w8a16", "nvfp4", "mxfp4"])

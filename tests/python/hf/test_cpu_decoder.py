@@ -62,6 +62,17 @@ def test_other_schemes(scheme, limit):
     assert errors(build("qwen3", scheme, intermediate_size=256, head_dim=64)).max() < limit
 
 
+@pytest.mark.parametrize("scheme", ["w4a16", "w8a16", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_float_activations_differ_only_by_the_16_bit_cache(family, scheme):
+    assert errors(build(family, scheme)).quantile(0.8 if "moe" in family else 1) < 0.004
+
+
+def test_static_scales():
+    model = with_varied_norms(tiny_model(initializer_range=0.08))
+    assert errors(narrows.quantize_model(model, "w8a8_static", calibration=torch.randint(256, (8, 128)))).max() < 0.08
+
+
 @pytest.mark.parametrize("prompt", [1, 6])
 def test_values_past_the_range_of_float16(prompt, monkeypatch):
     """Token 0 has none, so with a prompt of one the overflow comes in a step."""

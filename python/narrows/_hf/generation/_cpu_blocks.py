@@ -68,8 +68,6 @@ def _mixture(mlp: Any) -> _Mlp | None:
     gate, experts = mlp.gate, mlp.experts
     if type(experts) is not Experts or experts.swiglu_limit is not None or experts.weights_on_input:
         return None
-    if not (accepts_quantized(experts.gate_up_proj) and accepts_quantized(experts.down_proj)):
-        return None
     if not all(is_stock(original_class(module).forward) for module in (mlp, gate)):
         return None
     router = Router(gate.weight, gate.top_k, bool(getattr(gate, "norm_topk_prob", True)))

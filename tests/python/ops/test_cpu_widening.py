@@ -1,0 +1,42 @@
+"""What the CPU's GEMMs of float activations promise beyond the tolerances of all devices."""
+
+import pytest
+import torch
+from support.products import check_linear
+from support.tensors import FLOAT_TYPES, FP8, assert_same
+from support.weights import FLOAT_INPUT_KINDS, random_parts
+
+import narrows
+
+every_kind = pytest.mark.parametrize("kind", [*FLOAT_INPUT_KINDS, "mxfp4_fp8"])
+
+
+@every_kind
+def test_a_token_has_the_same_bits_in_any_batch(kind):
+    weight = narrows.pack_weight(**random_parts(kind, (37, 300), "cpu"))
+    x = torch.randn(131, weight.shape[1])
+    assert "reference" not in narrows.which_kernel(narrows.linear, x, weight)
+    whole = narrows.linear(x, weight)
+    for count in (*range(1, 10), 33, 49, 50, 66):
+        assert_same(narrows.linear(x[-count:], weight), whole[-count:])
+
+
+@pytest.mark.parametrize("kind", FLOAT_INPUT_KINDS)
+@pytest.mark.parametrize("m", [1, 2, 7])
+@pytest.mark.parametrize("dtype", FLOAT_TYPES[:2], ids=str)
+def test_activations_of_any_size_and_outliers_lose_nothing(kind, m, dtype):
+    """Where an outlier meets a weight of zero, the result is that of the small activations alone."""
+    parts = random_parts(kind, (300, 32), "cpu")
+    x = torch.randn(m, parts["values"].shape[1])
+    x[:, 5] = 1e9
+    for size in (1e-25, 1, 1e22):
+        check_linear((x * size).to(dtype), parts)
+
+
+@pytest.mark.parametrize("m", [1, 3])
+def test_every_nvfp4_code_and_scale_is_exact(m):
+    scales = torch.arange(127, dtype=torch.uint8).view(FP8)[:, None].expand(-1, 2)
+    codes = (torch.arange(32, dtype=torch.int8) % 16).expand(127, -1)
+    weight = narrows.pack_weight(codes, torch.ones(1), "nvfp4", group_scale=scales)
+    got = torch.cat([narrows.linear(rows, weight) for rows in torch.eye(32).split(m)])
+    assert torch.equal(got, weight.dequantize().T)
