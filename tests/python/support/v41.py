@@ -11,6 +11,10 @@ from support.compressor import averages
 
 
 def product(x, weight):
+    """A weight that stands for a quantized one has `input_format`, a type and a granularity."""
+    if hasattr(weight, "input_format"):
+        dtype, granularity = weight.input_format
+        x = formats.real_values(*formats.quantize(x, dtype, granularity=granularity), dtype, granularity=granularity)
     return (x.double() @ weight.double().T).bfloat16()
 
 

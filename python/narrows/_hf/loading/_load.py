@@ -89,7 +89,7 @@ def load_model(
     if own := own_loader(checkpoint):
         if config is not None:
             raise ValueError(f"narrows runs {files.name} only as it is stored, so leave the scheme out")
-        return cast("PreTrainedModel", own.load(checkpoint, target, dtype))
+        return cast("PreTrainedModel", own.load(checkpoint, target, spread, dtype, gpu_bytes))
     read_config(checkpoint)
     generation_config = read_generation_config(checkpoint)
 

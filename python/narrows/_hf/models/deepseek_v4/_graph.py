@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from narrows._hf._hooks import has_user_hooks
@@ -24,7 +25,9 @@ class DecodeGraph:
         # The graph has their addresses, so they must outlive any change to the model.
         self._memory = _memory(decoder)
         self._inputs = static = [tensor.to(decoder.device, copy=True) for tensor in inputs]
-        self._replay = capture(lambda: decoder(cache, *static))
+        # What torch allocates for a capture is shared with later ones, which may be outside of inference mode.
+        with torch.inference_mode(False):
+            self._replay = capture(torch.inference_mode()(lambda: decoder(cache, *static)))
 
     def serves(self, decoder: Decoder) -> bool:
         """Quick enough for every step."""
