@@ -27,6 +27,7 @@ from narrows.bench import (
 )
 from narrows.bench._case import Result
 from narrows.bench._console import print_report
+from narrows.bench._deepseek_model import DEEPSEEK_SHAPES, DeepseekCases
 from narrows.bench._machine import device_name
 from narrows.bench._model import ModelCases
 from narrows.bench._results import ResultsFile
@@ -61,12 +62,16 @@ _OPERATORS: tuple[_Operator, ...] = (
 )
 
 
-def case_ids(device: torch.device) -> list[str]:
-    return [case_id for operator in (*_OPERATORS, ModelCases(None)) for case_id in operator.case_ids(device)]
+def _model_cases(model: str | None) -> _Operator:
+    return DeepseekCases(model) if model in DEEPSEEK_SHAPES else ModelCases(model)
+
+
+def case_ids(device: torch.device, model: str | None = None) -> list[str]:
+    return [case_id for operator in (*_OPERATORS, _model_cases(model)) for case_id in operator.case_ids(device)]
 
 
 def measure(wanted: Collection[str], device: torch.device, model: str | None = None) -> Iterator[Result]:
-    for operator in (*_OPERATORS, ModelCases(model)):
+    for operator in (*_OPERATORS, _model_cases(model)):
         yield from operator.measure(wanted, device)
         release_memory()
 
@@ -87,7 +92,7 @@ def run(op: str | None, json_path: Path | None, device: torch.device, model: str
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"bench: device must be cpu or cuda, got {device}")
     name = device_name(device)
-    wanted = _choose(op or "", case_ids(device))
+    wanted = _choose(op or "", case_ids(device, model))
     if model is not None and not any(case_id.startswith("model/") for case_id in wanted):
         raise ValueError(f"bench: --model is for the cases that start with 'model', and {op!r} has none")
     results = None if json_path is None else ResultsFile(json_path, name)
