@@ -22,7 +22,7 @@ from narrows.bench._case import Outcome, Result
 from narrows.bench._formulas import relative_error
 from narrows.nn._deepseek_v41 import _metadata
 from narrows.nn._deepseek_v41._cache import DeepseekV41Cache
-from narrows.nn._deepseek_v41._config import HEAD_DIM, INDEX_HEAD_DIM
+from narrows.nn._deepseek_v41._config import HEAD_DIM, INDEX_HEAD_DIM, DeepseekV41Config
 from narrows.nn._experts import swiglu
 from narrows.nn._module import host_bytes, quantized_weights, weight_bytes
 
@@ -142,7 +142,7 @@ class DeepseekCases:
 
 def _clock(call: Callable[[], object], device: torch.device) -> float:
     """Microseconds, with the wait for the device."""
-    wait = functools.partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
+    wait = functools.partial(torch.get_device_module(device).synchronize, device)
     wait()
     start = time.perf_counter()
     call()
@@ -250,7 +250,7 @@ def _bytes_read(model: Any, work: _Work) -> tuple[float, float]:
     return near + cached, sum(read(weight) for weight in weights if isinstance(weight, HostWeight))
 
 
-def _cache_bytes_read(config: Any, context: int) -> int:
+def _cache_bytes_read(config: DeepseekV41Config, context: int) -> int:
     """The entries that one token attends to, and the index keys that it scores."""
     window, entry = (_metadata.ENTRY_BYTES[f(config)] for f in (_metadata.window_format, _metadata.compressed_format))
     total = len(config.compress_ratios) * config.window_size * window

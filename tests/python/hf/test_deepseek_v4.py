@@ -2,10 +2,14 @@
 
 import copy
 import functools
+import os
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support.tensors import assert_same
+from support.tiny_models import relative_error
 from support.v4_checkpoint import VOCABULARY, TinyCheckpoint
 from support.v4_reference import ReferenceModel, recording
 from transformers import DynamicCache
@@ -20,6 +24,7 @@ from narrows.checkpoint._read import Checkpoint
 from narrows.nn._module import host_bytes, weight_bytes
 
 BOTH = pytest.mark.parametrize("kind", ["v4", "v41"])
+VECTORS = os.environ.get("NARROWS_VECTORS")
 tiny = functools.cache(TinyCheckpoint)
 # For the same rows of the head's input, among others.
 assert_same_logits = functools.partial(torch.testing.assert_close, rtol=0, atol=1e-4)
@@ -43,7 +48,7 @@ def run(model, cache, *parts, **options):
     return torch.cat([model(ids.to(model.device), **{CACHE_ARGUMENT: cache}, **options).logits for ids in parts], 1)
 
 
-@pytest.mark.parametrize("kind", ["v4", "v41", "w8a8", "w4a8"])
+@pytest.mark.parametrize("kind", ["v4", "v41", "base", "w8a8", "w4a8"])
 def test_a_prompt_matches_the_reference(load, kind, device):
     model, ids = load(kind, device), random_ids(1, 40 if kind == "v41" else 24)
     with recording(model) as records:
@@ -164,15 +169,30 @@ def test_decode_steps_are_graphs_with_the_same_bits(load, kind, gpu, monkeypatch
     assert_same(run(model, copy.deepcopy(cache), parts[-1]), want[:, -1:])
 
 
-@BOTH
-def test_half_of_the_experts_on_the_host(load, folder, kind, gpu):
-    model, parts = load(kind, gpu), random_ids(1, 143).split([140, 1, 1, 1], 1)
+def with_half_on_the_host(model):
     experts = sum(weight_bytes(layer.ffn.experts) for layer in model.model.layers)
-    checkpoint, architecture = Checkpoint(Files(folder(kind))), model.model.architecture
+    checkpoint, architecture = Checkpoint(Files(model.name_or_path)), model.model.architecture
     fixed = _sizes(StoredModel(checkpoint, architecture, checkpoint.stored_tensors()), architecture).fixed
-    split = narrows.load_model(folder(kind), device=gpu, max_gpu_memory=fixed + experts // 2)
+    split = narrows.load_model(model.name_or_path, device=model.device, max_gpu_memory=fixed + experts // 2)
     assert 0.25 * experts < host_bytes(split) < 0.75 * experts
-    assert_same(run(split, DynamicCache(), *parts), run(model, DynamicCache(), *parts))
+    return split
+
+
+@BOTH
+def test_half_of_the_experts_on_the_host(load, kind, gpu):
+    model, parts = load(kind, gpu), random_ids(1, 143).split([140, 1, 1, 1], 1)
+    assert_same(run(with_half_on_the_host(model), DynamicCache(), *parts), run(model, DynamicCache(), *parts))
+
+
+@BOTH
+@pytest.mark.skipif(VECTORS is None, reason="NARROWS_VECTORS names no folder of conformance vectors")
+def test_the_conformance_checkpoints_in_any_chunks(kind, device):
+    folder = Path(VECTORS).parent / "checkpoints-next" / f"deepseek_{kind}"
+    model, want = narrows.load_model(folder, device=device), load_file(folder / "expected.safetensors")
+    for each in [model, with_half_on_the_host(model)] if device == "cuda" else [model]:
+        for size in (1, 37):
+            logits = run(each, DynamicCache(), *want["input_ids"].split(size, 1))
+            assert relative_error(logits.cpu(), want["logits"]) <= 0.09, size
 
 
 def test_the_model_moves_but_keeps_its_types(folder, device):

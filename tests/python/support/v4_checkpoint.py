@@ -84,7 +84,10 @@ def token_map(tokenizer):
 
 
 class TinyCheckpoint:
-    """`kind` is "v4", "v41", or msmodelslim's "w8a8" or "w4a8". `values` has the real value of every tensor."""
+    """`values` has the real value of every tensor.
+
+    `kind` is "v4", "v41", "base" for V4 with FP8 experts and float32 scales, or msmodelslim's "w8a8" or "w4a8".
+    """
 
     def __init__(self, kind):
         self.kind, self.is_v41, self.is_slim = kind, kind == "v41", kind.startswith("w")
@@ -129,7 +132,7 @@ class TinyCheckpoint:
         scales = ((deviation / values.std()).log2() + torch.rand(grid) - 0.5).round().exp2()
         spread = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
         self._store(f"{name}.weight", codes, values * spread[: len(values), : values.shape[1]])
-        self._store(f"{name}.scale", scales.to(torch.float8_e8m0fnu))
+        self._store(f"{name}.scale", scales if self.kind == "base" else scales.to(torch.float8_e8m0fnu))
         if not name.endswith(("wo_a", "embed")):
             self.values[f"{name}.weight"].input_format = "fp8", 128 if block[1] == 128 else "row"
 
@@ -153,6 +156,8 @@ class TinyCheckpoint:
     def _expert(self, name, rows, columns):
         if self.is_slim:
             self._integers(name, rows, columns, int(self.kind[1]))
+        elif self.kind == "base":
+            self._linear(name, rows, columns)
         else:
             codes = torch.randint(16, (rows, columns))
             pairs = (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.int8)

@@ -99,7 +99,7 @@ class DeepseekV41Cache:
     def _pool(self, pages: int, entries: int, width: int) -> Tensor:
         size = entries * width
         padded = torch.empty(pages, size + -size % _PAGE_ALIGNMENT, dtype=torch.uint8, device=self._device)
-        return padded[:, :size].unflatten(1, (entries, width))
+        return padded[:, :size].view(pages, entries, width)
 
     def _state(self, ratio: int, channels: int) -> Tensor:
         parts = 2 if overlaps(self._config, ratio) else 1

@@ -64,7 +64,7 @@ class Decoder(nn.Module):
     def __init__(self, architecture: Architecture, weights: Weights) -> None:
         super().__init__()
         self.architecture = architecture
-        self.embed = nn.Embedding.from_pretrained(weights.tensor("embed.weight"))  # type: ignore[no-untyped-call]
+        self.embed = nn.Embedding.from_pretrained(weights.tensor("embed.weight"))
         layers = progress(range(architecture.layers), "Loading layers")
         self.layers = nn.ModuleList(_Layer(architecture, layer, weights) for layer in layers)
         self.hc_head = _HyperConnection(architecture, weights, "hc_head") if architecture.is_v4 else None

@@ -25,7 +25,7 @@ def bucket_sizes(sizes: EngramSizes) -> Tensor:
         by_layer.append(list(itertools.islice(primes, sizes.rows_per_token)))
         if (total := sum(by_layer[-1])) != rows:
             raise ValueError(f"engram_vocab_size gives layer {layer} {total} rows, but engram_num_embeddings {rows}")
-    return torch.tensor(by_layer, dtype=torch.int32, device="cpu").unflatten(1, (-1, sizes.heads))
+    return torch.tensor(by_layer, dtype=torch.int32, device="cpu").view(len(by_layer), -1, sizes.heads)
 
 
 def multipliers(sizes: EngramSizes) -> Tensor:

@@ -39,7 +39,7 @@ def make_config(flat: Mapping[str, Any]) -> DeepseekV4TextConfig:
     return config_class(**{key: value for key, value in settings.items() if key[:1] != "_"}, dtype=torch.bfloat16)
 
 
-class DeepseekV4ForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[no-untyped-call]
+class DeepseekV4ForCausalLM(PreTrainedModel, GenerationMixin):
     """V4 or V4.1, for inference only. It runs in bfloat16, and its logits are float32."""
 
     config_class = DeepseekV4TextConfig
@@ -60,7 +60,8 @@ class DeepseekV4ForCausalLM(PreTrainedModel, GenerationMixin):  # type: ignore[n
         return embed
 
     def get_output_embeddings(self) -> nn.Module:
-        return self.lm_head
+        head: nn.Module = self.lm_head
+        return head
 
     def get_memory_footprint(self, return_buffers: bool = True) -> int:
         floats: int = super().get_memory_footprint(return_buffers)  # type: ignore[no-untyped-call]

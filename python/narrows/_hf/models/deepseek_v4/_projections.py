@@ -45,7 +45,7 @@ class UnroundedLinear(nn.Module):
         self.weight = frozen(weight if weight.is_cuda else weight.float())
 
     def forward(self, x: Tensor) -> Tensor:
-        return unrounded_product(x.flatten(0, -2), self.weight).unflatten(0, x.shape[:-1])
+        return unrounded_product(x.flatten(0, -2), self.weight).view(*x.shape[:-1], len(self.weight))
 
 
 class JoinedLinear(nn.Module):
@@ -77,7 +77,8 @@ class JoinedLinear(nn.Module):
 
     def activate(self, gate_up: Tensor, limit: float) -> Tensor | Quantized:
         if (weight := self._quantizing_weight()) is None:
-            return swiglu(*gate_up.float().chunk(2, 1), limit=limit).to(gate_up.dtype)  # type: ignore[misc]
+            gate, up = gate_up.float().chunk(2, 1)
+            return swiglu(gate, up, limit).to(gate_up.dtype)
         return gated_quantize(gate_up, weight.scheme, limit=limit, prefetch=weight)
 
     def forward(self, x: Tensor | Quantized | Normalized) -> Tensor:
