@@ -29,7 +29,7 @@ PYTHON_LAYERS = [
 BENCHMARK_PACKAGES = ("baselines", "engines", "report")
 CXX_LAYERS = [{"ops"}, {"kernels"}, {"runtime"}, {"cpu", "cuda"}, {"formats"}, {"core"}]
 
-SCHEME_NAME = r"'(w\da\d+_[a-z]+|fp8_per_[a-z]+|fp8_block)'"
+SCHEME_NAME = r"'(w\da\d+(_[a-z]+)?|fp8_per_[a-z]+|fp8_block\d*|mxfp4_fp8)'"
 NO_PARTICULAR_SCHEME = "read the descriptor's fields, and name no particular scheme or format"
 
 # What a line must not match, the files that may, and the reason.

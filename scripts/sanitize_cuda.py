@@ -39,6 +39,10 @@ RACES = [
             f"{_FORMATS}/int4.cuh: (cta.weights(stage))[(cta.warp * 2 + half)",
             f"{_FORMATS}/int4.cuh: return Int4ToInt8(per_channel ? 1 : scales[",
             f"{_FORMATS}/int4_float_groups.cuh: row_scales[2] = {{scales[",
+            f"{_FORMATS}/int4_float_groups.cuh: to.row_scales[0] = scales[0]",
+            f"{_FORMATS}/mxfp4_fp8.cuh: shifts[2] = {{rows[0]",
+            f"{_FORMATS}/weight_only.cuh: const uint4 words = reinterpret_cast",
+            "kernels/gemm/cuda/widen.cuh: *>(groups.",
             f"{_FORMATS}/fp8_block.cuh: weight_scale = scales[",
             f"{_FORMATS}/fp8_block.cuh: pair = reinterpret_cast<const float2*>(scales)[",
         ),
@@ -76,10 +80,10 @@ class Run(NamedTuple):
     shards: int
 
 
-# initcheck's findings that docs/testing.md explains. Weight format 4 is fp8_block.
+# initcheck's findings that docs/testing.md explains. Weight format 4 is fp8_block, and load_acquire is stream-K's.
 _UNWRITTEN = re.compile(
     r"Uninitialized __global__ memory read.*\n.* at .*"
-    r"(gemm_kernel<\(narrows::WeightFormat\)4,|::(activate|combine|low_rank|absorb)_kernel<|::FinishElement>)"
+    r"(gemm_kernel<\(narrows::WeightFormat\)4,|::(activate|combine|low_rank|absorb)_kernel<|::FinishElement>|load_acquire)"
     r"|[Ee]rror buffer overflow"
 )
 # racecheck takes long over large cases. Smaller ones reach the same kernels.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrows._ops.schemes import SCALE_BLOCK
+from narrows._ops.schemes import SCALE_BLOCK, SCHEMES
 from narrows.checkpoint._entries import FLOATS, LazyTensor, LazyWeight
 from narrows.checkpoint._format import Reader
 from narrows.checkpoint._fp4 import BYTES, MX_GROUP, NVFP4_GROUP, read_mxfp4, read_nvfp4
@@ -41,7 +41,7 @@ class Fp8Reader(Reader):
 
     def declared_scheme(self) -> tuple[str | None, int | None]:
         scheme = "fp8_per_channel" if self._block is None else block_scheme(self._block)
-        return scheme, MX_GROUP if scheme == "fp8_block32" else None
+        return scheme, MX_GROUP if scheme and SCHEMES[scheme].group_sizes else None
 
     def read_layer(self, layer: StoredLayer) -> LazyWeight | None:
         layer.set_aside_attention_scales()
