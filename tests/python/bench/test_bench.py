@@ -112,6 +112,8 @@ def test_the_timed_weights_are_close_to_their_floats(device, variant, shape):
 def test_the_experts_of_every_scheme_pass_their_check(device, path, monkeypatch):
     device, schemes = torch.device(device), _shapes.MOE_WORK["cuda"][""][0]
     monkeypatch.setitem(_shapes.MOE_WORK, device.type, {"": (schemes, ((5, False),))})
+    # Enough activations between the two GEMMs that no single FP8 code decides the error.
+    monkeypatch.setitem(_shapes.MOE_LAYERS, "", _shapes.MOE_LAYERS[""]._replace(intermediate=1024))
     bench.run("fused_moe", path, device)
     assert list(read_cases(path)) == [f"fused_moe/{scheme}/T5" for scheme in schemes]
 

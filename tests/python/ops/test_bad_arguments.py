@@ -125,7 +125,7 @@ CASES = {
     "values may have at most 131071 columns": lambda: weight(shape=(1, 131_072)),
     "scale must have shape [4], got [4, 1]": lambda: weight(scale=floats(4, 1)),
     "scale must be finite": lambda: weight(scale=floats(4) * math.nan),
-    "group_scale is for w4a8_dynamic only": lambda: weight(group_scale=floats(4, 1)),
+    "group_scale is for w4a8_dynamic, w4a16, ... only, got w8a8_dynamic": lambda: weight(group_scale=floats(4, 1)),
     "group_scale must cut K = 64 into ... got shape [4, 4]": lambda: weight("w4a8_dynamic", group_scale=floats(4, 4)),
     "group_scale must be finite": lambda: weight("w4a8_dynamic", group_scale=floats(4, 1) * math.inf),
     "w8a8_static needs an input_scale": lambda: weight("w8a8_static", input_scale=None),

@@ -173,7 +173,7 @@ def test_no_work(device, tokens, top_k):
 
 
 @pytest.mark.parametrize("tokens", [9, 500])
-@pytest.mark.parametrize("kind", ["w8a8_dynamic", "w4a8_dynamic-int-128", "fp8_block", "w4a16-zeros-256"])
+@pytest.mark.parametrize("kind", ["w8a8_dynamic", "w4a8_dynamic-int-128", "fp8_block", "w4a16-zeros-128"])
 def test_shards_cut_inside_a_block_add_up(device, kind, tokens):
     gate_up, down = random_layer(kind, 3, 128, 384, device).packed()
     x, routing = activations((tokens, 128), device, torch.bfloat16), random_routing(tokens, 2, 3, device)

@@ -117,7 +117,7 @@ def test_random_calls(device, data, tokens, kinds):
     def choose(*values):
         return data.draw(st.sampled_from(values))
 
-    step = 128 if "w4a8_dynamic-int-128" in kinds else 64
+    step = 128 if any(kind.endswith("-128") for kind in kinds) else 64
     sizes = Sizes(
         *(step * choose(1, 3, 5), step * choose(1, 2, 3), choose(64, 192, 512), choose(32, 64, 96)),
         *(choose(1, 2, 5), choose(32, 96, 128, 384, 416), choose(0, 7)),

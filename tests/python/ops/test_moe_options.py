@@ -9,6 +9,7 @@ from support.moe import MAIN_KINDS, assert_close, expect_batched, expect_experts
 from support.tensors import LAYOUTS, activations, assert_same, laid_out, poisoned_allocations
 
 import narrows
+from narrows._ops.linear import accepts_quantized
 
 
 def random_biases(experts, hidden, intermediate, device):
@@ -50,13 +51,14 @@ def test_biases_of_shards_that_start_inside_a_group(device, kind):
 @pytest.mark.parametrize("kind", MAIN_KINDS)
 def test_quantized_tokens_and_out_give_the_same_bits(device, kind):
     for (tokens, hidden), layout in zip([(1, 256), (9, 200), (300, 256), (7, 384), (1500, 128)], LAYOUTS, strict=True):
-        packed = random_layer(kind, 3, 256 if "-" in kind else hidden, 128, device).packed()
+        packed = random_layer(kind, 3, 256 if "-" in kind or "fp4" in kind else hidden, 128, device).packed()
         x = activations((tokens, packed[1].shape[1]), device, torch.bfloat16)
         routing = random_routing(tokens, 2, 7, device)
         want = narrows.fused_moe(x, *packed, *routing)
-        quantized = narrows.Quantized(*(laid_out(part, layout) for part in quantized_for(packed[0].scheme, x)))
-        with poisoned_allocations():
-            assert_same(narrows.fused_moe(quantized, *packed, *routing, out_dtype=x.dtype), want)
+        if accepts_quantized(packed[0]):
+            quantized = narrows.Quantized(*(laid_out(part, layout) for part in quantized_for(packed[0].scheme, x)))
+            with poisoned_allocations():
+                assert_same(narrows.fused_moe(quantized, *packed, *routing, out_dtype=x.dtype), want)
         assert narrows.fused_moe(x, *packed, *routing, out=x) is x
         assert_same(x, want)
 
@@ -79,10 +81,12 @@ def test_batched_experts(device, kind):
         x = activations((5, rows, 256), device, torch.bfloat16)
         used = torch.arange(rows, device=device) < counts[:, None]
         x[~used] = torch.nan
-        codes, scale = quantized_for(packed[0].scheme, x)
-        # DeepEP's block scales have each expert's rows innermost.
-        quantized = narrows.Quantized(codes, scale.mT.contiguous().mT)
-        for given, extras in itertools.product((x, quantized), ({}, options)):
+        inputs = [x]
+        if accepts_quantized(packed[0]):
+            codes, scale = quantized_for(packed[0].scheme, x)
+            # DeepEP's block scales have each expert's rows innermost.
+            inputs.append(narrows.Quantized(codes, scale.mT.contiguous().mT))
+        for given, extras in itertools.product(inputs, ({}, options)):
             got = narrows.batched_moe(given, *packed, counts, expected_rows=expected_rows, out_dtype=x.dtype, **extras)
             assert_close(got.flatten(0, 1), expect_batched(x, layer, counts, **extras).flatten(0, 1), layer.limit)
             out = torch.full_like(x, 5)

@@ -4,7 +4,15 @@ import pytest
 import torch
 from support.products import assert_no_faults, expect_product, faults
 from support.tensors import FP8, activations, assert_same
-from support.weights import KINDS, MAIN_KINDS, assert_same_parts, random_parts, real_activations, real_weight
+from support.weights import (
+    KINDS,
+    MAIN_KINDS,
+    applied_weight,
+    assert_same_parts,
+    random_parts,
+    real_activations,
+    real_weight,
+)
 from torch.nn.functional import pad
 
 import narrows
@@ -17,12 +25,12 @@ def random_weight(kind, shape, device):
 
 def check_linear_on(weight, parts, rows=slice(None), columns=slice(None)):
     """`weight` must act as that slice of `parts`, with `x` padded by zeros to the uncut width."""
-    real = real_weight(parts)[rows]
-    first, last, _ = columns.indices(real.shape[1])
+    width = parts["values"].shape[1]
+    first, last, _ = columns.indices(width)
     for m in [2, 70]:
         x = activations((m, last - first), weight.device)
-        padded = real_activations(pad(x, (first, real.shape[1] - last)), parts)
-        expected = expect_product(x, parts, padded[:, columns], real[:, columns], None)
+        padded = real_activations(pad(x, (first, width - last)), parts)
+        expected = expect_product(x, parts, padded[:, columns], applied_weight(parts, x)[rows, columns], None)
         assert_no_faults(faults(expected, narrows.linear, x, weight))
 
 

@@ -6,7 +6,7 @@ import torch
 
 import narrows
 from support import cache as model
-from support.weights import random_parts, real_activations, real_weight
+from support.weights import applied_weight, random_parts, real_activations, real_weight, takes_floats
 
 
 class Sizes(NamedTuple):
@@ -71,7 +71,7 @@ def int8(values):
 
 
 def project(x, weight, bias, dtype):
-    if not isinstance(weight, dict):
+    if not isinstance(weight, dict) or takes_floats(weight):
         real = x.to(dtype).double()
     elif weight["scheme"] == "w8a8_static":
         scale, zero = weight["input_scale"].double(), weight["input_zero_point"].double()
@@ -81,7 +81,7 @@ def project(x, weight, bias, dtype):
         real = int8((x.double() / scale).nan_to_num()) * scale
     else:
         real = real_activations(x.float(), weight)
-    matrix = real_weight(weight) if isinstance(weight, dict) else weight.double()
+    matrix = applied_weight(weight, x.to(dtype)) if isinstance(weight, dict) else weight.double()
     return (real @ matrix.T + (0 if bias is None else bias.double())).to(dtype)
 
 

@@ -7,7 +7,7 @@ import torch
 import narrows
 from support import formats
 from support.tensors import poisoned_allocations
-from support.weights import random_codes, random_scales, real_activations, real_weight, takes_floats
+from support.weights import applied_weight, random_codes, random_scales, real_activations, takes_floats
 
 FORMS = ["int8", "fp8", "fp8_block"]
 
@@ -56,34 +56,21 @@ def expect(a, b, bias, *, fp8, float32_limit=1e-5):
     return Expected(value, size * share, _FP8_LIMITS if fp8 else {**_INTEGER_LIMITS, torch.float32: float32_limit})
 
 
-def _weight_roundings(x, parts):
-    """The relative errors of the roundings that a weight with float activations goes through."""
-    if parts["scheme"] not in ("w4a16", "w8a16") or "group_scale" not in parts:
-        return []
-    is_exact = torch.equal(parts["group_scale"], parts["group_scale"].bfloat16().float())
-    in_registers = [2**-11 if x.dtype == torch.float16 else 2**-8] if x.is_cuda else []
-    return in_registers if is_exact else [2**-11, *in_registers, *in_registers]
-
-
 def expect_product(x, parts, a, b, bias):
-    """For the real values `a` of `x`, and `b` of some of `parts`."""
+    """For the real values `a` of `x`, and `b` from applied_weight."""
     if not takes_floats(parts):
         return expect(a, b, bias, fp8="fp8" in parts["scheme"])
     value, size = a @ b.T, a.abs() @ b.abs().T
     if bias is not None:
         value, size = value + bias.double(), size + bias.double().abs()
-    roundings = _weight_roundings(x, parts)
-    slack = size * (sum(roundings) + (b.shape[1] + 8) * 2**-23)
+    slack = size * (b.shape[1] + 8) * 2**-23
     if x.is_cuda and x.dtype == torch.float16:  # Weights far below their row's largest scale are subnormal.
         slack += a.abs().sum(-1, keepdim=True) * b.abs().amax(1) * 2**-22
-    # A rounding's root mean square is at most its bound over √3.
-    noise = sum(bound**2 / 3 for bound in roundings)
-    limits = {**_INTEGER_LIMITS, torch.float32: 2e-5}
-    return Expected(value, slack, {dtype: (limit**2 + noise) ** 0.5 for dtype, limit in limits.items()})
+    return Expected(value, slack, {**_INTEGER_LIMITS, torch.float32: 2e-5})
 
 
 def expect_linear(x, parts, bias=None):
-    return expect_product(x, parts, real_activations(x, parts), real_weight(parts), bias)
+    return expect_product(x, parts, real_activations(x, parts), applied_weight(parts, x), bias)
 
 
 def expect_scaled_mm(a, b, a_scale, b_scale, bias=None):

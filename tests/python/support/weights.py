@@ -137,6 +137,22 @@ def real_weight(parts, dtype=torch.float64):
     return codes * formats.spread(scale, (128, 128) if parts["scheme"] == "fp8_block" else "row", codes.shape)
 
 
+def _rounded(values, digits):
+    """To so many significant bits, whatever the exponent."""
+    fraction, exponent = torch.frexp(values)
+    return torch.ldexp((fraction * 2**digits).round() / 2**digits, exponent)
+
+
+def applied_weight(parts, x):
+    """What multiplies `x`, in float64: real_weight, with the roundings that docs/ops/linear.md lists."""
+    if parts["scheme"] not in ("w4a16", "w8a16") or "group_scale" not in parts:
+        return real_weight(parts)
+    digits = 53 if not x.is_cuda else 11 if x.dtype == torch.float16 else 8
+    group_scale = _rounded(_rounded(parts["group_scale"].double(), 11), digits)
+    unscaled = real_weight({**parts, "group_scale": group_scale, "scale": torch.ones_like(parts["scale"])})
+    return _rounded(unscaled, digits) * parts["scale"].double()[..., None]
+
+
 def takes_floats(parts):
     if parts["scheme"] in ("mxfp4_fp8", "fp8_block32"):
         return not accepts_quantized(narrows.pack_weight(**parts))
