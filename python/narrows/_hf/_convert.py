@@ -65,8 +65,6 @@ def quantize_model(
     if calibration is not None:
         from narrows._hf.calibration._in_memory import Calibrator
 
-        if zero_points:
-            raise ValueError("calibration gives symmetric weights, so leave zero_points out")
         calibrator = Calibrator(
             model,
             scheme,
