@@ -19,7 +19,8 @@ def multiplied_weights(parts, dtype):
     """The weights as the GEMM sees them. An input of 448 has a scale of 1 in FP8."""
     weight = narrows.pack_weight(**parts)
     x = 448 * torch.eye(weight.shape[1], dtype=dtype, device=weight.device)
-    return narrows.linear(x, weight, out_dtype="float32").T / 448
+    # By a tensor, since on a GPU torch would multiply by a number's rounded reciprocal.
+    return narrows.linear(x, weight, out_dtype="float32").T / x[0, :1].float()
 
 
 def parts_of(scheme, values, group_scale, **others):
