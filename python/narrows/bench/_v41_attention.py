@@ -79,9 +79,9 @@ def _filled_cache(context: int, device: torch.device) -> DeepseekV41Cache:
 
 def _formula(layer: DeepseekV41Attention, number: int, x: Tensor, cache: DeepseekV41Cache) -> Tensor:
     """Attention to what the caches hold, at the layer's selection."""
-    (length,), sequence = cache.lengths, torch.tensor(0)
-    window = cache._window_pages.slots(sequence, torch.arange(length - _CONFIG.window_size, length))
-    chosen = cache._pages.slots(sequence, cache.selection(min(number, 1))[0].cpu())
+    (length,) = cache.lengths
+    window = torch.from_numpy(cache._window_pages.slots(0, torch.arange(length - _CONFIG.window_size, length).numpy()))
+    chosen = torch.from_numpy(cache._pages.slots(0, cache.selection(min(number, 1))[0].cpu().numpy()))
     rows = torch.cat(
         [
             read_cache(cache._windows[number], window.to(x.device), format=WINDOW_FORMAT),

@@ -132,6 +132,15 @@ class DeepseekV41Cache:
         Call it outside of a CUDA graph. A step that is refused changes nothing.
         """
         counts, starts = integers("new_tokens", new_tokens), self._lengths
+        self._begin_pass(counts)
+        self._builder.write_angles(sum(counts))
+        self._note_gaps(starts)
+        self._counts, self._waiting = counts, set(range(len(self._windows)))
+        self._selections.clear()
+
+    def _begin_pass(self, counts: Sequence[int]) -> None:
+        """The host's part of a step. It is enough for a whole model, whose graph also writes the angles."""
+        starts = self._lengths
         if len(counts) != len(starts) or min(counts) < 0:
             raise ValueError(f"begin_step: new_tokens must be {len(starts)} counts that are not negative, got {counts}")
         if sum(counts) > self._max_step_rows:
@@ -150,18 +159,15 @@ class DeepseekV41Cache:
         spans = zip(starts, self._shortest, ends, strict=True)
         self._window_pages.hold([self._window_run(min(start, shortest), end) for start, shortest, end in spans])
         self._builder.build(starts, ends)
-        self._note_gaps()
-        self._lengths, self._counts = ends, counts
-        self._waiting = set(range(len(self._windows)))
-        self._selections.clear()
+        self._lengths = ends
 
     def _window_run(self, first: int, end: int) -> range:
         """The tokens in the windows of those from `first` to `end`."""
         return range(max(first - self._config.window_size + 1, 0), end)
 
-    def _note_gaps(self) -> None:
+    def _note_gaps(self, starts: Sequence[int]) -> None:
         if self._counts is not None and self._waiting and not self._is_captured:
-            missed = {sequence for sequence, count in enumerate(self._counts) if count and self._lengths[sequence]}
+            missed = {sequence for sequence, count in enumerate(self._counts) if count and starts[sequence]}
             for layer in self._waiting:
                 self._gaps.setdefault(layer, set()).update(missed)
 

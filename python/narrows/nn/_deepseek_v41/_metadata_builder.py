@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import torch
 
 from narrows.nn._deepseek_v41._config import DeepseekV41Config, frequencies
@@ -38,24 +39,28 @@ class MetadataBuilder:
         )
 
     def build(self, starts: list[int], ends: list[int]) -> None:
-        """For the tokens from `starts` to `ends` of each sequence, whose pages must be held."""
+        """All but the angles, for the tokens from `starts` to `ends` of each sequence, whose pages must be held.
+
+        The GPU waits meanwhile. NumPy's small operations are quicker than torch's, and wake no threads.
+        """
         counts = [end - start for start, end in zip(starts, ends, strict=True)]
         offsets = [0, *itertools.accumulate(counts)]
-        lengths = torch.tensor(starts + ends + offsets, dtype=torch.int32, device="cpu")
-        owners = torch.repeat_interleave(torch.tensor(counts, device="cpu"))
-        rows = len(owners)
-        positions = torch.arange(rows, device="cpu") + (lengths[: len(starts)] - lengths[-len(offsets) : -1])[owners]
-        by_row = torch.full((*self._by_row.shape[:2], rows), -1, dtype=torch.int64, device="cpu")
-        by_row[0, 0], by_row[1, 0] = positions, self._window_pages.slots(owners, positions)
+        owners, rows = np.repeat(np.arange(len(counts)), counts), offsets[-1]
+        positions = np.arange(rows) + np.subtract(starts, offsets[:-1])[owners]
+        by_row = np.full((*self._by_row.shape[:2], rows), -1, dtype=np.int64)
+        by_row[:, 0] = positions, self._window_pages.slots(owners, positions)
         slots = self._pages.slots(owners, positions)
         for index, ratio in enumerate(self._group_ratios, 1):
-            if len(lasts := (positions % ratio == ratio - 1).nonzero()[:, 0]):
-                by_row[:, index, : len(lasts)] = torch.stack([positions[lasts] + (1 - ratio), slots[lasts] // ratio])
+            (lasts,) = (positions % ratio == ratio - 1).nonzero()
+            by_row[:, index, : len(lasts)] = positions[lasts] + (1 - ratio), slots[lasts] // ratio
 
-        self._lengths.copy_(lengths, non_blocking=True)
-        self._by_row[..., :rows].copy_(by_row, non_blocking=True)
+        self._lengths.copy_(torch.from_numpy(np.array(starts + ends + offsets, dtype=np.int32)), non_blocking=True)
+        self._by_row[..., :rows].copy_(torch.from_numpy(by_row), non_blocking=True)
         if rows < self._rows:
             self._by_row[..., rows : self._rows] = -1
         self._rows = rows
+
+    def write_angles(self, rows: int) -> None:
+        """From the positions on the device, so that a CUDA graph can hold it."""
         phases = self._by_row[0, :, :rows, None] * self._frequencies
         self._angles[:, :, :rows] = torch.stack([phases.cos(), phases.sin()], -2)

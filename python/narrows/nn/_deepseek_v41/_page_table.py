@@ -3,7 +3,9 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -62,7 +64,8 @@ class PageTable:
         entries = self._entries(tokens)
         return self.table[sequence, entries.start : entries.stop].long()
 
-    def slots(self, sequences: Tensor, positions: Tensor) -> Tensor:
-        """Of tokens that are held. All three are on the host."""
-        pages = self._on_host[sequences, positions // self._page_tokens]
-        return pages.long() * self._page_tokens + positions % self._page_tokens
+    def slots(self, sequences: NDArray[np.int64] | int, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Of tokens that are held."""
+        pages = self._on_host.numpy()[sequences, positions // self._page_tokens].astype(np.int64)
+        slots: NDArray[np.int64] = pages * self._page_tokens + positions % self._page_tokens
+        return slots

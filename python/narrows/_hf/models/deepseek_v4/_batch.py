@@ -84,11 +84,9 @@ class Batch:
     def _step(self, decoder: Decoder, cache: DeepseekV41Cache, runs: list[range], firsts: list[int]) -> list[Tensor]:
         """The results for each sequence's tokens from `firsts` on."""
         counts, inputs = [len(run) for run in runs], decoder.host_inputs(self.tokens, runs)
-        cache.begin_step(counts)
-        cache._waiting.clear()  # The decoder leaves no layer out.
-        if self._captures and set(counts) == {1} and (graph := self._decode_graph(decoder, cache, inputs)):
-            hidden = graph(inputs)
-        else:
+        cache._begin_pass(counts)
+        hidden = self._replay(decoder, cache, inputs) if self._captures and set(counts) == {1} else None
+        if hidden is None:
             if self._graph is not None and self._graph.is_outdated():
                 self._graph = None
             hidden = decoder(cache, *(tensor.to(decoder.device, non_blocking=True) for tensor in inputs))
@@ -99,10 +97,18 @@ class Batch:
         ends = itertools.accumulate(counts)
         return [hidden[end - count : end].clone() for end, count in zip(ends, kept, strict=True) if count]
 
-    def _decode_graph(self, decoder: Decoder, cache: DeepseekV41Cache, inputs: list[Tensor]) -> DecodeGraph | None:
-        if self._graph is None or not self._graph.serves(decoder):
+    def _replay(self, decoder: Decoder, cache: DeepseekV41Cache, inputs: list[Tensor]) -> Tensor | None:
+        """None if the step has to run outside of a graph."""
+        if self._graph is None or self._graph.decoder is not decoder:
             self._graph = DecodeGraph(decoder, cache, inputs) if can_capture(decoder) else None
-        return self._graph
+        if self._graph is None:
+            return None
+        hidden = self._graph(inputs)
+        # The search takes a millisecond, so it goes on while the GPU works. A step may run again.
+        if self._graph.misses_hooks():
+            self._graph = None
+            return None
+        return hidden
 
     def truncate(self, sequence: int, length: int) -> None:
         del self.tokens[sequence][length:]

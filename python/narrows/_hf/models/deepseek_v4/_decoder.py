@@ -84,7 +84,8 @@ class Decoder(nn.Module):
         return [torch.tensor(ids, dtype=torch.int64, device="cpu"), *rows]
 
     def forward(self, cache: DeepseekV41Cache, ids: Tensor, *engram_rows: Tensor) -> Tensor:
-        """The head's input, `[rows, hidden]`, for the step that `cache` has begun."""
+        """The head's input, `[rows, hidden]`, for the pass that `cache` has begun."""
+        cache._builder.write_angles(len(ids))
         architecture, step = self.architecture, Step(cache._builder.metadata)
         rows = {} if self.engram is None else dict(zip(self.engram.tables, engram_rows, strict=True))
         residual = self.embed(ids[:, None].expand(-1, architecture.streams))
