@@ -77,7 +77,7 @@ def test_padding_stands_anywhere(load, kind, device, monkeypatch):
     mask[0, :7] = mask[1, 9:12] = mask[1, 20:] = 0
     with recording(model) as records:
         parts = [run(model, cache, ids[:, a:b], attention_mask=mask[:, :b].to(device)) for a, b in [(0, 18), (18, 22)]]
-    logits, is_token = torch.cat(parts, 1).cpu(), mask.bool()
+    logits, is_token = torch.cat(parts, 1), mask.bool()
     assert not logits[~is_token].any()
     for number, kept in enumerate(is_token):
         ReferenceModel(tiny(kind)).check(ids[number, kept], records[number], logits[number, kept])
@@ -167,6 +167,9 @@ def test_decode_steps_are_graphs_with_the_same_bits(load, kind, gpu, monkeypatch
     assert_same(got, want)
     cache.crop(-1)
     assert_same(run(model, copy.deepcopy(cache), parts[-1]), want[:, -1:])
+    with recording(model) as records:  # Its hooks come after the capture.
+        assert_same(run(model, cache, parts[-1]), want[:, -1:])
+    assert list(records[0]) == [139]
 
 
 def with_half_on_the_host(model):

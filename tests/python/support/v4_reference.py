@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad, silu, softplus
 
+from narrows._hf.models.deepseek_v4._attention import Step
 from narrows.nn import DeepseekV41Config
 from support.cache import rms_norm
 from support.compressor import averages
@@ -16,6 +17,20 @@ from support.v4_checkpoint import PRIMES
 from support.v41 import Reference, highest, product, through_cache, through_mxfp4
 
 _HADAMARD = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in range(128)] for i in range(128)]).double() / 128**0.5
+
+
+# The median and the largest error of a sublayer's rows, and the least share of chosen groups that agree.
+# The CPU's sums are as good as exact, so few codes differ from the reference's. A GPU's last bits differ, after which
+# each of a sublayer's last two FP8 roundings adds an error of its own on both sides: √4 times 2.7%.
+_LIMITS = {"cpu": (0.03, 0.06, 0.98), "cuda": (0.055, 0.11, 0.85)}
+
+
+class V41Attention(Reference):
+    """Attends to the groups in `given`, and keeps its own choice in `selections`."""
+
+    def select(self, *arguments):
+        super().select(*arguments)
+        self.chosen = self.given[:, : self.chosen.shape[1]]
 
 
 class V4Attention(Reference):
@@ -41,7 +56,8 @@ class V4Attention(Reference):
                 index_q = self.turn(product(low_rank_q, w["indexer.wq_b.weight"]).unflatten(1, (-1, 128)), positions)
                 dots = through_mxfp4(product(index_q, _HADAMARD)) @ keys.T
                 scores = (dots.relu() * product(x, w["indexer.weights_proj.weight"])[..., None]).sum(1)
-                chosen = highest(scores.masked_fill(~chosen, -torch.inf), config.index_topk)
+                self.selections[layer] = highest(scores.masked_fill(~chosen, -torch.inf), config.index_topk)
+                chosen = self.given[:, : len(groups)]
             rows, seen = torch.cat([rows, groups]), torch.cat([seen, chosen], 1)
         rows = through_cache(rows, "v4_fp8_split").double()
         terms = (q.double() @ rows.T / 512**0.5).exp() * seen[:, None]
@@ -72,13 +88,14 @@ class ReferenceModel:
             index_source_layers=settings.get("index_source_layer_ids", sources),
             candidate_source_layer=settings.get("candidate_source_layer_id", -1),
         )
-        self._attention = (Reference if checkpoint.is_v41 else V4Attention)(config)
+        self._attention = (V41Attention if checkpoint.is_v41 else V4Attention)(config)
 
     def under(self, prefix):
         return {name[len(prefix) :]: value for name, value in self.checkpoint.values.items() if name.startswith(prefix)}
 
-    def attention(self, layer, hidden):
-        """With its norm, like `mixture`. Call it on the layers in order."""
+    def attention(self, layer, hidden, indices):
+        """With its norm, like `mixture`, and with the model's own selection. Call it on the layers in order."""
+        self._attention.given = (indices[..., None] == torch.arange(len(hidden))).any(1)
         x = rms_norm(hidden, self.checkpoint.values[f"layers.{layer}.attn_norm.weight"], self.eps).bfloat16()
         return self._attention(layer, self.under(f"layers.{layer}.attn."), x).double()
 
@@ -116,38 +133,49 @@ class ReferenceModel:
         """Compares the input and the output of every sublayer, and the logits of `rows`.
 
         A last bit can move a 4-bit code or decide a near tie, and the next layers would magnify that. So each sublayer
-        gets the model's own input, the streams get the model's own output, and a few rows may differ.
+        gets the model's own input and selection, and the streams get the model's own output.
         """
         values, is_v41 = self.checkpoint.values, self.checkpoint.is_v41
+        *limits, agreement = _LIMITS[logits.device.type]
         streams, earlier = values["embed.weight"][ids].double()[:, None].expand(-1, 4, -1), torch.eye(1, 4)
         sublayers = iter(torch.stack([record[position] for position in range(len(ids))], 2))
         for layer in range(self.settings["num_hidden_layers"]):
             if is_v41 and layer in PRIMES:
                 streams = self.engram(layer, streams, ids)
             for name in ("attn", "ffn"):
-                (x, y), (pre, post, comb) = next(sublayers), self._mix(f"layers.{layer}.hc_{name}", streams)
+                (x, y, indices), (pre, post, comb) = next(sublayers), self._mix(f"layers.{layer}.hc_{name}", streams)
                 _assert_near(
                     x[rows], ((earlier if is_v41 else pre)[..., None] * streams).sum(1)[rows], (layer, "input")
                 )
-                want = self.attention(layer, x) if name == "attn" else self.mixture(layer, x, ids)
-                _assert_near(y[rows], want[rows], (layer, name))
+                want = self.attention(layer, x, indices) if name == "attn" else self.mixture(layer, x, ids)
+                _assert_near(y[rows], want[rows], (layer, name), *limits)
+                if name == "attn" and (own := self._attention.selections.get(layer)) is not None:
+                    given = self._attention.given[rows, : own.shape[1]]
+                    assert torch.equal(given.sum(1), own[rows].sum(1)), layer
+                    assert (given & own[rows]).sum() >= agreement * given.sum(), layer
                 streams, earlier = post[..., None] * y[:, None] + comb.mT @ streams, pre
         last = earlier if is_v41 else self._mix("hc_head", streams)[0]
         x = rms_norm((last[..., None] * streams).sum(1), values["norm.weight"], self.eps)
         _assert_near(logits.cpu(), x[rows] @ values["head.weight"].double().T, "logits")
 
 
-def _assert_near(got, want, where):
+def _assert_near(got, want, where, median=0.03, largest=0.06):
     assert got.shape == want.shape, where
     errors = (got.double() - want).norm(dim=1) / want.norm(dim=1)
-    assert errors.median() < 0.03, (where, errors)
-    assert errors.quantile(0.8) < 0.06, (where, errors)
+    assert len(errors) < 10 or errors.median() < median, (where, errors)
+    assert errors.max() < largest, (where, errors)
 
 
 @contextlib.contextmanager
 def recording(model):
-    """Yields, by sequence and position, the latest `[sublayers, 2, hidden]` inputs and outputs."""
+    """Yields, by sequence and position, the latest `[sublayers, 3, hidden]`: inputs, outputs and padded indices."""
     records, calls = collections.defaultdict(dict), []
+
+    def note_sublayer(_sublayer, inputs, y):
+        call = torch.stack([inputs[0], y, torch.full_like(y, -1)]).float()
+        if isinstance(inputs[-1], Step) and (indices := inputs[-1].indices) is not None:
+            call[2, :, : indices.shape[1]] = indices
+        calls.append(call)
 
     def note_step(_decoder, inputs, _output):
         rows, metadata = iter(torch.stack(calls).cpu().unbind(2)), inputs[0]._builder.metadata
@@ -158,5 +186,5 @@ def recording(model):
     with contextlib.ExitStack() as hooks:
         hooks.enter_context(model.model.register_forward_hook(note_step))
         for sublayer in (each for layer in model.model.layers for each in (layer.attn, layer.ffn)):
-            hooks.enter_context(sublayer.register_forward_hook(lambda _, x, y: calls.append(torch.stack([x[0], y]))))
+            hooks.enter_context(sublayer.register_forward_hook(note_sublayer))
         yield records
