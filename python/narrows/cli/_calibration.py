@@ -47,7 +47,8 @@ class CalibrationText:
             raise ValueError(f"{checkpoint.files.name} is already quantized, and --calibration needs the float model")
         if arguments.scheme is None:
             raise ValueError(f"with --calibration, --scheme must be one of {', '.join(CALIBRATED_SCHEMES)}")
-        self.settings, self._device = Settings(arguments.scheme, arguments.group_size), device
+        self.settings = Settings(arguments.scheme, arguments.group_size, zero_points=arguments.zero_points)
+        self._device = device
         own = {"dtype": None, "device": str(device), "zero_points": False, "max_gpu_memory": None}
         source = Source(argparse.Namespace(**vars(arguments) | own), [])
         config, limit = read_config(checkpoint), arguments.calibration_tokens

@@ -90,8 +90,6 @@ def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace, text: Calibrati
     from narrows.checkpoint._read import raise_first
 
     config = _quant_config(checkpoint, arguments) if text is None else text.settings.dynamic
-    if config is not None and arguments.zero_points and not config.zero_points:
-        raise ValueError(f"--calibration cannot give {config.scheme} zero points")
     contents = checkpoint.contents()
     plan = plan_load(checkpoint, contents)
     # Layers that the model leaves out are copied too, so they must be sound as well.

@@ -64,6 +64,17 @@ def test_the_command_writes_what_quantize_model_gives(run, tmp_path, text_file, 
     assert same_weights(*(narrows.load_model(tmp_path / name, device="cpu") for name in ("out", "want")))
 
 
+@pytest.mark.parametrize("options", [["w4a16", "--zero-points"], ["nvfp4"], ["mxfp4"]], ids=" ".join)
+def test_the_library_reads_calibrated_narrow_scales(run, tmp_path, text_file, folder, options):
+    out = tmp_path / "out"
+    status, _, err = run("quantize", folder, out, "--scheme", *options, "--group-size", 32, "--calibration", text_file)
+    assert status == 0, err
+    theirs = library_model(out)
+    for name, weight in linear_weights(narrows.load_model(out, device="cpu")).items():
+        assert ("zero_point" in weight.unpack()) == ("--zero-points" in options)
+        assert torch.equal(theirs.get_submodule(name).weight.float(), weight.dequantize())
+
+
 @pytest.mark.parametrize(("scheme", "dynamic"), [(W4A8, W4A8), ("w8a8_static", "w8a8_dynamic")])
 def test_the_head_is_quantized_with_no_data(run, tmp_path, folder, text_file, scheme, dynamic):
     options = ["--scheme", scheme, "--calibration", text_file, "--quantize-head", "--device", "cpu"]
