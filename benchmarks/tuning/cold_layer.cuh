@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <stdexcept>
 #include <string>
 #include <thread>
 #include <vector>
@@ -61,7 +62,8 @@ class ColdLayer {
       weights_.emplace_back(storage, weight.descriptor());
     }
     cuda::synchronize(stream_);
-    context_.allocate = [scratch = cuda::allocate(2 * most_tokens * k + 4096)](Device, int64_t) { return scratch; };
+    context_.allocate = one_buffer(std::max(kStreamKBytes, 2 * most_tokens * k + 4096));
+    input_context_.allocate = one_buffer(2 * most_tokens * k + 4096);
   }
   ColdLayer(const ColdLayer&) = delete;
   ColdLayer& operator=(const ColdLayer&) = delete;
@@ -95,6 +97,15 @@ class ColdLayer {
   }
 
  private:
+  static constexpr int64_t kStreamKBytes = 32 << 20;
+
+  static decltype(Context::allocate) one_buffer(int64_t size) {
+    return [size, buffer = cuda::allocate(size)](Device, int64_t bytes) {
+      if (bytes > size) throw std::length_error("a call needs more scratch memory than the timer has");
+      return buffer;
+    };
+  }
+
   QuantizedWeight random_weight(const std::string& kind, int64_t n, int64_t k) const {
     const Tensor floats = random_matrix(n, k);
     if (kind == "w4a8_float_groups") {
@@ -115,7 +126,7 @@ class ColdLayer {
     LinearArguments call = {narrow(x_, 0, 0, tokens), weights_[copy], std::nullopt, narrow(out_, 0, 0, tokens)};
     if (!accepts_quantized_input(call.weight)) return call;
     GemmParams params = describe_gemm(call.weight, tokens);
-    const CodeBuffer buffer = allocate_activations(DeviceCall(context_, kGpu), params);
+    const CodeBuffer buffer = allocate_activations(DeviceCall(input_context_, kGpu), params);
     call.x = buffer.codes;
     call.x_scale = buffer.floats;
     return call;
@@ -146,6 +157,7 @@ class ColdLayer {
   std::vector<QuantizedWeight> weights_;
   cudaStream_t stream_ = nullptr;
   Context context_;
+  Context input_context_;
 };
 
 }  // namespace narrows

@@ -53,12 +53,13 @@ std::vector<sm90::TileConfig> plausible_tiles(const GemmParams& params) {
   sm90::TileConfig tile = sm90::choose_tile_config(params, gpu);
   std::vector<sm90::TileConfig> tiles;
   for (int block_n = 16; block_n <= 256; block_n += 16) {
-    for (int bits = 0; bits < 64; ++bits) {
+    for (int bits = 0; bits < 128; ++bits) {
       tile.block_n = block_n;
       tile.split_k = (bits & 7) + 1;
       tile.swap_ab = (bits & 8) == 0;
       tile.multicast = (bits & 16) != 0 ? 2 : 1;
       tile.ctas_per_sm = (bits & 32) != 0 ? 2 : 1;
+      tile.stream_k = (bits & 64) != 0;
       if (is_plausible(params, gpu, tile)) tiles.push_back(tile);
     }
   }
@@ -69,8 +70,9 @@ void tune(const std::string& scheme, long m, long n, long k) {
   ColdLayer layer(scheme, m, n, k);
   const Tensor wanted = random_matrix(m, n);
   const auto report = [&](const sm90::TileConfig& tile, double microseconds) {
-    std::printf("%s,%ld,%ld,%ld,%d,%d,%d,%d,%d,%.2f,%.2g\n", scheme.c_str(), m, n, k, tile.block_n, tile.swap_ab,
-                tile.multicast, tile.split_k, tile.ctas_per_sm, microseconds, difference(layer.out(), wanted));
+    std::printf("%s,%ld,%ld,%ld,%d,%d,%d,%d,%d,%d,%.2f,%.2g\n", scheme.c_str(), m, n, k, tile.block_n, tile.swap_ab,
+                tile.multicast, tile.split_k, tile.stream_k, tile.ctas_per_sm, microseconds,
+                difference(layer.out(), wanted));
     std::fflush(stdout);
   };
   sm90::force_tile_config(std::nullopt);
@@ -91,7 +93,7 @@ void tune(const std::string& scheme, long m, long n, long k) {
 }  // namespace narrows
 
 int main() {
-  std::puts("scheme,m,n,k,block_n,swap_ab,multicast,split_k,ctas_per_sm,us,difference");
+  std::puts("scheme,m,n,k,block_n,swap_ab,multicast,split_k,stream_k,ctas_per_sm,us,difference");
   std::string scheme;
   for (long m, n, k; std::cin >> scheme >> m >> n >> k;) narrows::tune(scheme, m, n, k);
 }

@@ -53,6 +53,16 @@ __device__ __forceinline__ void store_global_if(bool condition, float* to, const
       : "memory");
 }
 
+/// A flag between CTAs. Whoever sees the value also sees the writes that preceded its store.
+__device__ __forceinline__ void store_release(uint64_t* to, uint64_t value) {
+  asm volatile("st.release.gpu.global.b64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
+__device__ __forceinline__ uint64_t load_acquire(const uint64_t* from) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
+}
+
 /// Holds back the thread's later memory operations for one round trip to `address`. `above_255` is any number over 255
 /// that the compiler cannot know: the byte never equals it, but the comparison has to wait for the load.
 __device__ __forceinline__ void wait_for_round_trip(const uint8_t* address, int above_255) {

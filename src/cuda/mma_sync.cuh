@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "narrows/tensor.h"
+
 namespace narrows::cuda {
 
 /// Rounds to nearest, with ties away from zero.
@@ -23,6 +25,30 @@ __device__ __forceinline__ void mma_tf32(float4& acc, uint4 a, uint2 b) {
       " {%0, %1, %2, %3};"
       : "+f"(acc.x), "+f"(acc.y), "+f"(acc.z), "+f"(acc.w)
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+/// acc[0..3] += a[0..3] · b[0..1], for 16-bit floats.
+template <DType kType>
+__device__ __forceinline__ void mma_m16n8k16(float* acc, const uint32_t* a, const uint32_t* b) {
+#define NARROWS_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])               \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (kType == DType::kBFloat16) {
+    NARROWS_MMA("bf16");
+  } else {
+    NARROWS_MMA("f16");
+  }
+#undef NARROWS_MMA
+}
+
+/// Loads four 8 × 8 matrices of 16-bit elements. Lane 8i + r gives the shared address of row r of matrix i.
+__device__ __forceinline__ void ldmatrix_x4(uint32_t (&matrices)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(address)
+               : "memory");
 }
 
 }  // namespace narrows::cuda

@@ -52,17 +52,27 @@ int64_t draw_size(std::mt19937& random, int bits) {
 bool covers_each_k_block_once(const GemmParams& params, const TileScheduler& scheduler) {
   const int64_t channel_tiles = ceil_div(params.n, scheduler.tile_channels);
   std::vector<int> next_k(channel_tiles * ceil_div(params.m, scheduler.tile_tokens));
-  for (int work = 0; work < scheduler.work_tiles(); ++work) {
-    for (int rank = 0; rank < scheduler.cluster_size(); ++rank) {
-      const Tile tile = scheduler.tile(work, rank);
-      if (tile.channel >= params.n || tile.token >= params.m) continue;
-      int& next =
-          next_k.at(tile.token / scheduler.tile_tokens * channel_tiles + tile.channel / scheduler.tile_channels);
-      if (tile.k_begin != next || tile.k_end <= next) return false;
-      next = tile.k_end;
-    }
+  std::vector<int> parts(next_k.size());
+  bool is_sound = true;
+  for (int cta = 0; cta < scheduler.clusters * scheduler.cluster_size(); ++cta) {
+    bool is_first = true;
+    scheduler.for_each_tile<true>(
+        cta / scheduler.cluster_size(), cta % scheduler.cluster_size(), [&](const Tile& tile) {
+          if (tile.channel >= params.n || tile.token >= params.m) return;
+          const int64_t index =
+              tile.token / scheduler.tile_tokens * channel_tiles + tile.channel / scheduler.tile_channels;
+          is_sound &= tile.k_begin == next_k.at(index) && tile.k_end > tile.k_begin;
+          // A CTA has one slot of the stream-K workspace, and fills it before it waits for any other.
+          if (scheduler.stream_k > 0) {
+            is_sound &=
+                scheduler.ctas_before(tile) == parts.at(index) && (is_first || tile.k_end == scheduler.k_blocks);
+          }
+          next_k.at(index) = tile.k_end;
+          ++parts.at(index);
+          is_first = false;
+        });
   }
-  return next_k == std::vector<int>(next_k.size(), static_cast<int>(ceil_div(params.k, kBlockK)));
+  return is_sound && next_k == std::vector<int>(next_k.size(), static_cast<int>(ceil_div(params.k, kBlockK)));
 }
 
 void expect_sound_plan(const GemmParams& params, const cuda::DeviceProps& gpu) {
@@ -89,6 +99,19 @@ TEST(HopperPlans, EveryGemmGetsASoundPlan) {
     if (draw % 7 == 0) params.out_dtype = DType::kFloat32;
     // The PCIe card and a MIG instance have fewer SMs.
     expect_sound_plan(params, {std::array{132, 114, 16}.at(draw % 3), kH100.shared_bytes});
+  }
+}
+
+TEST(HopperPlans, StreamKCoversEachKBlockOnce) {
+  std::mt19937 random(3);
+  for (int draw = 0; draw < 1000; ++draw) {
+    const GemmParams params =
+        make_gemm(WeightFormat::kInt4F16, draw_size(random, 9), draw_size(random, 16), draw_size(random, 16));
+    const int ctas_per_sm = 1 + draw % 2;
+    const Plan plan =
+        make_plan(params, kH100, {.block_n = 64, .stream_k = true, .ctas_per_sm = ctas_per_sm}).value_or(Plan());
+    EXPECT_TRUE(covers_each_k_block_once(params, plan.scheduler)) << draw;
+    EXPECT_LE(plan.scheduler.clusters, kH100.sm_count * ctas_per_sm);
   }
 }
 

@@ -1,5 +1,6 @@
 // The Hopper GEMM with each of its tile configs, whether or not the heuristics would pick it.
 #include "core/check.h"
+#include "kernels/gemm/operands.h"
 #include "kernels/gemm/sm90/plan.h"
 #include "support/layers.h"
 
@@ -39,6 +40,11 @@ class HopperKernels : public LayerTest {
     }
   }
 
+  static bool can_stream_k(const WeightKind& kind) {
+    const Layer layer = random_layer(kind, {1, 8, 256}, DType::kBFloat16);
+    return gemm::sm90::configure({describe_gemm(layer.arguments.weight, 1).b.format}).can_stream_k();
+  }
+
  private:
   static void force([[maybe_unused]] std::optional<TileConfig> tile) {
     if constexpr (kBuiltWithCuda) gemm::sm90::force_tile_config(tile);
@@ -46,7 +52,7 @@ class HopperKernels : public LayerTest {
 
   static std::string to_string(const TileConfig& tile) {
     return concat("block_n ", tile.block_n, ", swap_ab ", tile.swap_ab, ", multicast ", tile.multicast, ", split_k ",
-                  tile.split_k, ", CTAs per SM ", tile.ctas_per_sm);
+                  tile.split_k, ", stream_k ", tile.stream_k, ", CTAs per SM ", tile.ctas_per_sm);
   }
 };
 
@@ -77,6 +83,18 @@ TEST_P(HopperKernels, GenericEpilogue) {
 TEST_P(HopperKernels, SplitK) {
   check_kinds({70, 259, 1100}, {{.split_k = 3}, {.split_k = 8}}, DType::kFloat32);
   check_kinds({270, 264, 1100}, {{.split_k = 2}, {.multicast = 2, .split_k = 4}}, DType::kBFloat16);
+}
+
+TEST_P(HopperKernels, StreamK) {
+  for (const WeightKind& kind : kWeightKinds) {
+    if (!can_stream_k(kind)) continue;
+    SCOPED_TRACE(kind.name);
+    // Many CTAs for a tile, and then several tiles for a CTA.
+    const Layer deep = random_layer(kind, {21, 259, 3500}, DType::kBFloat16);
+    check_tiles(deep, {.stream_k = true}, DType::kFloat32);
+    check_tiles(deep, {.stream_k = true, .ctas_per_sm = 2}, DType::kFloat16);
+    check_tiles(random_layer(kind, {140, 17288, 300}, DType::kBFloat16), {.stream_k = true}, DType::kBFloat16);
+  }
 }
 
 TEST_P(HopperKernels, MoreKBlocksThanStages) {
@@ -113,6 +131,7 @@ class FewTiles : public HopperKernels {
   static void check_kernels(const Shape& mnk, const TileConfig& tile, DType out_dtype) {
     for (const int kind : {1, 3, 5, 6, 8, 9, 11, 13, 14, 15, 17, 18}) {
       if (!tile.swap_ab && !kWeightKinds[kind].has_plain_codes()) continue;
+      if (tile.stream_k && !can_stream_k(kWeightKinds[kind])) continue;
       SCOPED_TRACE(kWeightKinds[kind].name);
       check_tiles(random_layer(kWeightKinds[kind], mnk, DType::kBFloat16), tile, out_dtype);
     }
@@ -128,6 +147,8 @@ TEST_P(FewTiles, Multicast) { check_kernels({12, 136, 200}, {.multicast = 2}, DT
 TEST_P(FewTiles, PipelineWraps) { check_kernels({12, 72, 1300}, {}, DType::kBFloat16); }
 
 TEST_P(FewTiles, SplitK) { check_kernels({12, 67, 200}, {.split_k = 2}, DType::kFloat32); }
+
+TEST_P(FewTiles, StreamK) { check_kernels({12, 72, 200}, {.stream_k = true}, DType::kBFloat16); }
 
 NARROWS_TEST_ON(FewTiles, gpu_targets());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(FewTiles);

@@ -17,7 +17,7 @@ inline constexpr int kBlockK = 128;
 struct Tile {
   int channel = 0;  // It or `token` may be out of bounds, in the second CTA of a multicast cluster.
   int token = 0;
-  /// In K blocks. With split-K, this is one K partition.
+  /// In K blocks. With split-K or stream-K, this may be a part of K.
   int k_begin = 0;
   int k_end = 0;
   /// For a grouped GEMM only.
@@ -29,6 +29,9 @@ struct Tile {
 /// A cluster has multicast × split_k CTAs. Its work tile is `multicast` neighbouring output tiles, and cluster c takes
 /// the work tiles c, c + clusters, and so on. Work tiles are swizzled: they sweep all channels for one swizzle group of
 /// token tiles at a time, so that a wave shares most of its operands in L2.
+///
+/// With stream-K (Osama et al., 2023), the work tiles' K blocks form one sequence, and each CTA takes an equal run of
+/// it, which may start and end inside tiles. It takes its work tiles last to first.
 struct TileScheduler {
   int tile_channels = 0;
   int tile_tokens = 0;
@@ -42,15 +45,22 @@ struct TileScheduler {
   bool multicast_weights = false;
   int split_k = 1;
   int clusters = 1;
-  /// The token tiles in a swizzle group and in the last one, the work tiles in a swizzle group, and split_k again.
+  /// The K blocks in one CTA's run, or 0 without stream-K.
+  int stream_k = 0;
+  /// The token tiles in a swizzle group and in the last one, the work tiles in a swizzle group, split_k again, and
+  /// k_blocks and stream_k for stream-K.
   FastDivmod swizzle{1};
   FastDivmod last_swizzle{1};
   FastDivmod swizzle_work_tiles{1};
   FastDivmod k_partitions{1};
+  FastDivmod tile_k_blocks{1};
+  FastDivmod run_k_blocks{1};
 
   [[nodiscard]] NARROWS_INLINE int cluster_size() const { return multicast * split_k; }
   [[nodiscard]] NARROWS_INLINE int work_tiles() const { return token_tiles * channel_tiles; }
   [[nodiscard]] int64_t waves() const { return ceil_div(work_tiles(), clusters); }
+  /// Of the CTA with the most work.
+  [[nodiscard]] int64_t cta_k_blocks() const { return stream_k > 0 ? stream_k : waves() * ceil_div(k_blocks, split_k); }
   /// Of the CTA with this rank in its cluster.
   [[nodiscard]] NARROWS_INLINE int k_partition(int rank) const { return rank >> (multicast - 1); }
 
@@ -76,6 +86,26 @@ struct TileScheduler {
     return {(multicast_weights ? channel_tile : channel_tile * multicast + second) * tile_channels,
             (multicast_weights ? token_tile * multicast + second : token_tile) * tile_tokens,
             k_partitions.divide(k_partition(rank) * k_blocks), k_partitions.divide((k_partition(rank) + 1) * k_blocks)};
+  }
+
+  /// Calls body(tile) for each tile of one CTA of a dense GEMM. kMayStreamK may be false if stream_k is 0.
+  template <bool kMayStreamK, class Body>
+  NARROWS_INLINE void for_each_tile(int cluster, int rank, Body body) const {
+    const bool streams = kMayStreamK && stream_k > 0;
+    const int run_end = (cluster + 1) * stream_k;
+    int work = streams ? smaller(tile_k_blocks.divide(run_end - 1), work_tiles() - 1) : cluster;
+    for (; work < work_tiles(); work += streams ? -1 : clusters) {
+      const int end = run_end - work * k_blocks;
+      if (streams && end - stream_k >= k_blocks) break;
+      Tile part = tile(work, rank);
+      if (streams) part.k_begin = larger(end - stream_k, 0), part.k_end = smaller(end, k_blocks);
+      body(part);
+    }
+  }
+
+  /// With stream-K: how many CTAs computed the tile's earlier K blocks. They directly precede this one.
+  [[nodiscard]] NARROWS_INLINE int ctas_before(const Tile& tile) const {
+    return run_k_blocks.divide(tile.k_begin + stream_k - 1);
   }
 };
 

@@ -67,13 +67,14 @@ class IntegerWidener {
   }
 
   __device__ __forceinline__ void start(const RowGroups& groups) {
-    constexpr uint32_t kOnes = power_of_two_pair<DType::kFloat16>(0);
-    const uint2 stored = has_scales_ ? *reinterpret_cast<const uint2*>(groups.scales) : uint2{kOnes, kOnes};
-    const uint32_t bytes = has_scales_ ? *reinterpret_cast<const uint32_t*>(groups.zero_points) : 0;
-    zero_points_ = cuda::permute_bytes(bytes, 1 << (kBits - 1), zero_point_selector_);
+    if (has_scales_) {
+      stored_scales_ = *reinterpret_cast<const uint2*>(groups.scales);
+      stored_zero_points_ = *reinterpret_cast<const uint32_t*>(groups.zero_points);
+    }
+    zero_points_ = cuda::permute_bytes(stored_zero_points_, 1 << (kBits - 1), zero_point_selector_);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      scales_[i] = cuda::permute_bytes(stored.x, stored.y, scale_selectors_[i]);
+      scales_[i] = cuda::permute_bytes(stored_scales_.x, stored_scales_.y, scale_selectors_[i]);
       if constexpr (kType == DType::kBFloat16) scales_[i] = cuda::float16_pair_as_bfloat16(scales_[i]);
     }
   }
@@ -104,7 +105,11 @@ class IntegerWidener {
     }
   }
 
+  static constexpr uint32_t kOnes = power_of_two_pair<DType::kFloat16>(0);
+
   bool has_scales_;
+  uint2 stored_scales_ = {kOnes, kOnes};
+  uint32_t stored_zero_points_ = 0;
   uint32_t scale_selectors_[2] = {};
   uint32_t zero_point_selector_ = 0;
   /// A half, and a byte, for each quarter.

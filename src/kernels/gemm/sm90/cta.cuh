@@ -28,6 +28,14 @@ struct GroupedArguments {
   int box_tokens = 0;  // A stage takes as many TMA boxes as its tile needs.
 };
 
+/// See stream_k.cuh. The memory starts with any contents, so `ready` is a random number that it will not hold by
+/// chance.
+struct StreamKWorkspace {
+  float4* partials = nullptr;
+  uint64_t* flags = nullptr;
+  uint64_t ready = 0;
+};
+
 /// TMA is several times slower on an out-of-bounds row than on one that it has to read. So the last box has a shorter
 /// tensor map, and the rest of its stage keeps stale data, which affects only results that are never stored.
 struct OperandMaps {
@@ -42,6 +50,7 @@ struct Arguments {
   GemmParams params;
   Plan plan;
   GroupedArguments grouped = {};
+  StreamKWorkspace stream_k = {};
 };
 
 /// Four consecutive accumulators, as they move through shared memory.
@@ -75,10 +84,15 @@ struct Cta {
   __device__ const TileScheduler& scheduler() const { return arguments.plan.scheduler; }
   __device__ const SharedLayout& layout() const { return arguments.plan.shared; }
 
-  /// The same, but what is derived from the lane is computed again, and not kept in registers from tile to tile.
+  /// The same, but what is derived from the thread's place is computed again, and not kept in registers between tiles.
   __device__ __forceinline__ Cta rematerialized() const {
     Cta copy = *this;
     if constexpr (kConfig.has_large_operands()) cuda::make_opaque(copy.lane);
+    if constexpr (kConfig.can_stream_k()) {
+      unsigned thread = threadIdx.x;
+      cuda::make_opaque(thread);
+      copy.warp = __shfl_sync(cuda::kFullMask, static_cast<int>(thread / cuda::kWarpSize), 0);
+    }
     return copy;
   }
 
@@ -98,9 +112,7 @@ struct Cta {
         body(tile);
       }
     } else {
-      for (int work = cluster; work < scheduler().work_tiles(); work += scheduler().clusters) {
-        body(scheduler().tile(work, rank));
-      }
+      scheduler().template for_each_tile<kConfig.can_stream_k()>(cluster, rank, body);
     }
   }
 
@@ -121,7 +133,12 @@ struct Cta {
   __device__ bool quantizes_output() const { return !kConfig.swap_ab && is_gated(); }
   __device__ bool gathers() const { return kConfig.grouped && arguments.grouped.work.sources != nullptr; }
 
-  /// Whether the producers skip one stage after each tile, which then holds its output. See store_warp.cuh.
+  /// False if stream-K leaves the tile's last K blocks, and so its epilogue, to another CTA.
+  __device__ bool finishes(const Tile& tile) const {
+    return !kConfig.can_stream_k() || scheduler().stream_k == 0 || tile.k_end == scheduler().k_blocks;
+  }
+
+  /// Whether the producers skip one stage after each finished tile, which then holds its output. See store_warp.cuh.
   __device__ bool stages_output_in_pipeline() const {
     if ((kConfig.can_split_k() && scheduler().split_k > 1) || quantizes_output()) return false;
     return kConfig.has_store_warp() && (!kConfig.swap_ab || layout().staging_chunks > 0);

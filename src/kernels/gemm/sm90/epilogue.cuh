@@ -156,7 +156,7 @@ class Epilogue {
     if (leads_warpgroup()) {
       const cuda::Box box = {&cta_.arguments.out, cta_.stage_tokens() - tile.tokens + first, column};
       // A large batch's final output would only evict the operands from L2.
-      const bool keep = cta_.is_gated() || cta_.stage_tokens() == kDynamicN<0>;
+      const bool keep = cta_.is_gated() || cta_.stage_tokens() == kFirstDynamicN;
       cuda::tma_store(box, cta_.token_end(tile), staging_buffer(),
                       keep ? cuda::CacheHint::kEvictNormal : cuda::CacheHint::kEvictFirst);
       cuda::tma_store_commit();

@@ -1,4 +1,5 @@
 // The GEMM table's entry for Hopper.
+#include <random>
 #include <tuple>
 
 #include "core/memo.h"
@@ -50,7 +51,8 @@ std::string describe_kernel(const DeviceCall& call, const GemmParams& params) {
   const TileScheduler& scheduler = plan.scheduler;
   return concat("sm90_", describe(params.b.format).name, "_m", scheduler.tile_tokens, "n", scheduler.tile_channels,
                 plan.kernel.swap_ab ? "_swap_ab" : "", scheduler.multicast > 1 ? "_multicast" : "",
-                scheduler.split_k > 1 ? concat("_split_k", scheduler.split_k) : "");
+                scheduler.split_k > 1 ? concat("_split_k", scheduler.split_k) : "",
+                scheduler.stream_k > 0 ? "_stream_k" : "");
 }
 
 void run(const DeviceCall& call, const GemmParams& params) {
@@ -68,6 +70,14 @@ WeightPrefetch plan_prefetch(const DeviceCall& call, const GemmParams& params) {
   const int64_t first_wave = ceil_div(scheduler.clusters, scheduler.token_tiles) * scheduler.tile_channels;
   return prefetch_first_k_blocks(params, std::min(params.n, first_wave), scheduler.split_k, bytes,
                                  count_prefetch_ctas(call.gpu()));
+}
+
+uint64_t stream_k_ready() {
+  static const uint64_t kReady = [] {
+    std::random_device device;
+    return std::uniform_int_distribution<uint64_t>(1)(device);
+  }();
+  return kReady;
 }
 
 void force_tile_config(std::optional<TileConfig> tile) { forced_tile = tile; }

@@ -1,4 +1,4 @@
-// Chooses a TileConfig with two cost models, whose constants are fitted to the output of
+// Chooses a TileConfig with three cost models, whose constants are fitted to the output of
 // benchmarks/tuning/tune_sm90.cu on an H100 SXM. Times are in microseconds, and leave out what every plan pays alike.
 #include <algorithm>
 #include <cmath>
@@ -113,6 +113,27 @@ double prefill_time(const Candidate& c, int multicast) {
   return std::sqrt(std::hypot(compute * compute, dram * dram)) + reduce;
 }
 
+/// For any number of tokens, where widening or promotion makes an SM's arithmetic the main bound.
+double sm_bound_time(const Candidate& c) {
+  const TileConfig& tile = c.tile;
+  const TileScheduler& scheduler = c.plan.scheduler;
+  const double n = tile.block_n;
+  const double alone = c.config.traits.needs_promotion ? 0.16 + 0.0029 * n : std::max(0.35 + 0.0029 * n, 0.0052 * n);
+  const double k_block = alone * (c.ctas_on_an_sm() > 1 ? 1.85 : 1);
+  const double compute = static_cast<double>(scheduler.cta_k_blocks()) * k_block + c.waves() * 0.01 * n;
+  const double live = std::min(n, static_cast<double>(round_up(c.params.m, 8)));
+  const double reduce = tile.stream_k
+                            ? 1 + 0.008 * live * static_cast<double>(ceil_div(scheduler.k_blocks, scheduler.stream_k))
+                            : (tile.split_k - 1) * (0.1 + 0.004 * live);
+  const double dram = c.weight_bytes() / 3e6;
+  return std::sqrt(std::hypot(compute * compute, dram * dram)) + reduce;
+}
+
+/// With stream-K, the CTAs that share weights reach them at different times, so L2 must hold them all.
+bool stream_k_pays(const Candidate& c) {
+  return !c.tile.stream_k || c.plan.scheduler.token_tiles == 1 || c.weight_bytes() <= 24 * kMebibyte;
+}
+
 /// Split-K pays only if all its clusters run at once, and each K partition has at least two K blocks.
 bool split_k_pays(const Candidate& c) {
   if (c.tile.split_k == 1) return true;
@@ -132,7 +153,7 @@ bool suits_a_chain(const Candidate& c) {
 bool keeps_batch_invariance(const Candidate& c) {
   const FormatTraits& traits = c.config.traits;
   if (!c.params.batch_invariant || (!traits.needs_promotion && !c.params.a_is_float)) return true;
-  return c.tile.split_k == 1 && (c.tile.swap_ab || !traits.defers_promotion_unswapped);
+  return c.tile.split_k == 1 && !c.tile.stream_k && (c.tile.swap_ab || !traits.defers_promotion_unswapped);
 }
 
 /// Sets how the GEMM overlaps its neighbours under PDL, which the cost models do not weigh.
@@ -160,13 +181,14 @@ int choose_multicast(const Candidate& c) {
   const bool is_l2_bound = !tile.swap_ab && one_wave && c.params.m > kFewTokens && has_slack;
   const bool has_partners =
       tile.swap_ab ? !one_wave && c.params.m >= 1024 : scheduler.token_tiles % 2 == 0 || scheduler.token_tiles >= 16;
-  if (tile.split_k > 1 || !(is_l2_bound || (tile.block_n > 128 && has_partners))) return 1;
+  if (tile.split_k > 1 || tile.stream_k || !(is_l2_bound || (tile.block_n > 128 && has_partners))) return 1;
   tile.multicast = 2;
   const std::optional<Plan> plan = make_plan(c.params, c.gpu, tile);
   return plan && plan->scheduler.waves() == scheduler.waves() ? 2 : 1;
 }
 
 double estimated_time(const Candidate& c, int multicast) {
+  if (c.config.has_large_operands()) return sm_bound_time(c);
   return c.params.m <= kDecodeModelTokens ? decode_time(c) : prefill_time(c, multicast);
 }
 
@@ -186,7 +208,9 @@ TileConfig choose_tile_config(const GemmParams& params, const cuda::DeviceProps&
       const std::optional<Plan> plan = make_plan(params, gpu, tile);
       if (!plan) return;
       const Candidate candidate = {params, gpu, tile, *plan};
-      if (!split_k_pays(candidate) || !suits_a_chain(candidate) || !keeps_batch_invariance(candidate)) return;
+      if (!split_k_pays(candidate) || !stream_k_pays(candidate) || !suits_a_chain(candidate) ||
+          !keeps_batch_invariance(candidate))
+        return;
       const int multicast = choose_multicast(candidate);
       const double time = estimated_time(candidate, multicast);
       if (time < best_time) {
@@ -201,8 +225,10 @@ TileConfig choose_tile_config(const GemmParams& params, const cuda::DeviceProps&
     for (const CompiledTile& tile : policy_of(params.b.format).dense) {
       const bool is_half_empty = swap_ab && tile.block_n > kChunkN && tile.block_n >= 2 * params.m;
       if (tile.swap_ab != swap_ab || is_half_empty) continue;
-      consider({.block_n = tile.block_n, .swap_ab = swap_ab});
-      if (swap_ab) consider({.block_n = tile.block_n, .ctas_per_sm = 2});
+      for (const bool stream_k : {false, true}) {
+        consider({.block_n = tile.block_n, .swap_ab = swap_ab, .stream_k = stream_k});
+        if (swap_ab) consider({.block_n = tile.block_n, .stream_k = stream_k, .ctas_per_sm = 2});
+      }
     }
   }
   return best;

@@ -14,6 +14,7 @@
 #include "kernels/gemm/sm90/pipeline.cuh"
 #include "kernels/gemm/sm90/producer.cuh"
 #include "kernels/gemm/sm90/split_k.cuh"
+#include "kernels/gemm/sm90/stream_k.cuh"
 #include "runtime/device_call.h"
 
 namespace narrows::gemm::sm90 {
@@ -104,18 +105,21 @@ __device__ __forceinline__ void compute_tile(const Cta<kConfig>& cta, PipelineCo
   if constexpr (kConfig.can_split_k()) {
     if (cta.scheduler().split_k > 1 && !reduce_split_k(late, tile, acc)) return;
   }
+  if constexpr (kConfig.can_stream_k()) {
+    if (cta.scheduler().stream_k > 0 && !reduce_stream_k(late, tile, acc)) return;
+  }
   Epilogue<kConfig, Accum>(late).store(pipeline, tile, acc, tile_parity);
 }
 
 /// With a dynamic N the stages' layout does not depend on block_n, so a tile with few tokens runs the code of the
 /// smallest config that covers them.
-template <KernelConfig kConfig, size_t kIndex = 0>
+template <KernelConfig kConfig, int kN = kConfig.smallest_dynamic_n()>
 __device__ __forceinline__ void dispatch_block_n(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
                                                  const Tile& tile, uint32_t& tile_parity) {
-  if constexpr (kConfig.has_dynamic_n() && kDynamicN<kIndex> < kConfig.block_n) {
-    if (tile.tokens > kDynamicN<kIndex>) return dispatch_block_n<kConfig, kIndex + 1>(cta, pipeline, tile, tile_parity);
-    const Cta<kKernelConfig<kConfig.format, kDynamicN<kIndex>, true, true>> narrow{
-        cta.arguments, cta.memory, cta.cluster, cta.rank, cta.warp, cta.lane};
+  if constexpr (kConfig.has_dynamic_n() && kN < kConfig.block_n) {
+    if (tile.tokens > kN) return dispatch_block_n<kConfig, kNextDynamicN<kN>>(cta, pipeline, tile, tile_parity);
+    const Cta<kKernelConfig<kConfig.format, kN, true, true>> narrow{cta.arguments, cta.memory, cta.cluster,
+                                                                    cta.rank,      cta.warp,   cta.lane};
     PipelineConsumer narrow_pipeline(narrow);
     narrow_pipeline.state = pipeline.state;
     compute_tile(narrow, narrow_pipeline, tile, tile_parity);

@@ -1,6 +1,7 @@
 // The compile-time parameters of one instantiation of the Hopper GEMM kernel, and what follows from them.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "kernels/gemm/cuda/tile_scheduler.h"
@@ -15,8 +16,9 @@ inline constexpr int kConsumerWarps = 8;
 
 /// The WGMMA Ns among which a kernel with has_dynamic_n chooses for each tile.
 inline constexpr std::array<int, 6> kDynamicNs = {32, 64, 96, 144, 192, 256};
-template <size_t kIndex>
-inline constexpr int kDynamicN = kDynamicNs[kIndex];
+template <int kN>
+inline constexpr int kNextDynamicN = *std::upper_bound(kDynamicNs.begin(), kDynamicNs.end(), kN);
+inline constexpr int kFirstDynamicN = kDynamicNs.front();
 
 struct KernelId {
   WeightFormat format = {};
@@ -48,6 +50,11 @@ struct KernelConfig : KernelId {
   /// WGMMA N that covers its tokens.
   [[nodiscard]] NARROWS_INLINE constexpr bool has_dynamic_n() const { return grouped && swap_ab; }
 
+  /// The decode kernels that an SM's arithmetic bounds also have half of the first of kDynamicNs.
+  [[nodiscard]] NARROWS_INLINE constexpr int smallest_dynamic_n() const {
+    return block_n == kFirstDynamicN && has_large_operands() ? kFirstDynamicN / 2 : kFirstDynamicN;
+  }
+
   [[nodiscard]] NARROWS_INLINE constexpr bool has_zero_point() const { return traits.has_zero_point && !grouped; }
 
   /// Whether the epilogue can apply SwiGLU. Swapped, that interleaves gate and up rows in A, which a promotion that
@@ -67,6 +74,11 @@ struct KernelConfig : KernelId {
   /// For larger tiles, the reduction would cost more than split-K saves.
   [[nodiscard]] NARROWS_INLINE constexpr bool can_split_k() const {
     return !grouped && block_n <= (swap_ab ? 128 : 80);
+  }
+
+  /// Only for the main loops that an SM's arithmetic bounds even with few tokens, so that an idle SM is lost time.
+  [[nodiscard]] NARROWS_INLINE constexpr bool can_stream_k() const {
+    return can_split_k() && has_large_operands() && accumulator_registers() < 128;
   }
 
   /// For each consumer thread. Promotion needs a second, partial accumulator.

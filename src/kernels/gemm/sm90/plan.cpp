@@ -9,6 +9,8 @@ constexpr int kMaxStages = 24;
 /// The tokens in a swizzle group: about as many as the channels that one wave covers beside them.
 constexpr int kSwizzleTokens = 2048;
 constexpr int kMaxClusterSize = 8;
+/// Stream-K's runs are at least this fraction of a tile. One CTA adds all the others' accumulators.
+constexpr int kMaxStreamKRuns = 12;
 /// What the driver keeps of an SM's shared memory for each CTA.
 constexpr int kReservedBytes = 1024;
 /// Left free beside two CTAs, or a split-K one, for a CTA of the activation quantizer.
@@ -43,6 +45,14 @@ TileScheduler schedule(const GemmParams& params, const cuda::DeviceProps& gpu, c
   const int waves =
       tile.split_k > 1 ? 1 : count(scheduler.work_tiles(), gpu.sm_count * tile.ctas_per_sm / tile.multicast);
   scheduler.clusters = count(scheduler.work_tiles(), waves);
+  if (tile.stream_k) {
+    const int64_t k_blocks = int64_t{scheduler.work_tiles()} * scheduler.k_blocks;
+    scheduler.stream_k =
+        std::max(count(k_blocks, int64_t{gpu.sm_count} * tile.ctas_per_sm), count(scheduler.k_blocks, kMaxStreamKRuns));
+    scheduler.clusters = count(k_blocks, scheduler.stream_k);
+    scheduler.tile_k_blocks = FastDivmod(scheduler.k_blocks);
+    scheduler.run_k_blocks = FastDivmod(scheduler.stream_k);
+  }
   return scheduler;
 }
 
@@ -60,8 +70,9 @@ void plan_overlap(const GemmParams& params, const KernelConfig& config, const Ti
   plan.prefetch_bytes = count(tile.prefetch_bytes, readers);
   if (!tile.pdl_lead_bytes) return;
   const int64_t k_block_bytes = readers * scheduler.tile_channels * config.weight_row_bytes();
-  const int64_t k_blocks =
-      scheduler.waves() * (scheduler.k_blocks / scheduler.split_k) - *tile.pdl_lead_bytes / k_block_bytes;
+  const int64_t fewest =
+      tile.stream_k ? scheduler.stream_k : scheduler.waves() * (scheduler.k_blocks / scheduler.split_k);
+  const int64_t k_blocks = fewest - *tile.pdl_lead_bytes / k_block_bytes;
   plan.pdl_trigger = static_cast<int>(std::clamp<int64_t>(k_blocks, 1, INT32_MAX));
 }
 
@@ -70,6 +81,13 @@ bool is_compiled(WeightFormat format, const TileConfig& tile) {
   return std::any_of(tiles.begin(), tiles.end(), [&](const CompiledTile& compiled) {
     return compiled.block_n == tile.block_n && compiled.swap_ab == tile.swap_ab;
   });
+}
+
+/// Stream-K counts the whole GEMM's K blocks in an int.
+bool allows_stream_k(const GemmParams& params, const KernelConfig& config, const TileConfig& tile) {
+  const int64_t tiles = ceil_div(params.m, config.tokens()) * ceil_div(params.n, config.channels());
+  return config.can_stream_k() && tile.multicast * tile.split_k == 1 &&
+         tiles < INT32_MAX / 2 / ceil_div(params.k, kBlockK);
 }
 
 }  // namespace
@@ -102,9 +120,8 @@ SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceProps& g
   const int epilogue_scale_bytes = (3 * scheduler.tile_channels + scheduler.tile_tokens) * 4;
   constexpr int kBarrierPairBytes = 16;
   const int room = shared_budget(gpu, tile) - staging_bytes - epilogue_scale_bytes - 2 * kBarrierPairBytes;
-  const int64_t useful = scheduler.waves() * ceil_div(scheduler.k_blocks, scheduler.split_k);
   shared.stages = std::min(room / (shared.stage_bytes + shared.scale_bytes + kBarrierPairBytes),
-                           static_cast<int>(std::clamp<int64_t>(useful, 2, kMaxStages)));
+                           static_cast<int>(std::clamp<int64_t>(scheduler.cta_k_blocks(), 2, kMaxStages)));
   const int pipeline_bytes = shared.stages * shared.stage_bytes;
   shared.staging = tile.split_k > 1 ? (tile.split_k - 1) * partial_tile_bytes(tile.block_n) : pipeline_bytes;
   shared.scales = std::max(pipeline_bytes, shared.staging + (tile.split_k > 1 ? output_bytes : staging_bytes));
@@ -120,7 +137,8 @@ std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceProps&
   const KernelConfig config = configure(plan.kernel);
   if (!is_compiled(params.b.format, tile) || (tile.ctas_per_sm > 1 && !config.fits_two_ctas()) ||
       (!tile.swap_ab && !allows_unswapped(params)) || (tile.split_k > 1 && !config.can_split_k()) ||
-      tile.multicast * tile.split_k > kMaxClusterSize || tile.split_k > count(params.k, kBlockK)) {
+      tile.multicast * tile.split_k > kMaxClusterSize || tile.split_k > count(params.k, kBlockK) ||
+      (tile.stream_k && !allows_stream_k(params, config, tile))) {
     return std::nullopt;
   }
   plan.scheduler = schedule(params, gpu, config, tile);

@@ -28,7 +28,7 @@ NARROWS_INLINE constexpr int chunks_per_store(const KernelConfig& config) {
 inline constexpr int kFragmentTokens = 8;
 inline constexpr int kFragmentBytes = 576;
 
-/// One warpgroup's accumulators, as a CTA sends them to another in the split-K reduction.
+/// One warpgroup's accumulators, as a CTA sends them to another with split-K or stream-K.
 NARROWS_INLINE constexpr int partial_tile_bytes(int block_n) { return block_n * kWarpgroupM * 4; }
 
 /// The swapped grouped epilogue stores this many tokens at a time, or twice as many with SwiGLU.
@@ -46,6 +46,8 @@ struct TileConfig {
   int multicast = 1;
   /// CTAs that divide K, and reduce through distributed shared memory. Needs can_split_k.
   int split_k = 1;
+  /// Whether all CTAs take equally many K blocks, across tiles. Needs can_stream_k, and excludes the two above.
+  bool stream_k = false;
   /// 2 keeps a CTA within half of an SM's shared memory. Needs fits_two_ctas.
   int ctas_per_sm = 1;
   /// Unset launches the dependent kernels at once. Otherwise they launch when this many bytes of weights are left to

@@ -166,7 +166,7 @@ __device__ void load_weights(const Cta<kConfig>& cta) {
         loader.load(pipeline.acquire_and_expect_tx(loader.bytes()), k_block);
       }
     }
-    if (cta.stages_output_in_pipeline()) pipeline.acquire_and_expect_tx(0);
+    if (cta.stages_output_in_pipeline() && cta.finishes(tile)) pipeline.acquire_and_expect_tx(0);
   });
 }
 
@@ -193,7 +193,7 @@ __device__ void load_tokens(const Cta<kConfig>& cta) {
         cuda::bulk_load(to.scales, scales, scale_bytes, to.full, cuda::CacheHint::kEvictNormal);
       if (--until_trigger == 0) cuda::pdl_launch_dependents();
     }
-    if (cta.stages_output_in_pipeline()) pipeline.acquire_and_expect_tx(0);
+    if (cta.stages_output_in_pipeline() && cta.finishes(tile)) pipeline.acquire_and_expect_tx(0);
   });
   cuda::pdl_launch_dependents();
 }
@@ -225,7 +225,7 @@ __device__ __forceinline__ void load_block_scales(const Cta<kConfig>& cta, Pipel
       }
     }
   }
-  if (cta.stages_output_in_pipeline()) {
+  if (cta.stages_output_in_pipeline() && cta.finishes(tile)) {
     const StageTarget to = pipeline.acquire();
     __syncwarp();
     if (cta.lane == 0) to.full.arrive();
@@ -249,6 +249,7 @@ __device__ void load_epilogue_scales(const Cta<kConfig>& cta) {
   if (!params.b_is_packed) cuda::pdl_wait();
   cta.for_each_tile([&](const Tile& tile) {
     if constexpr (kBlockScaled) load_block_scales(cta, pipeline, tile);
+    if (!cta.finishes(tile)) return;
     cta.epilogue_scales_empty().wait(parity);
     parity ^= 1;
     const auto channel = [&](int i) { return smaller(tile.channel + i, static_cast<int>(params.n) - 1); };

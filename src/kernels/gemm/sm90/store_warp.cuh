@@ -92,10 +92,14 @@ __device__ __forceinline__ void release_output_buffers(const Cta<kConfig>& cta, 
 template <KernelConfig kConfig>
 __device__ void run_store_warp(const Cta<kConfig>& cta) {
   int stage = -1;
+  int k_blocks = 0;  // Since that stage.
   cta.for_each_tile([&](const Tile& tile) {
+    k_blocks += tile.k_end - tile.k_begin;
+    if (!cta.finishes(tile)) return;
     // Not after the last tile, when the other CTA of a multicast may exit before the arrival reaches it.
     if (stage >= 0) release_output_buffers(cta, stage);
-    stage = (stage + cta.scheduler().k_blocks + 1) % cta.layout().stages;
+    stage = (stage + k_blocks + 1) % cta.layout().stages;
+    k_blocks = 0;
     const OutputSubtiles subtiles(cta, stage);
     const auto store = [&](int first, int last) {
 #pragma unroll 1

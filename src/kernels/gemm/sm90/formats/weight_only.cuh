@@ -2,6 +2,7 @@
 // of the stage and multiplies in the group scales, so one float32 accumulator runs over all of K.
 #pragma once
 
+#include "cuda/mma_sync.cuh"
 #include "cuda/registers.cuh"
 #include "cuda/sm90/wgmma_f16.cuh"
 #include "cuda/warp.cuh"
@@ -53,6 +54,45 @@ class StageRows {
   int next_zero_points_;
 };
 
+/// Makes a thread's A fragments of each K block.
+template <KernelConfig kConfig, class Widener>
+class WeightFragments {
+ public:
+  __device__ __forceinline__ explicit WeightFragments(const Cta<kConfig>& cta) : WeightFragments(cta, shape_of(cta)) {}
+
+  __device__ __forceinline__ void read(int stage) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      rows_.read_codes(cta_.weights(stage), row, codes_[row]);
+      wideners_[row].start(rows_.groups(cta_.scales(stage), row));
+    }
+  }
+
+  /// Writes the operands of that quarter's two MMAs.
+  __device__ __forceinline__ void widen(int quarter, cuda::RegisterOperand* operands) const {
+    uint32_t pairs[2][4];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) wideners_[row].widen(quarter, codes_[row], pairs[row]);
+    operands[0] = {{pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1]}};
+    operands[1] = {{pairs[0][2], pairs[1][2], pairs[0][3], pairs[1][3]}};
+  }
+
+ private:
+  __device__ __forceinline__ WeightFragments(const Cta<kConfig>& cta, const GroupShape& shape)
+      : cta_(cta), rows_(cta, shape), wideners_{Widener(shape), Widener(shape)} {}
+
+  static __device__ __forceinline__ GroupShape shape_of(const Cta<kConfig>& cta) {
+    const PackedMatrix& b = cta.params().b;
+    const int group_size = static_cast<int>(b.group_size);
+    return {group_size == 0 ? 0 : kBlockK >> min(__ffs(group_size) - 1, 7), b.has_zero_points, cta.lane / 4};
+  }
+
+  const Cta<kConfig>& cta_;
+  StageRows<kConfig> rows_;
+  Widener wideners_[2];
+  uint32_t codes_[2][Widener::kWords];
+};
+
 template <KernelConfig kConfig, template <DType> class Widener>
 struct WeightOnlyMainloop {
   using Accum = float;
@@ -68,43 +108,74 @@ struct WeightOnlyMainloop {
 
  private:
   /// The quarters of a K block in one WGMMA group. Each group is widened while the one before it runs.
-  static constexpr int kBatch = kConfig.grouped || (kConfig.fits_two_ctas() && kConfig.block_n > 32) ? 1 : 2;
+  static constexpr int kBatch = kConfig.grouped ? 1 : 2;
 
   template <DType kType>
   static __device__ __forceinline__ void run(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
                                              const Tile& tile, float (&acc)[kConfig.block_n / 2]) {
-    const PackedMatrix& b = cta.params().b;
-    const int group_size = static_cast<int>(b.group_size);
-    const int groups = group_size == 0 ? 0 : kBlockK >> min(__ffs(group_size) - 1, 7);
-    const int zero = cta.layout().scale_bytes & 15;  // Unknown to the compiler.
-    const GroupShape shape = {groups, b.has_zero_points, cta.lane / 4};
-    const StageRows<kConfig> rows(cta, shape);
-    Widener<kType> wideners[2] = {Widener<kType>(shape), Widener<kType>(shape)};
+    if constexpr (kConfig.block_n > 16) {
+      run_wgmma<kType>(cta, pipeline, tile, acc);
+    } else if (cta.token_end(tile) - tile.token > 8) {
+      run_mma_sync<kType, 2>(cta, pipeline, tile, acc);
+    } else {
+      run_mma_sync<kType, 1>(cta, pipeline, tile, acc);
+    }
+  }
+
+  /// A WGMMA with A in registers takes about 16 issue slots however small its N, which is more than mma.sync and
+  /// ldmatrix take for kFragments times eight tokens. The results have the same bits.
+  template <DType kType, int kFragments>
+  static __device__ __forceinline__ void run_mma_sync(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
+                                                      const Tile& tile, float (&acc)[kConfig.block_n / 2]) {
+    WeightFragments<kConfig, Widener<kType>> weights(cta);
+    // This lane's row of ldmatrix in TMA's swizzle, for the even and the odd quarters.
+    int even = cta.lane % 8 * cuda::kSwizzleBytes + (cta.lane / 8 ^ cta.lane % 8) * 16;
+    int odd = even ^ 64;
+    cuda::make_opaque(even), cuda::make_opaque(odd);
+#pragma unroll 1
+    for (int k_block = tile.k_begin; k_block < tile.k_end; ++k_block) {
+      const int stage = pipeline.wait();
+      weights.read(stage);
+#pragma unroll
+      for (int quarter = 0; quarter < kQuarters; ++quarter) {
+        const uint32_t box = cuda::shared_address(cta.tokens(stage)) + quarter / 2 * cta.token_box_bytes();
+        uint32_t tokens[kFragments][4];
+#pragma unroll
+        for (int i = 0; i < kFragments; ++i) {
+          cuda::ldmatrix_x4(tokens[i], box + i * 8 * cuda::kSwizzleBytes + (quarter % 2 == 0 ? even : odd));
+        }
+        cuda::RegisterOperand operands[2];
+        weights.widen(quarter, operands);
+#pragma unroll
+        for (int step = 0; step < 2; ++step) {
+#pragma unroll
+          for (int i = 0; i < kFragments; ++i) {
+            cuda::mma_m16n8k16<kType>(acc + 4 * i, operands[step].words, tokens[i] + 2 * step);
+          }
+        }
+      }
+      pipeline.release(stage);
+    }
+  }
+
+  template <DType kType>
+  static __device__ __forceinline__ void run_wgmma(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
+                                                   const Tile& tile, float (&acc)[kConfig.block_n / 2]) {
+    const WeightFragments<kConfig, Widener<kType>> unread(cta);
     cuda::RegisterOperand operands[2][2 * kBatch];
-    int previous = 0;
-    int release_after = -1;
+    int previous = -1;
     cuda::fence_operand(acc);
 #pragma unroll 1
     for (int k_block = tile.k_begin; k_block < tile.k_end; ++k_block) {
       const int stage = pipeline.wait();
-      uint32_t codes[2][Widener<kType>::kWords];
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        rows.read_codes(cta.weights(stage), row, codes[row]);
-        wideners[row].start(rows.groups(cta.scales(stage), row));
-      }
+      auto weights = unread;  // So that nothing of one K block stays in registers for the next.
+      weights.read(stage);
       const cuda::SharedDescriptor tokens = pipeline.b(stage).packed();
 #pragma unroll
       for (int first = 0; first < kQuarters; first += kBatch) {
         cuda::RegisterOperand(&batch)[2 * kBatch] = operands[first / kBatch % 2];
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          uint32_t pairs[2][4];
-#pragma unroll
-          for (int row = 0; row < 2; ++row) wideners[row].widen(first + i, codes[row], pairs[row]);
-          batch[2 * i] = {{pairs[0][0], pairs[1][0], pairs[0][1], pairs[1][1]}};
-          batch[2 * i + 1] = {{pairs[0][2], pairs[1][2], pairs[0][3], pairs[1][3]}};
-        }
+        for (int i = 0; i < kBatch; ++i) weights.widen(first + i, batch + 2 * i);
 #pragma unroll
         for (cuda::RegisterOperand& operand : batch) cuda::fence_operand(operand.words);
         cuda::wgmma_fence();
@@ -115,10 +186,10 @@ struct WeightOnlyMainloop {
         cuda::wgmma_commit();
         cuda::wgmma_wait<1>();
         // ptxas serializes two WGMMA groups that lie in one basic block, so each but the last ends in this branch.
-        if (first + kBatch < kQuarters && first == release_after) pipeline.release(previous);
+        // It is taken only after the first, since a stage's index is below 256, but the compiler cannot know that.
+        if (first + kBatch < kQuarters && first == previous >> 8) pipeline.release(previous);
       }
       previous = stage;
-      release_after = zero;
     }
     cuda::wgmma_wait<0>();
     cuda::fence_operand(acc);

@@ -7,7 +7,7 @@ namespace narrows::gemm::sm90 {
 
 inline constexpr CompiledTile kWeightOnly4BitTiles[] = {{16, true, kTwoCtaRegisters},
                                                         {32, true, kTwoCtaRegisters},
-                                                        {64, true, kTwoCtaRegisters},
+                                                        {64, true},
                                                         {96, true},
                                                         {128, true},
                                                         {176, true},
