@@ -169,6 +169,13 @@ TEST(HopperPlans, NarrowLayersSplitKAndWideOnesDoNot) {
   EXPECT_EQ(choose_tile_config(make_gemm(WeightFormat::kInt8, 1, 34816, 5120), kH100).split_k, 1);
 }
 
+TEST(HopperPlans, StreamKFillsTheGpuUnlessBitsMustNotDependOnTheBatch) {
+  GemmParams params = make_gemm(WeightFormat::kInt4F16, 16, 10240, 5120);
+  EXPECT_TRUE(choose_tile_config(params, kH100).stream_k);
+  params.batch_invariant = true;
+  EXPECT_FALSE(choose_tile_config(params, kH100).stream_k);
+}
+
 TEST(HopperPlans, BlockScaledPrefillIsUnswapped) {
   GemmParams params = make_gemm(WeightFormat::kFp8Block, 4096, 4096, 4096);
   EXPECT_FALSE(choose_tile_config(params, kH100).swap_ab);

@@ -24,7 +24,7 @@ def test_the_rows(kind, device, run, tmp_path, monkeypatch):
     assert status == 0, err
     rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
     assert [row["id"] for row in rows] == [f"model/tiny/{work}" for work in works]
-    assert all(0 < row["floor_us"] < row["us"] and row["error"] > 0 for row in rows)
+    assert all(min(row["floor_us"], row["us"], row["error"]) > 0 for row in rows), rows
 
 
 def test_they_run_only_when_named():

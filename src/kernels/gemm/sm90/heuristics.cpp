@@ -105,33 +105,37 @@ double k_block_time(const Candidate& c, int multicast) {
   return std::max({co_resident * std::max({mma, load, convert}), latency, l2, power});
 }
 
+/// Of two times that overlap, but not perfectly.
+double four_norm(double first, double second) { return std::sqrt(std::hypot(first * first, second * second)); }
+
 double prefill_time(const Candidate& c, int multicast) {
   const double compute = c.waves() * (c.k_blocks() * k_block_time(c, multicast) + 0.00934 * c.tile.block_n);
   const double dram = c.weight_bytes() / 3e6;
   const double reduce = c.tile.split_k == 1 ? 0 : 0.818 + 0.0145 * (c.tile.split_k - 1) * c.tile.block_n;
-  // The 4-norm: the two overlap, but not perfectly.
-  return std::sqrt(std::hypot(compute * compute, dram * dram)) + reduce;
+  return four_norm(compute, dram) + reduce;
 }
 
-/// For any number of tokens, where widening or promotion makes an SM's arithmetic the main bound.
+/// For any number of tokens, where widening or promotion makes an SM's arithmetic the main bound. An H200, whose SMs
+/// are the same, gave its constants but for DRAM's.
 double sm_bound_time(const Candidate& c) {
   const TileConfig& tile = c.tile;
   const TileScheduler& scheduler = c.plan.scheduler;
   const double n = tile.block_n;
-  const double alone = c.config.traits.needs_promotion ? 0.16 + 0.0029 * n : std::max(0.35 + 0.0029 * n, 0.0052 * n);
+  const double widen = (c.config.traits.weight_bits == 8 ? 0.49 : 0.337) + 0.00257 * n;
+  const double alone = c.config.traits.needs_promotion ? 0.162 + 0.00215 * n : std::max(widen, 0.00451 * n);
   const double k_block = alone * (c.ctas_on_an_sm() > 1 ? 1.85 : 1);
-  const double compute = static_cast<double>(scheduler.cta_k_blocks()) * k_block + c.waves() * 0.01 * n;
-  const double live = std::min(n, static_cast<double>(round_up(c.params.m, 8)));
-  const double reduce = tile.stream_k
-                            ? 1 + 0.008 * live * static_cast<double>(ceil_div(scheduler.k_blocks, scheduler.stream_k))
-                            : (tile.split_k - 1) * (0.1 + 0.004 * live);
-  const double dram = c.weight_bytes() / 3e6;
-  return std::sqrt(std::hypot(compute * compute, dram * dram)) + reduce;
+  const double compute = static_cast<double>(scheduler.cta_k_blocks()) * k_block + c.waves() * 0.00784 * n;
+  const int64_t others = tile.stream_k ? ceil_div(scheduler.k_blocks, scheduler.stream_k) : tile.split_k - 1;
+  const int64_t reduced_n = std::min<int64_t>(tile.block_n, round_up(c.params.m, 8));
+  const double reduce = (tile.stream_k ? 1.25 : 0) + 0.0039 * static_cast<double>(others * reduced_n);
+  return four_norm(compute, c.weight_bytes() / 3e6) + reduce;
 }
 
-/// With stream-K, the CTAs that share weights reach them at different times, so L2 must hold them all.
+/// With stream-K, the CTAs that share weights reach them at different times, so L2 must hold them all. With many waves
+/// there is little to balance.
 bool stream_k_pays(const Candidate& c) {
-  return !c.tile.stream_k || c.plan.scheduler.token_tiles == 1 || c.weight_bytes() <= 24 * kMebibyte;
+  if (!c.tile.stream_k || c.plan.scheduler.token_tiles == 1) return true;
+  return c.weight_bytes() <= 24 * kMebibyte && c.waves() <= 3;
 }
 
 /// Split-K pays only if all its clusters run at once, and each K partition has at least two K blocks.

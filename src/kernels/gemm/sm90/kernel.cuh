@@ -86,8 +86,11 @@ __device__ __forceinline__ void produce(const Cta<kConfig>& cta) {
     if (cuda::elect_one()) load_weights(cta);
   } else if (cta.warp == kTokenWarp) {
     if (cuda::elect_one()) load_tokens(cta);
-  } else if (cta.stages_output_in_pipeline()) {
-    run_store_warp(cta);
+  } else {
+    if constexpr (kConfig.can_stream_k()) {
+      if (cta.scheduler().stream_k > 0) publish_stream_k(cta);
+    }
+    if (cta.stages_output_in_pipeline()) run_store_warp(cta);
   }
 }
 

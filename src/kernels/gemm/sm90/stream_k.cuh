@@ -1,8 +1,8 @@
 // The stream-K fix-up, through global memory.
 //
-// A CTA that leaves a tile unfinished writes its accumulators to its slot of the workspace, and each warp sets a flag.
-// The CTA with the tile's last K block adds them in a fixed order, so results are deterministic. It waits only for CTAs
-// with lower indices, which the GPU starts first, and for the part that each of those computes first.
+// A CTA that leaves a tile unfinished writes its accumulators to its slot of the workspace, and then sets a flag for
+// each warp. The CTA with the tile's last K block adds them in a fixed order, so results are deterministic. It waits
+// only for CTAs with lower indices, which the GPU starts first, and for the part that each of those computes first.
 #pragma once
 
 #include "cuda/global_memory.cuh"
@@ -10,6 +10,20 @@
 #include "kernels/gemm/sm90/cta.cuh"
 
 namespace narrows::gemm::sm90 {
+
+/// For the store warp. The fence takes microseconds while the SM's loads are queued, so no consumer may wait for it.
+template <KernelConfig kConfig>
+__device__ __forceinline__ void publish_stream_k(const Cta<kConfig>& cta) {
+  const StreamKWorkspace& workspace = cta.arguments.stream_k;
+  cta.for_each_tile([&](const Tile& tile) {
+    if (cta.finishes(tile)) return;
+    cta.partials_full().wait(0);
+    if (cta.lane < kConsumerWarps) {
+      cuda::store_release(workspace.flags + cta.cluster * kConsumerWarps + cta.lane, workspace.ready);
+    }
+    __syncwarp();
+  });
+}
 
 /// Returns whether this CTA now holds the accumulators of all of K.
 template <KernelConfig kConfig>
@@ -29,7 +43,7 @@ __device__ __forceinline__ bool reduce_stream_k(const Cta<kConfig>& cta, const T
       if (fragment < live) __stcg(partials + fragment * cuda::kWarpSize, {own[0], own[1], own[2], own[3]});
     }
     __syncwarp();
-    if (cta.lane == 0) cuda::store_release(workspace.flags + own_warp, workspace.ready);
+    if (cta.lane == 0) cta.partials_full().arrive();
     return false;
   }
 
