@@ -80,10 +80,11 @@ class Run(NamedTuple):
     shards: int
 
 
-# initcheck's findings that docs/testing.md explains. Weight format 4 is fp8_block, and load_acquire is stream-K's.
+# initcheck's findings that docs/testing.md explains. Weight format 4 is fp8_block, and a stream-K flag has 8 bytes.
 _UNWRITTEN = re.compile(
     r"Uninitialized __global__ memory read.*\n.* at .*"
-    r"(gemm_kernel<\(narrows::WeightFormat\)4,|::(activate|combine|low_rank|absorb)_kernel<|::FinishElement>|load_acquire)"
+    r"(gemm_kernel<\(narrows::WeightFormat\)4,|::(activate|combine|low_rank|absorb)_kernel<|::FinishElement>)"
+    r"|Uninitialized __global__ memory read of size 8\b.*\n.* at .*sm90::gemm_kernel<"
     r"|[Ee]rror buffer overflow"
 )
 # racecheck takes long over large cases. Smaller ones reach the same kernels.

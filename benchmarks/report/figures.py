@@ -115,6 +115,14 @@ class Figures:
         wide = ((name, figures + head) for (name, figures), head in zip(rows, heads, strict=True))
         return _table(("Scheme", *works.values(), "Batch 1 with a quantized head"), wide)
 
+    def deepseek(self) -> str:
+        def figures(case: Recorded) -> list[str]:
+            rate = self._fields[case.id]["tokens_per_second"]
+            return [_number(case.us / 1e3), _number((case.roofline_us or 0) / 1e3), _number(rate)]
+
+        cases = (case for case in self._cases.values() if case.id.startswith("model/deepseek"))
+        return _table(("Case", "ms", "Floor, ms", "Tokens per second"), (([code(c.id)], figures(c)) for c in cases))
+
     def vllm(self) -> str:
         return vllm_table(self._vllm_path) if self._vllm_path.exists() else _NOT_MEASURED
 

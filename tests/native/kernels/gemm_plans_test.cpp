@@ -109,7 +109,8 @@ TEST(HopperPlans, StreamKCoversEachKBlockOnce) {
         make_gemm(WeightFormat::kInt4F16, draw_size(random, 9), draw_size(random, 16), draw_size(random, 16));
     const int ctas_per_sm = 1 + draw % 2;
     const Plan plan =
-        make_plan(params, kH100, {.block_n = 64, .stream_k = true, .ctas_per_sm = ctas_per_sm}).value_or(Plan());
+        make_plan(params, kH100, {.block_n = 32, .stream_k = true, .ctas_per_sm = ctas_per_sm}).value_or(Plan());
+    ASSERT_GT(plan.scheduler.stream_k, 0) << draw;
     EXPECT_TRUE(covers_each_k_block_once(params, plan.scheduler)) << draw;
     EXPECT_LE(plan.scheduler.clusters, kH100.sm_count * ctas_per_sm);
   }
