@@ -25,7 +25,8 @@ def requantize(weight: QuantizedWeight, config: QuantConfig, name: str) -> Quant
     if _may_hold(target, source):
         parts = _same_values(weight.unpack(), weight.shape, source, target)
         if parts is not None:
-            return pack_weight(**parts | {"scheme": target.name})
+            parts["scheme"] = target.name
+            return pack_weight(**parts)
     if not is_stack:
         return config.quantize(name, weight.dequantize())
     # All the experts in float32 would take up to eight times the weight's memory.

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import formats
+from support.graphs import check_side_stream_and_graph
 from support.moe import assert_close, expect_experts, random_layer, random_routing
 from support.products import check_linear
 from support.tensors import FP8, activations, assert_same, bits
@@ -165,6 +166,22 @@ def test_experts_as_in_gpt_oss(device, tokens):
     x = activations((tokens, size), device, torch.bfloat16)
     got = narrows.fused_moe(x, *layer.packed(), *routing, **options)
     assert_close(got, expect_experts(x, layer, *routing, **options), layer.limit)
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 64, 128])
+def test_stream_k_repeats_in_a_graph_and_on_two_streams(gpu, tokens):
+    weight = narrows.pack_weight(**random_parts("nvfp4", (10240, 5120), gpu))
+    inputs = activations((2, tokens, 5120), gpu, torch.bfloat16).unbind()
+    assert narrows.which_kernel("linear", inputs[0], weight).endswith("stream_k")
+    # Consecutive calls get the same scratch memory.
+    check_side_stream_and_graph(lambda *xs: [narrows.linear(x, weight) for x in xs], inputs, inputs[::-1])
+    wanted, streams, results = [narrows.linear(x, weight) for x in inputs], [torch.cuda.Stream() for _ in inputs], []
+    torch.cuda.synchronize()
+    for call in range(200):
+        with torch.cuda.stream(streams[call % 2]):
+            results.append(narrows.linear(inputs[call // 2 % 2], weight))
+    torch.cuda.synchronize()
+    assert all(torch.equal(got, wanted[call // 2 % 2]) for call, got in enumerate(results))
 
 
 @pytest.mark.parametrize(
