@@ -31,6 +31,7 @@ _BULK_LOAD = 'cuda/sm90/tma.cuh: "l"(from), "r"(bytes), "r"(done.address)'
 _STORE_FLOAT = 'cuda/shared_memory.cuh: volatile("st.shared.f32'
 _STORE_VECTOR = 'cuda/shared_memory.cuh: "r"(words.w)$'
 _FORMATS, _MLA, _HC = "kernels/gemm/sm90/formats", "ops/sparse_mla/sm90", "ops/hyper_connections"
+_WIDEN = "kernels/gemm/cuda/widen.cuh"
 RACES = [
     Race(
         "PipelineWraps",
@@ -42,7 +43,11 @@ RACES = [
             f"{_FORMATS}/int4_float_groups.cuh: to.row_scales[0] = scales[0]",
             f"{_FORMATS}/mxfp4_fp8.cuh: shifts[2] = {{rows[0]",
             f"{_FORMATS}/weight_only.cuh: const uint4 words = reinterpret_cast",
-            "kernels/gemm/cuda/widen.cuh: *>(groups.",
+            'cuda/mma_sync.cuh: : "r"(address)$',
+            f"{_WIDEN}: stored_scales_ = *",
+            f"{_WIDEN}: stored_zero_points_ = *",
+            f"{_WIDEN}: bytes_ = *",
+            f"{_WIDEN}: const uint32_t bytes = *",
             f"{_FORMATS}/fp8_block.cuh: weight_scale = scales[",
             f"{_FORMATS}/fp8_block.cuh: pair = reinterpret_cast<const float2*>(scales)[",
         ),

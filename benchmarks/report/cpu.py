@@ -9,23 +9,18 @@ from narrows.bench._results import read_results
 from .summary import code, table
 
 _BASELINE, _LAYER_BASELINE = "llama.cpp", "dynamic_int8"
-_FOUR_BIT_DECODE = re.compile(r"linear/((?:w4|\w+fp4)\w*)/M1_N(\w+)")
+_LAYER = re.compile(r"linear/(\w+)/M(\d+)_N4096_K4096")
 
 
-def four_bit_table(path: Path) -> str | None:
-    """One token through each layer of four-bit weights. None if there is no such case."""
-    rows = [
-        (
-            code(scheme),
-            shape.replace("_K", " × "),
-            f"{row['us']:,.0f}",
-            f"{row['peers'][_LAYER_BASELINE] / row['us']:.2f}×",
-        )
-        for row in read_results(path)["rows"]
-        if (match := _FOUR_BIT_DECODE.fullmatch(row["id"])) and _LAYER_BASELINE in row["peers"]
-        for scheme, shape in [match.groups()]
-    ]
-    return table(("Scheme", "N × K", "µs", "Speedup over torch's dynamic int8"), rows) if rows else None
+def layer_table(path: Path) -> str | None:
+    """Microseconds, with the speedup over torch's dynamic int8. None if there is no such case."""
+    cells: dict[str, dict[int, str]] = defaultdict(dict)
+    for row in read_results(path)["rows"]:
+        if (match := _LAYER.fullmatch(row["id"])) and (theirs := row["peers"].get(_LAYER_BASELINE)):
+            cells[match[1]][int(match[2])] = f"{row['us']:,.0f} ({theirs / row['us']:.2f}×)"
+    counts = sorted({tokens for times in cells.values() for tokens in times})
+    rows = [(code(scheme), *(times.get(tokens, "") for tokens in counts)) for scheme, times in cells.items()]
+    return table(("Scheme", *(f"M = {tokens}" for tokens in counts)), rows) if rows else None
 
 
 def cpu_table(path: Path, *, only_compared: bool) -> str:

@@ -89,9 +89,15 @@ class Family(NamedTuple):
     cases: list[Recorded]
 
     @property
+    def unlike_work(self) -> str | None:
+        if all(name.startswith("torch_widened") for name in self.fastest_baselines):
+            return "no other library's kernel was timed, only the formula in eager torch"
+        return _UNLIKE_WORK.get(self.name)
+
+    @property
     def label(self) -> str:
         """The name, marked if `notes` has something to say about it."""
-        return f"{self.name} {_UNLIKE_MARK}" if self.name in _UNLIKE_WORK else self.name
+        return f"{self.name} {_UNLIKE_MARK}" if self.unlike_work else self.name
 
     @property
     def mean(self) -> float:
@@ -129,6 +135,6 @@ def notes(families: list[Family]) -> list[str]:
     """A sentence for each way in which these families compare unlike work."""
     names: dict[str, list[str]] = {}
     for family in families:
-        if family.name in _UNLIKE_WORK:
-            names.setdefault(_UNLIKE_WORK[family.name], []).append(family.name)
-    return [f"{_UNLIKE_MARK} Unlike work in {' and '.join(each)}: {how}." for how, each in names.items()]
+        if family.unlike_work:
+            names.setdefault(family.unlike_work, []).append(family.name)
+    return [f"{_UNLIKE_MARK} Unlike work in {'; '.join(each)}: {how}." for how, each in names.items()]

@@ -8,7 +8,7 @@ from narrows.bench import _shapes
 from narrows.bench._results import read_results
 from narrows.bench._timer import METHOD
 
-from .cpu import cpu_table, four_bit_table
+from .cpu import cpu_table, layer_table
 from .engines import vllm_table
 from .families import Recorded, group, notes, read_cases
 from .summary import baseline_table, code, family_table, table
@@ -129,8 +129,8 @@ class Figures:
     def cpu(self) -> str:
         return cpu_table(self._cpu_path, only_compared=False) if self._cpu_path.exists() else _NOT_MEASURED
 
-    def cpu_four_bits(self) -> str:
-        return (self._cpu_path.exists() and four_bit_table(self._cpu_path)) or _NOT_MEASURED
+    def cpu_layers(self) -> str:
+        return (self._cpu_path.exists() and layer_table(self._cpu_path)) or _NOT_MEASURED
 
     def llama_cpp(self) -> str:
         return cpu_table(self._cpu_path, only_compared=True) if self._cpu_path.exists() else _NOT_MEASURED

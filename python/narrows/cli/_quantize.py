@@ -22,7 +22,6 @@ from narrows.cli._common import (
     format_bytes,
 )
 from narrows.cli._companions import companion_files
-from narrows.cli._consumers import consumer_problems
 from narrows.cli._source import add_model, open_checkpoint
 from narrows.cli._terminal import one_line, report
 
@@ -61,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from narrows.checkpoint._write import SHARD_BYTES, find_writer, new_folder, refuse_existing, write_checkpoint
+    from narrows.cli._consumers import consumer_problems
 
     out, writer = arguments.out.expanduser(), find_writer(arguments.format)
     refuse_existing(out)

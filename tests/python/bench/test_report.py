@@ -157,12 +157,18 @@ def test_every_gpu_case_of_linear_and_fused_moe_has_a_family_and_the_tables_thei
     assert "`fp8_block` | `mxfp4_fp8` | `w4a16` |" in text
 
 
-def test_the_cpus_four_bit_layers_have_a_table(tmp_path):
-    rows = [{"id": f"linear/{s}/M1_N8_K32", "us": 10, "peers": {"dynamic_int8": 17}} for s in ("nvfp4", "fp8_block")]
+def test_the_cpus_layers_have_a_table(tmp_path):
+    rows = [{"id": f"linear/{s}_N4096_K4096", "us": 10, "peers": {"dynamic_int8": 17}} for s in ("a/M1", "b/M16")]
     (tmp_path / "cpu.json").write_text(json.dumps({"device": "CPU", "rows": rows}))
     filled_docs(tmp_path / "results.json", [])
-    lines = report.figures.Figures(tmp_path / "results.json").cpu_four_bits().splitlines()
-    assert lines[2:] == ["| `nvfp4` | 8 × 32 | 10 | 1.70× |"]
+    lines = report.figures.Figures(tmp_path / "results.json").cpu_layers().splitlines()
+    assert lines[2:] == ["| `a` | 10 (1.70×) |  |", "| `b` |  | 10 (1.70×) |"]
+
+
+def test_a_family_with_only_eager_torch_says_so():
+    cases = [report.families.Recorded("indexer_topk/fp8/H32_Q4096", 1, None, {"torch_widened": 13})]
+    (note,) = report.families.notes(report.families.group(cases))
+    assert note.endswith("only the formula in eager torch.")
 
 
 def test_the_docs_need_no_baseline(tmp_path):
