@@ -9,6 +9,7 @@ from narrows._hf._fused_block import fuse_blocks
 from narrows._hf._fused_group import find_group, fuse_group
 from narrows._hf._fusion_table import PRE_NORM_DECODERS
 from narrows._hf._mixin import original_class
+from narrows.checkpoint._progress import release_freed_memory
 from narrows.nn._fused_linear import Projection
 
 
@@ -21,6 +22,7 @@ def fuse_projections(model: nn.Module) -> None:
         # Joining would copy a weight that is tied to another.
         if group and all(users[id(getattr(module, name)._matrix)] == 1 for name in group.layers):
             fuse_group(module, group)
+            release_freed_memory()
     for module in model.modules() if users else ():
         if original_class(module).__name__ in PRE_NORM_DECODERS.values() and "forward" not in vars(module):
             fuse_blocks(module)
