@@ -160,6 +160,10 @@ bool keeps_batch_invariance(const Candidate& c) {
   return c.tile.split_k == 1 && !c.tile.stream_k && (c.tile.swap_ab || !traits.defers_promotion_unswapped);
 }
 
+bool is_eligible(const Candidate& c) {
+  return split_k_pays(c) && stream_k_pays(c) && suits_a_chain(c) && keeps_batch_invariance(c);
+}
+
 /// Sets how the GEMM overlaps its neighbours under PDL, which the cost models do not weigh.
 TileConfig with_overlap(const Candidate& c) {
   TileConfig tile = c.tile;
@@ -212,9 +216,7 @@ TileConfig choose_tile_config(const GemmParams& params, const cuda::DeviceProps&
       const std::optional<Plan> plan = make_plan(params, gpu, tile);
       if (!plan) return;
       const Candidate candidate = {params, gpu, tile, *plan};
-      if (!split_k_pays(candidate) || !stream_k_pays(candidate) || !suits_a_chain(candidate) ||
-          !keeps_batch_invariance(candidate))
-        return;
+      if (!is_eligible(candidate)) return;
       const int multicast = choose_multicast(candidate);
       const double time = estimated_time(candidate, multicast);
       if (time < best_time) {
