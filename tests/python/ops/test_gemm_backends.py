@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.products import FORMS, expect_linear, expect_scaled_mm, random_operands
+from support.products import FORMS, expect_product, expect_scaled_mm, random_operands
 from support.tensors import activations
-from support.weights import MAIN_KINDS, random_parts
+from support.weights import MAIN_KINDS, applied_weight, random_parts, real_activations
 
 import narrows
 
@@ -31,7 +31,10 @@ def test_unforced_and_reference_results(device, backend, m):
             assert expect_scaled_mm(*operands).fault(narrows.scaled_mm(*operands), torch.bfloat16) is None
         for kind in MAIN_KINDS:
             parts, x = random_parts(kind, (32, 256), device), activations((m, 256), device)
-            assert expect_linear(x, parts).fault(narrows.linear(x, narrows.pack_weight(**parts)), x.dtype) is None
+            # The reference kernel multiplies by the CPU's weights on both devices.
+            weight = applied_weight(parts, x.cpu() if backend == "reference" else x)
+            expected = expect_product(x, parts, real_activations(x, parts), weight, None)
+            assert expected.fault(narrows.linear(x, narrows.pack_weight(**parts)), x.dtype) is None
 
 
 def test_environment_variable(device, monkeypatch):
