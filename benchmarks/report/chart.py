@@ -20,7 +20,7 @@ _STYLE: dict[Any, Any] = {
     # The same results give the same file.
     "svg.hashsalt": "narrows",
 }
-_TICKS = (0.25, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10, 20)
+_TICKS = (0.5, 1, 2, 3, 5, 10, 20)
 _INCHES_WIDE, _INCHES_A_FAMILY, _INCHES_AROUND = 9.5, 0.27, 1.3
 _NOTE_COLUMNS = 160
 # By the start of a baseline's name. The other baselines are torch's.
@@ -66,7 +66,7 @@ def _draw_scale(axes: Any, families: list[Family]) -> None:
     axes.set_xscale("log")
     axes.set_xticks(_TICKS, [f"{tick:g}×" for tick in _TICKS])
     axes.set_yticks(range(len(families)), [family.label for family in families])
-    axes.set(xlim=(min(ends) / 1.1, max(ends) * 1.1), ylim=(len(families) - 0.5, -1.5))
+    axes.set(xlim=(min(ends) / 1.1, max(ends) * 1.3), ylim=(len(families) - 0.5, -1.5))
     axes.set_xlabel("The baseline's time over ours: the geometric mean, on a line from the worst case to the best")
     axes.minorticks_off()
     axes.tick_params(length=0)
