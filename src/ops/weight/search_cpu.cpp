@@ -2,15 +2,29 @@
 #include "ops/weight/search_cpu.h"
 
 namespace narrows {
+namespace {
 
-template <cpu::Isa kIsa, class Search>
-void search_groups(const Search& search, int64_t first, int64_t last) {
+template <class Search>
+void run(const Search& search, int64_t first, int64_t last) {
   const Search local = search;  // Byte stores could alias the shared one.
   for (int64_t index = first; index < last; ++index) local(index);
 }
 
-template void search_groups<cpu::Isa::NARROWS_ISA>(const SearchInt4Group&, int64_t, int64_t);
-template void search_groups<cpu::Isa::NARROWS_ISA>(const QuantizeGroup<CodeType::kInt4>&, int64_t, int64_t);
-template void search_groups<cpu::Isa::NARROWS_ISA>(const QuantizeGroup<CodeType::kMxFp4>&, int64_t, int64_t);
+}  // namespace
+
+template <>
+void search_groups<cpu::Isa::NARROWS_ISA>(const SearchInt4Group& search, int64_t first, int64_t last) {
+  run(search, first, last);
+}
+
+template <>
+void search_groups<cpu::Isa::NARROWS_ISA>(const QuantizeGroup<CodeType::kInt4>& search, int64_t first, int64_t last) {
+  run(search, first, last);
+}
+
+template <>
+void search_groups<cpu::Isa::NARROWS_ISA>(const QuantizeGroup<CodeType::kMxFp4>& search, int64_t first, int64_t last) {
+  run(search, first, last);
+}
 
 }  // namespace narrows

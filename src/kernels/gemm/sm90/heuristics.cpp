@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <vector>
 
 #include "kernels/gemm/sm90/plan.h"
 
@@ -200,6 +201,22 @@ double estimated_time(const Candidate& c, int multicast) {
   return c.params.m <= kDecodeModelTokens ? decode_time(c) : prefill_time(c, multicast);
 }
 
+/// Ties go to the earlier one: the unswapped tile, and then the smaller.
+std::vector<TileConfig> unsplit_tiles(const GemmParams& params) {
+  std::vector<TileConfig> tiles;
+  for (const bool swap_ab : {false, true}) {
+    for (const CompiledTile& tile : policy_of(params.b.format).dense) {
+      const bool is_half_empty = swap_ab && tile.block_n > kChunkN && tile.block_n >= 2 * params.m;
+      if (tile.swap_ab != swap_ab || is_half_empty) continue;
+      for (const bool stream_k : {false, true}) {
+        tiles.push_back({.block_n = tile.block_n, .swap_ab = swap_ab, .stream_k = stream_k});
+        if (swap_ab) tiles.push_back({.block_n = tile.block_n, .stream_k = stream_k, .ctas_per_sm = 2});
+      }
+    }
+  }
+  return tiles;
+}
+
 }  // namespace
 
 int64_t choose_l2_prefetch_bytes(const GemmParams& params) {
@@ -226,17 +243,7 @@ TileConfig choose_tile_config(const GemmParams& params, const cuda::DeviceProps&
       }
     }
   };
-  // Ties go to the unswapped tile, and then to the smaller one.
-  for (const bool swap_ab : {false, true}) {
-    for (const CompiledTile& tile : policy_of(params.b.format).dense) {
-      const bool is_half_empty = swap_ab && tile.block_n > kChunkN && tile.block_n >= 2 * params.m;
-      if (tile.swap_ab != swap_ab || is_half_empty) continue;
-      for (const bool stream_k : {false, true}) {
-        consider({.block_n = tile.block_n, .swap_ab = swap_ab, .stream_k = stream_k});
-        if (swap_ab) consider({.block_n = tile.block_n, .stream_k = stream_k, .ctas_per_sm = 2});
-      }
-    }
-  }
+  for (const TileConfig& tile : unsplit_tiles(params)) consider(tile);
   return best;
 }
 
