@@ -9,7 +9,7 @@ from narrows._hf._fused_block import fuse_blocks
 from narrows._hf._fused_group import find_group, fuse_group
 from narrows._hf._fusion_table import PRE_NORM_DECODERS
 from narrows._hf._mixin import original_class
-from narrows.checkpoint._progress import release_freed_memory
+from narrows.checkpoint._heap import release_freed_memory
 from narrows.nn._fused_linear import Projection
 
 

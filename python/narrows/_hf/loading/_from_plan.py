@@ -21,7 +21,7 @@ from narrows._hf.loading._load_plan import LoadPlan
 from narrows._hf.loading._placement import Placement, Sizes, packed_bytes
 from narrows._ops.schemes import SCHEMES
 from narrows.checkpoint._entries import LazyTensor, LazyWeight, layer_of, some
-from narrows.checkpoint._progress import release_freed_memory
+from narrows.checkpoint._heap import release_freed_memory
 from narrows.nn._linear import Linear
 
 _METHOD = "narrows_load_plan"
