@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from narrows._ops.quant_config import QuantConfig
-from narrows._ops.schemes import SCHEMES, SchemeDescriptor
+from narrows._ops.schemes import E2M1_MAGNITUDES, SCHEMES, SchemeDescriptor
 from narrows._ops.weight import QuantizedWeight, pack_weight, stack_experts
-
-E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def requantize(weight: QuantizedWeight, config: QuantConfig, name: str) -> QuantizedWeight:
@@ -38,13 +36,9 @@ def requantize(weight: QuantizedWeight, config: QuantConfig, name: str) -> Quant
     return stack_experts([config.quantize(name, expert.dequantize()) for expert in experts])
 
 
-def _is_integer(scheme: SchemeDescriptor) -> bool:
-    return scheme.weight_type.startswith("int")
-
-
 def _may_hold(target: SchemeDescriptor, source: SchemeDescriptor) -> bool:
     """Whether every code of the source's type is one of the target's."""
-    return _is_integer(target) == _is_integer(source) and target.weight_bits >= source.weight_bits
+    return target.is_integer == source.is_integer and target.weight_bits >= source.weight_bits
 
 
 def _same_values(
@@ -62,7 +56,7 @@ def _same_values(
             codes = torch.cat([magnitudes, -magnitudes]).to(torch.float8_e4m3fn).view(torch.uint8)
             parts["values"] = codes[parts["values"].int()].view(torch.float8_e4m3fn)
         return parts
-    if _is_integer(source):
+    if source.is_integer:
         return parts
     return None if "columns" in parts else _finer_fp8_scales(parts, shape, source, target)
 

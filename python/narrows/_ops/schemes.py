@@ -31,6 +31,10 @@ class SchemeDescriptor:
         return self.block_columns != 0
 
     @property
+    def is_integer(self) -> bool:
+        return self.weight_type.startswith("int")
+
+    @property
     def is_fp8(self) -> bool:
         return self.weight_type == "fp8"
 
@@ -61,3 +65,7 @@ SCALE_BLOCK = SCHEMES["fp8_block"].block_columns
 def canonical_scheme(scheme: str) -> str:
     """The canonical name of a scheme or alias. Raises ValueError for anything else."""
     return str(library.canonical_scheme(str(scheme)))
+
+
+# Of the FP4 codes 0 to 7. Adding 8 negates.
+E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from narrows._ops.quant_config import QuantConfig
 from narrows._ops.weight import QuantizedWeight
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -48,7 +49,7 @@ class LazyTensor:
 
 @dataclass(frozen=True, eq=False)
 class LazyWeight:
-    """A quantized `[N, K]` weight. The fields after `read` are known only for one that is in a file."""
+    """A quantized `[N, K]` weight. `nbytes` is known only for one that is in a file."""
 
     shape: tuple[int, ...]
     scheme: str
@@ -57,6 +58,16 @@ class LazyWeight:
     nbytes: int = 0
     has_zero_points: bool = False
     has_group_index: bool = False
+
+    @classmethod
+    def quantized_by(
+        cls, config: QuantConfig, shape: tuple[int, ...], read: Callable[[torch.device], QuantizedWeight]
+    ) -> LazyWeight:
+        """One that `read` will quantize as `config` says."""
+        columns = shape[1]
+        return cls(
+            shape, config.scheme, read, config.group_size_for(columns), has_zero_points=config.has_zero_points(columns)
+        )
 
 
 # By tensor name, as `load_weights` returns them: a quantized layer L is "L.weight" and perhaps "L.bias".

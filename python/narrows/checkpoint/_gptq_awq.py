@@ -9,11 +9,17 @@ from torch import Tensor
 from narrows.checkpoint._entries import FLOATS, LazyTensor, LazyWeight
 from narrows.checkpoint._files import AWQ_CONFIG, GPTQ_CONFIG, Files
 from narrows.checkpoint._format import Reader
-from narrows.checkpoint._integers import WEIGHT_ONLY, packed_codes, read_integers, signed_fields, take_group_index
+from narrows.checkpoint._integers import (
+    WEIGHT_ONLY,
+    WORD_BITS,
+    packed_codes,
+    read_integers,
+    signed_fields,
+    take_group_index,
+)
 from narrows.checkpoint._layer import StoredLayer
 from narrows.checkpoint._tensors import INDEX, SINGLE
 
-_WORD_BITS = 32
 # A 1 in each field of a word, by bits a field.
 _ONES = {4: 0x11111111, 8: 0x01010101}
 _LOW_NIBBLES = 0x0F0F0F0F
@@ -49,7 +55,7 @@ class TransposedReader(Reader):
     def _is_centered(self, zeros: LazyTensor) -> bool:
         if zeros.remote or zeros.dtype != torch.int32:
             return False
-        return bool((zeros.read().long() % 2**_WORD_BITS == self._symmetric_word).all())
+        return bool((zeros.read().long() % 2**WORD_BITS == self._symmetric_word).all())
 
     def _size_of_groups(self, layer: StoredLayer, columns: int, groups: int) -> int:
         """Some layers may have another size than the settings give."""
@@ -91,7 +97,7 @@ class GptqReader(TransposedReader):
         scales = layer.take("scales", FLOATS)
         groups, rows = scales.shape
         bits = self._bits_of(layer, rows)
-        per_word = _WORD_BITS // bits
+        per_word = WORD_BITS // bits
         words = layer.take("qweight", [torch.int32])
         if words.shape[1] != rows:
             raise layer.refusal(f"qweight has shape {words.shape}, but scales has {rows} columns")
@@ -120,9 +126,9 @@ class GptqReader(TransposedReader):
     def _bits_of(self, layer: StoredLayer, rows: int) -> int:
         """GPTQModel's `dynamic` setting gives some layers another width, which their zero points show."""
         zeros = layer.unclaimed.get("qzeros")
-        if zeros is None or len(zeros.shape) != 2 or zeros.shape[1] == -(-rows * self._bits // _WORD_BITS):
+        if zeros is None or len(zeros.shape) != 2 or zeros.shape[1] == -(-rows * self._bits // WORD_BITS):
             return self._bits
-        if (bits := zeros.shape[1] * _WORD_BITS / rows) not in WEIGHT_ONLY:
+        if (bits := zeros.shape[1] * WORD_BITS / rows) not in WEIGHT_ONLY:
             raise layer.refusal(f"qzeros has shape {zeros.shape}, which is not that of 4 or 8 bits for {rows} rows")
         return int(bits)
 

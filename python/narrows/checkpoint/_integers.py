@@ -10,6 +10,7 @@ from narrows.checkpoint._entries import LazyTensor, LazyWeight
 from narrows.checkpoint._layer import StoredLayer, by_channel
 from narrows.checkpoint._nibbles import split_nibbles
 
+WORD_BITS = 32
 # By bits a code.
 WEIGHT_ONLY = {4: "w4a16", 8: "w8a16"}
 # Packed fields are offset by half their range, so flipping each one's top bit gives two's complement.

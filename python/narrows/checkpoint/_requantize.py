@@ -23,14 +23,12 @@ def requantized(entry: LazyWeight, config: QuantConfig, layer: str, *, from_valu
 
     if not from_values and _keeps_integer_groups(entry, config):
         return replace(entry, scheme=config.scheme, read=read, nbytes=0)
-    columns = entry.shape[1]
-    group_size = config.group_size_for(columns)
-    return LazyWeight(entry.shape, config.scheme, read, group_size, has_zero_points=config.has_zero_points(columns))
+    return LazyWeight.quantized_by(config, entry.shape, read)
 
 
 def _keeps_integer_groups(entry: LazyWeight, config: QuantConfig) -> bool:
     source, target = SCHEMES[entry.scheme], SCHEMES[config.scheme]
-    codes_fit = source.weight_type.startswith("int") and source.weight_bits <= target.weight_bits
+    codes_fit = source.is_integer and source.weight_bits <= target.weight_bits
     is_plain = not entry.has_zero_points and not entry.has_group_index
     return codes_fit and target.has_optional_groups and (is_plain or target.allows_zero_points)
 

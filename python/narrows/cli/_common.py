@@ -12,7 +12,6 @@ from rich.table import Table
 
 import narrows
 from narrows._devices import resolve_device
-from narrows._hf._bytes import format_bytes as format_bytes
 from narrows._hf._bytes import parse_bytes
 from narrows._ops.schemes import GROUP_SIZES
 from narrows.cli._terminal import one_line

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from narrows._hf._bytes import format_bytes
 from narrows._ops.schemes import DYNAMIC_SCHEMES
 from narrows.checkpoint._entries import type_name
-from narrows.cli._common import add_model_options, format_bytes, positive
+from narrows.cli._common import add_model_options, positive
 from narrows.cli._conversation import Conversation
 from narrows.cli._images import read_image
 from narrows.cli._sampling import add_sampling, sampling_options

@@ -8,10 +8,11 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from narrows._hf._bytes import format_bytes
 from narrows._hf._skip import abbreviate_numbers
 from narrows._hf.models import own_loader
 from narrows.checkpoint._entries import Entries, LazyTensor, LazyWeight, type_name
-from narrows.cli._common import format_bytes, print_table
+from narrows.cli._common import print_table
 from narrows.cli._source import add_model, open_checkpoint
 from narrows.cli._terminal import one_line
 

@@ -8,10 +8,11 @@ from pathlib import Path
 from torch import Tensor
 from tqdm import tqdm
 
+from narrows._hf._bytes import format_bytes
 from narrows._hf._text_file import cut_windows, open_text, read_tokens
 from narrows._ops.schemes import DYNAMIC_SCHEMES, canonical_scheme
 from narrows.checkpoint._entries import type_name
-from narrows.cli._common import add_model_options, format_bytes, positive, print_table
+from narrows.cli._common import add_model_options, positive, print_table
 from narrows.cli._scoring import Scorer
 from narrows.cli._source import Source, add_model
 from narrows.nn._module import schemes_in, weight_bytes

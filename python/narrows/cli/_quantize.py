@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from narrows._hf._bytes import format_bytes
 from narrows._hf.models import own_loader
 from narrows._ops.quant_config import QuantConfig
 from narrows._ops.schemes import DYNAMIC_SCHEMES, SCHEMES, canonical_scheme
@@ -19,7 +20,6 @@ from narrows.cli._common import (
     add_quantize_head,
     add_zero_points,
     choose_device,
-    format_bytes,
 )
 from narrows.cli._companions import companion_files
 from narrows.cli._source import add_model, open_checkpoint

@@ -15,8 +15,8 @@ from support.tiny_models import SCHEMES, byte_tokenizer, tiny_model
 from transformers import DynamicCache
 
 import narrows
+from narrows._hf._bytes import format_bytes
 from narrows._hf._text_file import read_tokens
-from narrows.cli._common import format_bytes
 from narrows.nn._module import weight_bytes
 
 TEXT = "The café by the narrows opens at nine.\nBoats pass, and <s> is just text.\n" * 4

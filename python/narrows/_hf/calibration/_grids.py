@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+from narrows._ops.schemes import E2M1_MAGNITUDES
 
 
 class Grid(ABC):
@@ -50,7 +50,7 @@ class _Integers(Grid):
 class _Fp4(Grid):
     def __init__(self, parts: Mapping[str, Any]) -> None:
         super().__init__(parts)
-        self._values = self.steps.new_tensor([-value for value in _E2M1[:0:-1]] + list(_E2M1))
+        self._values = self.steps.new_tensor([-value for value in E2M1_MAGNITUDES[:0:-1]] + list(E2M1_MAGNITUDES))
         self._midpoints = (self._values[1:] + self._values[:-1]) / 2
 
     def round_(self, column: Tensor, group: int) -> Tensor:

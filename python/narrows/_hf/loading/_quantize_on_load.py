@@ -15,7 +15,6 @@ from narrows._hf._ties import untied_config
 from narrows._hf.loading._load_plan import LoadPlan, expert_layer_name
 from narrows._hf.loading._meta_model import MetaModel
 from narrows._ops.quant_config import QuantConfig
-from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import Entries, LazyTensor, LazyWeight, layer_of, schemes_of
 from narrows.checkpoint._requantize import requantized, without_input_scales
@@ -92,7 +91,7 @@ class _Quantizer:
             weight = as_rows(meta.linear_layers[layer], self._read(self._plan.placed[key], device))
             return self._config.quantize(layer_of(name), weight)
 
-        self.entries[name] = self._entry(meta.quantized_shape(key), read)
+        self.entries[name] = LazyWeight.quantized_by(self._config, meta.quantized_shape(key), read)
 
     def add_experts(self, stack: ExpertStack) -> None:
         """Quantized experts are stored one by one."""
@@ -105,14 +104,9 @@ class _Quantizer:
                 self.entries[f"{layer_of(name)}.bias"] = bias
             if layer in self._chosen:
                 read = partial(self._quantize_expert, stack, layer)
-                self.entries[name] = self._entry(stack.layer_shape, read)
+                self.entries[name] = LazyWeight.quantized_by(self._config, stack.layer_shape, read)
             else:
                 self.entries[name] = self._plan.expert_weight(stack, layer)
-
-    def _entry(self, shape: tuple[int, ...], read: Callable[[torch.device], QuantizedWeight]) -> LazyWeight:
-        config = self._config
-        group_size = config.group_size_for(shape[1]) if SCHEMES[config.scheme].group_sizes else None
-        return LazyWeight(shape, config.scheme, read, group_size, has_zero_points=config.has_zero_points(shape[1]))
 
     def _quantize_expert(self, stack: ExpertStack, layer: str, device: torch.device) -> QuantizedWeight:
         def read(name: str) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrows._ops.requantize import E2M1_MAGNITUDES
+from narrows._ops.schemes import E2M1_MAGNITUDES
 from narrows.checkpoint._entries import layer_of
 
 _JOINED = (

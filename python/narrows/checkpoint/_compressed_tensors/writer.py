@@ -14,11 +14,10 @@ from narrows.checkpoint._compressed_tensors.groups import GROUPS, NAME, PACKED, 
 from narrows.checkpoint._entries import LazyTensor, LazyWeight, layer_of, some
 from narrows.checkpoint._files import CONFIG
 from narrows.checkpoint._format import Draft, Writer
-from narrows.checkpoint._integers import TOP_BITS
+from narrows.checkpoint._integers import TOP_BITS, WORD_BITS
 from narrows.checkpoint._layer import ATTENTION_SCALES, ATTENTION_ZERO_POINTS, ONE_ELEMENT, block_grid
 from narrows.checkpoint._nibbles import join_nibbles
 
-_WORD_BITS = 32
 _E8M0_BIAS = 127
 _STATIC_FP8 = Arguments("float")
 
@@ -167,7 +166,7 @@ def _packed(parts: dict[str, Any], bits: int) -> dict[str, Tensor]:
 
 def _words(codes: Tensor, bits: int) -> Tensor:
     """Each row's codes, offset by half their range, in the fields of int32 words."""
-    padding = -codes.shape[1] % (_WORD_BITS // bits)
+    padding = -codes.shape[1] % (WORD_BITS // bits)
     padded = torch.nn.functional.pad(codes, (0, padding), value=-(2 ** (bits - 1)))
     fields = (join_nibbles(padded, 1) if bits == 4 else padded) ^ TOP_BITS[bits]
     return fields.flatten().view(torch.int32).view(len(codes), -1)
