@@ -80,6 +80,8 @@ ffi::String version() { return std::string(narrows::version()); }
 
 bool built_with_cuda() { return narrows::built_with_cuda(); }
 
+ffi::String gpu_family(int index) { return std::string(narrows::gpu_family(index)); }
+
 ffi::String cpu_instruction_set() { return std::string(narrows::cpu_instruction_set()); }
 
 }  // namespace
@@ -100,6 +102,7 @@ NARROWS_EXPORT(begin_dry_run, begin_dry_run);
 NARROWS_EXPORT(end_dry_run, end_dry_run);
 NARROWS_EXPORT(version, version);
 NARROWS_EXPORT(built_with_cuda, built_with_cuda);
+NARROWS_EXPORT(gpu_family, gpu_family);
 NARROWS_EXPORT(cpu_instruction_set, cpu_instruction_set);
 
 }  // namespace narrows::bindings

@@ -12,13 +12,18 @@ set(narrows_flags_NeonDot -march=armv8.2-a+dotprod)
 set(narrows_flags_NeonI8mm -march=armv8.2-a+dotprod+i8mm)
 
 # Adds one folder's files to the library. PER_DOT_ISA files are compiled once for each instruction set, and PER_ISA files
-# for all but those that add only integer dot products. CUDA files are left out of a build without CUDA.
+# for all but those that add only integer dot products. CUDA files run on any GPU, and SM80 and SM90 files belong to
+# that family. Each kind is left out of a build that has no architecture for it.
 function(narrows_add_op)
-  cmake_parse_arguments(PARSE_ARGV 0 files "" "" "SOURCES;PER_ISA;PER_DOT_ISA;CUDA")
+  cmake_parse_arguments(PARSE_ARGV 0 files "" "" "SOURCES;PER_ISA;PER_DOT_ISA;CUDA;SM80;SM90")
   target_sources(narrows PRIVATE ${files_SOURCES})
-  if(NARROWS_WITH_CUDA)
-    target_sources(narrows PRIVATE ${files_CUDA})
-  endif()
+  foreach(kind CUDA SM80 SM90)
+    if(NARROWS_WITH_${kind} AND files_${kind})
+      target_sources(narrows PRIVATE ${files_${kind}})
+      list(FILTER files_${kind} INCLUDE REGEX "\\.cu$")
+      set_property(SOURCE ${files_${kind}} TARGET_DIRECTORY narrows PROPERTY COMPILE_OPTIONS ${narrows_gencode_${kind}})
+    endif()
+  endforeach()
   foreach(isa IN LISTS narrows_isas)
     target_sources(narrows_${isa} PRIVATE ${files_PER_DOT_ISA})
     if(NOT isa MATCHES "^(AvxVnni|Neon.*)$")

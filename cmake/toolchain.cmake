@@ -37,7 +37,7 @@ endif()
 message(STATUS "narrows: CUDA kernels: ${NARROWS_WITH_CUDA}")
 
 if(NARROWS_WITH_CUDA)
-  set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+  set(CMAKE_CUDA_ARCHITECTURES OFF)  # architectures.cmake gives each file its own.
   # A static runtime lets the library load on a machine with no CUDA at all.
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)

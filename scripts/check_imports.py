@@ -36,7 +36,7 @@ NO_PARTICULAR_SCHEME = "read the descriptor's fields, and name no particular sch
 CXX_RULES = [
     (
         r'#include "(cuda/sm90/|kernels/gemm/sm90/.*\.cuh)',
-        r".*\bsm90\b.*|src/cuda/runtime\.cu",
+        r".*\bsm90\b.*",
         "only sm90 files use this",
     ),
     (

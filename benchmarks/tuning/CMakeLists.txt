@@ -1,3 +1,4 @@
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${narrows_gencode_SM90}>")
 foreach(tool sweep_sm90 tune_sm90)
   add_executable(${tool} ${tool}.cu)
   target_link_libraries(${tool} PRIVATE narrows narrows_private)

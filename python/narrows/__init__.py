@@ -1,4 +1,4 @@
-"""Precompiled, exact operators for low-bit LLM inference on Hopper GPUs and on CPUs."""
+"""Precompiled, exact operators for low-bit LLM inference on NVIDIA GPUs and on CPUs."""
 
 import typing as _typing
 

@@ -3,7 +3,8 @@
 
 #include <cstdint>
 
-#include "formats/floats.h"
+#include "cuda/arch.cuh"
+#include "formats/codes.h"
 
 namespace narrows::cuda {
 
@@ -39,14 +40,32 @@ __device__ __forceinline__ uint32_t float16_pair_as_bfloat16(uint32_t word) {
 
 /// The same bytes as encode_e4m3 gives.
 __device__ __forceinline__ uint32_t pack_e4m3_pair(float low, float high) {
-  uint16_t codes;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
-  return codes;
+  if constexpr (kHasFp8) {
+    uint16_t codes;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+    return codes;
+  } else {
+    return encode_e4m3(low) | uint32_t{encode_e4m3(high)} << 8;
+  }
+}
+
+/// The E4M3 codes in the high byte of each half, with their fields moved into float16's. That gives each value times
+/// 2^-8, subnormals included. Without kKeepNan, the NaN code counts as 480.
+template <bool kKeepNan = true>
+__device__ __forceinline__ uint32_t tiny_e4m3_pair(uint32_t word) {
+  const uint32_t fields = word >> 1 & 0x3F803F80U;
+  const uint32_t pair = fields | (word & 0x80008000U);
+  return kKeepNan ? pair | ((fields + 0x00800080U) & 0x40004000U) : pair;
 }
 
 __device__ __forceinline__ uint32_t e4m3_pair_as_float16(uint16_t codes) {
   uint32_t pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  if constexpr (kHasFp8) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  } else {
+    constexpr uint32_t kTwoTo8 = 0x5C005C00U;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(tiny_e4m3_pair(__byte_perm(codes, 0, 0x1100))), "r"(kTwoTo8));
+  }
   return pair;
 }
 
@@ -62,15 +81,19 @@ __device__ __forceinline__ ushort2 split_word(uint32_t word) {
 }
 
 /// Arithmetic on both halves of a word, rounded once. Denormals are kept.
-__device__ __forceinline__ uint32_t multiply_bfloat16(uint32_t a, uint32_t b) {
-  uint32_t product;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  return product;
-}
 __device__ __forceinline__ uint32_t multiply_add_bfloat16(uint32_t a, uint32_t b, uint32_t c) {
   uint32_t sum;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
   return sum;
+}
+__device__ __forceinline__ uint32_t multiply_bfloat16(uint32_t a, uint32_t b) {
+  if constexpr (kArch >= 90) {
+    uint32_t product;
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+    return product;
+  } else {
+    return multiply_add_bfloat16(a, b, 0x80008000U);  // Adding -0 keeps the sign of a zero product.
+  }
 }
 
 template <DType kType>
@@ -83,7 +106,9 @@ __device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
 template <DType kType>
 __device__ __forceinline__ uint32_t subtract_pairs(uint32_t a, uint32_t b) {
   uint32_t difference;
-  if constexpr (kType == DType::kBFloat16) {
+  if constexpr (kType == DType::kBFloat16 && kArch < 90) {
+    difference = multiply_add_bfloat16(b, 0xBF80BF80U, a);
+  } else if constexpr (kType == DType::kBFloat16) {
     asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
   } else {
     asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));

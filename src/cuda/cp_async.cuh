@@ -1,4 +1,4 @@
-// cp.async: asynchronous copies from global to shared memory, for gathering rows that are too small for TMA.
+// cp.async: asynchronous copies from global to shared memory, for GPUs without TMA and rows too small for it.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,42 @@ __device__ __forceinline__ void cp_async_16(uint32_t to, const void* from, bool 
                : "memory");
 }
 
+/// Copies the first `bytes` of 16 aligned ones, and writes zeros for the rest.
+__device__ __forceinline__ void cp_async_up_to_16(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+}
+
+/// The same with a policy from cache_policy.
+__device__ __forceinline__ void cp_async_up_to_16(uint32_t to, const void* from, int bytes, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+               "r"(bytes), "l"(policy)
+               : "memory");
+}
+
+__device__ __forceinline__ void cp_async_8(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(to), "l"(from) : "memory");
+}
+
 __device__ __forceinline__ void cp_async_4(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+/// Makes a group of the thread's copies since its last commit. A group may be empty.
+__device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits until at most the thread's kPending newest groups are unfinished.
+template <int kPending>
+__device__ __forceinline__ void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+/// The same for a count that the plan chooses. One over 6 waits as 6 does.
+template <int kMost = 6>
+__device__ __forceinline__ void cp_async_wait(int pending) {
+  if constexpr (kMost > 0) {
+    if (pending < kMost) return cp_async_wait<kMost - 1>(pending);
+  }
+  cp_async_wait<kMost>();
 }
 
 __device__ __forceinline__ void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -3,10 +3,25 @@
 
 #include <cstdint>
 
+#include "cuda/arch.cuh"
+
 namespace narrows::cuda {
 
 /// L2 eviction policies, in the encoding that `createpolicy` gives and CUTLASS lists.
 enum class CacheHint : uint64_t { kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12F0000000000000 };
+
+/// The operand of .L2::cache_hint. The encoding is known only from Hopper on.
+__device__ __forceinline__ uint64_t cache_policy(CacheHint hint) {
+  if constexpr (kArch >= 90) {
+    return static_cast<uint64_t>(hint);
+  } else {
+    uint64_t normal;
+    uint64_t first;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    return hint == CacheHint::kEvictFirst ? first : normal;
+  }
+}
 
 /// Safe before pdl_wait, since every write goes through L2.
 __device__ __forceinline__ void prefetch_to_l2(const void* data) {
@@ -24,12 +39,12 @@ __device__ __forceinline__ void load_evict_first_if(bool condition, uint4& words
   asm volatile(
       "{\n.reg .pred p;\nsetp.ne.b32 p, %6, 0;\n@p ld.global.nc.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;\n}"
       : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
-      : "l"(from), "l"(static_cast<uint64_t>(CacheHint::kEvictFirst)), "r"(static_cast<int>(condition)));
+      : "l"(from), "l"(cache_policy(CacheHint::kEvictFirst)), "r"(static_cast<int>(condition)));
 }
 __device__ __forceinline__ void load_evict_first_if(bool condition, uint2& words, const void* from) {
   asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %4, 0;\n@p ld.global.nc.L2::cache_hint.v2.b32 {%0, %1}, [%2], %3;\n}"
                : "+r"(words.x), "+r"(words.y)
-               : "l"(from), "l"(static_cast<uint64_t>(CacheHint::kEvictFirst)), "r"(static_cast<int>(condition)));
+               : "l"(from), "l"(cache_policy(CacheHint::kEvictFirst)), "r"(static_cast<int>(condition)));
 }
 
 /// Loads 16 aligned bytes without allocating in L1. The load is relaxed, not weak, because ptxas would sink a weak one
@@ -37,7 +52,7 @@ __device__ __forceinline__ void load_evict_first_if(bool condition, uint2& words
 __device__ __forceinline__ void load_relaxed_no_allocate(uint32_t* words, const void* from, CacheHint hint) {
   asm volatile("ld.relaxed.cta.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "l"(from), "l"(static_cast<uint64_t>(hint)));
+               : "l"(from), "l"(cache_policy(hint)));
 }
 
 /// Predicated stores. The compiler would branch around a plain one, and recompute its address behind the branch.
@@ -84,7 +99,7 @@ __device__ __forceinline__ void load_16_in_order(uint32_t* words, const void* fr
 __device__ __forceinline__ void load_16_in_order(uint32_t* words, const void* from, CacheHint hint) {
   asm volatile("ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "l"(from), "l"(static_cast<uint64_t>(hint)));
+               : "l"(from), "l"(cache_policy(hint)));
 }
 
 enum class L1Policy { kNoAllocate, kAllocate };

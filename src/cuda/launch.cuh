@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "cuda/arch.cuh"
+
 namespace narrows::cuda {
 
 /// Throws std::runtime_error unless `status` is cudaSuccess.
@@ -23,6 +25,10 @@ struct LaunchConfig {
   int blocks_per_sm = 0;
 };
 
+/// How many such clusters the current GPU runs at once; `config.blocks` is ignored. That may be none, as on a MIG
+/// instance. A cluster of more than eight CTAs can be launched only after this call.
+int max_active_clusters(const void* kernel, const LaunchConfig& config);
+
 void launch_kernel(const void* kernel, const LaunchConfig& config, void* stream, void** arguments);
 
 /// Launches with PDL, so the kernel may start before the previous one in the stream has finished. Every thread must
@@ -37,16 +43,12 @@ void launch(void (*kernel)(Parameters...), const LaunchConfig& config, void* str
 
 /// Waits until the previous kernel has finished and its writes are visible.
 __device__ __forceinline__ void pdl_wait() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+  if constexpr (kArch >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 /// Once every CTA has called this, the next kernel may start, and run up to its own pdl_wait.
 __device__ __forceinline__ void pdl_launch_dependents() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+  if constexpr (kArch >= 90) asm volatile("griddepcontrol.launch_dependents;");
 }
 
 /// The first line of a kernel that has no prologue to overlap.

@@ -1,6 +1,8 @@
 // Single float instructions that C++ cannot express, and the SwiGLU made of them.
 #pragma once
 
+#include "cuda/arch.cuh"
+
 namespace narrows::cuda {
 
 inline constexpr float kLog2E = 1.44269504F;
@@ -45,8 +47,12 @@ __device__ __forceinline__ float multiply_saturate(float a, float b) {
 
 /// clamp(value, -limit, limit) for a positive limit. Propagates NaN.
 __device__ __forceinline__ float clamp_magnitude(float value, float limit) {
-  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
-  return value;
+  if constexpr (kArch >= 86) {
+    asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+    return value;
+  } else {
+    return max_nan(min_nan(value, limit), -limit);
+  }
 }
 
 /// silu(min(gate, limit)) · clamp(up, -limit, limit), in eight instructions. Propagates NaN.

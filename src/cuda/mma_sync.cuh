@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "cuda/convert.cuh"
 #include "narrows/tensor.h"
 
 namespace narrows::cuda {
@@ -43,9 +44,51 @@ __device__ __forceinline__ void mma_m16n8k16(float* acc, const uint32_t* a, cons
 #undef NARROWS_MMA
 }
 
+/// The same for int8. A register holds four columns: lane 4r + q has those from 4q on, and in a[2], a[3] and b[1] those
+/// from 16 + 4q on.
+__device__ __forceinline__ void mma_m16n8k32(int32_t* acc, const uint32_t* a, const uint32_t* b) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+/// What mma_m16n8k32's products of E4M3 codes must be multiplied by.
+inline constexpr float kE4M3ProductScale = kHasFp8 ? 1.0F : 0x1p16F;
+
+/// The same for E4M3. FP8 tensor cores keep only about 14 bits of an accumulator, so a long sum must move to another
+/// one on the way. Without them the codes are widened to float16, which the compiler does once for an operand that
+/// several calls share.
+template <bool kKeepNanInA = true>
+__device__ __forceinline__ void mma_m16n8k32(float* acc, const uint32_t* a, const uint32_t* b) {
+  if constexpr (kHasFp8) {
+    asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
+        " {%0, %1, %2, %3};"
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+  } else {
+    // One MMA takes the odd columns, and one the even ones.
+#pragma unroll
+    for (int shift = 0; shift < 16; shift += 8) {
+      const uint32_t wide_a[4] = {
+          tiny_e4m3_pair<kKeepNanInA>(a[0] << shift), tiny_e4m3_pair<kKeepNanInA>(a[1] << shift),
+          tiny_e4m3_pair<kKeepNanInA>(a[2] << shift), tiny_e4m3_pair<kKeepNanInA>(a[3] << shift)};
+      const uint32_t wide_b[2] = {tiny_e4m3_pair(b[0] << shift), tiny_e4m3_pair(b[1] << shift)};
+      mma_m16n8k16<DType::kFloat16>(acc, wide_a, wide_b);
+    }
+  }
+}
+
 /// Loads four 8 × 8 matrices of 16-bit elements. Lane 8i + r gives the shared address of row r of matrix i.
 __device__ __forceinline__ void ldmatrix_x4(uint32_t (&matrices)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
+               : "r"(address)
+               : "memory");
+}
+
+/// The same, with each matrix transposed.
+__device__ __forceinline__ void ldmatrix_x4_trans(uint32_t (&matrices)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(matrices[0]), "=r"(matrices[1]), "=r"(matrices[2]), "=r"(matrices[3])
                : "r"(address)
                : "memory");

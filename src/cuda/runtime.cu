@@ -1,5 +1,7 @@
 #include "cuda/runtime.h"
 
+#include <algorithm>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <stdexcept>
@@ -9,7 +11,6 @@
 #include "core/check.h"
 #include "cuda/driver.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/sm90/cluster.cuh"
 
 namespace narrows::cuda {
 namespace {
@@ -26,16 +27,17 @@ int count_devices() {
   return count;
 }
 
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
 DeviceProps query_props(int index) {
-  const int major = attribute(cudaDevAttrComputeCapabilityMajor, index);
-  const int minor = attribute(cudaDevAttrComputeCapabilityMinor, index);
-  if (major != 9 || minor != 0) {
-    throw std::runtime_error(concat("narrows has GPU kernels for Hopper (compute capability 9.0) only, and cuda:",
-                                    index, " has compute capability ", major, ".", minor, "; use the CPU back end"));
-  }
-  return {.sm_count = attribute(cudaDevAttrMultiProcessorCount, index),
-          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
-          .compute_capability = 10 * major + minor};
+  const DeviceProps real = {.sm_count = attribute(cudaDevAttrMultiProcessorCount, index),
+                            .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
+                            .compute_capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, index) +
+                                                  attribute(cudaDevAttrComputeCapabilityMinor, index)};
+  return choose_props(real, built_code(), variable("NARROWS_GPU_FAMILY"), variable("NARROWS_GPU_PLANS"));
 }
 
 int current_device() {
@@ -44,25 +46,45 @@ int current_device() {
   return device;
 }
 
-/// A block gets more than 48 KiB of shared memory, its static arrays included, only if its kernel has asked for it.
-void allow_shared_bytes(const void* kernel, int bytes) {
-  constexpr int kAlwaysAllowed = 16 * 1024;
-  if (bytes <= kAlwaysAllowed) return;
-  static std::map<std::pair<const void*, int>, int> allowances;
+/// A kernel as the driver has loaded it on one device.
+struct LoadedKernel {
+  /// Whether its code calls griddepcontrol. Without that, it must not start before its predecessor has ended.
+  bool has_pdl = false;
+  int static_bytes = 0;
+  int allowed_bytes = 0;
+  const DeviceProps* gpu = nullptr;
+};
+
+/// Also allows the kernel `bytes` of dynamic shared memory: a block gets more than 48 KiB in all only by asking.
+LoadedKernel prepare(const void* kernel, int bytes) {
+  static std::map<std::pair<const void*, int>, LoadedKernel> kernels;
   static std::mutex mutex;
+  const int device = current_device();
   const std::scoped_lock lock(mutex);
-  int& allowed = allowances[{kernel, current_device()}];
-  if (bytes <= allowed) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
-        "raising a kernel's shared memory");
-  allowed = bytes;
+  LoadedKernel& loaded = kernels[{kernel, device}];
+  if (loaded.gpu == nullptr) {
+    cudaFuncAttributes attributes = {};
+    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+    loaded = {attributes.ptxVersion >= 90, static_cast<int>(attributes.sharedSizeBytes),
+              attributes.maxDynamicSharedSizeBytes, &device_props(device)};
+  }
+  // Under NARROWS_GPU_PLANS, the driver would accept more than the named card has.
+  if (loaded.static_bytes + bytes > loaded.gpu->shared_bytes) {
+    throw std::runtime_error(concat("a kernel needs ", loaded.static_bytes + bytes,
+                                    " bytes of shared memory, and this GPU has ", loaded.gpu->shared_bytes));
+  }
+  if (bytes > loaded.allowed_bytes) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+          "raising a kernel's shared memory");
+    loaded.allowed_bytes = bytes;
+  }
+  return loaded;
 }
 
-int shared_percent(const LaunchConfig& config) {
-  constexpr int kSmBytes = 228 * 1024;
+int shared_percent(const LaunchConfig& config, const DeviceProps& gpu) {
   constexpr int kBlockOverhead = 2048;  // What the system reserves, and small static arrays.
   if (config.max_shared_carveout) return cudaSharedmemCarveoutMaxShared;
-  return 100 * config.blocks_per_sm * (config.shared_bytes + kBlockOverhead) / kSmBytes + 1;
+  return std::min(100 * config.blocks_per_sm * (config.shared_bytes + kBlockOverhead) / gpu.sm_shared_bytes() + 1, 100);
 }
 
 /// Whether this process uses the GPU already. Selecting one that it does not would make a context of hundreds of MB.
@@ -150,7 +172,7 @@ int max_active_clusters(const void* kernel, const LaunchConfig& config) {
   const std::scoped_lock lock(mutex);
   const std::tuple key{kernel, current_device(), config.threads, config.shared_bytes, config.cluster_size};
   if (const auto known = counts.find(key); known != counts.end()) return known->second;
-  allow_shared_bytes(kernel, config.shared_bytes);
+  prepare(kernel, config.shared_bytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "allowing large clusters");
   cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension, .pad = {}, .val = {}};
   cluster.val.clusterDim = {static_cast<unsigned>(config.cluster_size), 1, 1};
@@ -167,18 +189,20 @@ int max_active_clusters(const void* kernel, const LaunchConfig& config) {
 
 void launch_kernel(const void* kernel, const LaunchConfig& config, void* stream, void** arguments) {
   if (config.blocks > INT32_MAX) throw std::runtime_error("the input is too large for one CUDA launch");
-  allow_shared_bytes(kernel, config.shared_bytes);
+  const LoadedKernel loaded = prepare(kernel, config.shared_bytes);
   cudaLaunchAttribute attributes[3] = {};
   int count = 0;
-  attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  if (loaded.has_pdl) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
   if (config.cluster_size > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {static_cast<unsigned>(config.cluster_size), 1, 1};
   }
   if (config.max_shared_carveout || config.blocks_per_sm > 0) {
     attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-    attributes[count++].val.sharedMemCarveout = shared_percent(config);
+    attributes[count++].val.sharedMemCarveout = shared_percent(config, *loaded.gpu);
   }
   cudaLaunchConfig_t launch = {};
   launch.gridDim = static_cast<unsigned>(config.blocks);

@@ -4,16 +4,11 @@
 #include <cstdint>
 #include <memory>
 
+#include "cuda/device_props.h"
+
 namespace narrows::cuda {
 
-struct DeviceProps {
-  int sm_count = 0;
-  /// The most dynamic shared memory that one block can have.
-  int shared_bytes = 0;
-  /// 90 for Hopper.
-  int compute_capability = 0;
-};
-
+/// As NARROWS_GPU_FAMILY and NARROWS_GPU_PLANS were at the first call for this GPU.
 /// Throws std::runtime_error if there is no such GPU, or if this build has no kernels for it.
 const DeviceProps& device_props(int index);
 

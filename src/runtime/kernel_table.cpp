@@ -8,7 +8,12 @@ std::string_view arch_mismatch(const DeviceCall& call, Arch arch) {
   if (arch == Arch::kAny) return {};
   if (arch == Arch::kCpu) return call.on_gpu() ? "the tensors are on a GPU" : "";
   if (!call.on_gpu()) return "the tensors are on the CPU";
-  return arch == Arch::kSm90 && call.gpu().compute_capability != 90 ? "it needs a Hopper GPU" : "";
+  const cuda::DeviceProps& gpu = call.gpu();
+  if (arch == Arch::kCuda || (arch == Arch::kSm90) == (gpu.family == cuda::GpuFamily::kSm90)) return {};
+  if (arch == Arch::kSm90) return "it needs a Hopper GPU that uses the sm90 family";
+  return cuda::built_code().runs(cuda::GpuFamily::kSm80, gpu.compute_capability)
+             ? ""
+             : "this build has no code of it for this GPU";
 }
 
 std::string_view forced_kernel(const Context& context, std::string_view op) {

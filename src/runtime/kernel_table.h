@@ -16,14 +16,16 @@ enum class Arch {
   kAny,  // Either device: the scalar references.
   kCpu,
   kCuda,  // Any GPU.
+  kSm80,  // Any GPU that has code of the mma.sync family, which Hopper has only as PTX.
   kSm90,  // Hopper only: WGMMA, TMA or clusters.
 };
 
 /// One entry of an operator's table, which is an array in the order of preference. The entries for a GPU stand under
-/// `#if NARROWS_WITH_CUDA`.
+/// `#if NARROWS_WITH_CUDA`, and those of a family under NARROWS_WITH_SM80 or NARROWS_WITH_SM90.
 template <class Params>
 struct Kernel {
-  /// What users force it by: "sm90", "cuda", "cpu" or "reference", with a suffix where a table has several of a kind.
+  /// What users force it by: "sm90", "sm80", "cuda", "cpu" or "reference", with a suffix where a table has
+  /// several of a kind.
   std::string_view name;
   Arch arch;
   void (*run)(const DeviceCall& call, const Params& params);

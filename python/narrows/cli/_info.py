@@ -34,6 +34,8 @@ def _describe(device: torch.device, facts: str) -> None:
     if reason := why_unusable(device):
         print(f"cannot be used: {reason}")
         return
+    if device.type == "cuda":
+        print(f"kernel family {library.gpu_family(device.index)}")
     dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
     matrix = torch.zeros(_FEATURES, _FEATURES, dtype=dtype, device=device)
     rows = []

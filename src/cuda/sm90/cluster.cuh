@@ -8,10 +8,6 @@
 
 namespace narrows::cuda {
 
-/// How many such clusters the current GPU runs at once; `config.blocks` is ignored. That may be none, as on a MIG
-/// instance. A cluster of more than eight CTAs can be launched only after this call.
-int max_active_clusters(const void* kernel, const LaunchConfig& config);
-
 /// The same shared memory offset in the cluster's CTA `rank`.
 __device__ __forceinline__ uint32_t map_shared_rank(uint32_t address, uint32_t rank) {
   uint32_t mapped;

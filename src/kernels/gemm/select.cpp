@@ -22,8 +22,10 @@ std::string format_name(const DeviceCall& /*call*/, const GemmParams& params) {
 }
 
 constexpr GemmKernel kKernels[] = {
-#if NARROWS_WITH_CUDA
+#if NARROWS_WITH_SM90
     {"sm90", Arch::kSm90, gemm::sm90::run, gemm::sm90::unsupported_reason, gemm::sm90::describe_kernel},
+#endif
+#if NARROWS_WITH_CUDA
     {"cublaslt", Arch::kCuda, gemm::cublaslt::run, gemm::cublaslt::unsupported_reason, format_name},
 #else
     {"cublaslt", Arch::kCuda, nullptr},  // So that asking for it gives the reason.
@@ -54,7 +56,7 @@ void run_gemm(const Check& check, const DeviceCall& call, const GemmParams& para
 }
 
 WeightPrefetch plan_weight_prefetch(const DeviceCall& call, const GemmParams& params) {
-  if constexpr (kBuiltWithCuda) {
+  if constexpr (NARROWS_WITH_SM90) {
     if (arch_mismatch(call, Arch::kSm90).empty() && gemm::sm90::unsupported_reason(call, params).empty()) {
       return gemm::sm90::plan_prefetch(call, params);
     }

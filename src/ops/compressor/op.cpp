@@ -134,7 +134,7 @@ void run_reference(const DeviceCall& call, const CompressorParams& params) {
 }
 
 constexpr Kernel<CompressorParams> kKernels[] = {
-#if NARROWS_WITH_CUDA
+#if NARROWS_WITH_SM90
     {"sm90", Arch::kSm90, compress_kv_sm90, vector_unsupported_reason},
 #endif
     {"cpu", Arch::kCpu, run_cpu, vector_unsupported_reason},

@@ -20,8 +20,10 @@ void run_pre_reference(const DeviceCall& call, const HcPreParams& params) {
 }
 
 constexpr Kernel<HcPreParams> kPreKernels[] = {
-#if NARROWS_WITH_CUDA
+#if NARROWS_WITH_SM90
     {"sm90", Arch::kSm90, hc_pre_sm90, hc_pre_sm90_unsupported_reason},
+#endif
+#if NARROWS_WITH_CUDA
     {"cuda", Arch::kCuda, hc_pre_cuda, hc_pre_cuda_unsupported_reason},
 #endif
     {"cpu", Arch::kCpu, run_pre_cpu},

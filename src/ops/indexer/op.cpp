@@ -18,7 +18,7 @@ void reference_indexer(const DeviceCall& call, const IndexerParams& params) {
 }
 
 constexpr Kernel<IndexerParams> kKernels[] = {
-#if NARROWS_WITH_CUDA
+#if NARROWS_WITH_SM90
     {"sm90", Arch::kSm90, sm90_indexer, sm90_indexer_unsupported_reason},
     {"sm90_unaligned", Arch::kSm90, sm90_unaligned_indexer},
 #endif

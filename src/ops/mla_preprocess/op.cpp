@@ -195,7 +195,7 @@ class Stages {
                                .out = out_.q.data,
                                .out_width = out_.q.shape[2],
                                .out_scales = out_.q.dtype == DType::kInt8 ? find(MlaLayout::kQueryScales) : nullptr};
-    if constexpr (kBuiltWithCuda) {
+    if constexpr (NARROWS_WITH_SM90) {
       if (backend_ == Backend::kSm90) return absorb_sm90(call_, absorb, query_rope);
     }
     run_rows(query_rope);
@@ -227,7 +227,7 @@ void run_stages(const DeviceCall& call, const MlaParams& params) {
   Stages(stage_call, params, kBackend).run();
 }
 
-#if NARROWS_WITH_CUDA
+#if NARROWS_WITH_SM90
 std::string_view sm90_unsupported_reason(const DeviceCall& /*call*/, const MlaParams& params) {
   const MlaLayout& layout = params.layout;
   return absorb_sm90_unsupported_reason({.tokens = params.arguments.hidden.shape[0],
@@ -239,8 +239,10 @@ std::string_view sm90_unsupported_reason(const DeviceCall& /*call*/, const MlaPa
 #endif
 
 constexpr Kernel<MlaParams> kKernels[] = {
-#if NARROWS_WITH_CUDA
+#if NARROWS_WITH_SM90
     {"sm90", Arch::kSm90, run_stages<Backend::kSm90>, sm90_unsupported_reason},
+#endif
+#if NARROWS_WITH_CUDA
     {"cuda", Arch::kCuda, run_stages<Backend::kCuda>},
 #endif
     {"cpu", Arch::kCpu, run_stages<Backend::kCpu>},

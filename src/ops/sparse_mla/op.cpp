@@ -21,7 +21,7 @@ void reference_sparse_mla(const DeviceCall& call, const SparseMlaParams& params)
 }
 
 constexpr Kernel<SparseMlaParams> kKernels[] = {
-#if NARROWS_WITH_CUDA
+#if NARROWS_WITH_SM90
     {"sm90", Arch::kSm90, sm90_sparse_mla, nullptr, describe_sm90},
 #endif
     {"cpu", Arch::kCpu, cpu_sparse_mla},

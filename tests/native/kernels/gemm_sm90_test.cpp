@@ -47,7 +47,7 @@ class HopperKernels : public LayerTest {
 
  private:
   static void force([[maybe_unused]] std::optional<TileConfig> tile) {
-    if constexpr (kBuiltWithCuda) gemm::sm90::force_tile_config(tile);
+    if constexpr (NARROWS_WITH_SM90) gemm::sm90::force_tile_config(tile);
   }
 
   static std::string to_string(const TileConfig& tile) {
@@ -121,7 +121,7 @@ TEST_P(HopperKernels, CublasLtAgreesWhereItIsInstalled) {
   }
 }
 
-NARROWS_TEST_ON(HopperKernels, gpu_targets());
+NARROWS_TEST_ON(HopperKernels, sm90_targets());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HopperKernels);
 
 /// The same kernels on a few tiles, for racecheck, whose time grows with the traffic in shared memory.
@@ -150,7 +150,7 @@ TEST_P(FewTiles, SplitK) { check_kernels({12, 67, 200}, {.split_k = 2}, DType::k
 
 TEST_P(FewTiles, StreamK) { check_kernels({12, 72, 200}, {.stream_k = true}, DType::kBFloat16); }
 
-NARROWS_TEST_ON(FewTiles, gpu_targets());
+NARROWS_TEST_ON(FewTiles, sm90_targets());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(FewTiles);
 
 }  // namespace

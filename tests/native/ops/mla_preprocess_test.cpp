@@ -121,7 +121,7 @@ TEST_P(MlaPreprocess, IsCloseToTheReference) {
 }
 
 TEST_P(MlaPreprocess, FloatProjectionsTakeWideTiles) {
-  if constexpr (kBuiltWithCuda) {
+  if constexpr (NARROWS_WITH_SM90) {
     gemm::sm90::force_tile_config(gemm::sm90::TileConfig{.block_n = 128});
     expect_as_reference({std::nullopt, DType::kBFloat16, 64, 32, 32, 9, DType::kBFloat16, false});
     gemm::sm90::force_tile_config(std::nullopt);

@@ -162,7 +162,7 @@ TEST_P(HopperMoe, UnswappedTiles) {
   }
 }
 
-NARROWS_TEST_ON(HopperMoe, gpu_targets());
+NARROWS_TEST_ON(HopperMoe, sm90_targets());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HopperMoe);
 
 }  // namespace

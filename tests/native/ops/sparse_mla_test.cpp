@@ -187,7 +187,7 @@ class HopperSparseMla : public SparseMla {
     static std::pair<int, int> forced;
     forced = {block_heads, splits};
     const auto kernel = []([[maybe_unused]] const DeviceCall& on, [[maybe_unused]] const SparseMlaParams& params) {
-      if constexpr (kBuiltWithCuda) {
+      if constexpr (NARROWS_WITH_SM90) {
         // So few SMs give each CTA several work items.
         const cuda::DeviceProps gpu{.sm_count = 5, .shared_bytes = on.gpu().shared_bytes};
         mla::sm90::run(on, params, mla::make_plan(params, gpu, forced.first, forced.second));
@@ -227,7 +227,7 @@ TEST_P(HopperSparseMla, CrossoverOnFewTokens) {
   expect_close(run_with_plan(call, mla::kMaxBlockHeads, 2), run_reference(call));
 }
 
-NARROWS_TEST_ON(HopperSparseMla, gpu_targets());
+NARROWS_TEST_ON(HopperSparseMla, sm90_targets());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HopperSparseMla);
 
 constexpr cuda::DeviceProps kH100 = {.sm_count = 132, .shared_bytes = 232448};

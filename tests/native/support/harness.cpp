@@ -8,7 +8,7 @@
 #include "core/check.h"
 #include "core/views.h"
 #include "formats/codes.h"
-#include "runtime/device_call.h"
+#include "runtime/kernel_table.h"
 #include "support/gpu/memory.h"
 
 namespace narrows::test {
@@ -47,6 +47,20 @@ std::vector<Target> gpu_targets() {
     return {};
   }
 }
+
+namespace {
+
+std::vector<Target> gpu_targets_for(Arch arch) {
+  std::vector<Target> targets = gpu_targets();
+  const Context context;
+  std::erase_if(targets, [&](const Target& target) { return !arch_mismatch({context, target.device}, arch).empty(); });
+  return targets;
+}
+
+}  // namespace
+
+std::vector<Target> sm80_targets() { return gpu_targets_for(Arch::kSm80); }
+std::vector<Target> sm90_targets() { return gpu_targets_for(Arch::kSm90); }
 
 std::vector<Target> cpu_targets() {
   std::vector<Target> targets;

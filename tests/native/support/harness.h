@@ -27,6 +27,9 @@ std::vector<Target> all_targets();
 std::vector<Target> cpu_targets();
 /// Empty without a GPU that this build covers.
 std::vector<Target> gpu_targets();
+/// The same, for tests of one family's kernels.
+std::vector<Target> sm80_targets();
+std::vector<Target> sm90_targets();
 
 inline constexpr DType kFloatTypes[] = {DType::kFloat32, DType::kBFloat16, DType::kFloat16};
 

@@ -1,2 +1,2 @@
 file(GLOB formats CONFIGURE_DEPENDS formats/*.cu)
-narrows_add_op(SOURCES heuristics.cpp plan.cpp grouped/plan.cpp CUDA gemm.cpp grouped/gemm.cpp ${formats})
+narrows_add_op(SOURCES heuristics.cpp plan.cpp grouped/plan.cpp SM90 gemm.cpp grouped/gemm.cpp ${formats})

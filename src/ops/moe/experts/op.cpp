@@ -12,7 +12,7 @@ constexpr Check kBatched("batched_moe");
 constexpr int64_t kMaxSize = int64_t{1} << 30;
 
 constexpr Kernel<MoeProblem> kKernels[] = {
-#if NARROWS_WITH_CUDA
+#if NARROWS_WITH_SM90
     {"sm90", Arch::kSm90, fused_moe_sm90, fused_moe_sm90_unsupported_reason},
 #endif
     {"cpu", Arch::kCpu, fused_moe_cpu, fused_moe_cpu_unsupported_reason},
