@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import narrows
-from narrows.cli import _bench, _generate, _info, _inspect, _perplexity, _quantize
+from narrows.cli import _bench, _generate, _info, _inspect, _perplexity, _quantize, _selftest
 from narrows.cli._terminal import escape, escaped_logs, report
 
 _COMMANDS = {
@@ -20,6 +20,7 @@ _COMMANDS = {
     "quantize": _quantize,
     "inspect": _inspect,
     "info": _info,
+    "selftest": _selftest,
     "bench": _bench,
 }
 _SIGNALLED = 128

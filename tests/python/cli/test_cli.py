@@ -290,6 +290,9 @@ def test_info_names_the_version_devices_and_kernels(run, device):
     for scheme in SCHEMES:
         assert re.search(rf"^{scheme} +native/.* native/", section, re.MULTILINE)
     assert re.search(r"^nvfp4 +\w+/", section, re.MULTILINE)
+    if device == "cuda":
+        family = re.search(r"^kernel family (sm80|sm90)$", section, re.MULTILINE)[1]
+        assert f"native/{family}_int8" in section
 
 
 def test_bench_passes_its_arguments_on(run, monkeypatch, tmp_path):
