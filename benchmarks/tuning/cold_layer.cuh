@@ -44,6 +44,29 @@ inline Tensor random_matrix(int64_t rows, int64_t columns) {
   return matrix;
 }
 
+/// Raises largest[0] to the largest gap and largest[1] to the largest value, as magnitude_bits.
+static __global__ void compare(const uint16_t* got, const uint16_t* wanted, int64_t count, uint32_t* largest) {
+  uint32_t gap = 0;
+  uint32_t value = 0;
+  for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+    gap = max(gap, magnitude_bits(decode_bfloat16(got[i]) - decode_bfloat16(wanted[i])));
+    value = max(value, magnitude_bits(decode_bfloat16(wanted[i])));
+  }
+  atomicMax(largest, gap);
+  atomicMax(largest + 1, value);
+}
+
+/// The largest gap, relative to the largest value.
+inline double difference(const Tensor& got, const Tensor& wanted) {
+  const std::shared_ptr<void> scratch = cuda::allocate(2 * sizeof(float));
+  float largest[2];
+  cuda::fill_zero(scratch.get(), sizeof(largest), nullptr);
+  compare<<<256, 256>>>(static_cast<uint16_t*>(got.data), static_cast<uint16_t*>(wanted.data), got.numel(),
+                        static_cast<uint32_t*>(scratch.get()));
+  ok(cudaMemcpy(largest, scratch.get(), sizeof(largest), cudaMemcpyDeviceToHost));
+  return largest[0] / largest[1];
+}
+
 class ColdLayer {
  public:
   /// `kind` is a scheme, or w4a8_float_groups.
@@ -68,6 +91,23 @@ class ColdLayer {
   ColdLayer(const ColdLayer&) = delete;
   ColdLayer& operator=(const ColdLayer&) = delete;
   ~ColdLayer() { cudaStreamDestroy(stream_); }
+
+  /// From now on, every call quantizes its own input, and follows a kernel that takes no part in PDL.
+  void isolate() {
+    is_isolated_ = true;
+    // A call has two buffers, for its activations and for stream-K.
+    context_.allocate = [turn = 0, first = context_.allocate,
+                         second = one_buffer(std::max(kStreamKBytes, 2 * x_.numel() + 4096))](Device device,
+                                                                                              int64_t bytes) mutable {
+      turn ^= 1;
+      return (turn == 0 ? first : second)(device, bytes);
+    };
+  }
+
+  void force_kernel(const std::string& name) {
+    forced_ = {"linear", name};
+    context_.forced_kernels = {&forced_, 1};
+  }
 
   const QuantizedWeight& weight() const { return weights_.front(); }
   const Tensor& out() const { return out_; }
@@ -97,7 +137,7 @@ class ColdLayer {
   }
 
  private:
-  static constexpr int64_t kStreamKBytes = 32 << 20;
+  static constexpr int64_t kStreamKBytes = 48 << 20;
 
   static decltype(Context::allocate) one_buffer(int64_t size) {
     return [size, buffer = cuda::allocate(size)](Device, int64_t bytes) {
@@ -124,7 +164,7 @@ class ColdLayer {
 
   LinearArguments arguments(int64_t tokens, size_t copy) const {
     LinearArguments call = {narrow(x_, 0, 0, tokens), weights_[copy], std::nullopt, narrow(out_, 0, 0, tokens)};
-    if (!accepts_quantized_input(call.weight)) return call;
+    if (is_isolated_ || !accepts_quantized_input(call.weight)) return call;
     GemmParams params = describe_gemm(call.weight, tokens);
     const CodeBuffer buffer = allocate_activations(DeviceCall(input_context_, kGpu), params);
     call.x = buffer.codes;
@@ -138,7 +178,7 @@ class ColdLayer {
       const LinearArguments call = arguments(tokens, copy);
       if (call.x_scale) {
         quantize(context_, narrow(x_, 0, 0, tokens), activation_format(weight().scheme()), call.x, *call.x_scale);
-      } else if (describe_gemm(call.weight, tokens).a_is_float) {
+      } else if (is_isolated_ || describe_gemm(call.weight, tokens).a_is_float) {
         break_pdl_chain<<<1, 32, 0, stream_>>>();
       }
       linear(context_, call);
@@ -158,6 +198,8 @@ class ColdLayer {
   cudaStream_t stream_ = nullptr;
   Context context_;
   Context input_context_;
+  ForcedKernel forced_;
+  bool is_isolated_ = false;
 };
 
 }  // namespace narrows

@@ -16,28 +16,6 @@ namespace {
 
 namespace sm90 = gemm::sm90;
 
-/// Raises largest[0] to the largest gap and largest[1] to the largest value, as magnitude_bits.
-__global__ void compare(const uint16_t* got, const uint16_t* wanted, int64_t count, uint32_t* largest) {
-  uint32_t gap = 0;
-  uint32_t value = 0;
-  for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
-    gap = max(gap, magnitude_bits(decode_bfloat16(got[i]) - decode_bfloat16(wanted[i])));
-    value = max(value, magnitude_bits(decode_bfloat16(wanted[i])));
-  }
-  atomicMax(largest, gap);
-  atomicMax(largest + 1, value);
-}
-
-double difference(const Tensor& got, const Tensor& wanted) {
-  const std::shared_ptr<void> scratch = cuda::allocate(2 * sizeof(float));
-  float largest[2];
-  cuda::fill_zero(scratch.get(), sizeof(largest), nullptr);
-  compare<<<256, 256>>>(static_cast<uint16_t*>(got.data), static_cast<uint16_t*>(wanted.data), got.numel(),
-                        static_cast<uint32_t*>(scratch.get()));
-  ok(cudaMemcpy(largest, scratch.get(), sizeof(largest), cudaMemcpyDeviceToHost));
-  return largest[0] / largest[1];
-}
-
 bool is_plausible(const GemmParams& params, const cuda::DeviceProps& gpu, const sm90::TileConfig& tile) {
   const std::optional<sm90::Plan> plan = sm90::make_plan(params, gpu, tile);
   if (!plan || (tile.multicast > 1 && params.m < 256) || (params.m > 1024 && tile.block_n < 128)) return false;

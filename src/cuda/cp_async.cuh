@@ -16,11 +16,17 @@ __device__ __forceinline__ void cp_async_up_to_16(uint32_t to, const void* from,
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
-/// The same with a policy from cache_policy.
-__device__ __forceinline__ void cp_async_up_to_16(uint32_t to, const void* from, int bytes, uint64_t policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
-               "r"(bytes), "l"(policy)
+/// Predicated forms of those two, which write nothing if `condition` is false.
+__device__ __forceinline__ void cp_async_if(bool condition, uint32_t to, const void* from) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p cp.async.cg.shared.global [%0], [%1], 16;\n}" ::"r"(to),
+               "l"(from), "r"(int{condition})
                : "memory");
+}
+__device__ __forceinline__ void cp_async_if(bool condition, uint32_t to, const void* from, int bytes) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %3;\n}" ::"r"(to),
+      "l"(from), "r"(int{condition}), "r"(bytes)
+      : "memory");
 }
 
 __device__ __forceinline__ void cp_async_8(uint32_t to, const void* from) {

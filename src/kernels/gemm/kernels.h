@@ -39,6 +39,12 @@ std::string_view cpu_unsupported_reason(const DeviceCall& call, const GemmParams
 std::string describe_cpu_kernel(const DeviceCall& call, const GemmParams& params);
 void run_cpu(const DeviceCall& call, const GemmParams& params);
 
+namespace sm80 {
+std::string describe_kernel(const DeviceCall& call, const GemmParams& params);
+void run(const DeviceCall& call, const GemmParams& params);
+WeightPrefetch plan_prefetch(const DeviceCall& call, const GemmParams& params);
+}  // namespace sm80
+
 namespace sm90 {
 std::string_view unsupported_reason(const DeviceCall& call, const GemmParams& params);
 std::string describe_kernel(const DeviceCall& call, const GemmParams& params);

@@ -25,6 +25,9 @@ constexpr GemmKernel kKernels[] = {
 #if NARROWS_WITH_SM90
     {"sm90", Arch::kSm90, gemm::sm90::run, gemm::sm90::unsupported_reason, gemm::sm90::describe_kernel},
 #endif
+#if NARROWS_WITH_SM80
+    {"sm80", Arch::kSm80, gemm::sm80::run, nullptr, gemm::sm80::describe_kernel},
+#endif
 #if NARROWS_WITH_CUDA
     {"cublaslt", Arch::kCuda, gemm::cublaslt::run, gemm::cublaslt::unsupported_reason, format_name},
 #else
@@ -60,6 +63,9 @@ WeightPrefetch plan_weight_prefetch(const DeviceCall& call, const GemmParams& pa
     if (arch_mismatch(call, Arch::kSm90).empty() && gemm::sm90::unsupported_reason(call, params).empty()) {
       return gemm::sm90::plan_prefetch(call, params);
     }
+  }
+  if constexpr (NARROWS_WITH_SM80) {
+    if (arch_mismatch(call, Arch::kSm80).empty()) return gemm::sm80::plan_prefetch(call, params);
   }
   return {};
 }

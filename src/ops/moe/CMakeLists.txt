@@ -1,5 +1,5 @@
 narrows_add_op(SOURCES route/op.cpp route/reference.cpp PER_ISA route/cpu.cpp CUDA route/cuda.cu)
 narrows_add_op(SOURCES experts/op.cpp experts/reference.cpp experts/cpu/kernel.cpp
                PER_ISA experts/cpu/rows.cpp
-               CUDA experts/reference.cu experts/cuda/dispatch.cu experts/cuda/activation_combine.cu
-               SM90 experts/sm90.cpp)
+               CUDA experts/reference.cu experts/cuda/chain.cpp experts/cuda/dispatch.cu experts/cuda/activation_combine.cu
+               SM80 experts/sm80.cpp SM90 experts/sm90.cpp)

@@ -10,29 +10,16 @@
 #include "cuda/accumulator_layout.h"
 #include "kernels/gemm/prefetch.h"
 #include "kernels/gemm/sm90/grouped/plan.h"
+#include "support/gemm_plans.h"
 
 namespace narrows::gemm::sm90 {
 namespace {
 
-constexpr cuda::DeviceProps kH100 = {.sm_count = 132, .shared_bytes = 232448, .compute_capability = 90};
+using test::covers_each_k_block_once;
+using test::draw_size;
+using test::make_gemm;
 
-GemmParams make_gemm(WeightFormat format, int64_t m, int64_t n, int64_t k) {
-  const FormatDescriptor& row = describe(format);
-  GemmParams params;
-  params.m = m;
-  params.n = n;
-  params.k = k;
-  params.out_dtype = DType::kBFloat16;
-  params.b.format = format;
-  params.b.block_scaled = row.block_columns != 0;
-  params.b.scale_row_shift = params.b.block_scaled ? 7 : 0;
-  params.a_is_float = row.weight_type && !row.activation_type;
-  params.b.group_scale_type = row.group_scale_type;
-  params.b.has_zero_points = row.group_scale_type == ScaleType::kFloat16;
-  if (row.group_scale_type != ScaleType::kNone)
-    params.b.group_size = row.group_scale_type == ScaleType::kE4M3 ? 16 : 32;
-  return params;
-}
+constexpr cuda::DeviceProps kH100 = {.sm_count = 132, .shared_bytes = 232448, .compute_capability = 90};
 
 /// The formats with tiles in that list of their policy.
 std::vector<WeightFormat> formats_with(std::span<const CompiledTile> FormatPolicy::*tiles) {
@@ -41,38 +28,6 @@ std::vector<WeightFormat> formats_with(std::span<const CompiledTile> FormatPolic
     if (!(kPolicies.at(index).*tiles).empty()) formats.push_back(static_cast<WeightFormat>(index));
   }
   return formats;
-}
-
-/// Spread evenly over the orders of magnitude from 1 to 2^bits.
-int64_t draw_size(std::mt19937& random, int bits) {
-  const int64_t limit = int64_t{1} << std::uniform_int_distribution(0, bits)(random);
-  return std::uniform_int_distribution<int64_t>(1, limit)(random);
-}
-
-bool covers_each_k_block_once(const GemmParams& params, const TileScheduler& scheduler) {
-  const int64_t channel_tiles = ceil_div(params.n, scheduler.tile_channels);
-  std::vector<int> next_k(channel_tiles * ceil_div(params.m, scheduler.tile_tokens));
-  std::vector<int> parts(next_k.size());
-  bool is_sound = true;
-  for (int cta = 0; cta < scheduler.clusters * scheduler.cluster_size(); ++cta) {
-    bool is_first = true;
-    scheduler.for_each_tile<true>(
-        cta / scheduler.cluster_size(), cta % scheduler.cluster_size(), [&](const Tile& tile) {
-          if (tile.channel >= params.n || tile.token >= params.m) return;
-          const int64_t index =
-              tile.token / scheduler.tile_tokens * channel_tiles + tile.channel / scheduler.tile_channels;
-          is_sound &= tile.k_begin == next_k.at(index) && tile.k_end > tile.k_begin;
-          // A CTA has one slot of the stream-K workspace, and fills it before it waits for any other.
-          if (scheduler.stream_k > 0) {
-            is_sound &=
-                scheduler.ctas_before(tile) == parts.at(index) && (is_first || tile.k_end == scheduler.k_blocks);
-          }
-          next_k.at(index) = tile.k_end;
-          ++parts.at(index);
-          is_first = false;
-        });
-  }
-  return is_sound && next_k == std::vector<int>(next_k.size(), static_cast<int>(ceil_div(params.k, kBlockK)));
 }
 
 void expect_sound_plan(const GemmParams& params, const cuda::DeviceProps& gpu) {

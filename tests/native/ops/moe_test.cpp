@@ -138,6 +138,22 @@ TEST_P(Moe, BatchedExpertsAgreeWithTheReference) {
 
 NARROWS_TEST_ON(Moe, all_targets());
 
+using Sm80Moe = Moe;
+
+TEST_P(Sm80Moe, EveryCapacity) {
+  const Forced sm80(context(), "fused_moe", "sm80");
+  for (const WeightKind& kind : kWeightKinds) {
+    if (kind.scheme == Scheme::kW8A8Static) continue;
+    for (const int64_t tokens : {3, 30, 70, 170, 500}) {
+      check_experts(kind, {tokens, 3, 264, 136}, tokens == 70 ? DType::kFloat16 : DType::kBFloat16,
+                    kPlacements[tokens % 3], sm80);
+    }
+  }
+}
+
+NARROWS_TEST_ON(Sm80Moe, sm80_targets());
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Sm80Moe);
+
 using HopperMoe = Moe;
 
 TEST_P(HopperMoe, LargeTokenTiles) {

@@ -20,4 +20,12 @@ __device__ __forceinline__ uint2 e2m1_to_e4m3(uint32_t word, uint32_t shift) {
           cuda::and_xor(word, 0x80808080U, __byte_perm(first, second, 0x7531))};
 }
 
+/// The A fragment of words_of_step. Byte `step` of shifts[0] and shifts[1] is each row's shift.
+template <class Operand>
+__device__ __forceinline__ Operand e2m1_step_to_e4m3(uint2 words, const uint32_t* shifts, int step) {
+  const uint2 upper = e2m1_to_e4m3(words.x, __byte_perm(shifts[0], 0, 0x4440 + step));
+  const uint2 lower = e2m1_to_e4m3(words.y, __byte_perm(shifts[1], 0, 0x4440 + step));
+  return {{upper.x, lower.x, upper.y, lower.y}};
+}
+
 }  // namespace narrows::gemm

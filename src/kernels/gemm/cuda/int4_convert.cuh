@@ -29,4 +29,21 @@ __device__ __forceinline__ uint32_t int4_times_16(uint32_t word) {
   return cuda::and_xor(word, 0xF0F0F0F0U, 0x80808080U);
 }
 
+/// The words of a thread's two rows for one of a K block's four steps, in CodeLayout::kFragments.
+__device__ __forceinline__ uint2 words_of_step(const uint4 (&codes)[2], int step) {
+  const uint4& half = codes[step / 2];
+  return step % 2 == 0 ? uint2{half.x, half.y} : uint2{half.z, half.w};
+}
+
+/// The A fragment of those words. `upper` and `lower` convert the two rows.
+template <class Operand>
+__device__ __forceinline__ Operand upconvert(uint2 words, const Int4ToInt8& upper, const Int4ToInt8& lower) {
+  return {{upper(words.x), lower(words.y), upper(words.x >> 4), lower(words.y >> 4)}};
+}
+
+template <class Operand>
+__device__ __forceinline__ Operand upconvert_times_16(uint2 words) {
+  return {{int4_times_16(words.x << 4), int4_times_16(words.y << 4), int4_times_16(words.x), int4_times_16(words.y)}};
+}
+
 }  // namespace narrows::gemm

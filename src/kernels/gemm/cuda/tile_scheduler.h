@@ -103,10 +103,40 @@ struct TileScheduler {
     }
   }
 
+  /// The same order for CTAs without clusters, one tile at a time: the work tile of number `index`, or -1 after the
+  /// last.
+  [[nodiscard]] NARROWS_INLINE int work_of(int cta, int index) const {
+    if (stream_k == 0) return index * clusters < work_tiles() - cta ? cta + index * clusters : -1;
+    const int work = smaller(tile_k_blocks.divide((cta + 1) * stream_k - 1), work_tiles() - 1) - index;
+    return (work + 1) * k_blocks > cta * stream_k ? work : -1;
+  }
+
+  [[nodiscard]] NARROWS_INLINE Tile part_of(int work, int cta) const {
+    Tile part = tile(work, 0);
+    const int end = (cta + 1) * stream_k - work * k_blocks;
+    if (stream_k > 0) part.k_begin = larger(end - stream_k, 0), part.k_end = smaller(end, k_blocks);
+    return part;
+  }
+
   /// With stream-K: how many CTAs computed the tile's earlier K blocks. They directly precede this one.
   [[nodiscard]] NARROWS_INLINE int ctas_before(const Tile& tile) const {
     return run_k_blocks.divide(tile.k_begin + stream_k - 1);
   }
 };
+
+struct GemmSizes {
+  int64_t m;
+  int64_t n;
+  int64_t k;
+};
+
+/// Completes a scheduler that has its tile, multicast and split-K, for a GPU that holds `ctas` CTAs at once.
+TileScheduler schedule_dense(TileScheduler scheduler, const GemmSizes& sizes, int ctas, bool stream_k);
+/// Stream-K counts the whole GEMM's K blocks in an int.
+bool stream_k_can_count(int tile_channels, int tile_tokens, const GemmSizes& sizes);
+
+TileScheduler schedule_grouped(int tile_channels, const ExpertTiling& tiling, const GemmSizes& sizes, int ctas);
+/// `tiling` with its bounds for `tokens` tokens, however they are routed.
+ExpertTiling with_bounds(ExpertTiling tiling, int64_t tokens, int64_t experts);
 
 }  // namespace narrows::gemm

@@ -7,6 +7,7 @@
 #include "cuda/sm90/mbarrier.cuh"
 #include "cuda/sm90/tma.cuh"
 #include "cuda/warp.cuh"
+#include "kernels/gemm/cuda/stream_k.h"
 #include "kernels/gemm/grouped_params.h"
 #include "kernels/gemm/sm90/plan.h"
 
@@ -26,14 +27,6 @@ struct GroupedArguments {
   GroupedWork work;
   int64_t expert_bytes = 0;
   int box_tokens = 0;  // A stage takes as many TMA boxes as its tile needs.
-};
-
-/// See stream_k.cuh. The memory starts with any contents, so `ready` is a random number that it will not hold by
-/// chance.
-struct StreamKWorkspace {
-  float4* partials = nullptr;
-  uint64_t* flags = nullptr;
-  uint64_t ready = 0;
 };
 
 /// TMA is several times slower on an out-of-bounds row than on one that it has to read. So the last box has a shorter
@@ -156,7 +149,7 @@ struct Cta {
   /// What the epilogue multiplies a weight row's accumulators by.
   __device__ float channel_scale(const Tile& tile, int row) const {
     const float scale = matrix(tile).scale_at(row);
-    return kConfig.traits.output_exponent == 0 ? scale : scale * power_of_two(kConfig.traits.output_exponent);
+    return kConfig.output_exponent == 0 ? scale : scale * power_of_two(kConfig.output_exponent);
   }
 
   /// A token's row in the activations.

@@ -19,6 +19,7 @@
 #include "cuda/sm90/stmatrix.cuh"
 #include "cuda/sm90/tma.cuh"
 #include "cuda/warp.cuh"
+#include "kernels/gemm/cuda/scale_result.cuh"
 #include "kernels/gemm/sm90/grouped/swiglu_quant_epilogue.cuh"
 #include "kernels/gemm/sm90/pipeline.cuh"
 #include "kernels/gemm/sm90/store_warp.cuh"
@@ -58,12 +59,8 @@ class Epilogue {
  private:
   static constexpr int kFragments = kConfig.block_n / kFragmentTokens;
 
-  /// Of one channel. A token has only the scale.
-  struct Scales {
-    float scale;
-    float bias;
-    int32_t zero_point_term;
-  };
+  /// A token has only the scale.
+  using Scales = ChannelScales;
 
   __device__ Scales channel_scales(int channel) const {
     const EpilogueScales<kConfig>& all = cta_.epilogue_scales();
@@ -75,18 +72,9 @@ class Epilogue {
     return kConfig.swap_ab ? channel_scales(row) : Scales{cta_.epilogue_scales().token_scale[row], 0, 0};
   }
 
-  /// `Integer` is wide enough for the accumulator less its zero-point term.
   template <class Integer>
   static __device__ __forceinline__ float result(Accum value, const Scales& channel, float token_scale) {
-    if constexpr (kConfig.traits.block_scaled) {
-      return value + channel.bias;
-    } else if constexpr (std::is_same_v<Accum, float>) {
-      return fmaf(value * channel.scale, token_scale, channel.bias);
-    } else {
-      Integer exact = static_cast<int32_t>(value);
-      if constexpr (kConfig.has_zero_point()) exact -= channel.zero_point_term;
-      return fmaf(static_cast<float>(exact) * channel.scale, token_scale, channel.bias);
-    }
+    return scale_result<kConfig.traits.block_scaled, kConfig.has_zero_point(), Integer>(value, channel, token_scale);
   }
   using Wide = std::conditional_t<kConfig.has_zero_point(), int64_t, int32_t>;
 

@@ -1,5 +1,4 @@
 // The GEMM table's entry for Hopper.
-#include <random>
 #include <tuple>
 
 #include "core/memo.h"
@@ -70,14 +69,6 @@ WeightPrefetch plan_prefetch(const DeviceCall& call, const GemmParams& params) {
   const int64_t first_wave = ceil_div(scheduler.clusters, scheduler.token_tiles) * scheduler.tile_channels;
   return prefetch_first_k_blocks(params, std::min(params.n, first_wave), scheduler.split_k, bytes,
                                  count_prefetch_ctas(call.gpu()));
-}
-
-uint64_t stream_k_ready() {
-  static const uint64_t kReady = [] {
-    std::random_device device;
-    return std::uniform_int_distribution<uint64_t>(1)(device);
-  }();
-  return kReady;
 }
 
 void force_tile_config(std::optional<TileConfig> tile) { forced_tile = tile; }

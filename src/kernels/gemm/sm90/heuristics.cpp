@@ -135,6 +135,7 @@ double sm_bound_time(const Candidate& c) {
 /// With stream-K, the CTAs that share weights reach them at different times, so L2 must hold them all. With many waves
 /// there is little to balance.
 bool stream_k_pays(const Candidate& c) {
+  if (c.tile.stream_k && !c.config.has_large_operands()) return false;
   if (!c.tile.stream_k || c.plan.scheduler.token_tiles == 1) return true;
   return c.weight_bytes() <= 24 * kMebibyte && c.waves() <= 3;
 }
@@ -156,9 +157,8 @@ bool suits_a_chain(const Candidate& c) {
 
 /// Integer accumulators are exact. Float ones must add the same terms in the same order for every m.
 bool keeps_batch_invariance(const Candidate& c) {
-  const FormatTraits& traits = c.config.traits;
-  if (!c.params.batch_invariant || (!traits.needs_promotion && !c.params.a_is_float)) return true;
-  return c.tile.split_k == 1 && !c.tile.stream_k && (c.tile.swap_ab || !traits.defers_promotion_unswapped);
+  if (!c.params.batch_invariant || c.config.traits.is_exact) return true;
+  return c.tile.split_k == 1 && !c.tile.stream_k && !c.config.defers_promotion();
 }
 
 bool is_eligible(const Candidate& c) {

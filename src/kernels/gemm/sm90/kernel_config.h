@@ -33,6 +33,7 @@ struct KernelId {
 
 struct KernelConfig : KernelId {
   FormatTraits traits = {};
+  int output_exponent = 0;
   int registers = kMaxRegisters;
 
   [[nodiscard]] NARROWS_INLINE constexpr int channels() const { return swap_ab ? kBlockM : block_n; }
@@ -78,7 +79,8 @@ struct KernelConfig : KernelId {
 
   /// Only for the main loops that an SM's arithmetic bounds even with few tokens, so that an idle SM is lost time.
   [[nodiscard]] NARROWS_INLINE constexpr bool can_stream_k() const {
-    return can_split_k() && has_large_operands() && accumulator_registers() < 128;
+    return can_split_k() &&
+           (has_large_operands() ? accumulator_registers() < 128 : traits.converts_weights && block_n == 16);
   }
 
   /// For each consumer thread. Promotion needs a second, partial accumulator.
@@ -89,6 +91,11 @@ struct KernelConfig : KernelId {
   /// Whether a thread's converted weights can take 32 registers: a K block in 16 bits, or two in 8.
   [[nodiscard]] NARROWS_INLINE constexpr bool has_large_operands() const {
     return traits.converts_weights && (traits.token_bytes == 2 || traits.needs_promotion);
+  }
+
+  /// Whether it may promote less often than a swapped tile, and so round differently.
+  [[nodiscard]] constexpr bool defers_promotion() const {
+    return !swap_ab && traits.needs_promotion && !traits.block_scaled;
   }
 
   /// See store_warp.cuh.
@@ -107,7 +114,7 @@ constexpr const FormatPolicy& policy_of(WeightFormat format) { return kPolicies.
 /// A dynamic N that is no kernel of its own takes the register budget of the dense tile of its shape.
 constexpr KernelConfig configure(const KernelId& id) {
   const FormatPolicy& policy = policy_of(id.format);
-  KernelConfig config = {id, policy.traits};
+  KernelConfig config = {id, traits_of(id.format), policy.output_exponent};
   for (const auto& tiles : {policy.dense, id.grouped ? policy.grouped : policy.dense}) {
     for (const CompiledTile& tile : tiles) {
       if (tile.block_n == id.block_n && tile.swap_ab == id.swap_ab) config.registers = tile.registers;

@@ -18,16 +18,6 @@ inline cuda::MatrixInMemory token_bytes(const GemmParams& params) {
   return {params.a, 1, params.m, params.k * params.a_bytes(), params.a_stride};
 }
 
-/// Returns the memory's owner.
-inline Tensor make_stream_k_workspace(const DeviceCall& call, const Plan& plan, StreamKWorkspace& workspace) {
-  const int64_t partial_bytes = int64_t{plan.scheduler.clusters} * 2 * partial_tile_bytes(plan.kernel.block_n);
-  const int64_t flag_bytes = int64_t{plan.scheduler.clusters} * kConsumerWarps * sizeof(uint64_t);
-  Tensor memory = call.scratch(DType::kUInt8, {partial_bytes + flag_bytes});
-  auto* bytes = static_cast<uint8_t*>(memory.data);
-  workspace = {reinterpret_cast<float4*>(bytes), reinterpret_cast<uint64_t*>(bytes + partial_bytes), stream_k_ready()};
-  return memory;
-}
-
 template <WeightFormat kFormat>
 void launch(const DeviceCall& call, const GemmParams& params, const Plan& plan) {
   const KernelConfig config = configure(plan.kernel);
@@ -44,8 +34,7 @@ void launch(const DeviceCall& call, const GemmParams& params, const Plan& plan) 
     arguments.out =
         config.swap_ab ? cuda::make_tensor_map(out, store_n) : cuda::make_tensor_map(out, kWarpgroupM, 2 * store_n);
   }
-  const Tensor workspace =
-      plan.scheduler.stream_k > 0 ? make_stream_k_workspace(call, plan, arguments.stream_k) : Tensor();
+  const Tensor workspace = allocate_stream_k(call, plan.scheduler, kConsumerWarps, arguments.stream_k);
   launch_planned<kFormat, false>(call, arguments);
 }
 

@@ -9,7 +9,4 @@ namespace narrows::gemm::sm90 {
 template <WeightFormat kFormat>
 void launch(const DeviceCall& call, const GemmParams& params, const Plan& plan);
 
-/// This process's StreamKWorkspace::ready.
-uint64_t stream_k_ready();
-
 }  // namespace narrows::gemm::sm90

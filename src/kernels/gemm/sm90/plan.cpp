@@ -6,13 +6,7 @@ namespace narrows::gemm::sm90 {
 namespace {
 
 constexpr int kMaxStages = 24;
-/// The tokens in a swizzle group: about as many as the channels that one wave covers beside them.
-constexpr int kSwizzleTokens = 2048;
 constexpr int kMaxClusterSize = 8;
-/// Stream-K's runs are at least this fraction of a tile. One CTA adds all the others' accumulators.
-constexpr int kMaxStreamKRuns = 12;
-/// What the driver keeps of an SM's shared memory for each CTA.
-constexpr int kReservedBytes = 1024;
 /// Left free beside two CTAs, or a split-K one, for a CTA of the activation quantizer.
 constexpr int kQuantizerBytes = 2048;
 
@@ -20,45 +14,22 @@ int count(int64_t size, int64_t step) { return static_cast<int>(ceil_div(size, s
 
 int stage_scale_bytes(const GemmParams& params, const FormatTraits& traits, int tokens) {
   if (traits.block_scaled) return (tokens + kMaxWeightScales) * 4;
-  if (params.b.group_size == 0) return 0;
-  return count(kBlockK, params.b.group_size) * kBlockM * params.b.group_bytes();
+  return group_bytes_in_k_block(params.b);
 }
 
 TileScheduler schedule(const GemmParams& params, const cuda::DeviceProps& gpu, const KernelConfig& config,
                        const TileConfig& tile) {
-  const int along_tokens = config.swap_ab ? 1 : tile.multicast;
-  TileScheduler scheduler{.tile_channels = config.channels(),
-                          .tile_tokens = config.tokens(),
-                          .token_tiles = count(params.m, int64_t{config.tokens()} * along_tokens),
-                          .channel_tiles = count(params.n, int64_t{config.channels()} * tile.multicast / along_tokens),
-                          .k_blocks = count(params.k, kBlockK),
-                          .multicast = tile.multicast,
-                          .multicast_weights = !config.swap_ab,
-                          .split_k = tile.split_k};
-  const int swizzle = std::min(kSwizzleTokens / config.tokens() / along_tokens, scheduler.token_tiles);
-  scheduler.swizzle = FastDivmod(swizzle);
-  scheduler.last_swizzle = FastDivmod((scheduler.token_tiles - 1) % swizzle + 1);
-  scheduler.swizzle_work_tiles = FastDivmod(swizzle * scheduler.channel_tiles);
-  scheduler.k_partitions = FastDivmod(scheduler.split_k);
-  // The split-K reduction overwrites the stages, so such a cluster is not persistent. Otherwise, launch the fewest
-  // clusters that need no extra wave, which leaves each the most bandwidth and power.
-  const int waves =
-      tile.split_k > 1 ? 1 : count(scheduler.work_tiles(), gpu.sm_count * tile.ctas_per_sm / tile.multicast);
-  scheduler.clusters = count(scheduler.work_tiles(), waves);
-  if (tile.stream_k) {
-    const int64_t k_blocks = int64_t{scheduler.work_tiles()} * scheduler.k_blocks;
-    scheduler.stream_k =
-        std::max(count(k_blocks, int64_t{gpu.sm_count} * tile.ctas_per_sm), count(scheduler.k_blocks, kMaxStreamKRuns));
-    scheduler.clusters = count(k_blocks, scheduler.stream_k);
-    scheduler.tile_k_blocks = FastDivmod(scheduler.k_blocks);
-    scheduler.run_k_blocks = FastDivmod(scheduler.stream_k);
-  }
-  return scheduler;
+  return schedule_dense({.tile_channels = config.channels(),
+                         .tile_tokens = config.tokens(),
+                         .multicast = tile.multicast,
+                         .multicast_weights = !config.swap_ab,
+                         .split_k = tile.split_k},
+                        {params.m, params.n, params.k}, gpu.sm_count * tile.ctas_per_sm, tile.stream_k);
 }
 
 int shared_budget(const cuda::DeviceProps& gpu, const TileConfig& tile) {
   if (tile.ctas_per_sm == 1) return gpu.shared_bytes - (tile.split_k > 1 ? kQuantizerBytes : 0);
-  return (gpu.shared_bytes - kReservedBytes - kQuantizerBytes) / 2;
+  return (gpu.shared_bytes - cuda::DeviceProps::kReservedBytes - kQuantizerBytes) / 2;
 }
 
 /// Converts the whole GPU's byte counts in `tile` to one CTA's.
@@ -83,11 +54,9 @@ bool is_compiled(WeightFormat format, const TileConfig& tile) {
   });
 }
 
-/// Stream-K counts the whole GEMM's K blocks in an int.
 bool allows_stream_k(const GemmParams& params, const KernelConfig& config, const TileConfig& tile) {
-  const int64_t tiles = ceil_div(params.m, config.tokens()) * ceil_div(params.n, config.channels());
   return config.can_stream_k() && tile.multicast * tile.split_k == 1 &&
-         tiles < INT32_MAX / 2 / ceil_div(params.k, kBlockK);
+         stream_k_can_count(config.channels(), config.tokens(), {params.m, params.n, params.k});
 }
 
 }  // namespace

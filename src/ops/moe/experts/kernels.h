@@ -33,6 +33,8 @@ void fused_moe_reference(const DeviceCall& call, const MoeProblem& problem);
 std::string_view fused_moe_cpu_unsupported_reason(const DeviceCall& call, const MoeProblem& problem);
 void fused_moe_cpu(const DeviceCall& call, const MoeProblem& problem);
 
+void fused_moe_sm80(const DeviceCall& call, const MoeProblem& problem);
+
 std::string_view fused_moe_sm90_unsupported_reason(const DeviceCall& call, const MoeProblem& problem);
 void fused_moe_sm90(const DeviceCall& call, const MoeProblem& problem);
 

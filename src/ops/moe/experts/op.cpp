@@ -15,6 +15,9 @@ constexpr Kernel<MoeProblem> kKernels[] = {
 #if NARROWS_WITH_SM90
     {"sm90", Arch::kSm90, fused_moe_sm90, fused_moe_sm90_unsupported_reason},
 #endif
+#if NARROWS_WITH_SM80
+    {"sm80", Arch::kSm80, fused_moe_sm80},
+#endif
     {"cpu", Arch::kCpu, fused_moe_cpu, fused_moe_cpu_unsupported_reason},
     {"reference", Arch::kAny, fused_moe_reference},
 };

@@ -8,6 +8,6 @@ namespace narrows::gemm::sm90 {
 inline constexpr CompiledTile kF16Tiles[] = {{16, true, kTwoCtaRegisters}, {64, true}, {128, true}};
 
 template <>
-inline constexpr FormatPolicy kPolicy<WeightFormat::kF16> = {{}, kF16Tiles};
+inline constexpr FormatPolicy kPolicy<WeightFormat::kF16> = {kF16Tiles};
 
 }  // namespace narrows::gemm::sm90

@@ -20,7 +20,6 @@ inline constexpr CompiledTile kFp8Tiles[] = {{16, true, kTwoCtaRegisters},
 inline constexpr CompiledTile kFp8GroupedTiles[] = {{32, true, kTwoCtaRegisters}, {256, true}};
 
 template <>
-inline constexpr FormatPolicy kPolicy<WeightFormat::kFp8> = {
-    {.needs_promotion = true, .defers_promotion_unswapped = true}, kFp8Tiles, kFp8GroupedTiles};
+inline constexpr FormatPolicy kPolicy<WeightFormat::kFp8> = {kFp8Tiles, kFp8GroupedTiles};
 
 }  // namespace narrows::gemm::sm90

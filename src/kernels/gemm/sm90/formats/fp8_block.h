@@ -19,7 +19,6 @@ inline constexpr CompiledTile kFp8BlockTiles[] = {{16, true, kTwoCtaRegisters},
 inline constexpr CompiledTile kFp8BlockGroupedTiles[] = {{32, true, kTwoCtaRegisters}, {144, true}, {256, false}};
 
 template <>
-inline constexpr FormatPolicy kPolicy<WeightFormat::kFp8Block> = {
-    {.needs_promotion = true, .block_scaled = true}, kFp8BlockTiles, kFp8BlockGroupedTiles};
+inline constexpr FormatPolicy kPolicy<WeightFormat::kFp8Block> = {kFp8BlockTiles, kFp8BlockGroupedTiles};
 
 }  // namespace narrows::gemm::sm90

@@ -35,17 +35,10 @@ __device__ __forceinline__ void read_k_block(const Cta<kConfig>& cta, int stage,
   }
 }
 
-/// The words of the thread's two rows.
-__device__ __forceinline__ uint2 words_of_step(const uint4 (&codes)[2], int step) {
-  const uint4& half = codes[step / 2];
-  return step % 2 == 0 ? uint2{half.x, half.y} : uint2{half.z, half.w};
-}
-
 /// The A fragment of one of a K block's four steps. `upper` and `lower` convert the thread's two rows.
 __device__ __forceinline__ cuda::RegisterOperand upconvert_step(const uint4 (&codes)[2], int step,
                                                                 const Int4ToInt8& upper, const Int4ToInt8& lower) {
-  const uint2 words = words_of_step(codes, step);
-  cuda::RegisterOperand operand = {{upper(words.x), lower(words.y), upper(words.x >> 4), lower(words.y >> 4)}};
+  auto operand = upconvert<cuda::RegisterOperand>(words_of_step(codes, step), upper, lower);
   cuda::fence_operand(operand.words);
   return operand;
 }

@@ -16,7 +16,6 @@ inline constexpr CompiledTile kInt4Tiles[] = {{16, true, kTwoCtaRegisters},
 inline constexpr CompiledTile kInt4GroupedTiles[] = {{32, true, kTwoCtaRegisters}, {256, true}};
 
 template <>
-inline constexpr FormatPolicy kPolicy<WeightFormat::kInt4> = {
-    {.weight_bits = 4, .converts_weights = true, .group_scale_bytes = 1}, kInt4Tiles, kInt4GroupedTiles};
+inline constexpr FormatPolicy kPolicy<WeightFormat::kInt4> = {kInt4Tiles, kInt4GroupedTiles};
 
 }  // namespace narrows::gemm::sm90

@@ -21,9 +21,7 @@ struct Int4GroupConverter {
     const uint4 codes[2] = {read_codes(cta, stage, 0), read_codes(cta, stage, 1)};
 #pragma unroll
     for (int step = 0; step < kStepsPerKBlock; ++step) {
-      const uint2 words = words_of_step(codes, step);
-      to.operands[step] = {
-          {int4_times_16(words.x << 4), int4_times_16(words.y << 4), int4_times_16(words.x), int4_times_16(words.y)}};
+      to.operands[step] = upconvert_times_16<cuda::RegisterOperand>(words_of_step(codes, step));
     }
   }
 

@@ -11,8 +11,7 @@ inline constexpr CompiledTile kInt4FloatGroupsGroupedTiles[] = {{32, true, kTwoC
 
 template <>
 inline constexpr FormatPolicy kPolicy<WeightFormat::kInt4FloatGroups> = {
-    {.weight_bits = 4, .converts_weights = true, .needs_promotion = true, .group_scale_bytes = 4},
-    kInt4FloatGroupsTiles,
-    kInt4FloatGroupsGroupedTiles};
+
+    kInt4FloatGroupsTiles, kInt4FloatGroupsGroupedTiles};
 
 }  // namespace narrows::gemm::sm90

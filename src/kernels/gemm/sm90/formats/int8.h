@@ -20,6 +20,6 @@ inline constexpr CompiledTile kInt8Tiles[] = {{16, true, kTwoCtaRegisters},
 inline constexpr CompiledTile kInt8GroupedTiles[] = {{32, true, kTwoCtaRegisters}, {256, true}};
 
 template <>
-inline constexpr FormatPolicy kPolicy<WeightFormat::kInt8> = {{.has_zero_point = true}, kInt8Tiles, kInt8GroupedTiles};
+inline constexpr FormatPolicy kPolicy<WeightFormat::kInt8> = {kInt8Tiles, kInt8GroupedTiles};
 
 }  // namespace narrows::gemm::sm90

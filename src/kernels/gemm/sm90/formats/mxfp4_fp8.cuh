@@ -22,10 +22,7 @@ struct MxFp4Converter {
     read_k_block(cta, stage, gated, codes);
 #pragma unroll
     for (int step = 0; step < kStepsPerKBlock; ++step) {
-      const uint2 words = words_of_step(codes, step);
-      const uint2 upper = e2m1_to_e4m3(words.x, __byte_perm(shifts[0], 0, 0x4440 + step));
-      const uint2 lower = e2m1_to_e4m3(words.y, __byte_perm(shifts[1], 0, 0x4440 + step));
-      to.operands[step] = {{upper.x, lower.x, upper.y, lower.y}};
+      to.operands[step] = e2m1_step_to_e4m3<cuda::RegisterOperand>(words_of_step(codes, step), shifts, step);
     }
   }
 

@@ -1,6 +1,7 @@
 // E2M1 weights with a power of two for each 32, and E4M3 activations.
 #pragma once
 
+#include "kernels/gemm/cuda/output_exponents.h"
 #include "kernels/gemm/sm90/format_policy.h"
 
 namespace narrows::gemm::sm90 {
@@ -10,13 +11,7 @@ inline constexpr CompiledTile kMxFp4Fp8Tiles[] = {
 inline constexpr CompiledTile kMxFp4Fp8GroupedTiles[] = {{32, true, kTwoCtaRegisters}, {144, true}};
 
 template <>
-inline constexpr FormatPolicy kPolicy<WeightFormat::kMxFp4Fp8> = {{.weight_bits = 4,
-                                                                   .converts_weights = true,
-                                                                   .needs_promotion = true,
-                                                                   .group_scale_bytes = 1,
-                                                                   .group_scales_by_row = true,
-                                                                   .output_exponent = -6},
-                                                                  kMxFp4Fp8Tiles,
-                                                                  kMxFp4Fp8GroupedTiles};
+inline constexpr FormatPolicy kPolicy<WeightFormat::kMxFp4Fp8> = {kMxFp4Fp8Tiles, kMxFp4Fp8GroupedTiles,
+                                                                  kE2M1AsE4M3OutputExponent};
 
 }  // namespace narrows::gemm::sm90

@@ -1,6 +1,7 @@
 // Low-bit weights of any type, and bfloat16 or float16 activations.
 #pragma once
 
+#include "kernels/gemm/cuda/output_exponents.h"
 #include "kernels/gemm/sm90/format_policy.h"
 
 namespace narrows::gemm::sm90 {
@@ -21,29 +22,18 @@ inline constexpr CompiledTile kWeightOnly8BitGroupedTiles[] = {{32, true}, {144,
 inline constexpr CompiledTile kFp8F16Tiles[] = {{16, true, kTwoCtaRegisters}, {128, true}};
 inline constexpr CompiledTile kFp8F16GroupedTiles[] = {{64, true}};
 
-constexpr FormatTraits weight_only_traits(int weight_bits, int group_scale_bytes, int output_exponent = 0) {
-  return {.weight_bits = weight_bits,
-          .token_bytes = 2,
-          .converts_weights = true,
-          .group_scale_bytes = group_scale_bytes,
-          .group_scales_by_row = true,
-          .output_exponent = output_exponent};
-}
-
 template <>
-inline constexpr FormatPolicy kPolicy<WeightFormat::kInt4F16> = {weight_only_traits(4, 2), kWeightOnly4BitTiles,
-                                                                 kWeightOnly4BitGroupedTiles};
+inline constexpr FormatPolicy kPolicy<WeightFormat::kInt4F16> = {kWeightOnly4BitTiles, kWeightOnly4BitGroupedTiles};
 template <>
-inline constexpr FormatPolicy kPolicy<WeightFormat::kNvFp4> = {weight_only_traits(4, 1, 8), kWeightOnly4BitTiles,
-                                                               kWeightOnly4BitGroupedTiles};
+inline constexpr FormatPolicy kPolicy<WeightFormat::kNvFp4> = {kWeightOnly4BitTiles, kWeightOnly4BitGroupedTiles,
+                                                               kNvFp4OutputExponent};
 template <>
-inline constexpr FormatPolicy kPolicy<WeightFormat::kMxFp4> = {weight_only_traits(4, 1, -1), kWeightOnly4BitTiles,
-                                                               kWeightOnly4BitGroupedTiles};
+inline constexpr FormatPolicy kPolicy<WeightFormat::kMxFp4> = {kWeightOnly4BitTiles, kWeightOnly4BitGroupedTiles,
+                                                               kMxFp4OutputExponent};
 template <>
-inline constexpr FormatPolicy kPolicy<WeightFormat::kInt8F16> = {weight_only_traits(8, 2), kWeightOnly8BitTiles,
-                                                                 kWeightOnly8BitGroupedTiles};
+inline constexpr FormatPolicy kPolicy<WeightFormat::kInt8F16> = {kWeightOnly8BitTiles, kWeightOnly8BitGroupedTiles};
 template <>
-inline constexpr FormatPolicy kPolicy<WeightFormat::kFp8F16> = {weight_only_traits(8, 1, -7), kFp8F16Tiles,
-                                                                kFp8F16GroupedTiles};
+inline constexpr FormatPolicy kPolicy<WeightFormat::kFp8F16> = {kFp8F16Tiles, kFp8F16GroupedTiles,
+                                                                kFp8WidenedOutputExponent};
 
 }  // namespace narrows::gemm::sm90

@@ -41,7 +41,7 @@ void launch_grouped(const DeviceCall& call, const GroupedGemmParams& grouped, co
   const GemmParams& params = grouped.gemm;
   Arguments arguments{.weights = {}, .tokens = {}, .out = {}, .params = params, .plan = plan};
   arguments.grouped = {work, grouped.expert_bytes, box_tokens(plan.scheduler)};
-  if (!kPolicy<kFormat>.traits.converts_weights) {
+  if (!traits_of(kFormat).converts_weights) {
     arguments.weights.boxes = make_weight_map(grouped, work.is_gated() && plan.kernel.swap_ab);
   }
   if (work.sources == nullptr) {

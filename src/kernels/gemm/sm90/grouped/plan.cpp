@@ -45,10 +45,7 @@ ExpertTiling choose_tiling(int64_t tokens, int64_t expected, int64_t experts, co
     const int64_t wanted = std::clamp<int64_t>(ceil_div(2 * expected, experts), kDynamicNs.front(), largest);
     tiling = {.capacity = *std::lower_bound(kDynamicNs.begin(), kDynamicNs.end(), wanted), .step = kChunkN};
   }
-  const int64_t used = std::min(experts, tokens);
-  tiling.tiles = static_cast<int>(used + (tokens - used) / tiling.capacity);
-  tiling.tokens = static_cast<int>(tokens + used * (kTokenAlignment - 1));
-  return tiling;
+  return with_bounds(tiling, tokens, experts);
 }
 
 Plan plan_grouped(const GemmParams& params, const cuda::DeviceProps& gpu, const ExpertTiling& tiling) {
@@ -60,15 +57,9 @@ Plan plan_grouped(const GemmParams& params, const cuda::DeviceProps& gpu, const 
   const TileConfig tile = {.block_n = tiling.swap_ab ? std::min(tiling.capacity, kGroupedStoreTokens) : config.block_n,
                            .swap_ab = tiling.swap_ab,
                            .ctas_per_sm = two_ctas ? 2 : 1};
-  TileScheduler& scheduler = plan.scheduler;
-  scheduler = {.tile_channels = config.channels(),
-               .tile_tokens = tiling.capacity,
-               .token_tiles = tiling.tiles,
-               .channel_tiles = static_cast<int>(ceil_div(params.n, config.channels())),
-               .k_blocks = static_cast<int>(ceil_div(params.k, kBlockK))};
-  scheduler.swizzle_work_tiles = FastDivmod(scheduler.channel_tiles);
-  scheduler.clusters = std::min(scheduler.work_tiles(), gpu.sm_count * tile.ctas_per_sm);
-  plan.shared = arrange_shared(params, gpu, tile, scheduler, config);
+  plan.scheduler =
+      schedule_grouped(config.channels(), tiling, {params.m, params.n, params.k}, gpu.sm_count * tile.ctas_per_sm);
+  plan.shared = arrange_shared(params, gpu, tile, plan.scheduler, config);
   return plan;
 }
 

@@ -1,12 +1,11 @@
-// fused_moe on Hopper: dispatch, grouped GEMM, activation, grouped GEMM and combine, in one PDL chain. Where it can,
-// the first GEMM does the activation too. docs/ops/moe.md explains the design.
+#include "ops/moe/experts/cuda/chain.h"
+
 #include <algorithm>
 
 #include "core/views.h"
+#include "kernels/gemm/cuda/tile_scheduler.h"
 #include "kernels/gemm/operands.h"
-#include "kernels/gemm/sm90/grouped/plan.h"
 #include "ops/moe/experts/cuda/launch.h"
-#include "ops/moe/experts/kernels.h"
 
 namespace narrows {
 namespace {
@@ -46,25 +45,16 @@ moe::ExpertPrefetch plan_expert_prefetch(const DeviceCall& call, const MoeParams
 
 }  // namespace
 
-std::string_view fused_moe_sm90_unsupported_reason(const DeviceCall& /*call*/, const MoeProblem& problem) {
-  const auto is_compiled = [](const QuantizedWeight& weight) {
-    return gemm::sm90::has_grouped_kernels(describe_gemm(weight, 0).b.format);
-  };
-  return is_compiled(problem.w_gate_up) && is_compiled(problem.w_down) ? ""
-                                                                       : "it is not compiled for this weight format";
-}
-
-void fused_moe_sm90(const DeviceCall& call, const MoeProblem& problem) {
+void run_moe_chain(const DeviceCall& call, const MoeProblem& problem, const GroupedGemm& family) {
   const MoeParams& params = problem.params;
   using namespace gemm;
-  using namespace gemm::sm90;
   using namespace moe;
   GroupedGemmParams gate_up = describe_grouped_gemm(problem.w_gate_up, params.tokens);
   GroupedGemmParams down = describe_grouped_gemm(problem.w_down, 0);
   gate_up.gemm.out_dtype = down.gemm.out_dtype = params.dtype;
   gate_up.gemm.a_dtype = down.gemm.a_dtype = operand_dtype(call.device(), params.dtype);
   const ExpertTiling tiling =
-      choose_tiling(params.pairs(), problem.expected_pairs, params.experts, gate_up.gemm, down.gemm);
+      family.choose_tiling(call.gpu(), params.pairs(), problem.expected_pairs, params.experts, gate_up.gemm, down.gemm);
   const int64_t rows = tiling.tokens;
   // The first GEMM gathers whole K blocks.
   const bool is_in_place =
@@ -95,13 +85,14 @@ void fused_moe_sm90(const DeviceCall& call, const MoeProblem& problem) {
                   code_rows(tokens, gate_up.gemm), plan_expert_prefetch(call, params, gate_up));
   GroupedWork work = {.tiles = tiles, .sources = token_of_row, .swiglu_limit = params.activation.limit};
   const CodeRows codes = code_rows(activations, down.gemm);
-  const bool can_fuse = params.is_plain_swiglu() && can_fuse_swiglu(gate_up.gemm, tiling);
+  const bool can_fuse =
+      params.is_plain_swiglu() && family.can_fuse_swiglu != nullptr && family.can_fuse_swiglu(gate_up.gemm, tiling);
   if (can_fuse && (!tiling.swap_ab || down.gemm.a_is_float) && down.gemm.k == params.intermediate) {
     gate_up.gemm.out = codes.codes;
     down.gemm.a_stride = params.intermediate * down.gemm.a_bytes();
     work.block_scales = codes.scales;
     work.block_scale_stride = codes.block_stride;
-    run_grouped_gemm(call, gate_up, tiling, work);
+    family.run(call, gate_up, tiling, work);
   } else {
     // Gated results are read in whole vectors, which a shard may begin inside.
     const auto first_gemm_rows = [&](int count) {
@@ -109,10 +100,10 @@ void fused_moe_sm90(const DeviceCall& call, const MoeProblem& problem) {
     };
     const bool gated = can_fuse && tiling.swap_ab && first_gemm_rows(1).aligned;
     if (!gated) work.swiglu_limit = 0;
-    run_grouped_gemm(call, gate_up, tiling, work);
+    family.run(call, gate_up, tiling, work);
     activate_and_quantize(call, params, row_of_pair, first_gemm_rows(gated ? 1 : 2), gated, codes);
   }
-  run_grouped_gemm(call, down, tiling, {.tiles = tiles, .is_ready = true});
+  family.run(call, down, tiling, {.tiles = tiles, .is_ready = true});
   combine(call, params, row_of_pair, float_rows(rows_of(params.hidden), params.hidden, params.hidden));
 }
 

@@ -1,0 +1,8 @@
+#include "kernels/gemm/sm80/formats/nibbles.cuh"
+#include "kernels/gemm/sm80/kernel.cuh"
+
+namespace narrows::gemm::sm80 {
+
+template void launch<WeightFormat::kInt4FloatGroups>(const Arguments&, void*);
+
+}  // namespace narrows::gemm::sm80

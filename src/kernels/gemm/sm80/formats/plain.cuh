@@ -1,0 +1,76 @@
+// Weights in plain rows, of the activations' type: int8, E4M3 or 16-bit floats.
+#pragma once
+
+#include "kernels/gemm/sm80/formats/products.cuh"
+
+namespace narrows::gemm::sm80 {
+
+/// Loads the A operands with ldmatrix.
+template <KernelConfig kConfig>
+class PlainRows {
+ public:
+  static constexpr int kOutputExponent = 0;
+
+  __device__ __forceinline__ PlainRows(const Arguments&, const WarpPlace<kConfig>& place)
+      : address_(kept<kConfig>(swizzled_offset(place.first_channel() + place.lane % 16, place.lane / 16))) {}
+
+  __device__ __forceinline__ void read(const uint8_t* stage) { address_ += cuda::shared_address(stage); }
+
+  __device__ __forceinline__ void fragment(int quarter, int i, Operand* operands) const {
+    cuda::ldmatrix_x4(operands->words, (address_ ^ quarter * kStepBytes) + i * 16 * kRowBytes);
+  }
+
+ private:
+  uint32_t address_;
+};
+
+template <KernelConfig kConfig, DType kType>
+requires(kConfig.format == WeightFormat::kInt8) class Weights<kConfig, kType> : public PlainRows<kConfig>,
+                                                                                public Int8Products {
+ public:
+  using PlainRows<kConfig>::PlainRows;
+};
+
+template <KernelConfig kConfig, DType kType>
+requires(kConfig.format == WeightFormat::kF16) class Weights<kConfig, kType> : public PlainRows<kConfig>,
+                                                                               public F16Products<kType> {
+ public:
+  using PlainRows<kConfig>::PlainRows;
+};
+
+template <KernelConfig kConfig, DType kType>
+requires(kConfig.format == WeightFormat::kFp8) class Weights<kConfig, kType> : public PlainRows<kConfig>,
+                                                                               public Fp8Products<true> {
+ public:
+  using PlainRows<kConfig>::PlainRows;
+};
+
+/// Each K block's promotion multiplies by the token's scale and by the weight block's.
+template <KernelConfig kConfig, DType kType>
+requires(kConfig.format == WeightFormat::kFp8Block) class Weights<kConfig, kType> : public PlainRows<kConfig>,
+                                                                                    public Fp8Products<true> {
+ public:
+  __device__ __forceinline__ Weights(const Arguments& arguments, const WarpPlace<kConfig>& place)
+      : PlainRows<kConfig>(arguments, place), place_(place) {}
+
+  __device__ __forceinline__ void read(const uint8_t* stage) {
+    PlainRows<kConfig>::read(stage);
+    scales_ = reinterpret_cast<const float*>(stage + kConfig.scales_offset());
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void promote(int quarter, const float (&partial)[kCount], float (&acc)[kCount]) const {
+    if (quarter + 1 < kRowSteps) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const float weight_scale = scales_[place_.channel(i)] * cuda::kE4M3ProductScale;
+      acc[i] = fmaf(partial[i], weight_scale * scales_[kConfig.channels + place_.token(i)], acc[i]);
+    }
+  }
+
+ private:
+  WarpPlace<kConfig> place_;
+  const float* scales_ = nullptr;
+};
+
+}  // namespace narrows::gemm::sm80

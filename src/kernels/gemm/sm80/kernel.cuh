@@ -1,0 +1,102 @@
+// The persistent mma.sync GEMM: a multi-stage cp.async pipeline with one barrier for each K block.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "kernels/gemm/cuda/stream_k.cuh"
+#include "kernels/gemm/sm80/epilogue.cuh"
+#include "kernels/gemm/sm80/mainloop.cuh"
+#include "kernels/gemm/sm80/producer.cuh"
+
+namespace narrows::gemm::sm80 {
+
+template <KernelConfig kConfig, DType kType>
+__device__ __forceinline__ void run_cta(const Arguments& arguments, uint8_t* memory) {
+  using Loop = Mainloop<kConfig, kType>;
+  using Slot = StreamKSlot<kConfig.warps(), kConfig.accumulators() / 4, typename Loop::Format::Accum>;
+  const Plan& plan = arguments.plan;
+  Producer<kConfig> producer(arguments, cuda::shared_address(memory));
+  // Only now, since the kernels after a grouped GEMM count on the list of tiles being complete.
+  cuda::pdl_launch_dependents();
+  const WarpPlace<kConfig> place;
+  const Loop loop(arguments, place);
+  // Byte offsets of the stage to read, and of the one before it, which is the one to fill.
+  const int last_stage = kept<kConfig>((plan.stages - 1) * plan.stage_bytes);
+  int stage = 0;
+  int previous = last_stage;
+#pragma unroll 1
+  for (int index = 0;; ++index) {
+    const Tile tile = own_tile(arguments, index);
+    if (tile.tokens == 0) return;
+    Epilogue<kConfig, Loop::Format::kOutputExponent> epilogue(arguments, tile);
+    const bool has_tokens = kConfig.warp_tokens == kConfig.tokens || place.first_token() < tile.tokens;
+    typename Loop::Accumulators acc = {};
+#pragma unroll 1
+    for (int left = tile.k_end - tile.k_begin; left > 0; --left) {
+      cuda::cp_async_wait<kConfig.max_stages() - 2>(plan.stages - 2);
+      __syncthreads();
+      // A wide tile's copies would stall its loads from shared memory if they issued all at once.
+      if (kConfig.is_narrow()) producer.copy(cuda::shared_address(memory) + previous);
+      const auto refill = [&](int quarter) {
+        if (kConfig.is_narrow()) return;
+        if (quarter == 0) producer.copy_weights(cuda::shared_address(memory) + previous);
+        if (quarter == 1) producer.copy_tokens(cuda::shared_address(memory) + previous);
+      };
+      if (has_tokens) {
+        loop.multiply(memory + stage, acc, refill);
+      } else {
+        refill(0), refill(1);
+      }
+      previous = stage;
+      stage = stage == last_stage ? 0 : stage + plan.stage_bytes;
+      producer.advance();
+    }
+
+    const int live = (tile.tokens - place.first_token() + 7) / 8 * kConfig.channel_fragments();
+    const Slot slot(arguments.stream_k, static_cast<int>(blockIdx.x), place.warp, place.lane, live);
+    if (tile.k_end < plan.scheduler.k_blocks) {
+      slot.store(acc);
+      if (place.lane == 0) slot.publish();
+      __syncwarp();
+      continue;
+    }
+    epilogue.share_scales(memory + previous);
+    if (tile.k_begin > 0) slot.add_earlier(plan.scheduler.ctas_before(tile), acc);
+    if (has_tokens) epilogue.store(place, tile, acc);
+  }
+}
+
+template <WeightFormat kFormat, int kShape, DType kType>
+__global__ void __launch_bounds__(kKernelConfig<kFormat, kShape>.threads(),
+                                  kKernelConfig<kFormat, kShape>.max_ctas_per_sm())
+    gemm_kernel(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(kRowBytes) uint8_t stages[];
+  run_cta<kKernelConfig<kFormat, kShape>, kType>(arguments, stages);
+}
+
+template <WeightFormat kFormat, int kShape = 0>
+void launch_shape(const Arguments& arguments, void* stream) {
+  if constexpr (kShape < kTileShapeCount) {
+    constexpr KernelConfig kConfig = kKernelConfig<kFormat, kShape>;
+    if (arguments.plan.shape != kShape) return launch_shape<kFormat, kShape + 1>(arguments, stream);
+    if constexpr (kConfig.is_compiled()) {
+      auto kernel = gemm_kernel<kFormat, kShape, DType::kBFloat16>;
+      if constexpr (kConfig.traits.token_bytes == 2 || kConfig.traits.is_unquantized) {
+        if (arguments.params.a_dtype == DType::kFloat16) kernel = gemm_kernel<kFormat, kShape, DType::kFloat16>;
+      }
+      const Plan& plan = arguments.plan;
+      cuda::launch(kernel,
+                   {.blocks = plan.scheduler.clusters,
+                    .threads = kConfig.threads(),
+                    .shared_bytes = plan.shared_bytes(),
+                    .max_shared_carveout = true},
+                   stream, arguments);
+    }
+  }
+}
+
+template <WeightFormat kFormat>
+void launch(const Arguments& arguments, void* stream) {
+  launch_shape<kFormat>(arguments, stream);
+}
+
+}  // namespace narrows::gemm::sm80

@@ -1,0 +1,89 @@
+// The compile-time shape of an mma.sync GEMM kernel.
+//
+// The weights are always operand A, so that a tile can be as narrow as the batch, and converted weights go from
+// registers to the MMA. One kernel serves dense and grouped GEMMs.
+#pragma once
+
+#include <array>
+
+#include "kernels/gemm/cuda/format_traits.h"
+
+namespace narrows::gemm::sm80 {
+
+struct TileShape {
+  int channels;
+  int tokens;
+  int warp_channels;
+  int warp_tokens;
+};
+
+/// By rising tokens. Converting a fragment of weights costs more than loading one of tokens, so most shapes give each
+/// warp channels of its own.
+inline constexpr std::array<TileShape, 8> kTileShapes = {{{128, 16, 16, 16},
+                                                          {128, 32, 16, 32},
+                                                          {128, 64, 32, 64},
+                                                          {128, 128, 32, 64},
+                                                          {256, 128, 64, 64},
+                                                          {256, 128, 32, 128},
+                                                          {128, 16, 32, 16},
+                                                          {128, 64, 16, 64}}};
+inline constexpr int kTileShapeCount = kTileShapes.size();
+
+/// A stage's tokens, and its weights unless they lie in fragments, are rows of this many bytes, whose 16-byte chunks
+/// are swizzled for ldmatrix.
+inline constexpr int kRowBytes = 128;
+
+struct KernelConfig : TileShape {
+  WeightFormat format;
+  FormatTraits traits;
+
+  [[nodiscard]] NARROWS_INLINE constexpr int channel_warps() const { return channels / warp_channels; }
+  [[nodiscard]] NARROWS_INLINE constexpr int warps() const { return channel_warps() * (tokens / warp_tokens); }
+  [[nodiscard]] NARROWS_INLINE constexpr int threads() const { return 32 * warps(); }
+  /// A warp's accumulator fragments of 16 × 8, along each dimension.
+  [[nodiscard]] NARROWS_INLINE constexpr int channel_fragments() const { return warp_channels / 16; }
+  [[nodiscard]] NARROWS_INLINE constexpr int token_fragments() const { return warp_tokens / 8; }
+  /// For each thread.
+  [[nodiscard]] NARROWS_INLINE constexpr int accumulators() const {
+    return 4 * channel_fragments() * token_fragments();
+  }
+
+  /// A stage holds the weights, the tokens and then the scales of one K block.
+  [[nodiscard]] NARROWS_INLINE constexpr int tokens_offset() const {
+    return channels * kBlockK * traits.weight_bits / 8;
+  }
+  [[nodiscard]] NARROWS_INLINE constexpr int scales_offset() const {
+    return tokens_offset() + tokens * kBlockK * traits.token_bytes;
+  }
+
+  /// Whether a K block has so few MMAs that every other instruction counts.
+  [[nodiscard]] NARROWS_INLINE constexpr bool is_narrow() const { return tokens <= 32; }
+  [[nodiscard]] NARROWS_INLINE constexpr int max_stages() const { return is_narrow() ? 8 : 5; }
+
+  /// As many as leave each thread the registers that it needs.
+  [[nodiscard]] NARROWS_INLINE constexpr int max_ctas_per_sm() const {
+    if (tokens == 16 && warps() == 4) return 3;
+    if (tokens == 64 && warps() == 8) return 1;
+    if (tokens <= 64) return 2;
+    return accumulators() * (traits.needs_promotion ? 2 : 1) <= 64 ? 2 : 1;
+  }
+
+  /// Only shapes that are the fastest for some GEMM, since each is compiled for three architectures.
+  [[nodiscard]] constexpr bool is_compiled() const {
+    if ((tokens == 16 && warps() == 4) || (tokens == 64 && warps() == 8))
+      return (int)format == 0 || (int)format == 1 || (int)format == 3 || (int)format == 6;
+    if (channels == 128) return tokens == 128 ? traits.token_bytes == 1 : tokens != 32 || !traits.is_unquantized;
+    if (traits.needs_promotion || traits.is_unquantized) return false;
+    return traits.converts_weights ? warp_channels == 32 && traits.weight_bits == 4 : warp_channels == 64;
+  }
+};
+
+constexpr KernelConfig configure(WeightFormat format, int shape) {
+  return {kTileShapes.at(shape), format, traits_of(format)};
+}
+
+/// For device code, which cannot call `configure`.
+template <WeightFormat kFormat, int kShape>
+inline constexpr KernelConfig kKernelConfig = configure(kFormat, kShape);
+
+}  // namespace narrows::gemm::sm80
