@@ -8,32 +8,49 @@ VLLM_VENV ?= build/vllm-$(VLLM)-venv
 WERROR ?= OFF
 # The release for `make test-transformers`. Empty means the newest.
 TRANSFORMERS ?=
+# The card for `make test-ptx`, and the PTX that stands for its code.
+CARD ?= a100
+PTX_a100 := 80-virtual
+PTX_rtx3090 := 80-virtual
+PTX_l40s := 89-virtual
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 PIP := "$(BIN)/python" -m pip install --disable-pip-version-check
 GOOGLETEST := $(CURDIR)/build/googletest
 TRANSFORMERS_DIR := $(CURDIR)/build/transformers-$(or $(TRANSFORMERS),newest)
-HOPPER = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -x 9.0)
+# The compute capabilities of this machine's GPUs from Ampere on, as in 89.
+GPUS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | tr -d . | awk '$$1 + 0 >= 80' | sort -u)
 CXX_FILES = $(shell find benchmarks bindings examples include src tests -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 
-# Builds in build/$(1), with NARROWS_CUDA defaulting to $(2), and installs the result as an editable package. Each target
-# has its own folder, so going from one to the other recompiles nothing.
-install = NARROWS_CUDA=$(or $(NARROWS_CUDA),$(2)) $(PIP) --quiet --no-build-isolation --editable . -C build-dir=build/$(1)
+# Builds in build/$(1), with NARROWS_CUDA defaulting to $(2) and the architectures to $(3), and installs the result as an
+# editable package. Each target has its own folder, so going from one to the other recompiles nothing.
+install = NARROWS_CUDA=$(or $(NARROWS_CUDA),$(2)) NARROWS_CUDA_ARCHITECTURES="$(or $(NARROWS_CUDA_ARCHITECTURES),$(3))" \
+    $(PIP) --quiet --no-build-isolation --editable . -C build-dir=build/$(1)
+install_for_this_machine = $(call install,$(1),$(if $(GPUS),AUTO,OFF),$(GPUS))
+WITH_TESTS = -C cmake.define.NARROWS_TESTS=ON -C cmake.define.NARROWS_WERROR=$(WERROR) -C "cmake.define.GTest_ROOT=$(GOOGLETEST)"
 
-.PHONY: demo test test-transformers test-arm test-vllm vllm-tests build lint format sanitize sanitize-cuda example googletest clean
+.PHONY: demo test test-ptx test-transformers test-arm test-vllm vllm-tests build lint format sanitize sanitize-cuda example googletest clean
 # The targets share the virtual environment, and ninja uses every core by itself.
 .NOTPARALLEL:
 
 demo: $(VENV)/build.installed $(VENV)/cuda.installed
 	@echo "Building narrows, which takes a few minutes the first time."
-	$(call install,demo,$(if $(HOPPER),AUTO,OFF))
+	$(call install_for_this_machine,demo)
 	"$(BIN)/narrows" generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" \
 	    --scheme w8a8_dynamic --max-new-tokens 128
 
 test: build
 	"$(BIN)/ctest" --test-dir build/test --output-on-failure --no-tests=error
 	"$(BIN)/python" -m pytest $(PYTEST_ARGS)
+
+# The GPU tests with another card's code and plans. The driver compiles the PTX for the GPU that is there.
+test-ptx: export NARROWS_GPU_PLANS := $(CARD)
+test-ptx: $(VENV)/dev.installed $(VENV)/cuda.installed googletest
+	$(call install,ptx-$(CARD),ON,$(or $(PTX_$(CARD)),90-virtual)) $(WITH_TESTS)
+	"$(BIN)/narrows" selftest --device cuda
+	build/ptx-$(CARD)/tests/native/narrows_tests --gtest_brief=1 --gtest_filter='*cuda'
+	"$(BIN)/python" -m pytest -k cuda $(PYTEST_ARGS)
 
 # The environment has the oldest supported transformers. Another release and its own dependencies go in a folder that
 # comes first on the path, so torch and the build are shared.
@@ -59,13 +76,12 @@ test-vllm:
 	$(MAKE) vllm-tests VENV=$(VLLM_VENV)
 
 vllm-tests: $(VENV)/vllm-$(VLLM).installed $(VENV)/cuda.installed
-	$(call install,vllm-$(VLLM),$(if $(HOPPER),AUTO,OFF))
+	$(call install_for_this_machine,vllm-$(VLLM))
 	"$(BIN)/python" -m pytest tests/vllm $(PYTEST_ARGS)
 
 build: $(VENV)/dev.installed $(VENV)/cuda.installed googletest
 	@echo "Building narrows and its tests, which takes a few minutes the first time."
-	$(call install,test,AUTO) -C cmake.define.NARROWS_TESTS=ON -C cmake.define.NARROWS_WERROR=$(WERROR) \
-	    -C "cmake.define.GTest_ROOT=$(GOOGLETEST)"
+	$(call install,test,AUTO) $(WITH_TESTS)
 
 lint: example
 	"$(BIN)/ruff" format --check .

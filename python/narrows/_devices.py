@@ -21,3 +21,8 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
             f"the device {device} is not available: torch sees {count} CUDA GPU{'' if count == 1 else 's'}"
         )
     return torch.device("cuda", torch.cuda.current_device() if resolved.index is None else resolved.index)
+
+
+def has_pdl(device: torch.device) -> bool:
+    """Whether a Triton kernel on it may take part in programmatic dependent launch."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)

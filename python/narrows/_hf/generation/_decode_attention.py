@@ -15,6 +15,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from narrows._devices import has_pdl
+
 _TILE = 64
 _WARPS = 4
 _MMA_ROWS = 16
@@ -88,10 +90,6 @@ def decode_attention(
     )
     _combine[batch * heads,](partial, lse, out, launch_pdl=pdl and overlap.combine_starts_early, **launch)
     return out
-
-
-def has_pdl(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 def _count_splits(work_items: int, length: int, device: torch.device) -> int:

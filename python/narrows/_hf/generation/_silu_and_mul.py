@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from narrows._hf.generation._decode_attention import has_pdl
+from narrows._devices import has_pdl
 
 _TILE = 1024
 

@@ -63,7 +63,7 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
 
     @classmethod
     def get_min_capability(cls) -> int:
-        return 90
+        return 80
 
     @staticmethod
     def get_config_filenames() -> list[str]:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from vllm.triton_utils import tl, triton
 
+from narrows._devices import has_pdl
+
 _MAX_TOKENS, _MAX_EXPERTS, _MAX_HIDDEN = 256, 256, 8192
 _BLOCK_TOKENS, _BLOCK_EXPERTS, _K_PARTITIONS = 16, 32, 8
 
@@ -28,8 +30,8 @@ def route(
     (tokens, hidden), experts = x.shape, gate.shape[0]
     partials = x.new_empty(tokens, _K_PARTITIONS, experts, dtype=torch.float32)
     weights, ids = x.new_empty(tokens, top_k, dtype=torch.float32), x.new_empty(tokens, top_k, dtype=torch.int32)
-    # Triton's interpreter, which runs the tests on a CPU, has no PDL.
-    common = {"experts": experts, "k_partitions": _K_PARTITIONS, "pdl": x.is_cuda, "launch_pdl": x.is_cuda}
+    pdl = has_pdl(x.device)
+    common = {"experts": experts, "k_partitions": _K_PARTITIONS, "pdl": pdl, "launch_pdl": pdl}
     block_k = max(16, triton.next_power_of_2(triton.cdiv(hidden, _K_PARTITIONS)))
     grid = (triton.cdiv(tokens, _BLOCK_TOKENS), triton.cdiv(experts, _BLOCK_EXPERTS), _K_PARTITIONS)
     _gate_kernel[grid](x, gate, partials, tokens, hidden, _BLOCK_TOKENS, _BLOCK_EXPERTS, block_k, **common)
