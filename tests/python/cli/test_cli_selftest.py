@@ -31,6 +31,7 @@ def test_a_wrong_kernel_fails_it_by_name(run, monkeypatch, factor):
     monkeypatch.setattr(_selftest, "cases", lambda _device: both)
     status, out, errors = run("selftest", "--device", "cpu")
     assert status == 1
-    assert "WRONG" in out and "linear, spoiled: a relative error of" in out
+    assert "WRONG" in out
+    assert "linear, spoiled: a relative error of" in out
     assert "sound" not in out
     assert "1 of 2 cases are wrong" in errors
