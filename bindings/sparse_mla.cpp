@@ -40,8 +40,9 @@ void sparse_mla(ffi::TensorView q, ffi::TensorView kv, double softmax_scale, con
                 const OptionalTensor& block_table, const OptionalTensor& cu_seqlens_kv, const OptionalName& kv_format,
                 const OptionalTensor& compressed_kv, const OptionalTensor& compressed_indices,
                 const OptionalTensor& compressed_block_table, const OptionalTensor& cu_seqlens_compressed,
-                const OptionalName& compressed_format, const OptionalTensor& plan,
-                const ffi::Optional<ffi::Shape>& made_for, ffi::TensorView out, ffi::TensorView lse) {
+                const OptionalName& compressed_format, const OptionalTensor& q_rope, bool kv_slot_mode,
+                bool compressed_slot_mode, const OptionalTensor& plan, const ffi::Optional<ffi::Shape>& made_for,
+                ffi::TensorView out, ffi::TensorView lse) {
   const std::optional<std::string> kv_name = text(kv_format);
   const std::optional<std::string> compressed_name = text(compressed_format);
   const SparseMlaArguments arguments{
@@ -60,7 +61,10 @@ void sparse_mla(ffi::TensorView q, ffi::TensorView kv, double softmax_scale, con
       .compressed_block_table = view("compressed_block_table", compressed_block_table),
       .cu_seqlens_compressed = view("cu_seqlens_compressed", cu_seqlens_compressed),
       .compressed_format = compressed_name,
-      .plan = view_plan(plan, made_for)};
+      .plan = view_plan(plan, made_for),
+      .q_rope = view("q_rope", q_rope),
+      .kv_slot_mode = kv_slot_mode,
+      .compressed_slot_mode = compressed_slot_mode};
   narrows::sparse_mla(torch_context(arguments.q.device), arguments, {view("out", out), view("lse", lse)});
 }
 
@@ -76,11 +80,16 @@ void sparse_mla_plan(ffi::TensorView q, const OptionalTensor& seq_lens, const Op
                            {number(topk), compress_ratio.has_value(), number(compressed_topk)}, view("plan", storage));
 }
 
+int64_t sparse_mla_scratch_bytes(int64_t heads, int gpu) {
+  return narrows::sparse_mla_scratch_bytes(heads, gpu < 0 ? Device{} : Device{DeviceType::kCuda, gpu});
+}
+
 int64_t sparse_mla_plan_bytes(int64_t rows) { return narrows::sparse_mla_plan_bytes({rows, 1, 1}); }
 
 }  // namespace
 
 NARROWS_EXPORT(sparse_mla, sparse_mla);
+NARROWS_EXPORT(sparse_mla_scratch_bytes, sparse_mla_scratch_bytes);
 NARROWS_EXPORT(sparse_mla_plan, sparse_mla_plan);
 NARROWS_EXPORT(sparse_mla_plan_bytes, sparse_mla_plan_bytes);
 

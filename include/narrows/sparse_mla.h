@@ -47,7 +47,8 @@ struct SparseMlaSources {
   std::optional<int64_t> compressed_topk;
 };
 
-/// The part of a call's work that depends on its lengths alone, and the call that it was made for.
+/// Each row's sequence, which spares a call the search for it, and the call that it was made for. A call checks it
+/// against its own lengths, so a plan made from others changes nothing in the result.
 struct SparseMlaPlan {
   /// Opaque: its size and contents may change between releases.
   Tensor storage;
@@ -58,7 +59,8 @@ struct SparseMlaPlan {
 };
 
 struct SparseMlaArguments {
-  /// bfloat16 or float16 [R, H, D]. H is 1 to 128, and D is 512 or 576.
+  /// bfloat16 or float16 [R, H, D]. H is 1 to 128, and D is 512 or 576. It is read in place if its rows and heads lie
+  /// at multiples of 16 bytes.
   Tensor q;
   /// [blocks, P, W] with `block_table`, [tokens, W] with `cu_seqlens_kv`, and otherwise [B, Sk, W]. Slot mode takes
   /// either of the first two shapes. Axis 0 may have any stride, and the others are contiguous.
@@ -83,16 +85,26 @@ struct SparseMlaArguments {
   std::optional<std::string_view> compressed_format;
 
   std::optional<SparseMlaPlan> plan;
+
+  /// [R, H, 64]: the last dimensions of a query with D = 576. `q` then holds the first 512.
+  std::optional<Tensor> q_rope = {};
+  /// In a call with sequences, these put one cache in slot mode.
+  bool kv_slot_mode = false;
+  bool compressed_slot_mode = false;
 };
 
 /// Contiguous tensors. A row that attends to nothing is zero, and its `lse` is the sink, or -inf.
 struct SparseMlaResult {
-  Tensor out;  // [R, H, 512] of the type of `q`, at a multiple of 16 bytes.
+  Tensor out;  // [R, H, 512] of the type of `q`, at a multiple of 16 bytes, apart from the arguments.
   Tensor lse;  // float32 [R, H]: the logarithm of the softmax's sum, the sink included.
 };
 
 /// Attends to the chosen KV tokens of both caches under one softmax. V is the first 512 dimensions.
 void sparse_mla(const Context& context, const SparseMlaArguments& arguments, const SparseMlaResult& result);
+
+/// The most scratch memory that a call with that many heads takes on a GPU, unless an argument has to be copied. Zero
+/// for the CPU, whose scratch does not come from Context::allocate.
+int64_t sparse_mla_scratch_bytes(int64_t heads, Device device);
 
 /// The size of a plan's storage for queries of shape `q`.
 int64_t sparse_mla_plan_bytes(const Shape& q);

@@ -18,7 +18,13 @@ from narrows._ops.mla_preprocess import MlaPreprocessResult, MlaWeights, mla_pre
 from narrows._ops.moe import Routing, batched_moe, fused_moe, moe_route
 from narrows._ops.nz import from_nz, to_nz
 from narrows._ops.quantize import Quantized, dequantize, quantize
-from narrows._ops.sparse_mla import SparseMlaPlan, SparseMlaResult, sparse_mla, sparse_mla_plan
+from narrows._ops.sparse_mla import (
+    SparseMlaPlan,
+    SparseMlaResult,
+    sparse_mla,
+    sparse_mla_plan,
+    sparse_mla_scratch_bytes,
+)
 from narrows._ops.weight import QuantizedWeight, pack_weight, quantize_weight
 from narrows.checkpoint._load import load_weights
 
@@ -85,6 +91,7 @@ __all__ = [
     "scaled_mm",
     "sparse_mla",
     "sparse_mla_plan",
+    "sparse_mla_scratch_bytes",
     "to_nz",
     "which_kernel",
     "write_cache",

@@ -37,24 +37,42 @@ def _window(window: Sequence[int]) -> tuple[int, int]:
     return integer("each of window", window[0]), integer("each of window", window[1])
 
 
-def _empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _lse_shape(q: Tensor) -> tuple[int, ...]:
     # The library refuses queries of another size, whose results must not be allocated first.
     shape = tuple(q.shape)
-    heads = shape[:-1] if len(shape) > 1 and shape[-1] >= _VALUE_DIMS else (0,)
+    return shape[:-1] if len(shape) > 1 and shape[-1] >= _VALUE_DIMS else (0,)
+
+
+def _empty_lse(q: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(*_lse_shape(q), dtype=torch.float32)
+
+
+def _empty_results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    heads = _lse_shape(q)
     return q.new_empty(*heads, _VALUE_DIMS), q.new_empty(*heads, dtype=torch.float32)
 
 
-@traceable(
-    f"sparse_mla(Tensor q, Tensor kv, float softmax_scale, Tensor? sinks, {_MASK}, int compress_ratio, "
+_OPERANDS = (
+    f"Tensor q, Tensor kv, float softmax_scale, Tensor? sinks, {_MASK}, int compress_ratio, "
     "bool compressed_causal, bool batch_invariant, Tensor? indices, Tensor? block_table, Tensor? cu_seqlens_kv, "
     "str? kv_format, Tensor? compressed_kv, Tensor? compressed_indices, Tensor? compressed_block_table, "
-    "Tensor? cu_seqlens_compressed, str? compressed_format, Tensor? plan, SymInt[]? made_for) -> (Tensor, Tensor)",
-    _empty_results,
+    "Tensor? cu_seqlens_compressed, str? compressed_format, Tensor? q_rope, bool kv_slot_mode, "
+    "bool compressed_slot_mode, Tensor? plan, SymInt[]? made_for"
 )
+
+
+@traceable(f"sparse_mla({_OPERANDS}) -> (Tensor, Tensor)", _empty_results)
 def _sparse_mla(*arguments: Any) -> tuple[Tensor, Tensor]:
     results = _empty_results(arguments[0])
     library.sparse_mla(*arguments + results)
     return results
+
+
+@traceable(f"sparse_mla_out({_OPERANDS}, Tensor(a!) out) -> Tensor", _empty_lse)
+def _sparse_mla_out(*arguments: Any) -> Tensor:
+    lse = _empty_lse(arguments[0])
+    library.sparse_mla(*arguments, lse)
+    return lse
 
 
 def sparse_mla(
@@ -81,6 +99,10 @@ def sparse_mla(
     compressed_format: str | None = None,
     batch_invariant: bool = False,
     plan: SparseMlaPlan | None = None,
+    q_rope: Tensor | None = None,
+    kv_slot_mode: bool = False,
+    compressed_slot_mode: bool = False,
+    out: Tensor | None = None,
 ) -> SparseMlaResult:
     """Attends to the chosen entries of both caches under one softmax. An entry's value is its first 512 dimensions.
 
@@ -110,19 +132,37 @@ def sparse_mla(
         compressed_seq_lens: `[B]`, the tokens, before compression, that `compressed_kv` covers. By default, `seq_lens`.
         compressed_format: As `kv_format`.
         batch_invariant: Gives a row the same bits alone and in any batch.
-        plan: From `sparse_mla_plan` with the same lengths and options. It does not change the result.
+        plan: From `sparse_mla_plan` with the same shapes and options. It does not change the result.
+        q_rope: `[R, H, 64]`, the last dimensions of a query with D = 576. `q` then holds the first 512.
+        kv_slot_mode: In a call with sequences, makes `indices` physical slots of `kv`, to which no mask applies.
+        compressed_slot_mode: The same for `compressed_indices`.
+        out: A contiguous `[R, H, 512]` to write and return. It must not overlap an argument.
     """
     window_left, window_right = _window(window)
     plan_storage, made_for = plan_arguments("sparse_mla", plan, SparseMlaPlan)
-    out, lse = _sparse_mla(
+    operands = (
         q, kv, real("softmax_scale", softmax_scale), sinks, seq_lens, cu_seqlens_q, q_lens, compressed_seq_lens,
         window_left, window_right, integer("compress_ratio", compress_ratio),
         flag("compressed_causal", compressed_causal), flag("batch_invariant", batch_invariant),
         indices, block_table, cu_seqlens_kv, optional_name("kv_format", kv_format),
         compressed_kv, compressed_indices, compressed_block_table, cu_seqlens_compressed,
-        optional_name("compressed_format", compressed_format), plan_storage, made_for,
+        optional_name("compressed_format", compressed_format), q_rope, flag("kv_slot_mode", kv_slot_mode),
+        flag("compressed_slot_mode", compressed_slot_mode), plan_storage, made_for,
     )  # fmt: skip
-    return SparseMlaResult(out, lse)
+    if out is None:
+        return SparseMlaResult(*_sparse_mla(*operands))
+    return SparseMlaResult(out, _sparse_mla_out(*operands, out))
+
+
+def sparse_mla_scratch_bytes(heads: int, device: torch.device | str) -> int:
+    """The most memory that a `sparse_mla` call takes from torch's allocator, beside its results.
+
+    An engine that measures its peak memory in a run without attention can allocate this much there. Copies of
+    arguments whose strides call for one come on top.
+    """
+    place = torch.device(device)
+    gpu = -1 if place.type != "cuda" else torch.cuda.current_device() if place.index is None else place.index
+    return int(library.sparse_mla_scratch_bytes(integer("heads", heads), gpu))
 
 
 def _empty_plan(q: Tensor, *_: Any) -> Tensor:
@@ -158,7 +198,7 @@ def sparse_mla_plan(
     compressed_seq_lens: Tensor | None = None,
     batch_invariant: bool = False,
 ) -> SparseMlaPlan:
-    """Does the part of `sparse_mla` that depends on the lengths alone, once for all the layers that share them.
+    """Finds each row's sequence, once for all the `sparse_mla` calls that share these lengths.
 
     Of `q`, only the shape and the device are read. The arguments are those of `sparse_mla`, except for these:
 

@@ -26,8 +26,8 @@ struct TokenRange {
   }
 };
 
-/// A row's attention mask, before it is cut to the caches' capacity. sparse_mla_plan writes one for each row.
-struct alignas(16) MlaRowMask {
+/// A row's attention mask, before it is cut to the caches' capacity.
+struct MlaRowMask {
   int32_t sequence = -1;  // -1 in a padding row.
   TokenRange kv;
   int32_t compressed_end = 0;
@@ -50,6 +50,12 @@ struct MlaSource : KeyBlocks {
 
   const int32_t* indices = nullptr;  // [rows, topk], or null.
   int32_t topk = 0;
+  bool slot_mode = false;
+
+  /// What a row of that sequence sees, if its mask allows the tokens in [first, end).
+  [[nodiscard]] NARROWS_INLINE TokenRange visible(int32_t sequence, int32_t first, int32_t end) const {
+    return TokenRange::within(slot_mode ? 0 : first, slot_mode ? kMaxKeys : end, capacity(sequence));
+  }
 
   /// The length of a row's KV list, masked tokens included.
   [[nodiscard]] NARROWS_INLINE int32_t list_length(const TokenRange& visible) const {
@@ -74,33 +80,66 @@ struct MlaSource : KeyBlocks {
   }
 };
 
-/// The loop body of sparse_mla_plan: call i writes row i's mask. Slot mode has no masks.
-struct MlaMaskWriter {
+/// The loop body of sparse_mla_plan: call i writes row i's sequence.
+struct MlaPlanWriter {
   SequenceRows queries;
-  const int32_t* seq_lens = nullptr;  // Null means as many tokens as `kv` can hold.
-  KeyBlocks kv;
-  int64_t window_left = -1;  // Both are -1 to kMaxKeys.
-  int64_t window_right = 0;
+  int32_t* sequences = nullptr;
+
+  NARROWS_INLINE void operator()(int64_t row) const {
+    sequences[row] = static_cast<int32_t>(queries.locate(row).sequence);
+  }
+};
+
+/// A call's lengths and options, from which each row's mask follows. Slot mode has none.
+struct MlaMasks {
+  SequenceRows queries;
+  FastDivmod batched_rows{1};  // Of each sequence, unless the queries are packed.
+  /// From sparse_mla_plan, or null. It may be stale or hold any bytes, so it is only a first guess.
+  const int32_t* planned_sequences = nullptr;
+  const int32_t* seq_lens = nullptr;             // Null means as many tokens as `kv` can hold.
   const int32_t* compressed_seq_lens = nullptr;  // Null means seq_lens.
-  int64_t compress_ratio = 1;
+  int64_t window_left = -1;                      // Both are -1 to kMaxKeys.
+  int64_t window_right = 0;
+  FastDivmod compress_ratio{1};
   bool compressed_causal = true;
-  MlaRowMask* masks = nullptr;
 
-  NARROWS_INLINE void operator()(int64_t row) const { masks[row] = mask(row); }
+  [[nodiscard]] NARROWS_INLINE MlaRowMask of(int32_t row, const KeyBlocks& kv) const {
+    if (queries.sequences == 0) return {};
+    Sequence sequence = read(likely_sequence(row), kv);
+    if (queries.starts != nullptr && !sequence.rows.contains(row)) sequence = read(queries.sequence_of(row), kv);
+    const int64_t later_rows =
+        int64_t{smaller(sequence.used_rows, sequence.rows.size())} - 1 - row + sequence.rows.first;
+    if (!sequence.rows.contains(row) || later_rows < 0) return {};
 
-  [[nodiscard]] NARROWS_INLINE MlaRowMask mask(int64_t row) const {
-    const RowLocation at = queries.locate(row);
-    if (at.is_padding()) return {};
-    const int64_t tokens = seq_lens == nullptr ? kv.capacity(at.sequence) : seq_lens[at.sequence];
-    const int64_t position = at.position(tokens);
+    const int64_t position = sequence.tokens - 1 - later_rows;
     const int64_t first = window_left < 0 ? 0 : position - window_left;
-    const int64_t end = window_right < 0 ? tokens : smaller(tokens, position + window_right + 1);
-    return {static_cast<int32_t>(at.sequence), TokenRange::within(first, end, kMaxKeys), compressed_end(at, tokens)};
+    const int64_t end = window_right < 0 ? sequence.tokens : smaller(sequence.tokens, position + window_right + 1);
+    const int64_t complete = larger<int64_t>(sequence.covered - (compressed_causal ? later_rows : 0), 0);
+    return {sequence.index, TokenRange::within(first, end, kMaxKeys),
+            compress_ratio.divide(static_cast<int32_t>(complete))};
   }
 
-  [[nodiscard]] NARROWS_INLINE int32_t compressed_end(const RowLocation& at, int64_t tokens) const {
-    const int64_t covered = compressed_seq_lens == nullptr ? tokens : compressed_seq_lens[at.sequence];
-    return static_cast<int32_t>(keys_up_to(compressed_causal ? at.position(covered) : covered - 1, compress_ratio));
+  struct Sequence {
+    int32_t index;
+    TokenRange rows;
+    int32_t used_rows;
+    int64_t tokens;
+    int64_t covered;  // By the compressed cache.
+  };
+
+  /// Without a plan, the guess is right for the leading sequences that have one row each, as in a decode step.
+  [[nodiscard]] NARROWS_INLINE int64_t likely_sequence(int32_t row) const {
+    if (queries.starts == nullptr) return batched_rows.divide(row);
+    return clamped<int64_t>(planned_sequences == nullptr ? row : planned_sequences[row], 0, queries.sequences - 1);
+  }
+
+  /// None of these loads depends on another, so a GPU waits for them once.
+  [[nodiscard]] NARROWS_INLINE Sequence read(int64_t index, const KeyBlocks& kv) const {
+    const auto first_row = [&](int64_t i) { return queries.starts ? queries.starts[i] : i * batched_rows.value(); };
+    const int64_t tokens = seq_lens == nullptr ? kv.capacity(index) : seq_lens[index];
+    return {static_cast<int32_t>(index), TokenRange::within(first_row(index), first_row(index + 1), queries.rows),
+            queries.q_lens == nullptr ? INT32_MAX : queries.q_lens[index], tokens,
+            compressed_seq_lens == nullptr ? tokens : compressed_seq_lens[index]};
   }
 };
 

@@ -16,13 +16,16 @@ struct CacheArguments : KeyArguments {
   const std::optional<Tensor>& indices;
   std::string_view format_name;
   std::optional<std::string_view> format;
+  bool slot_mode;                 // As its argument says. A call without sequences overrides that.
+  std::string_view in_slot_mode;  // How a message names that argument.
 };
 
 CacheArguments kv_arguments(const SparseMlaArguments& arguments);
 /// `compressed_kv` is set.
 CacheArguments compressed_arguments(const SparseMlaArguments& arguments);
 
-/// These two take checked arguments. There are no sequences in slot mode.
+/// These three take checked arguments. There are no sequences in slot mode.
+int64_t key_dims(const SparseMlaArguments& arguments);
 SparseMlaSources sources_of(const SparseMlaArguments& arguments);
 std::optional<int64_t> sequences_of(const Tensor& q, const SparseMlaLengths& lengths);
 

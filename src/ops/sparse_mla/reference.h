@@ -25,15 +25,16 @@ struct SparseMlaReference {
     const int64_t query = slice / kPerHead;
     const int first_dim = static_cast<int>(slice % kPerHead) * kDims;
     const int64_t row = query / params.problem.heads;
+    const auto head = static_cast<int>(query % params.problem.heads);
     const MlaRowView view = params.view(row);
     // The sink is the first logit. If it is -inf, the first token rescales its contribution to 0.
-    Softmax softmax{params.sink(view, static_cast<int>(query % params.problem.heads)), 1, {}};
+    Softmax softmax{params.sink(view, head), 1, {}};
     for (int cache = 0; cache < 2; ++cache) {
       const MlaSource& source = cache == 0 ? params.kv : params.compressed;
       const TokenRange visible = cache == 0 ? view.kv : view.compressed;
       for (int32_t list_index = 0; list_index < source.list_length(visible); ++list_index) {
         const int32_t token = source.token_at(row, visible, list_index);
-        if (token >= 0) add(softmax, query, first_dim, source.encoding, source.address(view.sequence, token));
+        if (token >= 0) add(softmax, row, head, first_dim, source.encoding, source.address(view.sequence, token));
       }
     }
     for (int d = 0; d < kDims; ++d) {
@@ -42,11 +43,11 @@ struct SparseMlaReference {
     if (first_dim == 0) params.lse[query] = static_cast<float>(softmax.row_max + log(softmax.row_sum));
   }
 
-  NARROWS_INLINE void add(Softmax& softmax, int64_t query, int first_dim, CacheEncoding encoding,
+  NARROWS_INLINE void add(Softmax& softmax, int64_t row, int head, int first_dim, CacheEncoding encoding,
                           const TokenAddress& token) const {
     double logit = 0;
     for (int d = 0; d < params.problem.dims; ++d) {
-      logit += load_float(params.q, params.dtype, query * params.problem.dims + d) * element(encoding, token, d);
+      logit += load_float(params.query(row, head, d), params.dtype, 0) * element(encoding, token, d);
     }
     logit *= params.softmax_scale;
     const double row_max = larger(softmax.row_max, logit);

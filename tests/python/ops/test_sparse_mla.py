@@ -267,6 +267,75 @@ def test_batch_invariance(device, model):
         assert_same_results(part, narrows.SparseMlaResult(whole.out[batch], whole.lse[batch]))
 
 
+@pytest.mark.parametrize("model", ["v32_tp8", "v4_flash", "v41_tp8"])
+def test_a_row_has_the_same_bits_in_a_prompt_and_in_decode(device, model):
+    options = MODELS[model] | ({"heads": 2} if device == "cpu" else {})
+    rows = 5 if device == "cpu" else 300
+    case = Case(device, [(rows, rows, 900)], **options, batched=True, batch_invariant=True)
+    prompt = case.check()
+    for row in (0, rows - 1):
+        per_row = [name for name in ("q", "indices", "compressed_indices") if name in case.arguments]
+        step = {name: case.arguments[name][:, row : row + 1] for name in per_row}
+        decode = case.run(**step, q_lens=None, seq_lens=integers([900 - rows + 1 + row], device))
+        assert_same_results(decode, narrows.SparseMlaResult(*(whole[:, row : row + 1] for whole in prompt)))
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("roles", [["kv"], ["compressed"], ["kv", "compressed"]], ids="+".join)
+def test_either_cache_may_be_in_slot_mode(device, roles, batched):
+    caches = Cache("v41_fp8"), Cache("v41_fp4", 70)
+    case = Case(device, SEQUENCES, *caches, batched=batched, window=(99, 0), compress_ratio=2, batch_invariant=True)
+    changes = {name: value for role in roles for name, value in case.as_slots(role).items()}
+    result = case.check(**changes)
+    if device != "cpu":  # The CPU's splits follow the width of the indices.
+        assert_same_results(result, case.run())
+
+
+@pytest.mark.parametrize("heads", [1, 8, 20, 70])
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_query_in_two_parts(device, heads, batched):
+    case = Case(device, SEQUENCES, Cache("v32_fp8", 70), heads=heads, batched=batched)
+    whole, (q, q_rope) = case.check(), case.arguments["q"].split([512, 64], -1)
+    by_head = q.movedim(-2, 0).contiguous().movedim(0, -2)  # As a batched GEMM over the heads leaves it
+    for parts in ((q, q_rope), (by_head, q_rope.contiguous()), (laid_out(q, "spaced"), laid_out(q_rope, "unaligned"))):
+        assert_same_results(case.run(q=parts[0], q_rope=parts[1]), whole)
+
+
+def test_out_is_written_and_returned(device):
+    case = Case(device, SEQUENCES, Cache(topk=200))
+    want = case.check()
+    out = torch.full_like(want.out, math.nan)
+    assert case.run(out=out).out is out
+    assert_same(out, want.out)
+    traced = torch.compile(
+        lambda out: narrows.sparse_mla(**case.arguments, out=out), backend="aot_eager", fullgraph=True
+    )
+    assert_same(traced(out.fill_(math.nan)).lse, want.lse)
+    assert_same(out, want.out)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_plan_of_other_lengths_changes_nothing(device, batched):
+    options = {"batched": batched, "window": (20, 0), "compress_ratio": 2}
+    case, other = (Case(device, lengths, Cache(), Cache(topk=9), **options) for lengths in (SEQUENCES, SEQUENCES[::-1]))
+    assert_same_results(case.run(plan=plan_for(other.arguments)), case.check())
+
+
+@pytest.mark.parametrize("heads", [8, 128])
+def test_scratch_memory_has_a_stated_bound(gpu, heads):
+    limit = narrows.sparse_mla_scratch_bytes(heads, gpu)
+    kv, peaks = torch.randn(64, 512, device=gpu).bfloat16(), []
+    for rows in (1, 3, 33, 70, 150, 400):
+        q = torch.randn(heads, rows, 512, device=gpu).bfloat16().transpose(0, 1)
+        indices, out = torch.zeros(rows, 8192, dtype=torch.int32, device=gpu), q.contiguous().clone()
+        torch.cuda.reset_peak_memory_stats(gpu)
+        lse = narrows.sparse_mla(q, kv, softmax_scale=0.1, indices=indices, out=out).lse
+        stats = torch.cuda.memory_stats(gpu)
+        peaks.append(stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"])
+        del lse
+    assert 0 < max(peaks) <= limit
+
+
 @pytest.mark.parametrize("name", [None, "v4_fp8_split"])
 @pytest.mark.parametrize("heads", [8, 64])
 def test_pages_past_32_bit_offsets(device, name, heads):

@@ -113,7 +113,7 @@ class Case:
         if dropped:
             self.arguments["compressed_seq_lens"] = integers([length + dropped for length in tokens], device)
 
-        self._values = self.arguments["q"].new_empty(0, dims)
+        self._values, self._visible_tokens = self.arguments["q"].new_empty(0, dims), {}
         self._kv_lists = torch.empty(len(self._rows), 0, dtype=torch.long)
         self._add_cache("kv", kv, tokens, lambda b, later: self._window(tokens[b], later))
         if compressed:
@@ -157,6 +157,7 @@ class Case:
             listed = first + torch.arange(max([0, *(high - low for low, high in ranges)]))
         offsets = torch.tensor([0, *itertools.accumulate(counts)])
         kv_lists = torch.where((first <= listed) & (listed < end), listed + offsets[sequence, None], -1)
+        self._visible_tokens[role] = torch.where(kv_lists < 0, -1, listed)
         attended = kv_lists[kv_lists >= 0].unique()
 
         q = self.arguments["q"]
@@ -191,6 +192,16 @@ class Case:
         table[needed] = torch.randperm(len(needed)) + 1
         self.arguments[table_name] = table.int().view(sequences, width).to(self._device)
         return table[sequence * width + token // page] * page + token % page, (len(needed) + 1, page)
+
+    def as_slots(self, role):
+        """The changes that put a paged cache in slot mode, with the same KV tokens at the same places of its lists."""
+        keys, indices, table, *_ = NAMES[role]
+        page, tokens = self.arguments[keys].shape[1], self._visible_tokens[role].to(self._device)
+        sequence = torch.tensor([row[0] if row else 0 for row in self._rows], device=self._device)
+        slots = self.arguments[table][sequence[:, None], tokens.clamp(min=0) // page] * page + tokens % page
+        slots = torch.where(tokens < 0, -1, slots).int().view(*self._shape, -1)
+        no_mask = {"window": (-1, 0)} if role == "kv" else {"compress_ratio": 1, "compressed_causal": True}
+        return {indices: slots, table: None, f"{role}_slot_mode": True, **no_mask}
 
     def run(self, **changes):
         with poisoned_allocations():

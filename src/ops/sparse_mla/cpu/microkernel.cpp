@@ -21,12 +21,13 @@ NARROWS_INLINE int heads_in(const MlaTask& task, int block) {
 
 void load_queries(const SparseMlaParams& params, const MlaTask& task, MlaWorkspace& workspace) {
   const int dims = params.problem.dims;
-  const uint16_t* q = params.q + (task.row * params.problem.heads + task.first_head) * dims;
   if (task.heads % kMlaBlockHeads != 0)
     memset(workspace.queries[task.head_blocks() - 1], 0, sizeof(workspace.queries[0]));
-  for (int head = 0; head < task.heads; ++head, q += dims) {
+  for (int head = 0; head < task.heads; ++head) {
     float* floats = workspace.kv[0];
-    upconvert(q, params.dtype, dims, floats);
+    upconvert(params.q.at(task.row, task.first_head + head), params.dtype, kMlaValueDims, floats);
+    if (dims > kMlaValueDims)
+      upconvert(params.q_rope.at(task.row, task.first_head + head), params.dtype, kMlaRopeDims, floats + kMlaValueDims);
     HeadVector* queries = workspace.queries[head / kMlaBlockHeads];
     NARROWS_UNROLL for (int d = 0; d < dims; ++d) queries[d][head % kMlaBlockHeads] = floats[d];
   }

@@ -131,4 +131,8 @@ SplitKvPlan choose_plan(const SparseMlaParams& params, const cuda::DeviceProps& 
   return make_plan(params, gpu, best_size, static_cast<int>(best_splits));
 }
 
+int64_t max_partials_bytes(int heads, const cuda::DeviceProps& gpu) {
+  return kMaxWaves * gpu.sm_count * std::min(heads, kMaxBlockHeads) * (kMlaValueDims + 1) * int64_t{sizeof(float)};
+}
+
 }  // namespace narrows::mla

@@ -99,4 +99,7 @@ SplitKvPlan make_plan(const SparseMlaParams& params, const cuda::DeviceProps& gp
 /// The plan that a cost model expects to be the fastest. With batch_invariant, only the number of heads decides.
 SplitKvPlan choose_plan(const SparseMlaParams& params, const cuda::DeviceProps& gpu);
 
+/// No plan's partial results take more.
+int64_t max_partials_bytes(int heads, const cuda::DeviceProps& gpu);
+
 }  // namespace narrows::mla

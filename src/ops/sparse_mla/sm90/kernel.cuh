@@ -39,10 +39,9 @@ template <class Config>
 using Pv =
     std::conditional_t<Config::kHeads == kMaxBlockHeads, PvH64<Config::kType>, PvSwapAb<Config::kType, Config::kHeads>>;
 
-/// Issues the TMA loads of a head block's Q. Heads past the row's last come from the next row, or are zeros, and their
-/// results are not stored.
+/// Issues the TMA loads of a head block's Q. Heads past the row's last are zeros.
 template <int kHeads>
-__device__ __forceinline__ void load_q(const KernelArgs& args, int first_query) {
+__device__ __forceinline__ void load_q(const KernelArgs& args, const WorkItem& item) {
   constexpr int kBytes = kHeads * kBoxRowBytes;
   const int boxes = args.params.problem.dims / kBoxDims;
   const int warp = __shfl_sync(kFullMask, warp_in_warpgroup(), 0);
@@ -50,7 +49,8 @@ __device__ __forceinline__ void load_q(const KernelArgs& args, int first_query) 
     if (warp == 0) q_full_barrier().arrive_and_expect_tx(boxes * kBytes);
 #pragma unroll 1
     for (int box = warp; box < boxes; box += 4) {
-      cuda::tma_load(q_address() + box * kBytes, {&args.q_map, first_query, box * kBoxDims}, q_full_barrier(),
+      const int coordinates[] = {box % kValueBoxes * kBoxDims, item.first_head, item.row, 0, 0};
+      cuda::tma_load(q_address() + box * kBytes, &args.q_maps[box / kValueBoxes], coordinates, q_full_barrier(),
                      cuda::CacheHint::kEvictFirst);
     }
   }
@@ -98,7 +98,7 @@ __device__ __forceinline__ void run_qk(const KernelArgs& args) {
   uint32_t q_parity = 0;
   Tile tile;
   TileHeader header = tile.read_header();
-  if (!header.flags.has(TileFlags::kStop)) load_q<Config::kHeads>(args, tile.descriptor().item.first_query);
+  if (!header.flags.has(TileFlags::kStop)) load_q<Config::kHeads>(args, tile.descriptor().item);
   while (!header.flags.has(TileFlags::kStop)) {
     TileDescriptor& descriptor = tile.descriptor();
     if (header.flags.has(TileFlags::kFirst)) {
@@ -116,7 +116,7 @@ __device__ __forceinline__ void run_qk(const KernelArgs& args) {
     cuda::fence_operand(scores);
     if (next_header.flags.has(TileFlags::kFirst)) {
       cuda::named_barrier_sync<NamedBarrier::kQConsumed>(kWarpgroupSize);
-      load_q<Config::kHeads>(args, next.descriptor().item.first_query);
+      load_q<Config::kHeads>(args, next.descriptor().item);
     }
     const TileScale scale(args.params.softmax_scale, header.flags);
     qk.softmax(scores, header.valid, scale, descriptor, probs_address<Config::kHeads>(args, header.stage));
@@ -164,7 +164,7 @@ __device__ __forceinline__ void run_pv(const KernelArgs& args, int warpgroup) {
     Config::kCrossover ? tile.arrive_in_both_ctas(TileBarrier::kEmpty) : tile.arrive(TileBarrier::kEmpty);
     if (!header.flags.has(TileFlags::kLast)) continue;
     if (item.has_whole_row()) {
-      pv.store_results(args.params.out + int64_t{item.first_query} * kMlaValueDims, item.heads, factors);
+      pv.store_results(args.params.out + int64_t{item.first_query(args.params)} * kMlaValueDims, item.heads, factors);
     } else {
       pv.store_partials(args.partials.out + partial_query(args, item) * kMlaValueDims, item.heads, factors);
     }
@@ -184,7 +184,8 @@ __device__ __forceinline__ void init_barriers(const KernelArgs& args, int warp, 
     tile.barrier(TileBarrier::kEarlyEmpty).init(pv_warps);
     if (Config::kCrossover) cuda::fence_barrier_init();
   } else if (warp == kDescriptors && cuda::elect_one()) {
-    cuda::prefetch_tensor_map(&args.q_map);
+    cuda::prefetch_tensor_map(&args.q_maps[0]);
+    if (args.params.problem.dims > kMlaValueDims) cuda::prefetch_tensor_map(&args.q_maps[1]);
     q_full_barrier().init(1);
     cuda::fence_barrier_init();
   }
@@ -237,9 +238,14 @@ void launch_attention(const DeviceCall& call, const KernelArgs& args) {
 template <int kHeads>
 void launch_attention_for(const DeviceCall& call, const SparseMlaParams& params, const SplitKvPlan& plan,
                           const Partials& partials) {
-  const int dims = params.problem.dims;
-  const KernelArgs args{cuda::make_tensor_map({params.q, 2, partials.queries, dims, 2 * dims}, kHeads), params, plan,
-                        partials};
+  const MlaProblem& problem = params.problem;
+  const auto map_of = [&](const MlaQueryPart& part, int dims) {
+    constexpr cuda::OuterAxis kUnused{1, kMlaAlignment};
+    return cuda::make_tensor_map({part.data, 2, problem.heads, dims, 2 * part.head_stride}, kHeads, kBoxRowBytes,
+                                 {{problem.rows, 2 * part.row_stride}, kUnused, kUnused});
+  };
+  const CUtensorMap rope_map = problem.dims > kMlaValueDims ? map_of(params.q_rope, kMlaRopeDims) : CUtensorMap{};
+  const KernelArgs args{{map_of(params.q, kMlaValueDims), rope_map}, params, plan, partials};
   if constexpr (kHeads == kMaxBlockHeads) {
     if (plan.crossover) return launch_attention<KernelConfig<DType::kBFloat16, kHeads, true>>(call, args);
   }

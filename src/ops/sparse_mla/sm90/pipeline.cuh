@@ -31,7 +31,7 @@ struct KernelConfig {
 };
 
 struct KernelArgs {
-  CUtensorMap q_map;  // [rows × heads, dims], in boxes of one head block.
+  CUtensorMap q_maps[2];  // Of `q` and `q_rope`: [rows, heads, dims], in boxes of one head block.
   SparseMlaParams params;
   SplitKvPlan plan;
   Partials partials;
@@ -61,12 +61,15 @@ struct TileFlags {
 
 /// One (query row, KV split, head block).
 struct alignas(16) WorkItem {
-  int first_query;  // row × heads + first_head
-  int heads;        // Those of the head block that exist.
+  int row;
+  int heads;  // Those of the head block that exist.
   int first_head;
   int split;  // -1 if the row is not split.
 
   __device__ __forceinline__ bool has_whole_row() const { return split < 0; }
+  __device__ __forceinline__ int first_query(const SparseMlaParams& params) const {
+    return row * params.problem.heads + first_head;
+  }
 };
 
 struct alignas(16) TileHeader {
@@ -184,7 +187,7 @@ __device__ __forceinline__ uint32_t probs_address(const KernelArgs& args, uint32
 
 /// The index of a work item's first query in the buffers of Partials.
 __device__ __forceinline__ int64_t partial_query(const KernelArgs& args, const WorkItem& item) {
-  return int64_t{item.split} * args.partials.queries + item.first_query;
+  return int64_t{item.split} * args.partials.queries + item.first_query(args.params);
 }
 
 }  // namespace narrows::mla::sm90

@@ -88,8 +88,7 @@ class SchedulerWarp {
     const MlaRowView view = params_.view(row_);
     const RowTiles tiles = RowTiles::of(params_, view);
     splits_ = plan_.splits_of(tiles.all);
-    item_ = {row_ * params_.problem.heads + first_head, min(params_.problem.heads - first_head, plan_.block_heads),
-             first_head, splits_ == 1 ? -1 : split};
+    item_ = {row_, min(params_.problem.heads - first_head, plan_.block_heads), first_head, splits_ == 1 ? -1 : split};
     flags_ = TileFlags::kFirst | (view.is_padding() ? TileFlags::kPaddingRow : 0);
     cuda::pdl_wait();
     if (split >= splits_) return;

@@ -75,8 +75,8 @@ __device__ __forceinline__ void finalize_head(const KernelArgs& args, TileDescri
     lse = fmaxf(softmax.row_max * kLn2, sink) + __logf(total);
   }
   descriptor.normalize[head] = factor;
-  float* first =
-      item.has_whole_row() ? args.params.lse + item.first_query : args.partials.lse + partial_query(args, item);
+  float* first = item.has_whole_row() ? args.params.lse + item.first_query(args.params)
+                                      : args.partials.lse + partial_query(args, item);
   if (head < item.heads) first[head] = lse;
 }
 
