@@ -42,7 +42,7 @@ RACES = [
             f"{_FORMATS}/int4_float_groups.cuh: row_scales[2] = {{scales[",
             f"{_FORMATS}/int4_float_groups.cuh: to.row_scales[0] = scales[0]",
             f"{_FORMATS}/mxfp4_fp8.cuh: shifts[2] = {{rows[0]",
-            f"{_FORMATS}/weight_only.cuh: const uint4 words = reinterpret_cast",
+            "kernels/gemm/cuda/weight_fragments.cuh: const uint4 words = own[",
             'cuda/mma_sync.cuh: : "r"(address)$',
             f"{_WIDEN}: stored_scales_ = *",
             f"{_WIDEN}: stored_zero_points_ = *",
@@ -88,13 +88,13 @@ class Run(NamedTuple):
 # initcheck's findings that docs/testing.md explains. Weight format 4 is fp8_block, and a stream-K flag has 8 bytes.
 _UNWRITTEN = re.compile(
     r"Uninitialized __global__ memory read.*\n.* at .*"
-    r"(gemm_kernel<\(narrows::WeightFormat\)4,|::(activate|combine|low_rank|absorb)_kernel<|::FinishElement>)"
-    r"|Uninitialized __global__ memory read of size 8\b.*\n.* at .*sm90::gemm_kernel<"
+    r"(sm90::gemm_kernel<\(narrows::WeightFormat\)4,|::(activate|combine|low_rank|absorb)_kernel<|::FinishElement>)"
+    r"|Uninitialized __global__ memory read of size 8\b.*\n.* at .*sm[89]0::gemm_kernel<"
     r"|[Ee]rror buffer overflow"
 )
 # racecheck takes long over large cases. Smaller ones reach the same kernels.
 _LARGE = (
-    "HopperKernels.*:Linear.*Reference*:Linear.Extreme*:Linear.Result*:Weight.Shards*:HopperMoe.Many*:"
+    "HopperKernels.*:Sm80Kernels.*:Sm80Moe.*:Linear.*Reference*:Linear.Extreme*:Linear.Result*:Weight.Shards*:HopperMoe.Many*:"
     "HopperSparseMla.EveryPlan*:*InBounds*"
 )
 RUNS = [Run("racecheck", f"*cuda:-{_LARGE}", 10), Run("initcheck", "*cuda", 3), Run("memcheck", "*cuda", 3)]

@@ -11,6 +11,7 @@ from narrows.bench._timer import METHOD
 from .cpu import cpu_table, layer_table
 from .engines import vllm_table
 from .families import Recorded, group, notes, read_cases
+from .sm80 import sm80_table
 from .summary import baseline_table, code, family_table, table
 
 _NOT_MEASURED = "Not measured."
@@ -64,6 +65,7 @@ class Figures:
     def __init__(self, path: Path) -> None:
         self._content = read_results(path)
         self._vllm_path, self._cpu_path = path.with_name("vllm.json"), path.with_name("cpu.json")
+        self._path, self._sm80_path = path, path.with_stem(f"{path.stem}-sm80")
         self._fields = {fields["id"]: fields for fields in self._content["rows"]}
         self._cases = {case.id: case for case in read_cases(path)[1]}
         self._families = group(list(self._cases.values()))
@@ -125,6 +127,9 @@ class Figures:
 
     def vllm(self) -> str:
         return vllm_table(self._vllm_path) if self._vllm_path.exists() else _NOT_MEASURED
+
+    def sm80(self) -> str:
+        return sm80_table(self._sm80_path, self._path) if self._sm80_path.exists() else _NOT_MEASURED
 
     def cpu(self) -> str:
         return cpu_table(self._cpu_path, only_compared=False) if self._cpu_path.exists() else _NOT_MEASURED

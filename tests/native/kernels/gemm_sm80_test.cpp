@@ -1,4 +1,6 @@
 // The mma.sync GEMM with each of its tiles, whether or not the heuristics would pick it.
+#include "kernels/gemm/kernels.h"
+#include "kernels/gemm/operands.h"
 #include "kernels/gemm/sm80/plan.h"
 #include "support/forced.h"
 #include "support/layers.h"
@@ -39,7 +41,6 @@ class Sm80Kernels : public LayerTest {
     }
   }
 
- private:
   static void force([[maybe_unused]] std::optional<TileConfig> tile) {
     if constexpr (NARROWS_WITH_SM80) gemm::sm80::force_tile_config(tile);
   }
@@ -71,6 +72,52 @@ TEST_P(Sm80Kernels, SeveralWaves) { check_kinds({390, 9000, 70}, {{}}, DType::kB
 
 NARROWS_TEST_ON(Sm80Kernels, sm80_targets());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Sm80Kernels);
+
+/// The same kernels on a few tiles, for racecheck.
+using FewSm80Tiles = Sm80Kernels;
+
+TEST_P(FewSm80Tiles, PipelineWraps) { check_kinds({12, 72, 1100}, {{}}, DType::kBFloat16); }
+
+TEST_P(FewSm80Tiles, StreamK) { check_kinds({12, 72, 200}, {{.stream_k = true}}, DType::kFloat16, DType::kFloat16); }
+
+TEST_P(FewSm80Tiles, UnquantizedWeights) {
+  constexpr int64_t kM = 70;
+  constexpr int64_t kN = 136;
+  constexpr int64_t kK = 200;
+  const Forced sm80(context(), "linear", "sm80");
+  const DeviceCall call(sm80, GetParam().device);
+  const Tensor one = upload(random_floats(DType::kFloat32, {1}, 1, 1));
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    const Tensor x = random_floats(dtype, {kM, kK});
+    const Tensor w = random_floats(dtype, {kN, kK});
+    const Tensor want = host_tensor(DType::kFloat32, {kM, kN});
+    for (int64_t i = 0; i < kM * kN; ++i) {
+      float sum = 0;
+      for (int64_t k = 0; k < kK; ++k)
+        sum += load_float(x.data, dtype, i / kN * kK + k) * load_float(w.data, dtype, i % kN * kK + k);
+      store_float(want.data, want.dtype, i, sum);
+    }
+    const Tensor placed[] = {upload(x), upload(w)};
+    GemmParams params;
+    set_plain_operands(params, std::nullopt);
+    params.m = kM, params.n = kN, params.k = params.a_stride = params.b.row_bytes = 2 * kK;
+    params.a = static_cast<const uint8_t*>(placed[0].data);
+    params.b.codes = static_cast<const uint8_t*>(placed[1].data);
+    params.a_scale = params.b.scale = static_cast<const float*>(one.data);
+    params.a_dtype = params.out_dtype = dtype;
+    for (int shape = 0; shape < gemm::sm80::kTileShapeCount; ++shape) {
+      if (!gemm::sm80::configure(params.b.format, shape).is_compiled()) continue;
+      const Tensor got = poisoned(dtype, want.shape);
+      params.out = got.data;
+      force(TileConfig{.shape = shape});
+      run_gemm(Check("linear"), call, params);
+      EXPECT_TRUE(close_to(got, want, allowed_share(true, false, call.device()))) << shape;
+    }
+  }
+}
+
+NARROWS_TEST_ON(FewSm80Tiles, sm80_targets());
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(FewSm80Tiles);
 
 }  // namespace
 }  // namespace narrows::test
