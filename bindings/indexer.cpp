@@ -19,7 +19,7 @@ std::optional<IndexerPlan> view_plan(const OptionalTensor& storage, const ffi::O
 }
 
 void indexer_topk(ffi::TensorView q, ffi::TensorView k, int64_t topk, int64_t num_candidates, ffi::TensorView weights,
-                  ffi::TensorView q_scale, ffi::TensorView k_scale, const OptionalTensor& seq_lens,
+                  const OptionalTensor& q_scale, ffi::TensorView k_scale, const OptionalTensor& seq_lens,
                   const OptionalTensor& cu_seqlens_q, const OptionalTensor& q_lens, bool causal, int64_t compress_ratio,
                   const OptionalTensor& block_table, const OptionalTensor& cu_seqlens_k,
                   const OptionalTensor& candidates, int64_t candidate_size, const OptionalTensor& index_offset,
@@ -28,7 +28,7 @@ void indexer_topk(ffi::TensorView q, ffi::TensorView k, int64_t topk, int64_t nu
   const IndexerArguments arguments{.q = view("q", q),
                                    .k = view("k", k),
                                    .weights = view("weights", weights),
-                                   .q_scale = view("q_scale", q_scale),
+                                   .q_scale = view("q_scale", q_scale).value_or(Tensor{}),
                                    .k_scale = view("k_scale", k_scale),
                                    .topk = topk,
                                    .lengths = lengths(seq_lens, cu_seqlens_q, q_lens, causal, compress_ratio),
@@ -40,7 +40,7 @@ void indexer_topk(ffi::TensorView q, ffi::TensorView k, int64_t topk, int64_t nu
                                    .index_offset = view("index_offset", index_offset),
                                    .plan = view_plan(plan, made_for)};
   narrows::indexer_topk(torch_context(arguments.q.device), arguments,
-                        {view("indices", indices), view("scores", scores), view("candidates", chosen)});
+                        {view("out", indices), view("scores", scores), view("out_candidates", chosen)});
 }
 
 void indexer_plan(ffi::TensorView q, const OptionalTensor& seq_lens, const OptionalTensor& cu_seqlens_q,
@@ -59,6 +59,7 @@ void prepare_indices(ffi::TensorView indices, ffi::TensorView positions, int64_t
 }  // namespace
 
 NARROWS_EXPORT(indexer_topk, indexer_topk);
+NARROWS_EXPORT(indexer_scratch_bytes, indexer_scratch_bytes);
 NARROWS_EXPORT(indexer_plan, indexer_plan);
 NARROWS_EXPORT(prepare_indices, prepare_indices);
 

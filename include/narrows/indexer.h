@@ -25,7 +25,7 @@ struct IndexerLengths {
   int64_t compress_ratio = 1;
 };
 
-/// The part of a call's work that depends on its lengths alone, and the call that it was made for.
+/// The keys that each row sees, and the call that this was worked out for.
 struct IndexerPlan {
   /// Opaque: its size and contents may change between releases.
   Tensor storage;
@@ -43,6 +43,7 @@ struct IndexerArguments {
   Tensor k;
   Tensor weights;  // Floats [R, H].
   /// A float16 or float32 for each 128 codes, or one for all; or, for the MX types, a last axis of four E8M0 bytes.
+  /// Except for those, `q_scale` may be left as Tensor{}, which means 1.
   Tensor q_scale;
   Tensor k_scale;
   int64_t topk = 0;  // 1 to 8192.
@@ -58,21 +59,27 @@ struct IndexerArguments {
   int64_t candidate_size = 8;  // A power of two, 1 to 64.
 
   std::optional<Tensor> index_offset;  // [R], added to each valid index.
+  /// The lengths of a call that has no `seq_lens`. Otherwise the call's own lengths are used.
   std::optional<IndexerPlan> plan;
 };
 
-/// Contiguous tensors, whose rows end in -1 (-inf for scores) where there are too few keys.
+/// Rows end in -1 (-inf for scores) where there are too few keys. They are contiguous, and those of `indices` and
+/// `candidates` may lie any one distance apart. No result may overlap another, or an input.
 struct IndexerResult {
   Tensor indices;  // int32 [R, topk]
-  /// float32 [R, topk]. With it, rows are sorted by descending score. Without it, they are in any order.
+  /// Contiguous float32 [R, topk]. With it, rows are sorted by descending score. Without it, they are in any order.
   std::optional<Tensor> scores;
   /// int32 [R, num_candidates], unset if that is 0.
   std::optional<Tensor> candidates;
 };
 
 /// Ranks each row's keys by Σ_h weights[h] · max(0, q[h] · k), and keeps the best `topk`. The selection is exact: ties
-/// go to the lower index, and NaN ranks last.
+/// go to the lower index, and NaN ranks last. A row has the same bits alone and in any batch.
 void indexer_topk(const Context& context, const IndexerArguments& arguments, const IndexerResult& out);
+
+/// The most scratch memory that indexer_topk takes on a GPU for up to `rows` rows, if a sequence can hold up to `keys`
+/// keys and no argument has to be copied.
+int64_t indexer_scratch_bytes(int64_t rows, int64_t keys);
 
 /// The size of a plan's storage for queries of shape `q`.
 int64_t indexer_plan_bytes(const Shape& q);

@@ -11,7 +11,14 @@ from narrows._ops.compressor import CompressedKV, compress_kv
 from narrows._ops.engram import engram_gate, engram_hash, engram_lookup
 from narrows._ops.fused_quantize import NormResult, gated_quantize, rms_norm_quantize
 from narrows._ops.hyper_connections import HyperMix, hc_post, hc_pre
-from narrows._ops.indexer import IndexerPlan, IndexerResult, indexer_plan, indexer_topk, prepare_indices
+from narrows._ops.indexer import (
+    IndexerPlan,
+    IndexerResult,
+    indexer_plan,
+    indexer_scratch_bytes,
+    indexer_topk,
+    prepare_indices,
+)
 from narrows._ops.kernels import available_kernels, force_kernel, gemm_backend, which_kernel
 from narrows._ops.linear import linear, scaled_mm
 from narrows._ops.mla_preprocess import MlaPreprocessResult, MlaWeights, mla_preprocess
@@ -73,6 +80,7 @@ __all__ = [
     "hc_post",
     "hc_pre",
     "indexer_plan",
+    "indexer_scratch_bytes",
     "indexer_topk",
     "linear",
     "load_model",

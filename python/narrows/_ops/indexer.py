@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrows._native import flag, integer, library
+from narrows._native import check_tensors, flag, integer, library
 from narrows._ops.dispatch import traceable
 from narrows._ops.plan import Plan, plan_arguments
 
@@ -15,6 +15,11 @@ _FP4_HEAD_BYTES = 64
 _MAX_RESULTS = 8192
 _PLAN_BYTES_PER_ROW = 16
 _LENGTHS = "Tensor? seq_lens, Tensor? cu_seqlens_q, Tensor? q_lens, bool causal, int compress_ratio"
+_ARGUMENTS = (
+    f"Tensor q, Tensor k, int topk, int num_candidates, Tensor weights, Tensor? q_scale, Tensor k_scale, {_LENGTHS}, "
+    "Tensor? block_table, Tensor? cu_seqlens_k, Tensor? candidates, int candidate_size, Tensor? index_offset, "
+    "Tensor? plan, SymInt[]? made_for"
+)
 
 
 class IndexerResult(NamedTuple):
@@ -37,42 +42,48 @@ def _as_bytes(name: str, codes: Tensor) -> Tensor:
     return codes.view(torch.uint8)
 
 
+def _empty_rows(q: Tensor, width: int, dtype: torch.dtype = torch.int32) -> Tensor:
+    """The library refuses a width that is out of range, which must not be allocated first."""
+    return q.new_empty(*tuple(q.shape)[:-2], width if 0 <= width <= _MAX_RESULTS else 0, dtype=dtype)
+
+
 def _empty_results(return_scores: bool, q: Tensor, _k: Tensor, topk: int, num_candidates: int, *_: Any) -> list[Tensor]:
     """The indices, and then the scores and the candidates if they are wanted."""
-    rows = tuple(q.shape)[:-2]
-    # The library refuses a width that is out of range, which must not be allocated first.
-    best = (*rows, topk if 0 <= topk <= _MAX_RESULTS else 0)
-    results = [q.new_empty(*best, dtype=torch.int32)]
+    results = [_empty_rows(q, topk)]
     if return_scores:
-        results.append(q.new_empty(*best, dtype=torch.float32))
+        results.append(_empty_rows(q, topk, torch.float32))
     if num_candidates:
-        runs = num_candidates if 0 <= num_candidates <= _MAX_RESULTS else 0
-        results.append(q.new_empty(*rows, runs, dtype=torch.int32))
+        results.append(_empty_rows(q, num_candidates))
     return results
 
 
-@traceable(
-    "indexer_topk(bool return_scores, Tensor q, Tensor k, int topk, int num_candidates, Tensor weights, "
-    f"Tensor q_scale, Tensor k_scale, {_LENGTHS}, Tensor? block_table, Tensor? cu_seqlens_k, Tensor? candidates, "
-    "int candidate_size, Tensor? index_offset, Tensor? plan, SymInt[]? made_for) -> Tensor[]",
-    _empty_results,
-)
+def _run(q: Tensor, k: Tensor, *rest: Any) -> None:
+    if q.dtype is _FP4 or k.dtype is _FP4:
+        q, k = _as_bytes("q", q), _as_bytes("k", k)
+    library.indexer_topk(q, k, *rest)
+
+
+@traceable(f"indexer_topk(bool return_scores, {_ARGUMENTS}) -> Tensor[]", _empty_results)
 def _indexer_topk(
     return_scores: bool, q: Tensor, k: Tensor, topk: int, num_candidates: int, *rest: Any
 ) -> list[Tensor]:
     results = _empty_results(return_scores, q, k, topk, num_candidates)
     out = results[0], results[1] if return_scores else None, results[-1] if num_candidates else None
-    if q.dtype is _FP4 or k.dtype is _FP4:
-        q, k = _as_bytes("q", q), _as_bytes("k", k)
-    library.indexer_topk(q, k, topk, num_candidates, *rest + out)
+    _run(q, k, topk, num_candidates, *rest + out)
     return results
+
+
+_indexer_topk_out = traceable(
+    f"indexer_topk_out({_ARGUMENTS}, Tensor(a!) out, Tensor(b!)? scores, Tensor(c!)? out_candidates) -> ()",
+    lambda *_: None,
+)(_run)
 
 
 def indexer_topk(
     q: Tensor,
     k: Tensor,
     weights: Tensor,
-    q_scale: Tensor,
+    q_scale: Tensor | None,
     k_scale: Tensor,
     *,
     topk: int,
@@ -89,18 +100,21 @@ def indexer_topk(
     index_offset: Tensor | None = None,
     return_scores: bool = False,
     plan: IndexerPlan | None = None,
+    out: Tensor | None = None,
+    out_candidates: Tensor | None = None,
 ) -> IndexerResult:
     """Ranks each row's keys by Σ_h weights[h] · max(0, q[h] · k), and keeps the best `topk`.
 
     The selection is exact: ties go to the lower index, and NaN ranks last. A row with too few keys ends in -1.
+    A row has the same bits alone and in any batch.
     R stands for `[T]` (packed) or `[B, S]` (batched). Index and length tensors are int32.
 
     Args:
         q: INT8, FP8, HiFloat8, MXFP8 or MXFP4 codes of `[R, H, 128]`, as `quantize` makes them. H is 1 to 64.
         k: Codes of `[blocks, P, 128]` (paged), `[keys, 128]` (packed) or `[B, Sk, 128]` (batched).
         weights: Floats `[R, H]`.
-        q_scale: float16 or float32 `[R, H]` or one element; or, for the MX types, E8M0 `[R, H, 4]`.
-        k_scale: The same for `k`.
+        q_scale: float16 or float32 `[R, H]`, one element, or None for 1; or, for the MX types, E8M0 `[R, H, 4]`.
+        k_scale: The same for `k`, but not None.
         topk: 1 to 8192.
         cu_seqlens_q: `[B + 1]`, each sequence's first row. For packed queries only, which need it.
         q_lens: `[B]`, the rows that each sequence uses. By default, all.
@@ -114,17 +128,39 @@ def indexer_topk(
         candidate_size: Keys per run: a power of two, 1 to 64.
         index_offset: `[R]`, added to each valid index.
         return_scores: Also returns the scores, and puts each row in rank order. Otherwise the order is unspecified.
-        plan: From `indexer_plan` with the same lengths. It does not change the result.
+        plan: From `indexer_plan`: the lengths of a call without `seq_lens`. Otherwise the call's own are used.
+        out: int32 `[R, topk]`, to write and return as the indices. Its rows may lie any one distance apart.
+        out_candidates: The same for the chosen candidates, `[R, num_candidates]`.
     """
     topk, num_candidates = integer("topk", topk), integer("num_candidates", num_candidates)
     plan_storage, made_for = plan_arguments("indexer_topk", plan, IndexerPlan)
-    results = _indexer_topk(
-        flag("return_scores", return_scores), q, k, topk, num_candidates, weights, q_scale, k_scale,
+    return_scores = flag("return_scores", return_scores)
+    arguments = (
+        q, k, topk, num_candidates, weights, q_scale, k_scale,
         seq_lens, cu_seqlens_q, q_lens, flag("causal", causal), integer("compress_ratio", compress_ratio),
         block_table, cu_seqlens_k, candidates, integer("candidate_size", candidate_size), index_offset,
         plan_storage, made_for,
     )  # fmt: skip
-    return IndexerResult(results[0], results[1] if return_scores else None, results[-1] if num_candidates else None)
+    if out is None and out_candidates is None:
+        results = _indexer_topk(return_scores, *arguments)
+        return IndexerResult(results[0], results[1] if return_scores else None, results[-1] if num_candidates else None)
+    if not isinstance(q, Tensor):
+        check_tensors(q=q)
+    result = IndexerResult(
+        _empty_rows(q, topk) if out is None else out,
+        _empty_rows(q, topk, torch.float32) if return_scores else None,
+        _empty_rows(q, num_candidates) if out_candidates is None and num_candidates else out_candidates,
+    )
+    _indexer_topk_out(*arguments, *result)
+    return result
+
+
+def indexer_scratch_bytes(rows: int, keys: int) -> int:
+    """The most scratch memory that `indexer_topk` takes on a GPU, if no argument has to be copied.
+
+    That is for calls of up to `rows` rows, whose sequences have a capacity of up to `keys` keys.
+    """
+    return int(library.indexer_scratch_bytes(integer("rows", rows), integer("keys", keys)))
 
 
 def _empty_plan(q: Tensor, *_: Any) -> Tensor:
@@ -147,7 +183,7 @@ def indexer_plan(
     causal: bool = True,
     compress_ratio: int = 1,
 ) -> IndexerPlan:
-    """Does the part of `indexer_topk` that depends on the lengths alone, once for all the layers that share them.
+    """Records how many keys each row sees, for calls of `indexer_topk` that are given no `seq_lens`.
 
     The arguments are those of `indexer_topk`. Of `q`, only the row axes, the head count and the device are read.
     """

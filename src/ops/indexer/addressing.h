@@ -43,26 +43,56 @@ struct IndexerKeys : KeyBlocks {
   }
 };
 
-/// The loop body of indexer_plan: call i writes row i's view. A plan is made without the keys, so the kernels cut it to
-/// their capacity.
-struct IndexerPlanWriter {
-  SequenceRows queries;
-  const int32_t* seq_lens = nullptr;  // Null means as many tokens as `keys` can hold.
-  IndexerKeys keys;
+/// A call's lengths, from which a kernel works out what a row sees.
+struct RowLengths {
+  SequenceRows queries;               // At most INT32_MAX rows.
+  FastDivmod rows_per_sequence;       // Exact for batched queries, and the average for packed ones.
+  const int32_t* seq_lens = nullptr;  // Null means as many tokens as the keys can hold.
   bool causal = true;
-  int64_t compress_ratio = 1;
+  FastDivmod compress_ratio;
+
+  /// It first tries the sequence that the row would be in if all had as many rows. In decode that is right, and takes
+  /// one round of loads where the search takes many.
+  [[nodiscard]] NARROWS_INLINE RowView view(int row, const KeyBlocks& keys) const {
+    if (queries.sequences == 0) return {};
+    const int guess = smaller(rows_per_sequence.divide(row), static_cast<int>(queries.sequences) - 1);
+    const RowView guessed = view_in(guess, row, keys);
+    if (guessed.visible > 0 || queries.starts == nullptr) return guessed;
+    return view_in(static_cast<int>(queries.sequence_of(row)), row, keys);
+  }
+
+  [[nodiscard]] NARROWS_INLINE int first_row(int sequence) const {
+    if (queries.starts == nullptr) return sequence * rows_per_sequence.value();
+    return clamped(queries.starts[sequence], 0, static_cast<int>(queries.rows));
+  }
+
+  /// An empty view unless the row is a used one of this sequence.
+  [[nodiscard]] NARROWS_INLINE RowView view_in(int sequence, int row, const KeyBlocks& keys) const {
+    const int tokens = seq_lens == nullptr ? 0 : seq_lens[sequence];
+    const int allowed = queries.q_lens == nullptr ? INT32_MAX : queries.q_lens[sequence];
+    const int first = first_row(sequence);
+    const int used = smaller(allowed, first_row(sequence + 1) - first);
+    const int earlier = row - first;
+    const bool is_used = earlier >= 0 && earlier < used;
+    const int later = is_used ? used - 1 - earlier : 0;
+    const int unseen = causal ? later : 0;
+    int visible = compress_ratio.divide(larger(tokens, unseen) - unseen);
+    if (seq_lens == nullptr) {
+      const int unseen_keys = unseen == 0 ? 0 : compress_ratio.divide(unseen - 1) + 1;
+      visible = larger(static_cast<int>(keys.capacity(sequence)) - unseen_keys, 0);
+    }
+    return is_used ? RowView{sequence, visible, earlier, later} : RowView{};
+  }
+};
+
+/// The loop body of indexer_plan: call i writes row i's view. A plan may be made without the keys, so the kernels cut
+/// it to their capacity.
+struct IndexerPlanWriter {
+  RowLengths lengths;
+  KeyBlocks keys;
   RowView* plan = nullptr;
 
-  NARROWS_INLINE void operator()(int64_t row) const { plan[row] = view(row); }
-
-  [[nodiscard]] NARROWS_INLINE RowView view(int64_t row) const {
-    const RowLocation at = queries.locate(row);
-    if (at.is_padding()) return {};
-    const int64_t tokens = seq_lens == nullptr ? keys.capacity(at.sequence) * compress_ratio : seq_lens[at.sequence];
-    const int64_t position = causal ? at.position(tokens) : tokens - 1;
-    return {static_cast<int32_t>(at.sequence), static_cast<int32_t>(keys_up_to(position, compress_ratio)),
-            static_cast<int32_t>(row - queries.first_row(at.sequence)), static_cast<int32_t>(at.later_rows)};
-  }
+  NARROWS_INLINE void operator()(int64_t row) const { plan[row] = lengths.view(static_cast<int>(row), keys); }
 };
 
 }  // namespace narrows

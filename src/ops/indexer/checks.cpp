@@ -12,13 +12,15 @@ namespace {
 void check_rows(const SequenceCheck& check, const Tensor& q, const IndexerLengths& lengths) {
   check.that(q.rank() == 3 || q.rank() == 4, "q must be [T, H, 128] or [B, S, H, 128], got ", q.shape);
   check.range("the number of heads in q", q.shape[-2], 1, kMaxHeads);
+  check.range("the number of rows in q", count_query_rows(q.shape), 0, INT32_MAX);
   check.range("compress_ratio", lengths.compress_ratio, 1, kMaxRatio);
   check.lengths(q, lengths.cu_seqlens_q, lengths.q_lens, lengths.seq_lens);
+  check.range("the number of sequences", count_sequences(q, lengths), 0, INT32_MAX);
 }
 
-CodeType code_type(const Tensor& q, const Tensor& q_scale) {
+CodeType code_type(const Tensor& q, const Tensor& scale) {
   if (q.dtype == DType::kInt8) return CodeType::kInt8;
-  if (q.dtype == DType::kFloat8E4M3) return size_of(q_scale.dtype) == 1 ? CodeType::kMxFp8 : CodeType::kFp8;
+  if (q.dtype == DType::kFloat8E4M3) return size_of(scale.dtype) == 1 ? CodeType::kMxFp8 : CodeType::kFp8;
   return q.shape[-1] == kHeadSize / 2 ? CodeType::kMxFp4 : CodeType::kHiFloat8;
 }
 
@@ -44,6 +46,15 @@ void check_keys(const SequenceCheck& check, const IndexerArguments& a) {
   check.placed("k", a.k, replace_last(a.k.shape, 1, {a.q.shape[-1]}));
 }
 
+/// Rows that lie any one distance apart, without overlapping.
+void check_output_rows(const SequenceCheck& check, std::string_view name, const Tensor& out, const Shape& shape) {
+  check.dtype(name, out, {DType::kInt32});
+  check.placed(name, out, shape);
+  check.that(has_dense_rows(out) && row_stride(out) >= shape[-1], name,
+             " must have contiguous rows that lie one distance apart and do not overlap, got strides ", out.strides,
+             " for shape ", shape);
+}
+
 void check_selection(const SequenceCheck& check, const IndexerArguments& a, const IndexerResult& out) {
   const Shape rows = replace_last(a.q.shape, 2);
   check.range("topk", a.topk, 1, kMaxTopK);
@@ -58,12 +69,12 @@ void check_selection(const SequenceCheck& check, const IndexerArguments& a, cons
   }
   check.integers("index_offset", a.index_offset, rows);
 
-  check.output("out.indices", out.indices, DType::kInt32, replace_last(rows, 0, {a.topk}));
+  check_output_rows(check, "out.indices", out.indices, replace_last(rows, 0, {a.topk}));
   if (out.scores) check.output("out.scores", *out.scores, DType::kFloat32, out.indices.shape);
   check.that(out.candidates.has_value() == (a.num_candidates > 0),
              "out.candidates must be given if and only if num_candidates is above 0, got ", a.num_candidates);
   if (out.candidates) {
-    check.output("out.candidates", *out.candidates, DType::kInt32, replace_last(rows, 0, {a.num_candidates}));
+    check_output_rows(check, "out.candidates", *out.candidates, replace_last(rows, 0, {a.num_candidates}));
   }
 }
 
@@ -86,12 +97,13 @@ CodeType check_indexer_topk(const IndexerArguments& arguments, const IndexerResu
   const SequenceCheck check("indexer_topk", q.device);
   check_rows(check, q, arguments.lengths);
   check.dtype("q", q, {DType::kInt8, DType::kFloat8E4M3, DType::kUInt8});
-  const CodeType type = code_type(q, arguments.q_scale);
+  const CodeType type = code_type(q, has_q_scale(arguments) ? arguments.q_scale : arguments.k_scale);
   check.shape("q", q, replace_last(q.shape, 1, {kHeadSize / codes_per_byte(type)}));
   check_keys(check, arguments);
   check.floating("weights", arguments.weights);
   check.placed("weights", arguments.weights, replace_last(q.shape, 1));
-  check_scale(check, "q_scale", arguments.q_scale, q, type);
+  check.that(has_q_scale(arguments) || !is_mx(type), "q_scale must be given for MXFP8 and MXFP4");
+  if (has_q_scale(arguments)) check_scale(check, "q_scale", arguments.q_scale, q, type);
   check_scale(check, "k_scale", arguments.k_scale, arguments.k, type);
   check_selection(check, arguments, out);
   if (arguments.plan) check_plan(check, arguments, *arguments.plan);
@@ -103,6 +115,12 @@ void check_indexer_plan(const Tensor& q, const IndexerLengths& lengths, const Te
   check_rows(check, q, lengths);
   check.that(lengths.seq_lens.has_value(), "seq_lens must be given");
   check_storage(check, "storage", storage, q);
+}
+
+void check_indexer_scratch(int64_t rows, int64_t keys) {
+  const SequenceCheck check("indexer_scratch_bytes", {});
+  check.range("rows", rows, 0, INT32_MAX);
+  check.range("keys", keys, 0, kMaxKeys);
 }
 
 void check_prepare_indices(const Tensor& indices, const Tensor& positions, const Tensor& out, int64_t compress_ratio) {

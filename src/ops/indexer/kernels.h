@@ -1,8 +1,6 @@
 // The entries of the indexer's kernel tables, which are in op.cpp and prepare_indices.cpp.
 #pragma once
 
-#include <string_view>
-
 #include "ops/indexer/params.h"
 #include "runtime/device_call.h"
 
@@ -13,7 +11,6 @@ void cpu_indexer(const DeviceCall& call, const IndexerParams& params);
 // The rest exists only in a build with CUDA.
 
 void sm90_indexer(const DeviceCall& call, const IndexerParams& params);
-std::string_view sm90_indexer_unsupported_reason(const DeviceCall& call, const IndexerParams& params);
 /// Loads codes and scales a byte at a time, and scores one row at a time.
 void sm90_unaligned_indexer(const DeviceCall& call, const IndexerParams& params);
 

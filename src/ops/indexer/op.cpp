@@ -2,6 +2,7 @@
 #include "core/views.h"
 #include "formats/scale_dtype.h"
 #include "ops/indexer/checks.h"
+#include "ops/indexer/cuda/chunk.h"
 #include "ops/indexer/kernels.h"
 #include "ops/indexer/reference.h"
 #include "runtime/inputs.h"
@@ -19,7 +20,7 @@ void reference_indexer(const DeviceCall& call, const IndexerParams& params) {
 
 constexpr Kernel<IndexerParams> kKernels[] = {
 #if NARROWS_WITH_SM90
-    {"sm90", Arch::kSm90, sm90_indexer, sm90_indexer_unsupported_reason},
+    {"sm90", Arch::kSm90, sm90_indexer, indexer::misalignment},
     {"sm90_unaligned", Arch::kSm90, sm90_unaligned_indexer},
 #endif
     {"cpu", Arch::kCpu, cpu_indexer},
@@ -28,7 +29,7 @@ constexpr Kernel<IndexerParams> kKernels[] = {
 
 void write_views(const DeviceCall& call, const IndexerPlanWriter& writer) {
   constexpr int64_t kRowCost = 16;
-  call.for_each_index(writer.queries.rows, kRowCost, writer);
+  call.for_each_index(writer.lengths.queries.rows, kRowCost, writer);
 }
 
 /// The same loop serves both devices.
@@ -56,18 +57,17 @@ IndexerKeys locate_keys(Inputs& inputs, const IndexerArguments& a, CodeType type
   return keys;
 }
 
-/// `keys` matters only without seq_lens.
-void write_plan(const DeviceCall& call, const Tensor& q, const IndexerLengths& lengths, const IndexerKeys& keys,
-                const Tensor& storage) {
-  Inputs inputs(call);
-  const IndexerPlanWriter writer{.queries = inputs.rows(q, lengths.cu_seqlens_q, lengths.q_lens),
-                                 .seq_lens = inputs.integers(lengths.seq_lens),
-                                 .keys = keys,
-                                 .causal = lengths.causal,
-                                 .compress_ratio = lengths.compress_ratio,
-                                 .plan = static_cast<RowView*>(storage.data)};
-  run_kernel(Check("indexer_plan"), kPlanKernels, call, writer);
+RowLengths locate_lengths(Inputs& inputs, const Tensor& q, const IndexerLengths& lengths) {
+  const SequenceRows queries = inputs.rows(q, lengths.cu_seqlens_q, lengths.q_lens);
+  const auto average = larger<int64_t>(queries.rows / larger<int64_t>(queries.sequences, 1), 1);
+  return {.queries = queries,
+          .rows_per_sequence = FastDivmod(static_cast<int>(average)),
+          .seq_lens = inputs.integers(lengths.seq_lens),
+          .causal = lengths.causal,
+          .compress_ratio = FastDivmod(static_cast<int>(lengths.compress_ratio))};
 }
+
+int64_t stride_of_rows(const Tensor& out) { return row_stride(out).value_or(0); }
 
 }  // namespace
 
@@ -77,31 +77,37 @@ void indexer_topk(const Context& context, const IndexerArguments& arguments, con
   if (out.indices.numel() == 0) return;
   const DeviceCall call(context, a.q.device);
   Inputs inputs(call);
-  const IndexerKeys keys = locate_keys(inputs, a, type);
-  const Tensor plan = a.plan ? a.plan->storage : call.scratch(DType::kUInt8, {indexer_plan_bytes(a.q.shape)});
-  if (!a.plan) write_plan(call, a.q, a.lengths, keys, plan);
+  // The call's own lengths win, so that a plan from another step cannot give a wrong result.
+  const void* plan = a.plan && !a.lengths.seq_lens ? a.plan->storage.data : nullptr;
   const IndexerParams params{.type = type,
                              .rows = count_query_rows(a.q.shape),
                              .heads = a.q.shape[-2],
-                             .sequences = count_sequences(a.q, a.lengths),
                              .q = static_cast<const uint8_t*>(inputs.keep(a.q).data),
                              .q_scale = inputs.keep(a.q_scale).data,
-                             .q_scale_dtype = kernel_dtype(a.q_scale),
+                             .q_scale_dtype = has_q_scale(a) ? kernel_dtype(a.q_scale) : DType::kFloat32,
                              .q_scale_stride = scale_stride(a.q_scale, type),
                              .weights = inputs.keep(a.weights).data,
                              .weights_dtype = a.weights.dtype,
-                             .keys = keys,
-                             .plan = static_cast<const RowView*>(plan.data),
+                             .keys = locate_keys(inputs, a, type),
+                             .lengths = locate_lengths(inputs, a.q, a.lengths),
+                             .plan = static_cast<const RowView*>(plan),
                              .given_candidates = inputs.integers(a.candidates),
                              .given_count = a.candidates ? a.candidates->shape[-1] : 0,
                              .candidate_size = a.candidate_size,
                              .index_offset = inputs.integers(a.index_offset),
                              .topk = a.topk,
                              .indices = static_cast<int32_t*>(out.indices.data),
+                             .indices_stride = stride_of_rows(out.indices),
                              .scores = out.scores ? static_cast<float*>(out.scores->data) : nullptr,
                              .num_candidates = a.num_candidates,
-                             .candidates = out.candidates ? static_cast<int32_t*>(out.candidates->data) : nullptr};
+                             .candidates = out.candidates ? static_cast<int32_t*>(out.candidates->data) : nullptr,
+                             .candidates_stride = out.candidates ? stride_of_rows(*out.candidates) : 0};
   run_kernel(Check("indexer_topk"), kKernels, call, params);
+}
+
+int64_t indexer_scratch_bytes(int64_t rows, int64_t keys) {
+  check_indexer_scratch(rows, keys);
+  return indexer::max_scratch_bytes(rows, keys);
 }
 
 int64_t indexer_plan_bytes(const Shape& q) {
@@ -112,7 +118,10 @@ int64_t indexer_plan_bytes(const Shape& q) {
 IndexerPlan indexer_plan(const Context& context, const Tensor& q, const IndexerLengths& lengths,
                          const Tensor& storage) {
   check_indexer_plan(q, lengths, storage);
-  write_plan(DeviceCall(context, q.device), q, lengths, {}, storage);
+  const DeviceCall call(context, q.device);
+  Inputs inputs(call);
+  run_kernel(Check("indexer_plan"), kPlanKernels, call,
+             IndexerPlanWriter{locate_lengths(inputs, q, lengths), {}, static_cast<RowView*>(storage.data)});
   return {storage, replace_last(q.shape, 1), count_sequences(q, lengths), lengths.causal, lengths.compress_ratio};
 }
 

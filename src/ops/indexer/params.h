@@ -22,21 +22,22 @@ inline constexpr int64_t kMaxCandidateSize = 64;
 /// The number of scale groups in one key or query head.
 NARROWS_INLINE constexpr int64_t scale_groups(CodeType type) { return is_mx(type) ? kMxGroups : 1; }
 
-/// All arrays but the keys' are contiguous, with the row axes merged. E8M0 scales have the type uint8.
+/// All arrays but the keys, the indices and the chosen candidates are contiguous, with the row axes merged. E8M0 scales
+/// have the type uint8.
 struct IndexerParams {
   CodeType type = CodeType::kInt8;
   int64_t rows = 0;  // At least 1.
   int64_t heads = 0;
-  int64_t sequences = 0;
 
   const uint8_t* q = nullptr;
-  const void* q_scale = nullptr;
+  const void* q_scale = nullptr;  // Null means 1.
   DType q_scale_dtype = DType::kFloat32;
   int64_t q_scale_stride = 0;  // From head to head: 0 if all share a scale.
   const void* weights = nullptr;
   DType weights_dtype = DType::kFloat32;
   IndexerKeys keys;
-  const RowView* plan = nullptr;  // Read it through `view`.
+  RowLengths lengths;
+  const RowView* plan = nullptr;  // If not null, it takes the place of `lengths`. Read both through `view`.
 
   /// A consumer call's [rows, given_count], or null.
   const int32_t* given_candidates = nullptr;
@@ -46,14 +47,16 @@ struct IndexerParams {
 
   int64_t topk = 0;
   int32_t* indices = nullptr;
+  int64_t indices_stride = 0;
   float* scores = nullptr;     // If not null, each row is sorted by descending score.
   int64_t num_candidates = 0;  // Above 0 in a source call.
   int32_t* candidates = nullptr;
+  int64_t candidates_stride = 0;
 
-  /// The row's plan, cut to the keys' capacity. A caller may pass any bytes as a plan.
+  /// What the row sees, cut to the keys' capacity. A caller may pass any bytes as a plan.
   [[nodiscard]] NARROWS_INLINE RowView view(int64_t row) const {
-    RowView planned = plan[row];
-    if (planned.sequence < 0 || planned.sequence >= sequences) return {};
+    RowView planned = plan == nullptr ? lengths.view(static_cast<int>(row), keys) : plan[row];
+    if (planned.sequence < 0 || planned.sequence >= lengths.queries.sequences) return {};
     planned.visible = static_cast<int32_t>(clamped<int64_t>(planned.visible, 0, keys.capacity(planned.sequence)));
     return planned;
   }
@@ -63,7 +66,7 @@ struct IndexerParams {
   }
 
   [[nodiscard]] NARROWS_INLINE float query_scale(int64_t row, int64_t head, int64_t group) const {
-    return load_scale(q_scale, q_scale_dtype, (row * heads + head) * q_scale_stride + group);
+    return q_scale == nullptr ? 1 : load_scale(q_scale, q_scale_dtype, (row * heads + head) * q_scale_stride + group);
   }
 
   [[nodiscard]] NARROWS_INLINE float weight(int64_t row, int64_t head) const {
@@ -97,12 +100,12 @@ struct IndexerParams {
   /// For these two, kEmptySortKey writes the padding: -1, and a score of -inf.
   NARROWS_INLINE void write_key(int64_t row, int64_t out_index, SortKey key) const {
     const int64_t offset = index_offset == nullptr || key == kEmptySortKey ? 0 : index_offset[row];
-    indices[row * topk + out_index] = static_cast<int32_t>(index_of_sort_key(key) + offset);
+    indices[row * indices_stride + out_index] = static_cast<int32_t>(index_of_sort_key(key) + offset);
     if (scores != nullptr) scores[row * topk + out_index] = score_of_sort_key(key);
   }
 
   NARROWS_INLINE void write_candidate(int64_t row, int64_t out_index, SortKey key) const {
-    candidates[row * num_candidates + out_index] = index_of_sort_key(key);
+    candidates[row * candidates_stride + out_index] = index_of_sort_key(key);
   }
 };
 

@@ -183,6 +183,7 @@ TEST_P(Indexer, BadValuesStayInBounds) {
       const Tensor storage = host_tensor(DType::kUInt8, {indexer_plan_bytes(call.q.shape)});
       call.plan = indexer_plan({}, call.q, good.lengths, storage);
       call.plan->causal = call.lengths.causal;
+      if (call.cu_seqlens_k) call.lengths.seq_lens.reset();
       if (draw % 4 == 0) std::memcpy(storage.data, wild({storage.numel() / 4}).data, storage.numel());
     }
     const Tensor indices = run(call).indices;
@@ -201,7 +202,8 @@ NARROWS_TEST_ON(Indexer, all_targets());
 
 TEST(ChunkLayout, ALongPrefillFitsTheScratchMemory) {
   IndexerParams params{
-      .rows = 8192, .heads = 64, .sequences = 1, .keys = {}, .candidate_size = 2, .num_candidates = 2048};
+      .rows = 8192, .heads = 64, .keys = {}, .lengths = {}, .candidate_size = 2, .num_candidates = 2048};
+  params.lengths.queries.sequences = 1;
   params.keys.blocks = 1;
   for (params.keys.block_keys = 1; params.keys.block_keys <= 1 << 24; params.keys.block_keys *= 2) {
     const indexer::ChunkLayout layout = indexer::chunk_layout(params, indexer::choose_aligned_mode(params));
@@ -209,6 +211,7 @@ TEST(ChunkLayout, ALongPrefillFitsTheScratchMemory) {
     EXPECT_GE(layout.chunk_rows, 1);
     EXPECT_GE(layout.scratch.end - layout.scratch.candidate_max, params.keys.block_keys / 2);
     EXPECT_LE(layout.chunk_rows * layout.scratch.end * 4, indexer::kScratchBytes);
+    EXPECT_LE(layout.words * 4, indexer_scratch_bytes(params.rows, params.keys.block_keys));
   }
 }
 

@@ -1,5 +1,6 @@
 """indexer_topk, indexer_plan and prepare_indices against float64 maths."""
 
+import functools
 import math
 
 import pytest
@@ -77,6 +78,7 @@ def test_model_sizes_give_the_same_bits_on_any_number_of_threads(dtype, heads, t
 SCORES = {
     "narrow": lambda n: 1 + torch.randperm(n) / 131072,
     "equal": torch.ones,
+    "normal": torch.randn,
     "rising": lambda n: torch.arange(n) - n / 2,
     "few": lambda n: torch.tensor([math.nan, -math.inf, -0.0, 0.0, -1e-30])[torch.randint(5, (n,))],
     "mostly_nan": lambda n: torch.tensor([math.nan] * 60 + [-math.inf, math.inf])[torch.randint(62, (n,))],
@@ -85,7 +87,7 @@ SCORES = {
 
 @pytest.mark.parametrize("kind", SCORES)
 @pytest.mark.parametrize(
-    ("rows", "keys", "topk"), [(1, 4097, 2048), (33, 16385, 512), (1, 16512, 2048), (2, 300001, 70)]
+    ("rows", "keys", "topk"), [(1, 4097, 2048), (33, 16385, 512), (1, 16512, 2048), (2, 300001, 70), (1, 140003, 8192)]
 )
 def test_hard_scores_are_ranked_exactly(kind, rows, keys, topk):
     scores = SCORES[kind](keys)
@@ -95,6 +97,17 @@ def test_hard_scores_are_ranked_exactly(kind, rows, keys, topk):
     assert_same(ranked.scores[0, -1], scores[order] + 0.0)
     unranked = narrows.indexer_topk(**with_scores(scores, rows), topk=topk)
     assert (unranked.indices.sort().values == order.sort().values).all()
+
+
+@on_gpu_only
+@pytest.mark.parametrize("kind", SCORES)
+@pytest.mark.parametrize("rows", [1, 20, 40, 140, 280])
+def test_every_way_to_share_the_rows_ranks_exactly(kind, rows):
+    """A cluster of 8, 4 or 2 CTAs for a row, and then one CTA of either size."""
+    for keys, topk in [(9, 4), (600, 512), (8191, 512), (32768, 2048), (70001, 512), (131072, 2048), (140003, 8192)]:
+        scores = SCORES[kind](keys)
+        order = scores.double().nan_to_num(-1e300, 1e200, -1e200).sort(descending=True, stable=True).indices[:topk]
+        assert (narrows.indexer_topk(**with_scores(scores, rows), topk=topk).indices == order.sort().values).all()
 
 
 @pytest.mark.parametrize("size", [1, 2, 4, 8, 16, 64])
@@ -161,6 +174,69 @@ def test_an_offset_moves_only_valid_indices():
     plain, moved = (case.run(topk=100, num_candidates=4, index_offset=value) for value in (None, offset))
     assert_same(moved.indices, torch.where(plain.indices < 0, -1, plain.indices + offset[:, None]))
     assert_same(moved.candidates, plain.candidates)
+
+
+def test_results_go_into_rows_of_wider_buffers():
+    case = Case("fp8", "packed-paged", SEQUENCES)
+    for return_scores in (False, True):
+        options = {"topk": 40, "num_candidates": 6, "return_scores": return_scores}
+        buffer = torch.full((case.rows[0] + 2, 51), 7777, dtype=torch.int32)
+        want, expected = case.check(**options), buffer.clone()
+        expected[1:-1, 1:41], expected[1:-1, 43:49] = want.indices, want.candidates
+        out = {"out": buffer[1:-1, 1:41], "out_candidates": buffer[1:-1, 43:49]}
+        got = case.run(**options, **out)
+        assert got.indices is out["out"]
+        assert got.candidates is out["out_candidates"]
+        assert_same_result(got, want)
+        assert_same(buffer, expected)
+        for name, value in out.items():
+            assert_same_result(case.run(**options, **{name: torch.empty_like(value)}), want)
+
+
+def test_no_query_scale_means_one():
+    for dtype in ("int8", "fp8", "hifloat8"):
+        run = functools.partial(Case(dtype, "packed-paged", SEQUENCES).run, topk=20, return_scores=True)
+        assert_same_result(run(q_scale=None), run(q_scale=torch.ones(1)))
+    for dtype in ("mxfp8", "mxfp4"):
+        with pytest.raises(ValueError, match="q_scale must be given"):
+            Case(dtype, "packed-paged", SEQUENCES).run(topk=20, q_scale=None)
+
+
+def test_a_plan_gives_its_lengths_only_to_a_call_that_has_none():
+    case = Case("int8", "packed-packed", SEQUENCES)
+    earlier = {"seq_lens": case.arguments["seq_lens"] // 2, "q_lens": case.arguments["q_lens"] // 2}
+    stale = plan_for(case.arguments | earlier)
+    assert_same_result(case.run(topk=50, plan=stale), case.check(topk=50))
+    assert_same_result(case.run(topk=50, plan=stale, seq_lens=None, q_lens=None), case.run(topk=50, **earlier))
+
+
+@pytest.mark.parametrize("heads", [9, 32, 40, 64])
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_a_row_has_the_same_bits_alone_and_in_any_batch(dtype, heads, device):
+    prompt, tokens = (600, 5000) if device == "cuda" else (6, 700)
+    case = Case(dtype, "packed-paged", [(1, 1, 300), (prompt, prompt, tokens)], heads=heads)
+    for return_scores in (False, True):
+        options = {"topk": 100, "num_candidates": 20, "return_scores": return_scores}
+        together = case.run(**options)
+        for first, end in [(1, 2), (2, 5), (prompt, prompt + 1)]:
+            part = {name: case.arguments[name][first:end] for name in ("q", "q_scale", "weights")}
+            part |= {"cu_seqlens_q": integers([0, end - first]), "seq_lens": integers([tokens - prompt + end - 1])}
+            alone = case.run(**options, **part, q_lens=None, block_table=case.arguments["block_table"][1:])
+            assert_same_result(alone, [None if whole is None else whole[first:end] for whole in together])
+
+
+@on_gpu_only
+@pytest.mark.parametrize(("rows", "keys"), [(1, 100), (70, 30000), (600, 2**20)])
+def test_scratch_memory_stays_within_its_bound(rows, keys):
+    arguments = Case("int8", "batched-paged", [(rows, rows, 90)], page=100).arguments
+    arguments["block_table"] = arguments["block_table"].repeat(1, keys // 100)
+    indices, candidates = (torch.zeros(1, rows, width, dtype=torch.int32) for width in (8, 2048))
+    for options in ({"candidates": candidates}, {"num_candidates": 2048, "out_candidates": candidates}):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        narrows.indexer_topk(**arguments, topk=8, candidate_size=2, out=indices, **options)
+        taken = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+        assert 0 < taken <= narrows.indexer_scratch_bytes(rows, keys) < 390 * 2**20
 
 
 def test_a_batch_with_no_complete_key():
@@ -248,7 +324,9 @@ def test_tracing_with_a_plan_made_inside_or_outside():
             **arguments, topk=8, candidates=source.candidates, return_scores=True, plan=outer_plan
         )
         positions = source.indices.amax(-1)
-        return *source, *consumer, narrows.prepare_indices(source.indices, positions, compress_ratio=2)
+        buffer = source.indices.new_zeros(len(positions), 9)
+        narrows.indexer_topk(**arguments, topk=5, out=buffer[:, :5])
+        return buffer, *source, *consumer, narrows.prepare_indices(source.indices, positions, compress_ratio=2)
 
     torch.compiler.reset()
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
@@ -283,6 +361,12 @@ BAD_ARGUMENTS = [
     ("candidates", lambda _: integers([[]] * 15)),
     ("index_offset", lambda _: integers([0])),
     ("plan", lambda _: "plan"),
+    ("out", lambda _: "out"),
+    ("out", lambda _: torch.empty(15, 4, dtype=torch.int64)),
+    ("out", lambda _: torch.empty(15, 5, dtype=torch.int32)),
+    ("out", lambda _: torch.empty(15, 8, dtype=torch.int32)[:, ::2]),
+    ("out", lambda _: torch.empty(4, dtype=torch.int32).expand(15, 4)),
+    ("out_candidates", lambda _: torch.empty(15, 4, dtype=torch.int32)),
     *(("topk", lambda _, value=value: value) for value in (0, -1, 8193, 2**40, 2**70, 1.5)),
     *(("compress_ratio", lambda _, value=value: value) for value in (0, 129)),
     *(("num_candidates", lambda _, value=value: value) for value in (-1, 2049)),
@@ -293,7 +377,7 @@ BAD_ARGUMENTS = [
 @pytest.mark.parametrize(("name", "spoil"), BAD_ARGUMENTS)
 def test_a_bad_argument_is_named(name, spoil):
     case = Case("int8", "packed-paged", SEQUENCES)
-    with pytest.raises(ValueError, match=rf"\b{name}\b"):
+    with pytest.raises(ValueError, match=rf"\b{name.replace('out_', 'out.')}\b"):
         case.run(**{"topk": 4, name: spoil(case.arguments.get(name))})
 
 

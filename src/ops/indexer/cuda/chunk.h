@@ -5,7 +5,9 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
+#include "cuda/device_props.h"
 #include "ops/indexer/params.h"
 #include "runtime/device_call.h"
 
@@ -23,6 +25,7 @@ enum class ScoreMode : uint8_t { kQueryTile, kRow, kUnalignedRow };
 
 /// A query tile's rows times their heads: the N of the scoring GEMM.
 inline constexpr int kQueryTileColumns = 256;
+inline constexpr int kMaxTileRows = 8;
 
 /// The offsets of a row's arrays in its scratch memory, in floats. The scores come first. All are multiples of 8.
 struct ScratchRow {
@@ -34,8 +37,15 @@ struct ScratchRow {
 struct ChunkLayout {
   ScoreMode mode = ScoreMode::kRow;
   bool reads_keys_once = false;  // Then keys are loaded with the evict-first hint.
+  /// Whether a kernel first writes each row's view, instead of every CTA working it out from the lengths.
+  bool writes_plan = false;
   int64_t chunk_rows = 0;
   ScratchRow scratch;
+
+  /// The scratch memory has a chunk's rows, the plan and a consumer call's sorted candidates. Offsets count words.
+  int64_t plan_offset = 0;
+  int64_t candidates_offset = 0;
+  int64_t words = 0;
 };
 
 /// Query tiles if sequences have two rows or more on average. The rows of a consumer call have different keys, and
@@ -43,6 +53,27 @@ struct ChunkLayout {
 ScoreMode choose_aligned_mode(const IndexerParams& params);
 
 ChunkLayout chunk_layout(const IndexerParams& params, ScoreMode mode);
+
+/// An upper bound on the scratch memory of a call, whatever its options.
+int64_t max_scratch_bytes(int64_t rows, int64_t keys);
+
+/// Why the first two modes cannot serve a call, or an empty view.
+std::string_view misalignment(const DeviceCall& call, const IndexerParams& params);
+
+/// The capacity of BlockTopK's buffers in shared memory. A survivor takes a score and an index.
+struct TopKCapacity {
+  /// At least what the top-k kernel has besides.
+  static constexpr int kStaticBytes = 14 * 1024;
+
+  int survivors;
+  int groups;  // With 0, the group maxima are not used.
+
+  /// How many scores or groups usually reach a threshold for the best k.
+  static int list_length(int64_t k);
+  static TopKCapacity for_k(int64_t k, const cuda::DeviceProps& gpu);
+
+  [[nodiscard]] int bytes() const { return 4 * (2 * survivors + groups); }
+};
 
 /// What the kernels of one chunk receive.
 struct IndexerChunk {
@@ -59,6 +90,9 @@ struct IndexerChunk {
   int rows = 0;
   float* scratch = nullptr;
 
+  /// A top-k task is a row's keys or, in a source call, its candidates.
+  [[nodiscard]] int tasks() const { return rows * (params.num_candidates > 0 ? 2 : 1); }
+
   /// For these two, `row` counts from the chunk's first.
   [[nodiscard]] NARROWS_INLINE float* scratch_of(int row) const { return scratch + row * layout.scratch.end; }
   [[nodiscard]] NARROWS_INLINE const int32_t* candidates_of(int row) const {
@@ -70,6 +104,13 @@ struct IndexerChunk {
     return candidate << candidate_shift | (key & ((1 << candidate_shift) - 1));
   }
 };
+
+using ChunkKernel = void (*)(const DeviceCall& call, const IndexerChunk& chunk);
+
+/// Runs a call. `score` writes the scores and group maxima of a chunk's rows to its scratch memory, and `select` does
+/// what select_topk does.
+void run_chunks(const DeviceCall& call, const IndexerParams& params, ScoreMode mode, ChunkKernel score,
+                ChunkKernel select);
 
 /// Before a consumer call's first chunk. Writes IndexerChunk::candidates, and the plan that goes with it.
 void sort_candidates(const DeviceCall& call, const IndexerParams& params, int32_t* candidates, RowView* plan);

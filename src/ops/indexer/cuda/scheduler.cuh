@@ -27,12 +27,11 @@ struct QueryTile {
 };
 
 /// The query tile that ends at `row`, or one with no keys if none ends there. Tiles are counted from the end of their
-/// sequence.
-template <int kTileRows>
-__device__ __forceinline__ QueryTile query_tile_ending_at(const IndexerChunk& chunk, int row) {
+/// sequence. `tile_rows` is a power of two.
+__device__ __forceinline__ QueryTile query_tile_ending_at(const IndexerChunk& chunk, int tile_rows, int row) {
   const RowView view = chunk.params.view(chunk.first_row + row);
-  const int missing = static_cast<uint32_t>(view.later_rows) % kTileRows;
-  const int rows = 1 + clamped(view.earlier_rows, 0, smaller(row, kTileRows - missing - 1));
+  const int missing = view.later_rows & (tile_rows - 1);
+  const int rows = 1 + clamped(view.earlier_rows, 0, smaller(row, tile_rows - missing - 1));
   const bool ends = missing == 0 || row == chunk.rows - 1;
   return {row + 1 - rows, rows, view.sequence, ends ? view.visible : 0};
 }
@@ -52,8 +51,8 @@ struct KeyTiles {
 };
 
 /// Calls score(query_tile, key_tiles) for each query tile in this CTA's range. All threads make the same calls.
-template <int kTileRows, class Score>
-__device__ __forceinline__ void for_each_work_item(const IndexerChunk& chunk, Score score) {
+template <class Score>
+__device__ __forceinline__ void for_each_work_item(const IndexerChunk& chunk, int tile_rows, Score score) {
   __shared__ cuda::BlockScan::Storage storage;
   __shared__ int2 first_work;  // This CTA's first row, and how much of that row's cost earlier CTAs take.
 
@@ -61,7 +60,8 @@ __device__ __forceinline__ void for_each_work_item(const IndexerChunk& chunk, Sc
   const int own_row = threadIdx.x * per_thread;
   const int own_end = smaller(own_row + per_thread, chunk.rows);
   uint32_t own_cost = 0;
-  for (int row = own_row; row < own_end; ++row) own_cost += query_tile_ending_at<kTileRows>(chunk, row).cost();
+#pragma unroll 1
+  for (int row = own_row; row < own_end; ++row) own_cost += query_tile_ending_at(chunk, tile_rows, row).cost();
   const cuda::PrefixSum cost = cuda::BlockScan(storage)(own_cost);
 
   const uint32_t cta_cost = (cost.total + gridDim.x - 1) / gridDim.x;
@@ -69,8 +69,9 @@ __device__ __forceinline__ void for_each_work_item(const IndexerChunk& chunk, Sc
   if (begin >= cost.total) return;
   if (uint32_t taken = begin - cost.before; taken < own_cost) {
     int row = own_row;
+#pragma unroll 1
     for (; row + 1 < own_end; ++row) {
-      const uint32_t row_cost = query_tile_ending_at<kTileRows>(chunk, row).cost();
+      const uint32_t row_cost = query_tile_ending_at(chunk, tile_rows, row).cost();
       if (taken < row_cost) break;
       taken -= row_cost;
     }
@@ -82,14 +83,14 @@ __device__ __forceinline__ void for_each_work_item(const IndexerChunk& chunk, Sc
   int from = first_work.y;
   int to = from + cta_cost;
   for (int row = first_work.x; to > 0 && row < chunk.rows; ++row, from = 0) {
-    const QueryTile tile = query_tile_ending_at<kTileRows>(chunk, row);
+    const QueryTile tile = query_tile_ending_at(chunk, tile_rows, row);
     const int first = larger(from - tile.overhead(), 0);
     const int end = smaller(to - tile.overhead(), tile.key_tiles());
     to -= tile.cost();
     if (first >= end) continue;
     // Starting at a multiple of cta_cost makes the CTAs of one sequence read the same keys at the same time, so those
     // hit in L2.
-    const int aligned_start = kTileRows == 1 ? first : (first + cta_cost - 1) / cta_cost * cta_cost;
+    const int aligned_start = tile_rows == 1 ? first : (first + cta_cost - 1) / cta_cost * cta_cost;
     score(tile, KeyTiles{first, end - first, aligned_start < end ? aligned_start : first});
   }
 }

@@ -78,7 +78,6 @@ __global__ void __launch_bounds__(kMaxThreads) sort_candidates_kernel(const __gr
   const int32_t* given = params.given_candidates + row * count;
   int32_t* const to = candidates + row * count;
   prefetch_row(given, count);
-  if (threadIdx.x == 0) cuda::prefetch_to_l2(params.plan + row);
   cuda::pdl_launch_dependents_and_wait();
   const RowView view = params.view(row);
   const int shift = __ffs(static_cast<int>(params.candidate_size)) - 1;
@@ -113,9 +112,10 @@ __global__ void __launch_bounds__(kMaxThreads) sort_candidates_kernel(const __gr
 
 /// A whole row has the same index_offset, so its indices still break ties correctly.
 __global__ void __launch_bounds__(kMaxThreads)
-    sort_by_score_kernel(int32_t* const all_indices, float* const all_scores, const int topk) {
+    sort_by_score_kernel(int32_t* const all_indices, const int64_t indices_stride, float* const all_scores,
+                         const int topk) {
   cuda::pdl_launch_dependents_and_wait();
-  int32_t* indices = all_indices + int64_t{blockIdx.x} * topk;
+  int32_t* indices = all_indices + blockIdx.x * indices_stride;
   float* scores = all_scores + int64_t{blockIdx.x} * topk;
   auto* sorted = sort_buffer<SortKey>();
   cuda::load_sorted(sorted, topk, [&](int i) {
@@ -136,7 +136,7 @@ void sort_candidates(const DeviceCall& call, const IndexerParams& params, int32_
 
 void sort_by_score(const DeviceCall& call, const IndexerParams& params) {
   cuda::launch(sort_by_score_kernel, sort_launch_config<SortKey>(params.rows, params.topk), call.stream(),
-               params.indices, params.scores, static_cast<int>(params.topk));
+               params.indices, params.indices_stride, params.scores, static_cast<int>(params.topk));
 }
 
 }  // namespace narrows::indexer

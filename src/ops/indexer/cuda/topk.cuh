@@ -19,19 +19,6 @@ struct ScoreArray {
   const float* group_max;
 };
 
-/// The capacity of BlockTopK's buffers in shared memory. A survivor takes a score and an index.
-struct TopKCapacity {
-  int survivors;
-  int groups;
-
-  static TopKCapacity for_k(int64_t k) {
-    const auto padded = [](int64_t usual) { return static_cast<int>(round_up(usual + 256, kGroupKeys)); };
-    return {padded(2 * k), padded(k + k / 4)};
-  }
-
-  [[nodiscard]] int bytes() const { return 4 * (2 * survivors + groups); }
-};
-
 /// All threads of the CTA make the same calls, and get the same results.
 template <int kThreads>
 class BlockTopK {
@@ -72,7 +59,8 @@ class BlockTopK {
       // low a threshold, so the scores are read directly.
       const int last_group = (array.length - 1) >> 3;
       const GlobalScores group_max{array.group_max, nullptr, last_group};
-      const bool by_groups = array.group_max != nullptr && last_group > k + k / 2 + k / 8 + kGroupKeys;
+      const bool by_groups =
+          array.group_max != nullptr && capacity_.groups > 0 && last_group > k + k / 2 + k / 8 + kGroupKeys;
       find_threshold({by_groups ? array.group_max : array.scores, nullptr, by_groups ? last_group : array.length}, k);
       if (by_groups)
         buffer = {array.scores, groups(), array.length - (last_group - collect_groups(group_max, k)) * kGroupKeys};

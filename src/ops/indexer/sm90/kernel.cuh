@@ -4,6 +4,9 @@
 // Keys are WGMMA's A operand (M = 64) and come from registers. Query heads are B, and stay in shared memory as one or
 // more N tiles. Each thread's accumulator holds two keys × a quarter of the columns. In a query tile, the columns are
 // arranged so that this quarter is all the heads of whole rows, and the sum over heads needs no shuffle.
+//
+// A row has the same bits in a query tile as alone. Its heads are summed in four chains of consecutive ones, which
+// alone are those of the quad's four lanes.
 #pragma once
 
 #include "cuda/global_memory.cuh"
@@ -14,10 +17,28 @@
 #include "cuda/sm90/tma.cuh"
 #include "cuda/sm90/wgmma.cuh"
 #include "cuda/warp.cuh"
-#include "ops/indexer/sm90/key_loader.cuh"
+#include "ops/indexer/cuda/key_loader.cuh"
+#include "ops/indexer/cuda/score_io.cuh"
 #include "ops/indexer/sm90/launch.h"
 
 namespace narrows::indexer::sm90 {
+
+namespace gmma = cute::SM90::GMMA;
+
+template <Element kElement, int kN>
+auto wgmma_instruction() {
+  if constexpr (kElement == Element::kBFloat16) {
+    return gmma::MMA_64x64x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K>();
+  } else if constexpr (kElement == Element::kInt8) {
+    return std::conditional_t<kN == 32, gmma::MMA_64x32x32_S32S8S8_RS_TN, gmma::MMA_64x64x32_S32S8S8_RS_TN>();
+  } else if constexpr (kElement == Element::kE4M3) {
+    return std::conditional_t<kN == 32, gmma::MMA_64x32x32_F32E4M3E4M3_RS_TN<>,
+                              gmma::MMA_64x64x32_F32E4M3E4M3_RS_TN<>>();
+  } else {
+    return std::conditional_t<kN == 32, gmma::MMA_64x32x32_F32E5M2E5M2_RS_TN<>,
+                              gmma::MMA_64x64x32_F32E5M2E5M2_RS_TN<>>();
+  }
+}
 
 template <CodeType kType, int kHeads, ScoreMode kMode>
 class ScoreMainloop {
@@ -31,10 +52,13 @@ class ScoreMainloop {
   static constexpr int kNTiles = kColumns / kMmaN;
   static constexpr int kLaneColumns = kColumns / kQuadLanes;
   static constexpr int kLaneRows = kQueryTile ? kLaneColumns / kHeads : 1;
-  /// A query head takes one 128-byte row in each panel. An 8-bit operand has one panel, and a bfloat16 one has two.
-  static constexpr int kPanels = sizeof(Operand) * kQuadLanes / cuda::kSwizzleBytes;
-  static constexpr int kPanelBytes = kColumns * cuda::kSwizzleBytes;
+  static constexpr int kChainHeads = kHeads / kQuadLanes;
+  static constexpr int kLaneChains = kLaneColumns / kChainHeads;
+  static constexpr int kPanels = kPanelsOf<Format>;
+  static constexpr int kPanelBytes = kColumns * kColumnBytes;
+  static_assert(kColumnBytes == cuda::kSwizzleBytes);
 
+  using Instruction = decltype(wgmma_instruction<Format::kElement, kMmaN>());
   using Accumulator = typename Format::Accum[kMmaN / 2];
 
  public:
@@ -51,16 +75,15 @@ class ScoreMainloop {
   __device__ __forceinline__ void operator()(const QueryTile& tile, const KeyTiles& key_tiles) {
     Keys keys(chunk_, tile, key_tiles);
     load_queries(tile);
-    const int first_row = tile.first_row + (kQueryTile ? lane() : 0);
-    scratch_row_ = first_row * static_cast<uint32_t>(chunk_.layout.scratch.end);
+    const ScoreRow first_row = ScoreRow{chunk_, 0}.after(tile.first_row + (kQueryTile ? lane() : 0));
     for (int iteration = 0; iteration < key_tiles.count; ++iteration) {
       const float factor = keys.begin_iteration(iteration);
-      float totals[kLaneRows][kQuadLanes] = {};
+      float totals[kLaneRows][kQuadLanes];
       score_key_tile(keys, tile.rows, totals);
       if constexpr (kQueryTile) {
-        store_query_tile(totals, factor, tile.rows, key_tiles.first_key<kMode>(iteration));
+        store_query_tile(first_row, totals, factor, tile.rows, key_tiles.first_key<kMode>(iteration));
       } else {
-        store_row(totals[0], factor, key_tiles.first_key<kMode>(iteration));
+        first_row.store<Format>(totals[0], factor, key_tiles.first_key<kMode>(iteration));
       }
     }
   }
@@ -74,7 +97,8 @@ class ScoreMainloop {
     return kQueryTile ? column / (kQuadLanes * kHeads) * kQuadLanes + column % 8 / 2 : 0;
   }
   __device__ __forceinline__ static int head_of(int column) {
-    return kQueryTile ? (column / 8 * 2 + column % 2) % kHeads : column;
+    const int own = column / 8 * 2 + column % 2;
+    return kQueryTile ? own % kHeads : column % 8 / 2 * kChainHeads + own;
   }
 
   /// Converts the tile's queries into shared memory, and loads this thread's head weights. Columns past the tile's rows
@@ -89,18 +113,9 @@ class ScoreMainloop {
       const int column = (pass * kTileKeys + threadIdx.x) / kQuadLanes;
       const int64_t row = chunk_.first_row + tile.first_row + smaller(row_of(column), tile.rows - 1);
       const int head = smaller(head_of(column), heads - 1);
-      typename Format::Codes codes;
-      load_quarter<Keys::kAligned>(codes, params.query(row, head) + lane() * 16);
-      const uint32_t scale = Keys::Scales::load(params.q_scale, params.q_scale_dtype,
-                                                (row * heads + head) * params.q_scale_stride, Keys::kAligned);
-      const float weight = params.weight(row, head) * Keys::Scales::factor(scale, params.q_scale_dtype);
+      const float weight =
+          stage_query<Format, Keys::kAligned>(params, row, head, shared_ + column * kColumnBytes, kPanelBytes);
       if (lane() == 0) weights[column] = head_of(column) < heads ? weight : 0;
-      const Operand operand = Format::convert(codes, Keys::Scales::deltas(scale), lane());
-#pragma unroll
-      for (int i = 0; i < 8 * kPanels; ++i) {
-        uint8_t* vector = shared_ + i / 8 * kPanelBytes + column * cuda::kSwizzleBytes;
-        reinterpret_cast<uint32_t*>(vector)[(i ^ column) % 8 * kQuadLanes + lane()] = operand.at[i];
-      }
     }
     cuda::fence_proxy_async();
     __syncthreads();
@@ -109,7 +124,6 @@ class ScoreMainloop {
   }
 
   __device__ __forceinline__ void issue_mma(Accumulator& acc, Operand (&pair)[2], int n_tile) const {
-    using Instruction = typename Format::template Instruction<kMmaN>;
     const cuda::SharedOperand queries{cuda::shared_address(shared_)};
     cuda::wgmma_fence();
 #pragma unroll
@@ -122,36 +136,57 @@ class ScoreMainloop {
     cuda::wgmma_commit();
   }
 
-  __device__ __forceinline__ void reduce_heads(const Accumulator& acc, int pair, int n_tile,
-                                               float (&totals)[kLaneRows][kQuadLanes]) const {
+  /// `sums` has the chains of this lane's rows, for each key of a pair.
+  __device__ __forceinline__ void reduce_heads(const Accumulator& acc, int n_tile,
+                                               float (&sums)[kLaneChains][2]) const {
 #pragma unroll
     for (int i = 0; i < kMmaN / 2; ++i) {
       const int own = n_tile * (kMmaN / kQuadLanes) + i / 4 * 2 + i % 2;
       // A weight of zero would not cancel an infinite dot product.
       if (Format::kHasInfinity && head_of(column_of(own)) >= chunk_.params.heads) continue;
-      float& total = totals[own * kLaneRows / kLaneColumns][pair * 2 + i / 2 % 2];
-      total = fmaf(weights_[own], Format::relu(acc[i]), total);
+      float& sum = sums[own / kChainHeads][i / 2 % 2];
+      sum = fmaf(weights_[own], Format::relu(acc[i]), sum);
     }
   }
 
-  /// Adds Σ weight · ReLU(q · k) over this lane's heads to `totals`, for each of its rows and each of the quad's four
+  /// Adds up the chains that end in this N tile, in the order in which ScoreRow::store adds those of four lanes.
+  __device__ __forceinline__ static void join_chains(int n_tile, float (&sums)[kLaneChains][2]) {
+    constexpr int kTileChains = kLaneChains / kNTiles;
+#pragma unroll
+    for (int chain = n_tile * kTileChains; chain < (n_tile + 1) * kTileChains; ++chain) {
+#pragma unroll
+      for (int key = 0; key < 2; ++key) {
+        if (chain % 2 == 1) sums[chain - 1][key] += sums[chain][key];
+        if (chain % 4 == 3) sums[chain - 3][key] += sums[chain - 1][key];
+      }
+    }
+  }
+
+  /// Sets `totals` to Σ weight · ReLU(q · k) over this lane's heads, for each of its rows and each of the quad's four
   /// keys.
   __device__ __forceinline__ void score_key_tile(Keys& keys, int rows, float (&totals)[kLaneRows][kQuadLanes]) const {
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
       Operand operands[2];
       keys.take_pair(pair, operands);
+      float sums[kLaneChains][2] = {};
 #pragma unroll
       for (int n_tile = 0; n_tile < kNTiles; ++n_tile) {
-        if (!is_used(n_tile, rows)) continue;
-        Accumulator acc = {};  // If uninitialized, ptxas 13.0 aliases the accumulators of two WGMMAs.
-        cuda::fence_operand(operands[0].at);
-        cuda::fence_operand(operands[1].at);
-        issue_mma(acc, operands, n_tile);
-        cuda::wgmma_wait<0>();
-        cuda::fence_operand(acc);
-        reduce_heads(acc, pair, n_tile, totals);
+        if (is_used(n_tile, rows)) {
+          Accumulator acc = {};  // If uninitialized, ptxas 13.0 aliases the accumulators of two WGMMAs.
+          cuda::fence_operand(operands[0].at);
+          cuda::fence_operand(operands[1].at);
+          issue_mma(acc, operands, n_tile);
+          cuda::wgmma_wait<0>();
+          cuda::fence_operand(acc);
+          reduce_heads(acc, n_tile, sums);
+          if (kHeads == 32) join_chains(n_tile, sums);
+        }
+        // With 64 heads, the last N tile of a row also adds the chain of the one before it.
+        if (kHeads > 32) join_chains(n_tile, sums);
       }
+#pragma unroll
+      for (int i = 0; i < 2 * kLaneRows; ++i) totals[i / 2][2 * pair + i % 2] = sums[i / 2 * kQuadLanes][i % 2];
     }
   }
 
@@ -160,23 +195,9 @@ class ScoreMainloop {
     return !kQueryTile || (row_of(column) < rows && head_of(column) < static_cast<int>(chunk_.params.heads));
   }
 
-  /// A chunk's scratch memory has fewer than 2^32 words.
-  [[nodiscard]] __device__ __forceinline__ float* scratch_word(int own_row, uint32_t word) const {
-    return chunk_.scratch +
-           (scratch_row_ + own_row * kQuadLanes * static_cast<uint32_t>(chunk_.layout.scratch.end) + word);
-  }
-
-  [[nodiscard]] __device__ __forceinline__ uint32_t group_max_word(uint32_t key) const {
-    return static_cast<uint32_t>(chunk_.layout.scratch.group_max) + key / kGroupKeys;
-  }
-
-  /// fmaxf skips a NaN, which ranks last.
-  __device__ __forceinline__ static float max_with_lane(float score, int lane_distance) {
-    return fmaxf(score, __shfl_xor_sync(cuda::kFullMask, score, lane_distance));
-  }
-
-  __device__ __forceinline__ void store_query_tile(const float (&totals)[kLaneRows][kQuadLanes], float factor, int rows,
-                                                   int first_key) const {
+  __device__ __forceinline__ static void store_query_tile(const ScoreRow& first_row,
+                                                          const float (&totals)[kLaneRows][kQuadLanes], float factor,
+                                                          int rows, int first_key) {
     const uint32_t key = first_key + threadIdx.x / kQuadLanes * kQuadLanes;
     float factors[kQuadLanes];
 #pragma unroll
@@ -188,31 +209,14 @@ class ScoreMainloop {
           totals[own][2] * Format::kAccumScale * factors[2], totals[own][3] * Format::kAccumScale * factors[3]};
       const float best = max_with_lane(fmaxf(fmaxf(scores.x, scores.y), fmaxf(scores.z, scores.w)), kQuadLanes);
       const bool exists = own * kQuadLanes + lane() < rows;
-      cuda::store_global_if(exists, scratch_word(own, key), scores);
-      cuda::store_global_if(exists && threadIdx.x % kGroupKeys < kQuadLanes, scratch_word(own, group_max_word(key)),
-                            best);
+      const ScoreRow row = first_row.after(own * kQuadLanes);
+      cuda::store_global_if(exists, row.score(key), scores);
+      cuda::store_global_if(exists && threadIdx.x % kGroupKeys < kQuadLanes, row.group_max(key), best);
     }
-  }
-
-  /// A reduce-scatter in the quad: each lane has partial sums of all four scores, and ends with the whole of its own.
-  /// Addition commutes, so all four are rounded alike, and equal keys tie.
-  __device__ __forceinline__ void store_row(const float (&partials)[kQuadLanes], float factor, int first_key) const {
-    const auto reduce_pair = [](float low, float high, int bit) {
-      const bool is_high = (threadIdx.x & bit) != 0;
-      return (is_high ? high : low) + __shfl_xor_sync(cuda::kFullMask, is_high ? low : high, bit);
-    };
-    const float score =
-        reduce_pair(reduce_pair(partials[0], partials[1], 1), reduce_pair(partials[2], partials[3], 1), 2) *
-        Format::kAccumScale * factor;
-    const uint32_t key = first_key + threadIdx.x;
-    *scratch_word(0, key) = score;
-    const float best = max_with_lane(max_with_lane(max_with_lane(score, 1), 2), 4);
-    cuda::store_global_if(threadIdx.x % kGroupKeys == 0, scratch_word(0, group_max_word(key)), best);
   }
 
   const IndexerChunk& chunk_;
   uint8_t* const shared_;
-  uint32_t scratch_row_;
   float weights_[kLaneColumns];
 };
 
@@ -223,7 +227,7 @@ __global__ void __launch_bounds__(kTileKeys, Mainloop::kBlocksPerSm)
   // Waiting first means that the top-k kernel may read the plan before its own PDL wait.
   cuda::pdl_wait();
   cuda::pdl_launch_dependents();
-  for_each_work_item<Mainloop::kRows>(chunk, Mainloop(chunk, queries));
+  for_each_work_item(chunk, Mainloop::kRows, Mainloop(chunk, queries));
 }
 
 template <class Mainloop>

@@ -66,9 +66,9 @@ class GivenIndexerCall(indexer.Case):
 
 
 def check_indexer_topk(arguments):
-    """A plan made from other lengths would give unspecified results."""
-    if arguments["plan"] is not None:
-        arguments["plan"] = indexer.plan_for(arguments)
+    """A call without seq_lens would take the lengths of its plan, which cannot be read."""
+    if arguments["seq_lens"] is None:
+        arguments["plan"] = None
     call = GivenIndexerCall(arguments)
     with arguments["q"].device:
         call.check(**arguments)

@@ -1,4 +1,4 @@
-// Loads keys from global memory straight into the registers of WGMMA's A operand, one key tile ahead of their use.
+// Loads keys from global memory straight into the registers of the MMA's A operand, one key tile ahead of their use.
 //
 // Thread t resolves the address of key t of a tile, and loads its scale. Each quad then loads its four keys together,
 // as two pairs. Resolving an address takes up to two dependent loads, of the candidate and then of the page, so those
@@ -7,10 +7,10 @@
 
 #include "cuda/global_memory.cuh"
 #include "cuda/warp.cuh"
+#include "ops/indexer/cuda/formats.cuh"
 #include "ops/indexer/cuda/scheduler.cuh"
-#include "ops/indexer/sm90/formats.cuh"
 
-namespace narrows::indexer::sm90 {
+namespace narrows::indexer {
 
 /// kPairs pairs of keys, 1 or 2, are in flight for each quad.
 template <class Format, ScoreMode kMode, int kPairs>
@@ -124,4 +124,4 @@ class KeyLoader {
   typename Format::Codes codes_[kPairs][2];
 };
 
-}  // namespace narrows::indexer::sm90
+}  // namespace narrows::indexer

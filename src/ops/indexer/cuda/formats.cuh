@@ -1,4 +1,4 @@
-// One policy for each code type: how a key or a query head, both vectors of 128 codes, becomes a WGMMA operand.
+// One policy for each code type: how a key or a query head, both vectors of 128 codes, becomes an MMA operand.
 //
 // Each lane of a quad holds a quarter of a vector. The lanes load it in whichever order is fastest, since a dot product
 // does not change if both vectors are permuted alike.
@@ -7,11 +7,10 @@
 #include "cuda/convert.cuh"
 #include "cuda/global_memory.cuh"
 #include "cuda/math.cuh"
-#include "cuda/sm90/wgmma.cuh"
 #include "cuda/warp.cuh"
 #include "ops/indexer/params.h"
 
-namespace narrows::indexer::sm90 {
+namespace narrows::indexer {
 
 using cuda::kQuadLanes;
 
@@ -77,6 +76,9 @@ struct MxScales {
   __device__ __forceinline__ static uint32_t deltas(uint32_t bits) { return largest(bits) * 0x01010101U - bits; }
 };
 
+/// The type of an operand's elements.
+enum class Element : uint8_t { kInt8, kE4M3, kE5M2, kFloat16, kBFloat16 };
+
 /// The base of all policies. kAccumScale · relu(acc) is max(q · k, 0), without the two vectors' scale factors.
 template <int kCodeWords, int kOperandWords>
 struct FloatFormat {
@@ -89,26 +91,15 @@ struct FloatFormat {
   __device__ __forceinline__ static float relu(float acc) { return cuda::relu_nan(acc); }
 };
 
-#define NARROWS_MMA_OF_WIDTH(suffix) \
-  template <int kColumns>            \
-  using Instruction =                \
-      std::conditional_t<kColumns == 32, cute::SM90::GMMA::MMA_64x32x##suffix, cute::SM90::GMMA::MMA_64x64x##suffix>
-
-struct Bfloat16Format : FloatFormat<8, 16> {
-  static constexpr auto kMajor = cute::SM90::GMMA::Major::K;
-  template <int kColumns>
-  using Instruction = cute::SM90::GMMA::MMA_64x64x16_F32BF16BF16_RS<kMajor, kMajor>;
-};
-
 template <CodeType kType>
 struct OperandFormat;
 
 template <>
 struct OperandFormat<CodeType::kFp8> : FloatFormat<8, 8> {
   using Scales = PerVectorScale;
-  NARROWS_MMA_OF_WIDTH(32_F32E4M3E4M3_RS_TN < >);
+  static constexpr Element kElement = Element::kE4M3;
 
-  /// WGMMA wants the words of two keys interleaved. ptxas would do a plain copy right after the load, and stall there.
+  /// An MMA wants the words of two keys interleaved. ptxas would do a plain copy right after the load, and stall there.
   /// Adding a `zero` that it cannot know keeps the copy here.
   __device__ __forceinline__ static Operand convert(const Codes& codes, uint32_t zero, int) {
     Operand operand;
@@ -121,7 +112,7 @@ struct OperandFormat<CodeType::kFp8> : FloatFormat<8, 8> {
 template <>
 struct OperandFormat<CodeType::kInt8> : OperandFormat<CodeType::kFp8> {
   using Accum = uint32_t;
-  NARROWS_MMA_OF_WIDTH(32_S32S8S8_RS_TN);
+  static constexpr Element kElement = Element::kInt8;
   static constexpr float kAccumScale = 0x1p23F;
 
   /// |acc| is below 2^22. Read as a float, a positive one is the denormal acc × 2^-149, and a negative one is a NaN,
@@ -136,7 +127,7 @@ struct OperandFormat<CodeType::kInt8> : OperandFormat<CodeType::kFp8> {
 template <>
 struct OperandFormat<CodeType::kMxFp4> : FloatFormat<4, 8> {
   using Scales = MxScales;
-  NARROWS_MMA_OF_WIDTH(32_F32E5M2E5M2_RS_TN < >);
+  static constexpr Element kElement = Element::kE5M2;
   static constexpr float kAccumScale = 0x1p-26F;
 
   /// A lane's quarter is one scale group. The group's eight E2M1 magnitudes, as E5M2, form a lookup table for PRMT. A
@@ -167,12 +158,11 @@ struct OperandFormat<CodeType::kMxFp4> : FloatFormat<4, 8> {
   __device__ __forceinline__ static uint32_t upper_half(uint32_t word) { return __dp2a_lo(word, 0x0100U, 0U); }
 };
 
-#undef NARROWS_MMA_OF_WIDTH
-
 /// Converted to bfloat16, with each scale group's delta applied.
 template <>
-struct OperandFormat<CodeType::kMxFp8> : Bfloat16Format {
+struct OperandFormat<CodeType::kMxFp8> : FloatFormat<8, 16> {
   using Scales = MxScales;
+  static constexpr Element kElement = Element::kBFloat16;
 
   __device__ __forceinline__ static Operand convert(const Codes& codes, uint32_t deltas, int quarter) {
     Operand operand;
@@ -188,8 +178,9 @@ struct OperandFormat<CodeType::kMxFp8> : Bfloat16Format {
 };
 
 template <>
-struct OperandFormat<CodeType::kHiFloat8> : Bfloat16Format {
+struct OperandFormat<CodeType::kHiFloat8> : FloatFormat<8, 16> {
   using Scales = PerVectorScale;
+  static constexpr Element kElement = Element::kBFloat16;
   static constexpr bool kHasInfinity = true;
 
   __device__ __forceinline__ static Operand convert(const Codes& codes, uint32_t, int) {
@@ -204,4 +195,4 @@ struct OperandFormat<CodeType::kHiFloat8> : Bfloat16Format {
   }
 };
 
-}  // namespace narrows::indexer::sm90
+}  // namespace narrows::indexer
