@@ -201,8 +201,10 @@ TEST_P(Indexer, PrepareIndicesFiltersAndSorts) {
 NARROWS_TEST_ON(Indexer, all_targets());
 
 TEST(ChunkLayout, ALongPrefillFitsTheScratchMemory) {
-  IndexerParams params{
-      .rows = 8192, .heads = 64, .keys = {}, .lengths = {}, .candidate_size = 2, .num_candidates = 2048};
+  IndexerParams params;
+  params.rows = 8192;
+  params.candidate_size = 2;
+  params.num_candidates = 2048;
   params.lengths.queries.sequences = 1;
   params.keys.blocks = 1;
   for (params.keys.block_keys = 1; params.keys.block_keys <= 1 << 24; params.keys.block_keys *= 2) {
