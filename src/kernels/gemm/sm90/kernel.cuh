@@ -33,9 +33,11 @@ inline constexpr int kProducerRegisters = count_producer_registers(kConfig);
 template <KernelConfig kConfig>
 inline constexpr bool kReallocatesRegisters = kConfig.accumulator_registers() >= 128 || kConfig.has_large_operands();
 
+/// That warp also stores large tiles, and publishes stream-K's accumulators.
 template <KernelConfig kConfig>
-inline constexpr int kThreads = kConsumerThreads +
-                                (kReallocatesRegisters<kConfig> || kConfig.has_store_warp() ? 4 : 3) * cuda::kWarpSize;
+inline constexpr int kThreads =
+    kConsumerThreads +
+    (kReallocatesRegisters<kConfig> || kConfig.has_store_warp() || kConfig.can_stream_k() ? 4 : 3) * cuda::kWarpSize;
 
 /// The token warp, and the fourth warp if it is not the store warp.
 template <KernelConfig kConfig>
