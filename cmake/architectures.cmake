@@ -15,7 +15,7 @@ if(NARROWS_WITH_CUDA)
       set(code compute_${source})
       list(APPEND narrows_ptx ${source})
     elseif(entry MATCHES "^[0-9]+$" AND entry GREATER_EQUAL 80)
-      # The source differs only in FP8, from 8.9, and in PDL, from 9.0. Each architecture's code comes from one of three PTX.
+      # The source differs only in FP8, from 8.9, and in PDL, from 9.0. So architectures share their PTX.
       set(source 80)
       if(entry GREATER_EQUAL 90)
         set(source 90)
@@ -32,6 +32,9 @@ if(NARROWS_WITH_CUDA)
     list(APPEND narrows_gencode_CUDA ${flag})
     if(entry STREQUAL "90")
       set(narrows_gencode_SM90 --generate-code=arch=compute_90a,code=sm_90a)
+    elseif(entry MATCHES "^12[0-9]$")
+      # compute_90 would leave their FP8 mma.sync unused.
+      list(APPEND narrows_gencode_SM80 --generate-code=arch=compute_120,code=${code})
     else()
       list(APPEND narrows_gencode_SM80 ${flag})
     endif()

@@ -52,27 +52,39 @@ __device__ __forceinline__ void mma_m16n8k32(int32_t* acc, const uint32_t* a, co
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
-/// What mma_m16n8k32's products of E4M3 codes must be multiplied by.
+/// On Hopper, ptxas would emulate it in float16, with more instructions than we need. That PTX also serves later GPUs.
+inline constexpr bool kHasFp8MmaSync = kHasFp8 && kArch != 90;
+
+/// What the float result of mma_m16n8k32 must be multiplied by.
 inline constexpr float kE4M3ProductScale = kHasFp8 ? 1.0F : 0x1p16F;
 
-/// The same for E4M3. FP8 tensor cores keep only about 14 bits of an accumulator, so a long sum must move to another
-/// one on the way. Without them the codes are widened to float16, which the compiler does once for an operand that
-/// several calls share.
+/// Two of a word's four E4M3 codes, for the float16 MMA number `half`. Which two does not matter, if both operands
+/// agree.
+template <bool kKeepNan>
+__device__ __forceinline__ uint32_t widen_e4m3_operand(uint32_t word, int half) {
+  if constexpr (kHasFp8) {
+    return e4m3_pair_as_float16(half == 0 ? split_word(word).x : split_word(word).y);
+  } else {
+    return tiny_e4m3_pair<kKeepNan>(word << 8 * half);
+  }
+}
+
+/// The same for E4M3. FP8 tensor cores keep only about 14 bits of an accumulator, which does for a sum of 128 products.
+/// Without them the codes are widened to float16, which the compiler does once for an operand that several calls share.
 template <bool kKeepNanInA = true>
 __device__ __forceinline__ void mma_m16n8k32(float* acc, const uint32_t* a, const uint32_t* b) {
-  if constexpr (kHasFp8) {
+  if constexpr (kHasFp8MmaSync) {
     asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
         " {%0, %1, %2, %3};"
         : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
   } else {
-    // One MMA takes the odd columns, and one the even ones.
 #pragma unroll
-    for (int shift = 0; shift < 16; shift += 8) {
-      const uint32_t wide_a[4] = {
-          tiny_e4m3_pair<kKeepNanInA>(a[0] << shift), tiny_e4m3_pair<kKeepNanInA>(a[1] << shift),
-          tiny_e4m3_pair<kKeepNanInA>(a[2] << shift), tiny_e4m3_pair<kKeepNanInA>(a[3] << shift)};
-      const uint32_t wide_b[2] = {tiny_e4m3_pair(b[0] << shift), tiny_e4m3_pair(b[1] << shift)};
+    for (int half = 0; half < 2; ++half) {
+      uint32_t wide_a[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) wide_a[i] = widen_e4m3_operand<kKeepNanInA>(a[i], half);
+      const uint32_t wide_b[2] = {widen_e4m3_operand<true>(b[0], half), widen_e4m3_operand<true>(b[1], half)};
       mma_m16n8k16<DType::kFloat16>(acc, wide_a, wide_b);
     }
   }

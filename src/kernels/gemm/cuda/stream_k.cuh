@@ -36,7 +36,9 @@ class StreamKSlot {
     cuda::store_release(workspace_.flags + own_warp_, workspace_.ready);
   }
 
-  /// Waits for the same warp of the `others` CTAs before this one, and adds their accumulators.
+  /// Waits for the same warp of the `others` CTAs before this one, and adds their accumulators. It has registers to
+  /// load about kInFlight fragments at a time.
+  template <int kInFlight = 8>
   __device__ __forceinline__ void add_earlier(int others, Accum (&acc)[4 * kFragments]) const {
     constexpr int kSlot = kWarps * cuda::kWarpSize * kFragments;
     uint64_t* flag = workspace_.flags + own_warp_ - (lane_ + 1) * kWarps;
@@ -46,7 +48,7 @@ class StreamKSlot {
     __syncwarp();
     if (lane_ < others) *flag = 0;  // The next launch may get the same memory.
     // Narrow tiles load several CTAs' slots in one round trip to L2.
-    constexpr int kTogether = ceil_div(8, kFragments);
+    constexpr int kTogether = ceil_div(kInFlight, kFragments);
     const Four* slots = partials();
 #pragma unroll 1
     for (int left = others; left > 0; left -= kTogether, slots -= kTogether * kSlot) {

@@ -10,44 +10,53 @@
 namespace narrows::gemm::sm80 {
 namespace {
 
-/// For each SM and cycle.
+/// For each SM and cycle. One SM can draw more than its share of DRAM.
 constexpr double kDramBytes = 13;
-constexpr double kL2Bytes = 32;
-constexpr double kF16Products = 1200;
+constexpr double kLoadBytes = 36;
+constexpr double kMmaCycles = 8.4;
+constexpr int kSchedulers = 4;
 
-/// The cycles that an SM takes for one K block of one tile, if DRAM keeps up.
-double k_block_cycles(const KernelConfig& config, const Plan& plan, int ctas_per_sm) {
+/// A warp's cycles of issuing for one K block. An MMA holds its scheduler, so they add up.
+double warp_cycles(const KernelConfig& config) {
   const FormatTraits& traits = config.traits;
-  const bool is_int8 =
-      traits.token_bytes == 1 && !traits.is_unquantized && describe(config.format).activation_type == CodeType::kInt8;
-  const double products = double{kBlockK} * config.channels * config.tokens;
-  double busy = products / kF16Products / (is_int8 || traits.is_unquantized ? 2 : 1);
-  if (traits.converts_weights) busy += config.channels * traits.token_bytes * config.tokens / config.warp_tokens;
-  const double cycles = std::max(busy, plan.stage_bytes / kL2Bytes);
-  // A CTA alone on its SM waits out each barrier, and with few stages some of each load.
-  const double exposed = ctas_per_sm > 1 ? 0 : 150;
-  return cycles + exposed + std::max(0.0, 900 - (plan.stages - 1) * ctas_per_sm * cycles) / 2;
+  const bool is_fp8 = describe(config.format).activation_type == CodeType::kFp8;
+  const double mmas = config.accumulators() * (is_fp8 ? 2 : traits.token_bytes);
+  const double operand_words = 16.0 * config.channel_fragments() + 8.0 * config.token_fragments();
+  double others = 80 + operand_words * traits.token_bytes / 4 + (is_fp8 ? 2 * operand_words : 0);
+  if (traits.converts_weights) others += config.channel_fragments() * (traits.token_bytes == 2 ? 160 : 80);
+  if (traits.block_scaled || (traits.needs_promotion && !is_fp8)) others += 2 * config.accumulators();
+  return kMmaCycles * mmas + others;
 }
 
-double epilogue_cycles(const KernelConfig& config, int ctas_per_sm) {
-  return (400 + config.channels * config.tokens / 12.0) / ctas_per_sm;
+/// The cycles that an SM with so many CTAs takes for one K block of one of them, if DRAM keeps up.
+double k_block_cycles(const KernelConfig& config, const Plan& plan, int ctas) {
+  const int warps = config.warps() / kSchedulers;
+  // Barriers and loads from shared memory show where a scheduler has few warps, and DRAM's latency with few stages.
+  const double exposed = 260.0 / (ctas * ctas);
+  const double cycles = std::max(warps * warp_cycles(config) + exposed, plan.stage_bytes / kLoadBytes);
+  return std::max(cycles, 1200.0 / ((plan.stages - 1) * ctas));
 }
+
+double epilogue_cycles(const KernelConfig& config, int ctas) {
+  return 600.0 / ctas + config.channels * config.tokens / 14.0;
+}
+
+/// Of two times that overlap, but not perfectly.
+double four_norm(double first, double second) { return std::sqrt(std::hypot(first * first, second * second)); }
 
 double dense_cycles(const GemmParams& params, const cuda::DeviceProps& gpu, const TileConfig& tile, const Plan& plan) {
   const KernelConfig config = configure(params.b.format, tile.shape);
   const TileScheduler& scheduler = plan.scheduler;
-  const int sharing = static_cast<int>(ceil_div(scheduler.clusters, gpu.sm_count));
-  const auto k_blocks = static_cast<double>(scheduler.cta_k_blocks() * sharing);
-  const double tiles = std::ceil(static_cast<double>(scheduler.cta_k_blocks()) / scheduler.k_blocks) * sharing;
-  const double dram =
-      static_cast<double>(params.n * params.k) * config.traits.weight_bits / 8 / kDramBytes / gpu.sm_count;
-  double cycles =
-      std::max(dram, k_blocks * k_block_cycles(config, plan, sharing)) + tiles * epilogue_cycles(config, sharing);
+  const int ctas = static_cast<int>(ceil_div(scheduler.clusters, gpu.sm_count));
+  const auto k_blocks = static_cast<double>(scheduler.cta_k_blocks() * ctas);
+  const auto tiles = static_cast<double>(ceil_div(scheduler.cta_k_blocks(), scheduler.k_blocks) * ctas);
+  const double weight_bytes = static_cast<double>(params.n * params.k) * config.traits.weight_bits / 8;
+  double cycles = four_norm(weight_bytes / kDramBytes / gpu.sm_count, k_blocks * k_block_cycles(config, plan, ctas));
+  cycles += tiles * epilogue_cycles(config, ctas);
   if (tile.stream_k) {
     const auto others = static_cast<double>(ceil_div(scheduler.k_blocks, scheduler.stream_k));
-    const auto live_bytes =
-        static_cast<double>(config.channels * std::min<int64_t>(round_up(params.m, 8), config.tokens) * 4);
-    cycles += 2200 + (others + 1) * live_bytes / 48;
+    const auto live_tokens = static_cast<double>(std::min<int64_t>(round_up(params.m, 8), config.tokens));
+    cycles += 2500 + 200 * others + (others + ctas) * config.channels * live_tokens / 12;
   }
   return cycles;
 }
@@ -77,14 +86,14 @@ struct Cheapest {
 /// The cost is that of all the channels for one full entry of the list.
 Cheapest<Plan> best_grouped(const GemmParams& params, const cuda::DeviceProps& gpu, const ExpertTiling& tiling) {
   Cheapest<Plan> best;
-  for (int shape = 0; shape < 6; ++shape) {
+  for (int shape = 0; shape < kTileShapeCount; ++shape) {
     const KernelConfig config = configure(params.b.format, shape);
     for (int ctas = 1; ctas <= config.max_ctas_per_sm(); ++ctas) {
       const std::optional<Plan> plan = make_grouped_plan(params, gpu, {.shape = shape, .ctas_per_sm = ctas}, tiling);
       if (!plan) continue;
       const TileScheduler& scheduler = plan->scheduler;
       const int sharing = static_cast<int>(ceil_div(scheduler.clusters, gpu.sm_count));
-      const double k_block = std::max(k_block_cycles(config, *plan, sharing), config.tokens_offset() / kDramBytes);
+      const double k_block = four_norm(k_block_cycles(config, *plan, sharing), config.tokens_offset() / kDramBytes);
       best.consider(*plan, scheduler.channel_tiles * (scheduler.k_blocks * k_block + epilogue_cycles(config, sharing)));
     }
   }
@@ -104,7 +113,7 @@ double expected_tiles(double load, int capacity) {
 
 TileConfig choose_tile_config(const GemmParams& params, const cuda::DeviceProps& gpu) {
   Cheapest<TileConfig> best;
-  for (int shape = 0; shape < 6; ++shape) {
+  for (int shape = 0; shape < kTileShapeCount; ++shape) {
     for (int ctas = 1; ctas <= configure(params.b.format, shape).max_ctas_per_sm(); ++ctas) {
       for (const bool stream_k : {false, true}) {
         const TileConfig tile = {.shape = shape, .ctas_per_sm = ctas, .stream_k = stream_k};
@@ -122,7 +131,7 @@ ExpertTiling choose_tiling(const cuda::DeviceProps& gpu, int64_t tokens, int64_t
   Cheapest<ExpertTiling> best;
   const double load = static_cast<double>(expected) / static_cast<double>(experts);
   for (const int capacity : {16, 32, 64, 128}) {
-    // Warps whose tokens are all past a tile's end skip their MMAs.
+    // In most shapes, warps whose 64 tokens are all past a tile's end skip their MMAs.
     const ExpertTiling tiling = with_bounds({.capacity = capacity, .step = std::min(capacity, 64)}, tokens, experts);
     const double cycles = best_grouped(first, gpu, tiling).cost + best_grouped(second, gpu, tiling).cost;
     best.consider(tiling, expected_tiles(load, capacity) * cycles);

@@ -20,12 +20,12 @@ __device__ __forceinline__ void run_cta(const Arguments& arguments, uint8_t* mem
   const WarpPlace<kConfig> place;
   const Loop loop(arguments, place);
   // Byte offsets of the stage to read, and of the one before it, which is the one to fill.
-  const int last_stage = kept<kConfig>((plan.stages - 1) * plan.stage_bytes);
+  const int last_stage = kept((plan.stages - 1) * plan.stage_bytes);
   int stage = 0;
   int previous = last_stage;
 #pragma unroll 1
   for (int index = 0;; ++index) {
-    const Tile tile = own_tile(arguments, index);
+    Tile tile = own_tile(arguments, index);
     if (tile.tokens == 0) return;
     Epilogue<kConfig, Loop::Format::kOutputExponent> epilogue(arguments, tile);
     const bool has_tokens = kConfig.warp_tokens == kConfig.tokens || place.first_token() < tile.tokens;
@@ -34,23 +34,24 @@ __device__ __forceinline__ void run_cta(const Arguments& arguments, uint8_t* mem
     for (int left = tile.k_end - tile.k_begin; left > 0; --left) {
       cuda::cp_async_wait<kConfig.max_stages() - 2>(plan.stages - 2);
       __syncthreads();
-      // A wide tile's copies would stall its loads from shared memory if they issued all at once.
-      if (kConfig.is_narrow()) producer.copy(cuda::shared_address(memory) + previous);
-      const auto refill = [&](int quarter) {
-        if (kConfig.is_narrow()) return;
-        if (quarter == 0) producer.copy_weights(cuda::shared_address(memory) + previous);
-        if (quarter == 1) producer.copy_tokens(cuda::shared_address(memory) + previous);
-      };
-      if (has_tokens) {
+      const auto refill = [&] { producer.copy(cuda::shared_address(memory) + previous); };
+      // Loads come first where they are the bound, and MMAs otherwise.
+      if constexpr (kConfig.is_narrow()) {
+        refill();
+        loop.multiply(memory + stage, acc, [] {});
+      } else if (has_tokens) {
         loop.multiply(memory + stage, acc, refill);
       } else {
-        refill(0), refill(1);
+        refill();
       }
       previous = stage;
       stage = stage == last_stage ? 0 : stage + plan.stage_bytes;
       producer.advance();
     }
 
+    // The largest accumulators leave no registers to keep the tile in.
+    if constexpr (kConfig.accumulators() * (Loop::Format::kPromotes ? 2 : 1) > 64)
+      tile = own_tile(arguments, kept(index));
     const int live = (tile.tokens - place.first_token() + 7) / 8 * kConfig.channel_fragments();
     const Slot slot(arguments.stream_k, static_cast<int>(blockIdx.x), place.warp, place.lane, live);
     if (tile.k_end < plan.scheduler.k_blocks) {
@@ -60,7 +61,8 @@ __device__ __forceinline__ void run_cta(const Arguments& arguments, uint8_t* mem
       continue;
     }
     epilogue.share_scales(memory + previous);
-    if (tile.k_begin > 0) slot.add_earlier(plan.scheduler.ctas_before(tile), acc);
+    if (tile.k_begin > 0)
+      slot.template add_earlier<kConfig.tokens == 64 ? 32 : 16>(plan.scheduler.ctas_before(tile), acc);
     if (has_tokens) epilogue.store(place, tile, acc);
   }
 }

@@ -19,14 +19,12 @@ struct TileShape {
 
 /// By rising tokens. Converting a fragment of weights costs more than loading one of tokens, so most shapes give each
 /// warp channels of its own.
-inline constexpr std::array<TileShape, 8> kTileShapes = {{{128, 16, 16, 16},
-                                                          {128, 32, 16, 32},
+inline constexpr std::array<TileShape, 6> kTileShapes = {{{128, 16, 32, 16},
+                                                          {128, 32, 32, 32},
                                                           {128, 64, 32, 64},
                                                           {128, 128, 32, 64},
                                                           {256, 128, 64, 64},
-                                                          {256, 128, 32, 128},
-                                                          {128, 16, 32, 16},
-                                                          {128, 64, 16, 64}}};
+                                                          {256, 128, 32, 128}}};
 inline constexpr int kTileShapeCount = kTileShapes.size();
 
 /// A stage's tokens, and its weights unless they lie in fragments, are rows of this many bytes, whose 16-byte chunks
@@ -61,20 +59,15 @@ struct KernelConfig : TileShape {
   [[nodiscard]] NARROWS_INLINE constexpr int max_stages() const { return is_narrow() ? 8 : 5; }
 
   /// As many as leave each thread the registers that it needs.
-  [[nodiscard]] NARROWS_INLINE constexpr int max_ctas_per_sm() const {
-    if (tokens == 16 && warps() == 4) return 3;
-    if (tokens == 64 && warps() == 8) return 1;
-    if (tokens <= 64) return 2;
-    return accumulators() * (traits.needs_promotion ? 2 : 1) <= 64 ? 2 : 1;
-  }
+  [[nodiscard]] NARROWS_INLINE constexpr int max_ctas_per_sm() const { return tokens == 16 ? 3 : tokens <= 64 ? 2 : 1; }
 
   /// Only shapes that are the fastest for some GEMM, since each is compiled for three architectures.
   [[nodiscard]] constexpr bool is_compiled() const {
-    if ((tokens == 16 && warps() == 4) || (tokens == 64 && warps() == 8))
-      return (int)format == 0 || (int)format == 1 || (int)format == 3 || (int)format == 6;
-    if (channels == 128) return tokens == 128 ? traits.token_bytes == 1 : tokens != 32 || !traits.is_unquantized;
-    if (traits.needs_promotion || traits.is_unquantized) return false;
-    return traits.converts_weights ? warp_channels == 32 && traits.weight_bits == 4 : warp_channels == 64;
+    const bool has_room_for_256_channels =
+        !traits.needs_promotion && !traits.is_unquantized && traits.weight_bits * traits.token_bytes <= 8;
+    if (channels == 256) return has_room_for_256_channels && (warp_channels == 32) == traits.converts_weights;
+    if (tokens == 128) return !has_room_for_256_channels && traits.token_bytes == 1;
+    return tokens != 32 || !traits.is_unquantized;
   }
 };
 

@@ -8,6 +8,7 @@
 //   fragment(quarter, i, operands)
 //                         channel fragment i as the A operand of each of the quarter's MMAs, one for each token byte
 //   mma(partial, a, b)
+//   kPromotes             whether the MMAs add to a second, partial accumulator
 //   kPartialStart, promote(quarter, partial, acc)
 //                         with promotion: adds `partial` to `acc` if it is time, and resets it unless the block ends
 #pragma once
@@ -39,30 +40,30 @@ class Mainloop {
   __device__ __forceinline__ Mainloop(const Arguments& arguments, const WarpPlace<kConfig>& place)
       : weights_(arguments, place),
         // An ldmatrix loads one step of two token fragments.
-        tokens_(kept<kConfig>(
-            kConfig.tokens_offset() +
-            swizzled_offset(place.first_token() + place.lane / 16 * 8 + place.lane % 8, place.lane / 8 % 2))) {}
+        tokens_(kept(kConfig.tokens_offset() +
+                     swizzled_offset(place.first_token() + place.lane / 16 * 8 + place.lane % 8, place.lane / 8 % 2))) {
+  }
 
-  /// Calls after_quarter(quarter) for each, so that the caller's copies issue among the MMAs.
-  template <class AfterQuarter>
-  __device__ __forceinline__ void multiply(const uint8_t* stage, Accumulators& acc, AfterQuarter after_quarter) const {
+  /// Calls `meanwhile` once the first MMAs have issued.
+  template <class Meanwhile>
+  __device__ __forceinline__ void multiply(const uint8_t* stage, Accumulators& acc, Meanwhile meanwhile) const {
     Format weights = weights_;  // So that nothing of one K block stays in registers for the next.
     weights.read(stage);
     const uint32_t tokens = cuda::shared_address(stage) + tokens_;
     [[maybe_unused]] typename Format::Partial partial[kConfig.accumulators()];
-    if constexpr (kConfig.traits.needs_promotion) {
+    if constexpr (Format::kPromotes) {
 #pragma unroll
       for (auto& each : partial) each = Format::kPartialStart;
     }
 #pragma unroll
     for (int quarter = 0; quarter < kRowSteps; ++quarter) {
-      if constexpr (kConfig.traits.needs_promotion) {
+      if constexpr (Format::kPromotes) {
         multiply_quarter(weights, tokens, quarter, partial);
         weights.promote(quarter, partial, acc);
       } else {
         multiply_quarter(weights, tokens, quarter, acc);
       }
-      after_quarter(quarter);
+      if (quarter == 0) meanwhile();
     }
   }
 

@@ -23,7 +23,7 @@ struct RowShare {
   static __device__ __forceinline__ int first_row() { return static_cast<int>(threadIdx.x / kRowChunks); }
   static __device__ __forceinline__ int column() { return static_cast<int>(threadIdx.x % kRowChunks * kChunkBytes); }
   static __device__ __forceinline__ int offset() {
-    return kept<kConfig>(swizzled_offset(first_row(), threadIdx.x % kRowChunks));
+    return kept(swizzled_offset(first_row(), threadIdx.x % kRowChunks));
   }
 
   /// Copies the chunk of box number `box`, in rows of `row_bytes`. Unless kIsWhole, what lies past them becomes zeros.
@@ -86,9 +86,9 @@ template <KernelConfig kConfig>
 class FragmentLoader {
  public:
   __device__ __forceinline__ explicit FragmentLoader(const Arguments& arguments)
-      : group_shift_(kept<kConfig>(arguments.params.b.group_size > kBlockK ? 1 : 0)),
-        scale_offset_(kept<kConfig>(kConfig.scales_offset() + scale_row() / kFragmentTile * arguments.plan.group_bytes +
-                                    scale_byte())) {}
+      : group_shift_(kept(arguments.params.b.group_size > kBlockK ? 1 : 0)),
+        scale_offset_(
+            kept(kConfig.scales_offset() + scale_row() / kFragmentTile * arguments.plan.group_bytes + scale_byte())) {}
 
   __device__ __forceinline__ void start(const Arguments& arguments, const Tile& tile) {
     const PackedMatrix b = offset_matrix(arguments.params.b, tile.expert * arguments.expert_bytes);
@@ -178,7 +178,7 @@ class TokenLoader {
   int rows_;
 };
 
-/// Each K block takes copy_weights and copy_tokens, or else `copy`, and then `advance`. That makes one cp.async group.
+/// Each K block takes `copy`, which makes one cp.async group, and then `advance`.
 template <KernelConfig kConfig>
 class Producer {
  public:
@@ -203,17 +203,6 @@ class Producer {
     }
   }
 
-  template <bool kIsWhole = false>
-  __device__ __forceinline__ void copy_weights(uint32_t stage) const {
-    weights_.template copy<kIsWhole>(arguments_, stage, k_block_);
-  }
-
-  template <bool kIsWhole = false>
-  __device__ __forceinline__ void copy_tokens(uint32_t stage) const {
-    tokens_.template copy<kIsWhole>(arguments_.params, stage, k_block_);
-    cuda::cp_async_commit();
-  }
-
   /// Takes a branch, and so spares all but the last K block the work of stopping at the end of K.
   __device__ __forceinline__ void copy(uint32_t stage) const {
     if (k_block_ < arguments_.plan.whole_k_blocks) {
@@ -232,6 +221,17 @@ class Producer {
   }
 
  private:
+  template <bool kIsWhole = false>
+  __device__ __forceinline__ void copy_weights(uint32_t stage) const {
+    weights_.template copy<kIsWhole>(arguments_, stage, k_block_);
+  }
+
+  template <bool kIsWhole = false>
+  __device__ __forceinline__ void copy_tokens(uint32_t stage) const {
+    tokens_.template copy<kIsWhole>(arguments_.params, stage, k_block_);
+    cuda::cp_async_commit();
+  }
+
   __device__ __forceinline__ void start_tokens(const Tile& tile) {
     tokens_.start(arguments_, tile);
     k_block_ = tile.k_begin, k_end_ = tile.k_end;

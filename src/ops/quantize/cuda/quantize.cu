@@ -93,7 +93,9 @@ __device__ __forceinline__ void encode_scalar(const Input<kFloat>& input, float 
 
 /// Few registers let these CTAs wait on an SM beside the previous GEMM, and leave room for the next.
 template <DType kFloat, CodeType kCode, bool kDynamic>
-constexpr int kRegisters = kFloat == DType::kFloat32 ? 64 : (kDynamic ? 40 : 32) + 8 * codes_per_byte(kCode);
+constexpr int kRegisters = kFloat == DType::kFloat32
+                               ? 64
+                               : (kDynamic ? 40 : 32) + 8 * codes_per_byte(kCode) + (kArch == 80 ? 8 : 0);
 
 template <DType kFloat, CodeType kCode, bool kDynamic>
 __global__ void __maxnreg__((kRegisters<kFloat, kCode, kDynamic>))

@@ -49,7 +49,6 @@ requires(kConfig.format == WeightFormat::kInt4) class Weights<kConfig, kType> : 
                                                                                 public Int8Products {
  public:
   using NibbleRows<kConfig, int8_t>::NibbleRows;
-  static constexpr int kOutputExponent = 0;
 
   __device__ __forceinline__ void fragment(int quarter, int i, Operand* operands) const {
     const auto converter = [&](int row) { return Int4ToInt8(this->groups_ == 0 ? 1 : this->scale(row, quarter)); };
@@ -64,7 +63,7 @@ requires(kConfig.format == WeightFormat::kInt4FloatGroups) class Weights<kConfig
  public:
   using NibbleRows<kConfig, float>::NibbleRows;
   using Accum = float;
-  static constexpr int kOutputExponent = 0;
+  static constexpr bool kPromotes = true;
   /// The bits of 1.5 · 2^23. A sum below 2^22 that starts there reads as a float, and Ampere's I2F is slow.
   static constexpr int32_t kPartialStart = 0x4B400000;
 
@@ -87,10 +86,9 @@ requires(kConfig.format == WeightFormat::kInt4FloatGroups) class Weights<kConfig
 /// Each group's power of two goes into the exponents of its upconverted codes. A row's four lie in one word.
 template <KernelConfig kConfig, DType kType>
 requires(kConfig.format == WeightFormat::kMxFp4Fp8) class Weights<kConfig, kType>
-    : public NibbleRows<kConfig, uint32_t>, public Fp8Products<false> {
+    : public NibbleRows<kConfig, uint32_t>, public Fp8Products<false, kE2M1AsE4M3OutputExponent> {
  public:
   using NibbleRows<kConfig, uint32_t>::NibbleRows;
-  static constexpr int kOutputExponent = kE2M1AsE4M3OutputExponent;
 
   __device__ __forceinline__ void read(const uint8_t* stage) {
     NibbleRows<kConfig, uint32_t>::read(stage);

@@ -9,10 +9,8 @@ namespace narrows::gemm::sm80 {
 template <KernelConfig kConfig>
 class PlainRows {
  public:
-  static constexpr int kOutputExponent = 0;
-
   __device__ __forceinline__ PlainRows(const Arguments&, const WarpPlace<kConfig>& place)
-      : address_(kept<kConfig>(swizzled_offset(place.first_channel() + place.lane % 16, place.lane / 16))) {}
+      : address_(kept(swizzled_offset(place.first_channel() + place.lane % 16, place.lane / 16))) {}
 
   __device__ __forceinline__ void read(const uint8_t* stage) { address_ += cuda::shared_address(stage); }
 
@@ -50,6 +48,9 @@ template <KernelConfig kConfig, DType kType>
 requires(kConfig.format == WeightFormat::kFp8Block) class Weights<kConfig, kType> : public PlainRows<kConfig>,
                                                                                     public Fp8Products<true> {
  public:
+  static constexpr bool kPromotes = true;
+  static constexpr int kOutputExponent = 0;
+
   __device__ __forceinline__ Weights(const Arguments& arguments, const WarpPlace<kConfig>& place)
       : PlainRows<kConfig>(arguments, place), place_(place) {}
 

@@ -9,10 +9,8 @@
 namespace narrows::gemm::sm80 {
 
 template <KernelConfig kConfig, DType kType, template <DType> class Widener, int kExponent = 0>
-class WidenedWeights : public F16Products<kType> {
+class WidenedWeights : public F16Products<kType, kExponent> {
  public:
-  static constexpr int kOutputExponent = kExponent;
-
   __device__ __forceinline__ WidenedWeights(const Arguments& arguments, const WarpPlace<kConfig>& place)
       : fragments_(arguments.params.b, {place.first_channel(), place.lane, arguments.plan.group_bytes}) {}
 
