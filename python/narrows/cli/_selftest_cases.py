@@ -27,7 +27,7 @@ class Case(NamedTuple):
     # Returns a tensor or nested tuples of them. It may be called again.
     call: Callable[[], object]
     limit: float
-    # For an operator that has no reference kernel.
+    # For an operator that has no reference kernel on the GPU.
     reference: Callable[[], object] | None = None
 
 
@@ -94,7 +94,8 @@ def _experts(make: _Inputs) -> Iterator[Case]:
     experts, hidden, width = (8, 512, 256) if make.is_large else (4, 128, 128)
     for scoring in ("softmax", "sigmoid"):
         logits = make.floats(70, 64, dtype=torch.float32)
-        yield _case(narrows.moe_route, scoring, 1e-5, logits, top_k=4, scoring=scoring)
+        route = partial(narrows.moe_route, top_k=4, scoring=scoring)
+        yield Case("moe_route", scoring, partial(route, logits), 1e-5, partial(route, logits.cpu()))
     matrices = make.matrix(experts, 2 * width, hidden), make.matrix(experts, hidden, width)
     weights = {name: [narrows.quantize_weight(w, name) for w in matrices] for name in DYNAMIC_SCHEMES}
     for (name, pair), tokens in itertools.product(weights.items(), (1, 90, 200, 1000) if make.is_large else (1, 9)):

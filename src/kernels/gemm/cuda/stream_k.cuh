@@ -7,6 +7,7 @@
 
 #include <type_traits>
 
+#include "cuda/basic_block.cuh"
 #include "cuda/global_memory.cuh"
 #include "cuda/warp.cuh"
 #include "kernels/gemm/cuda/stream_k.h"
@@ -49,19 +50,25 @@ class StreamKSlot {
     if (lane_ < others) *flag = 0;  // The next launch may get the same memory.
     // Narrow tiles load several CTAs' slots in one round trip to L2.
     constexpr int kTogether = ceil_div(kInFlight, kFragments);
+    // The widest have no registers for a whole slot.
+    constexpr int kBatch = kFragments > 16 ? 16 : kTogether * kFragments;
     const Four* slots = partials();
 #pragma unroll 1
     for (int left = others; left > 0; left -= kTogether, slots -= kTogether * kSlot) {
-      Four loaded[kTogether * kFragments];
 #pragma unroll
-      for (int i = 0; i < kTogether * kFragments; ++i) {
-        const Four* from = slots - (i / kFragments + 1) * kSlot + i % kFragments * cuda::kWarpSize;
-        loaded[i] = i / kFragments < left && i % kFragments < live_ ? __ldcg(from) : Four{};
-      }
+      for (int first = 0; first < kTogether * kFragments; first += kBatch) {
+        if (first > 0) cuda::end_basic_block();
+        Four loaded[kBatch];
 #pragma unroll
-      for (int i = 0; i < kTogether * kFragments; ++i) {
-        Accum* own = acc + i % kFragments * 4;
-        own[0] += loaded[i].x, own[1] += loaded[i].y, own[2] += loaded[i].z, own[3] += loaded[i].w;
+        for (int i = first; i < first + kBatch; ++i) {
+          const Four* from = slots - (i / kFragments + 1) * kSlot + i % kFragments * cuda::kWarpSize;
+          loaded[i - first] = i / kFragments < left && i % kFragments < live_ ? __ldcg(from) : Four{};
+        }
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          Accum* own = acc + (first + i) % kFragments * 4;
+          own[0] += loaded[i].x, own[1] += loaded[i].y, own[2] += loaded[i].z, own[3] += loaded[i].w;
+        }
       }
     }
   }

@@ -42,17 +42,17 @@ __device__ __forceinline__ const float* channel_scales(const Arguments& argument
 /// Of a 16-byte chunk in rows of kRowBytes. The swizzle spreads the same chunk of eight rows over all the banks.
 __device__ __forceinline__ int swizzled_offset(int row, int chunk) { return row * kRowBytes + (chunk ^ row % 8) * 16; }
 
-/// Keeps the compiler from computing `value` again in each K block.
-template <class Value>
+/// Where registers allow, keeps the compiler from computing `value` again in each K block.
+template <KernelConfig kConfig, class Value>
 __device__ __forceinline__ Value kept(Value value) {
-  cuda::make_opaque(value);
+  if constexpr (kConfig.accumulators() <= 64) cuda::make_opaque(value);
   return value;
 }
 
 template <KernelConfig kConfig>
 struct WarpPlace {
   int warp = static_cast<int>(threadIdx.x / cuda::kWarpSize);
-  int lane = kept(static_cast<int>(threadIdx.x % cuda::kWarpSize));
+  int lane = kept<kConfig>(static_cast<int>(threadIdx.x % cuda::kWarpSize));
 
   /// In the tile. Warps with the same tokens are neighbours, and so have different schedulers.
   __device__ __forceinline__ int first_channel() const {

@@ -13,8 +13,10 @@ namespace narrows::gemm::sm80 {
 template <KernelConfig kConfig, int kOutputExponent>
 class Epilogue {
  public:
-  /// Each thread starts to load the scales of one channel and one token, which then arrive during the main loop.
-  __device__ __forceinline__ Epilogue(const Arguments& arguments, const Tile& tile) : params_(arguments.params) {
+  __device__ __forceinline__ explicit Epilogue(const GemmParams& params) : params_(params) {}
+
+  /// Each thread starts to load the scales of one channel and one token.
+  __device__ __forceinline__ void load_scales(const Arguments& arguments, const Tile& tile) {
     const int own = static_cast<int>(threadIdx.x);
     if (own < kConfig.channels) {
       const int row = min(tile.channel + own, static_cast<int>(params_.n) - 1);

@@ -13,7 +13,7 @@ namespace {
 /// For each SM and cycle. One SM can draw more than its share of DRAM.
 constexpr double kDramBytes = 13;
 constexpr double kLoadBytes = 36;
-constexpr double kMmaCycles = 8.4;
+constexpr double kMmaCycles = 7.5;
 constexpr int kSchedulers = 4;
 
 /// A warp's cycles of issuing for one K block. An MMA holds its scheduler, so they add up.
@@ -56,7 +56,7 @@ double dense_cycles(const GemmParams& params, const cuda::DeviceProps& gpu, cons
   if (tile.stream_k) {
     const auto others = static_cast<double>(ceil_div(scheduler.k_blocks, scheduler.stream_k));
     const auto live_tokens = static_cast<double>(std::min<int64_t>(round_up(params.m, 8), config.tokens));
-    cycles += 2500 + 200 * others + (others + ctas) * config.channels * live_tokens / 12;
+    cycles += 2500 + 300 * others + (others + ctas) * config.channels * live_tokens / 12;
   }
   return cycles;
 }

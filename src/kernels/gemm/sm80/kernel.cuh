@@ -13,6 +13,10 @@ template <KernelConfig kConfig, DType kType>
 __device__ __forceinline__ void run_cta(const Arguments& arguments, uint8_t* memory) {
   using Loop = Mainloop<kConfig, kType>;
   using Slot = StreamKSlot<kConfig.warps(), kConfig.accumulators() / 4, typename Loop::Format::Accum>;
+  // A narrow tile is bound by its loads. Another's copies would hold up its ldmatrix if they issued at once.
+  constexpr bool kCopiesFirst = kConfig.is_narrow();
+  // The epilogue's scales arrive during the main loop, if it leaves registers for them.
+  constexpr bool kLoadsScalesFirst = kConfig.accumulators() * kConfig.traits.token_bytes <= 128;
   const Plan& plan = arguments.plan;
   Producer<kConfig> producer(arguments, cuda::shared_address(memory));
   // Only now, since the kernels after a grouped GEMM count on the list of tiles being complete.
@@ -20,29 +24,28 @@ __device__ __forceinline__ void run_cta(const Arguments& arguments, uint8_t* mem
   const WarpPlace<kConfig> place;
   const Loop loop(arguments, place);
   // Byte offsets of the stage to read, and of the one before it, which is the one to fill.
-  const int last_stage = kept((plan.stages - 1) * plan.stage_bytes);
+  const int last_stage = kept<kConfig>((plan.stages - 1) * plan.stage_bytes);
   int stage = 0;
   int previous = last_stage;
 #pragma unroll 1
   for (int index = 0;; ++index) {
     Tile tile = own_tile(arguments, index);
     if (tile.tokens == 0) return;
-    Epilogue<kConfig, Loop::Format::kOutputExponent> epilogue(arguments, tile);
+    Epilogue<kConfig, Loop::Format::kOutputExponent> epilogue(arguments.params);
+    if (kLoadsScalesFirst) epilogue.load_scales(arguments, tile);
     const bool has_tokens = kConfig.warp_tokens == kConfig.tokens || place.first_token() < tile.tokens;
     typename Loop::Accumulators acc = {};
 #pragma unroll 1
     for (int left = tile.k_end - tile.k_begin; left > 0; --left) {
       cuda::cp_async_wait<kConfig.max_stages() - 2>(plan.stages - 2);
       __syncthreads();
-      const auto refill = [&] { producer.copy(cuda::shared_address(memory) + previous); };
-      // Loads come first where they are the bound, and MMAs otherwise.
-      if constexpr (kConfig.is_narrow()) {
-        refill();
-        loop.multiply(memory + stage, acc, [] {});
-      } else if (has_tokens) {
-        loop.multiply(memory + stage, acc, refill);
-      } else {
-        refill();
+      const uint32_t empty = cuda::shared_address(memory) + previous;
+      if (kCopiesFirst || !has_tokens) producer.template copy<Operands::kBoth>(empty);
+      if (has_tokens) {
+        loop.multiply(memory + stage, acc, [&](int quarter) {
+          if (!kCopiesFirst && quarter == 0) producer.template copy<Operands::kWeights>(empty);
+          if (!kCopiesFirst && quarter == 1) producer.template copy<Operands::kTokens>(empty);
+        });
       }
       previous = stage;
       stage = stage == last_stage ? 0 : stage + plan.stage_bytes;
@@ -50,8 +53,10 @@ __device__ __forceinline__ void run_cta(const Arguments& arguments, uint8_t* mem
     }
 
     // The largest accumulators leave no registers to keep the tile in.
-    if constexpr (kConfig.accumulators() * (Loop::Format::kPromotes ? 2 : 1) > 64)
-      tile = own_tile(arguments, kept(index));
+    if constexpr (kConfig.accumulators() * (Loop::Format::kPromotes ? 2 : 1) > 64) {
+      cuda::make_opaque(index);
+      tile = own_tile(arguments, index);
+    }
     const int live = (tile.tokens - place.first_token() + 7) / 8 * kConfig.channel_fragments();
     const Slot slot(arguments.stream_k, static_cast<int>(blockIdx.x), place.warp, place.lane, live);
     if (tile.k_end < plan.scheduler.k_blocks) {
@@ -60,6 +65,7 @@ __device__ __forceinline__ void run_cta(const Arguments& arguments, uint8_t* mem
       __syncwarp();
       continue;
     }
+    if (!kLoadsScalesFirst) epilogue.load_scales(arguments, tile);
     epilogue.share_scales(memory + previous);
     if (tile.k_begin > 0)
       slot.template add_earlier<kConfig.tokens == 64 ? 32 : 16>(plan.scheduler.ctas_before(tile), acc);

@@ -13,6 +13,7 @@
 //                         with promotion: adds `partial` to `acc` if it is time, and resets it unless the block ends
 #pragma once
 
+#include "cuda/basic_block.cuh"
 #include "cuda/mma_sync.cuh"
 #include "cuda/shared_memory.cuh"
 #include "kernels/gemm/sm80/cta.cuh"
@@ -40,13 +41,13 @@ class Mainloop {
   __device__ __forceinline__ Mainloop(const Arguments& arguments, const WarpPlace<kConfig>& place)
       : weights_(arguments, place),
         // An ldmatrix loads one step of two token fragments.
-        tokens_(kept(kConfig.tokens_offset() +
-                     swizzled_offset(place.first_token() + place.lane / 16 * 8 + place.lane % 8, place.lane / 8 % 2))) {
-  }
+        tokens_(kept<kConfig>(
+            kConfig.tokens_offset() +
+            swizzled_offset(place.first_token() + place.lane / 16 * 8 + place.lane % 8, place.lane / 8 % 2))) {}
 
-  /// Calls `meanwhile` once the first MMAs have issued.
-  template <class Meanwhile>
-  __device__ __forceinline__ void multiply(const uint8_t* stage, Accumulators& acc, Meanwhile meanwhile) const {
+  /// Calls after_quarter(quarter) for each, so that the caller's copies issue among the MMAs.
+  template <class AfterQuarter>
+  __device__ __forceinline__ void multiply(const uint8_t* stage, Accumulators& acc, AfterQuarter after_quarter) const {
     Format weights = weights_;  // So that nothing of one K block stays in registers for the next.
     weights.read(stage);
     const uint32_t tokens = cuda::shared_address(stage) + tokens_;
@@ -63,7 +64,7 @@ class Mainloop {
       } else {
         multiply_quarter(weights, tokens, quarter, acc);
       }
-      if (quarter == 0) meanwhile();
+      after_quarter(quarter);
     }
   }
 
@@ -83,6 +84,7 @@ class Mainloop {
           (tokens ^ in_block % kRowSteps * kStepBytes) + in_block / kRowSteps * kConfig.tokens * kRowBytes;
 #pragma unroll
       for (int j = 0; j < kConfig.token_fragments(); j += 2) {
+        if (j == 8) cuda::end_basic_block();  // Only the widest warps have that many.
         uint32_t b[4];
         cuda::ldmatrix_x4(b, first + j * 8 * kRowBytes);
 #pragma unroll

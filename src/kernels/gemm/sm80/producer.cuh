@@ -23,7 +23,7 @@ struct RowShare {
   static __device__ __forceinline__ int first_row() { return static_cast<int>(threadIdx.x / kRowChunks); }
   static __device__ __forceinline__ int column() { return static_cast<int>(threadIdx.x % kRowChunks * kChunkBytes); }
   static __device__ __forceinline__ int offset() {
-    return kept(swizzled_offset(first_row(), threadIdx.x % kRowChunks));
+    return kept<kConfig>(swizzled_offset(first_row(), threadIdx.x % kRowChunks));
   }
 
   /// Copies the chunk of box number `box`, in rows of `row_bytes`. Unless kIsWhole, what lies past them becomes zeros.
@@ -86,9 +86,9 @@ template <KernelConfig kConfig>
 class FragmentLoader {
  public:
   __device__ __forceinline__ explicit FragmentLoader(const Arguments& arguments)
-      : group_shift_(kept(arguments.params.b.group_size > kBlockK ? 1 : 0)),
-        scale_offset_(
-            kept(kConfig.scales_offset() + scale_row() / kFragmentTile * arguments.plan.group_bytes + scale_byte())) {}
+      : group_shift_(kept<kConfig>(arguments.params.b.group_size > kBlockK ? 1 : 0)),
+        scale_offset_(kept<kConfig>(kConfig.scales_offset() + scale_row() / kFragmentTile * arguments.plan.group_bytes +
+                                    scale_byte())) {}
 
   __device__ __forceinline__ void start(const Arguments& arguments, const Tile& tile) {
     const PackedMatrix b = offset_matrix(arguments.params.b, tile.expert * arguments.expert_bytes);
@@ -134,15 +134,12 @@ template <KernelConfig kConfig>
 class TokenLoader {
  public:
   __device__ __forceinline__ void start(const Arguments& arguments, const Tile& tile) {
-    const GemmParams& params = arguments.params;
     const auto source = [&](int token) { return token < tile.tokens ? source_row(arguments, tile, token) : 0; };
     rows_ = tile.tokens - Share::first_row();
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      codes_[i] = params.a + source(Share::first_row() + i * Share::kRowStep) * params.a_stride + Share::column();
-    }
+    for (int i = 0; i < kRows; ++i) sources_[i] = source(Share::first_row() + i * Share::kRowStep);
     if constexpr (kConfig.traits.block_scaled) {
-      scales_ = static_cast<int>(threadIdx.x) < tile.tokens ? params.a_scale + source(threadIdx.x) : nullptr;
+      scales_ = static_cast<int>(threadIdx.x) < tile.tokens ? arguments.params.a_scale + source(threadIdx.x) : nullptr;
     }
   }
 
@@ -150,10 +147,11 @@ class TokenLoader {
   __device__ __forceinline__ void copy(const GemmParams& params, uint32_t stage, int k_block) const {
     constexpr int kBoxes = kConfig.traits.token_bytes;
     const uint32_t to = stage + kConfig.tokens_offset() + offset_;
+    const uint8_t* first = params.a + (static_cast<uint32_t>(k_block) * kBoxes * kRowBytes + Share::column());
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int row = i * Share::kRowStep;
-      const uint8_t* from = codes_[i] + int64_t{k_block} * (kBoxes * kRowBytes);
+      const uint8_t* from = first + sources_[i] * static_cast<uint64_t>(params.a_stride);
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
         Share::template copy_if<kIsWhole>(row < rows_, to + (box * kConfig.tokens + row) * kRowBytes,
@@ -172,13 +170,15 @@ class TokenLoader {
   static constexpr int kRows = ceil_div(kConfig.tokens, Share::kRowStep);
 
   int offset_ = Share::offset();
-  const uint8_t* codes_[kRows];
+  uint32_t sources_[kRows];
   const float* scales_ = nullptr;
   /// From this thread's first row to the tile's end.
   int rows_;
 };
 
-/// Each K block takes `copy`, which makes one cp.async group, and then `advance`.
+enum class Operands { kWeights, kTokens, kBoth };
+
+/// Each K block takes `copy` of the weights and of the tokens, which makes one cp.async group, and then `advance`.
 template <KernelConfig kConfig>
 class Producer {
  public:
@@ -197,19 +197,18 @@ class Producer {
     start_tokens(tile);
 #pragma unroll 1
     for (int i = 0; i < plan.stages - 1; ++i) {
-      if (i >= early) copy_weights(first_stage + i * plan.stage_bytes);
-      copy_tokens(first_stage + i * plan.stage_bytes);
+      if (i >= early) copy_k_block<Operands::kWeights, false>(first_stage + i * plan.stage_bytes);
+      copy_k_block<Operands::kTokens, false>(first_stage + i * plan.stage_bytes);
       advance();
     }
   }
 
-  /// Takes a branch, and so spares all but the last K block the work of stopping at the end of K.
+  /// The branch spares all but the last K block the work of stopping at the end of K.
+  template <Operands kWhich>
   __device__ __forceinline__ void copy(uint32_t stage) const {
-    if (k_block_ < arguments_.plan.whole_k_blocks) {
-      copy_weights<true>(stage), copy_tokens<true>(stage);
-    } else {
-      copy_weights(stage), copy_tokens(stage);
-    }
+    const bool has_no_end = kWhich == Operands::kWeights && kConfig.traits.converts_weights;
+    has_no_end || k_block_ < arguments_.plan.whole_k_blocks ? copy_k_block<kWhich, true>(stage)
+                                                            : copy_k_block<kWhich, false>(stage);
   }
 
   /// After the last tile it stays in an empty one, whose groups are empty.
@@ -221,15 +220,13 @@ class Producer {
   }
 
  private:
-  template <bool kIsWhole = false>
-  __device__ __forceinline__ void copy_weights(uint32_t stage) const {
-    weights_.template copy<kIsWhole>(arguments_, stage, k_block_);
-  }
-
-  template <bool kIsWhole = false>
-  __device__ __forceinline__ void copy_tokens(uint32_t stage) const {
-    tokens_.template copy<kIsWhole>(arguments_.params, stage, k_block_);
-    cuda::cp_async_commit();
+  template <Operands kWhich, bool kIsWhole>
+  __device__ __forceinline__ void copy_k_block(uint32_t stage) const {
+    if constexpr (kWhich != Operands::kTokens) weights_.template copy<kIsWhole>(arguments_, stage, k_block_);
+    if constexpr (kWhich != Operands::kWeights) {
+      tokens_.template copy<kIsWhole>(arguments_.params, stage, k_block_);
+      cuda::cp_async_commit();
+    }
   }
 
   __device__ __forceinline__ void start_tokens(const Tile& tile) {

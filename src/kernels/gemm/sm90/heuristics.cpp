@@ -132,10 +132,22 @@ double sm_bound_time(const Candidate& c) {
   return four_norm(compute, c.weight_bytes() / 3e6) + reduce;
 }
 
+/// Upconverting int4 bounds an SM too once it has more than its share of the tiles, and a long K then repays the
+/// fix-up. Fewer tiles than half of the SMs take split-K.
+bool leaves_sms_idle(const Candidate& c) {
+  constexpr int kFewestKBlocks = 24;
+  const bool can = configure({c.params.b.format}).can_stream_k() && c.params.m <= kChunkN && !c.params.is_chained;
+  const int64_t tiles = ceil_div(c.params.n, kBlockM);
+  return can && c.plan.scheduler.k_blocks >= kFewestKBlocks && 2 * tiles > c.gpu.sm_count &&
+         5 * tiles < 4 * round_up(tiles, c.gpu.sm_count) &&
+         stream_k_can_count(kBlockM, kChunkN, {c.params.m, c.params.n, c.params.k});
+}
+
 /// With stream-K, the CTAs that share weights reach them at different times, so L2 must hold them all. With many waves
 /// there is little to balance.
 bool stream_k_pays(const Candidate& c) {
-  if (c.tile.stream_k && !c.config.has_large_operands()) return false;
+  if (!c.config.has_large_operands())
+    return c.tile.stream_k == leaves_sms_idle(c) && (!c.tile.stream_k || c.tile.ctas_per_sm == 2);
   if (!c.tile.stream_k || c.plan.scheduler.token_tiles == 1) return true;
   return c.weight_bytes() <= 24 * kMebibyte && c.waves() <= 3;
 }

@@ -10,7 +10,7 @@ template <KernelConfig kConfig>
 class PlainRows {
  public:
   __device__ __forceinline__ PlainRows(const Arguments&, const WarpPlace<kConfig>& place)
-      : address_(kept(swizzled_offset(place.first_channel() + place.lane % 16, place.lane / 16))) {}
+      : address_(kept<kConfig>(swizzled_offset(place.first_channel() + place.lane % 16, place.lane / 16))) {}
 
   __device__ __forceinline__ void read(const uint8_t* stage) { address_ += cuda::shared_address(stage); }
 
