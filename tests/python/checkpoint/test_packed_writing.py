@@ -97,11 +97,11 @@ def test_joined_layers_get_one_global_scale(tmp_path, device):
 
 
 @pytest.mark.parametrize("other", [0.8, 2**-20])
-def test_global_scales_that_cannot_be_equal_are_kept_with_a_warning(tmp_path, other):
+def test_global_scales_that_cannot_be_equal_are_refused(tmp_path, other):
     weights = {"mlp.gate_proj": storable("nvfp4", scale=1.0), "mlp.up_proj": storable("nvfp4", scale=other)}
-    with pytest.warns(UserWarning, match="vLLM gives wrong results for mlp.gate_proj, mlp.up_proj"):
-        out = save(tmp_path / "out", weights)
-    assert all(torch.equal(load(out, name).dequantize(), weight.dequantize()) for name, weight in weights.items())
+    with pytest.raises(ValueError, match=r"cannot hold mlp.gate_proj, mlp.up_proj: vLLM joins .* `narrows quantize`"):
+        save(tmp_path / "out", weights)
+    assert not list(tmp_path.iterdir())
 
 
 def test_new_weights_round_their_smallest_groups_to_share_a_global_scale(tmp_path, device):

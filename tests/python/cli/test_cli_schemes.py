@@ -115,12 +115,12 @@ def test_a_save_replaces_gptq_and_its_settings_file(tmp_path):
     assert torch.equal(logits(narrows.load_model(tmp_path, device="cpu")), logits(model))
 
 
-def test_converting_nvfp4_keeps_unrelated_global_scales_and_says_so(run, tmp_path):
+def test_nvfp4_with_unrelated_global_scales_converts_only_to_another_scheme(run, tmp_path):
     write(source := tmp_path / "modelopt", lambda _layer: nvfp4(modelopt=True), {"quant_algo": "NVFP4"})
-    status, _, err = run("quantize", source, tmp_path / "out")
-    assert (status, "vLLM gives wrong results" in err) == (0, True)
-    new = quantized(tmp_path / "out")
-    assert all(torch.equal(new[name].dequantize(), weight.dequantize()) for name, weight in quantized(source).items())
+    assert_refused(run("quantize", source, tmp_path / "out"), "or with another --scheme")
+    assert list(tmp_path.iterdir()) == [source]
+    assert run("quantize", source, tmp_path / "out", "--scheme", "w8a16")[0] == 0
+    assert {weight.scheme for weight in quantized(tmp_path / "out").values()} == {"w8a16"}
 
 
 def test_a_model_with_a_loader_of_its_own_is_not_converted(run, tmp_path):

@@ -1,6 +1,5 @@
 """Writes compressed-tensors checkpoints."""
 
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -31,7 +30,6 @@ class CompressedTensorsWriter(Writer):
         super().__init__(draft)
         self._layers: dict[Group, list[str]] = {}
         self._input_scales: set[str] = set()
-        self._unshared: list[str] = []
         # A checkpoint with these would load in vLLM and transformers, which drop them, and give wrong results.
         biases = ((name, draft.entries[name]) for name in draft.added_biases)
         if needed := [name for name, bias in biases if isinstance(bias, LazyTensor) and bias.read().any()]:
@@ -47,7 +45,12 @@ class CompressedTensorsWriter(Writer):
         are_new = not any(self.draft.entries[f"{layer}.weight"].nbytes for layer in layers)
         may_round = self.draft.may_round and are_new
         if len(layers) > 1 and not share_global_scale(list(layers.values()), may_round=may_round):
-            self._unshared += layers
+            # vLLM would load such a checkpoint, take one scale for all of them, and give wrong results.
+            raise ValueError(
+                f"the {self.name} format cannot hold {some(layers)}: vLLM joins them under one NVFP4 global scale, and "
+                "theirs cannot be made equal without changing values; use the checkpoint that they came from, or run "
+                "`narrows quantize` on the float model, or with another --scheme"
+            )
 
     def _has_global_scale(self, layer: str) -> bool:
         entry = self.draft.entries.get(f"{layer}.weight")
@@ -109,12 +112,6 @@ class CompressedTensorsWriter(Writer):
         return name in self._input_scales or name.rpartition(".")[2] in (*ATTENTION_SCALES, *ATTENTION_ZERO_POINTS)
 
     def describe(self) -> dict[str, dict[str, Any]]:
-        if self._unshared:
-            warnings.warn(
-                f"without narrows' plug-in, vLLM gives wrong results for {some(self._unshared)}: it takes one NVFP4 "
-                "global scale for the layers that it joins, and theirs cannot be made equal without changing values",
-                stacklevel=1,
-            )
         # The commonest group targets the class, and the others name their layers.
         groups = sorted(self._layers, key=lambda group: -len(self._layers[group]))
         targets = [["Linear"], *(self._with_model_names(self._layers[group]) for group in groups[1:])]
