@@ -1,6 +1,7 @@
 #include "core/parallel.h"
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
@@ -8,13 +9,44 @@
 
 #include "core/check.h"
 #include "core/portable.h"
+#include "core/thread_pool.h"
 
 namespace narrows {
 namespace {
 
+/// Waits for a condition on atomics. It costs no system call unless a thread has gone to sleep.
+class Signal {
+ public:
+  template <class Condition>
+  void wait(std::chrono::microseconds spin, const std::stop_token& stop, const Condition& is_met) {
+    const auto end = std::chrono::steady_clock::now() + spin;
+    while (std::chrono::steady_clock::now() < end) {
+      if (is_met()) return;
+#ifdef __x86_64__
+      __builtin_ia32_pause();
+#endif
+    }
+    std::unique_lock lock(mutex_);
+    ++sleepers_;
+    changed_.wait(lock, stop, is_met);
+    --sleepers_;
+  }
+
+  void notify() {
+    if (sleepers_ == 0) return;
+    const std::scoped_lock lock(mutex_);
+    changed_.notify_all();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable_any changed_;
+  std::atomic<int> sleepers_ = 0;
+};
+
 class ThreadPool final : public Executor {
  public:
-  explicit ThreadPool(int num_threads) {
+  ThreadPool(int num_threads, std::chrono::microseconds spin) : spin_(spin) {
     for (int worker = 1; worker < num_threads; ++worker) {
       workers_.emplace_back([this](const std::stop_token& stop) { serve(stop); });
     }
@@ -24,11 +56,13 @@ class ThreadPool final : public Executor {
 
   void run(int64_t count, int64_t grain, Task task, void* state) override {
     const std::scoped_lock turn(caller_mutex_);
-    std::unique_lock lock(mutex_);
     job_ = {task, state, count, std::max({grain, ceil_div(count, num_threads()), int64_t{1}})};
-    work_posted_.notify_all();
-    take_ranges(lock);
-    work_done_.wait(lock, [this] { return job_.finished == job_.count; });
+    const int64_t ranges = count > 0 ? (count - 1) / job_.step + 1 : 0;
+    unfinished_ = ranges;
+    untaken_ = ranges;
+    work_posted_.notify();
+    take_ranges();
+    work_done_.wait(spin_, {}, [this] { return unfinished_ == 0; });
   }
 
  private:
@@ -37,40 +71,44 @@ class ThreadPool final : public Executor {
     void* state = nullptr;
     int64_t count = 0;
     int64_t step = 0;
-    int64_t taken = 0;
-    int64_t finished = 0;
   };
 
   void serve(const std::stop_token& stop) {
-    std::unique_lock lock(mutex_);
-    while (work_posted_.wait(lock, stop, [this] { return job_.taken < job_.count; })) take_ranges(lock);
-  }
-
-  void take_ranges(std::unique_lock<std::mutex>& lock) {
-    while (job_.taken < job_.count) {
-      const Job job = job_;
-      const int64_t last = job_.taken = std::min(job.count, job.taken + job.step);
-      lock.unlock();
-      job.task(job.taken, last, job.state);
-      lock.lock();
-      job_.finished += last - job.taken;
+    while (!stop.stop_requested()) {
+      work_posted_.wait(spin_, stop, [this] { return untaken_ > 0; });
+      take_ranges();
     }
-    if (job_.finished == job_.count) work_done_.notify_one();
   }
 
+  void take_ranges() {
+    for (int64_t left = untaken_; left > 0; left = untaken_) {
+      if (!untaken_.compare_exchange_weak(left, left - 1)) continue;
+      // The job cannot change until this range is finished.
+      const int64_t first = (left - 1) * job_.step;
+      job_.task(first, first + std::min(job_.step, job_.count - first), job_.state);
+      if (--unfinished_ == 0) work_done_.notify();
+    }
+  }
+
+  std::chrono::microseconds spin_;
   std::mutex caller_mutex_;
-  std::mutex mutex_;
-  std::condition_variable_any work_posted_;
-  std::condition_variable work_done_;
   Job job_;
+  std::atomic<int64_t> untaken_ = 0;
+  std::atomic<int64_t> unfinished_ = 0;
+  Signal work_posted_;
+  Signal work_done_;
   std::vector<std::jthread> workers_;  // Last, so that they stop before the rest is destroyed.
 };
 
 }  // namespace
 
+std::unique_ptr<Executor> make_spinning_pool(int num_threads, std::chrono::microseconds spin) {
+  return std::make_unique<ThreadPool>(num_threads, spin);
+}
+
 std::unique_ptr<Executor> make_thread_pool(int num_threads) {
   Check("make_thread_pool").that(num_threads >= 1, "num_threads must be at least 1, got ", num_threads);
-  return std::make_unique<ThreadPool>(num_threads);
+  return make_spinning_pool(num_threads, {});
 }
 
 int num_threads(const Context& context) { return context.executor == nullptr ? 1 : context.executor->num_threads(); }
