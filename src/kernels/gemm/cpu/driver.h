@@ -32,19 +32,21 @@ class Driver {
   }
 
   /// Calls epilogue(n_block) for each task, and what that returns with (token, NBlockAccumulators) for each of the
-  /// task's tokens.
+  /// task's tokens. The last task prefetches an N block's worth of codes from `after` on, unless that is null.
   template <class Epilogue>
-  void run(int64_t first_task, int64_t last_task, uint8_t* prepared, uint8_t* own, const Epilogue& epilogue) const {
+  void run(int64_t first_task, int64_t last_task, uint8_t* prepared, uint8_t* own, const uint8_t* after,
+           const Epilogue& epilogue) const {
     for (int64_t task = first_task; task < last_task; ++task) {
       const int64_t m_block = task / n_blocks();
       const int64_t first_tile = m_block * tiles() / m_blocks();
       const int64_t count = (m_block + 1) * tiles() / m_blocks() - first_tile;
       const NBlock weights = n_block(task % n_blocks(), own);
       const auto finish = epilogue(weights);
+      const uint8_t* next = task + 1 < last_task ? worth_prefetching(task + 1) : after;
       for (int64_t i = 0; i < count; ++i) {
         const Tile tokens = tile(first_tile + i, prepared);
         NBlockAccumulators acc[Microkernel::kTileTokens];
-        multiply(tokens, weights, task + 1 < last_task ? prefetcher(task + 1, i, count) : Prefetcher{}, acc);
+        multiply(tokens, weights, prefetcher(next, i, count), acc);
         for (int64_t token = 0; token < tokens.tokens; ++token) finish(tokens.first_token + token, acc[token]);
       }
     }
@@ -77,16 +79,20 @@ class Driver {
     return result;
   }
 
-  /// Each of a task's `tiles` prefetches its part of the next task's N block. Plain rows have pack_panel for that.
-  [[nodiscard]] Prefetcher prefetcher(int64_t next_task, int64_t i, int64_t tiles) const {
+  /// A task's codes, or null. Plain rows have pack_panel to prefetch them.
+  [[nodiscard]] const uint8_t* worth_prefetching(int64_t task) const {
     // One token reads one-byte panels front to back as fast as they come, which the processor's prefetcher serves
     // better.
     const bool is_sequential =
         tokens_ == 1 && (b_.type == CodeType::kInt8 || (b_.type == CodeType::kFp8 && kNBlockRows == kPanelRows));
-    if (!is_packed() || is_sequential) return {};
+    return !is_packed() || is_sequential ? nullptr : b_.codes + task % n_blocks() * kNBlockRows * b_.row_bytes;
+  }
+
+  /// Each of a task's `tiles` prefetches its part of the next task's codes.
+  [[nodiscard]] Prefetcher prefetcher(const uint8_t* next, int64_t i, int64_t tiles) const {
+    if (next == nullptr) return {};
     const int64_t step = kNBlockRows * kChunk / codes_per_byte(b_.type) / tiles;
-    const int64_t next = next_task % n_blocks() * kNBlockRows * b_.row_bytes;
-    return {reinterpret_cast<uintptr_t>(b_.codes) + next + i * step * ceil_div(k_, kChunk), step};
+    return {reinterpret_cast<uintptr_t>(next) + i * step * ceil_div(k_, kChunk), step};
   }
 
   template <int kTokens = Microkernel::kTileTokens>

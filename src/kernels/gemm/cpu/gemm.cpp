@@ -3,6 +3,7 @@
 #include "core/parallel.h"
 #include "cpu/vector_formats.h"
 #include "kernels/gemm/cpu/driver.h"
+#include "kernels/gemm/cpu/from_fragments.h"
 
 namespace narrows {
 namespace {
@@ -83,13 +84,87 @@ void prepare_tiles(CpuGemms gemms, int64_t first, int64_t last, uint8_t* scratch
   });
 }
 
+/// Runs one of `parts` equal parts of the tasks of a GEMM's first `rows` weight rows.
+NARROWS_KERNEL void run_part(const GemmParams& params, int64_t rows, int64_t part, int64_t parts, uint8_t* prepared,
+                             uint8_t* own, const uint8_t* after = nullptr) {
+  simd::with_driver(activations(params), params.b, rows, [&](const auto& driver) {
+    driver.run(part * driver.tasks() / parts, (part + 1) * driver.tasks() / parts, prepared, own, after,
+               [&](const simd::NBlock& n_block) { return Epilogue(params, n_block); });
+  });
+}
+
 /// A worker takes a part of every GEMM, which balances any mix of sizes. The parts rotate, as they may be unequal.
-void run_worker(CpuGemms gemms, const CpuGemmPlan& plan, int64_t worker, uint8_t* scratch) {
-  uint8_t* own = scratch + plan.prepared_bytes + worker * plan.worker_bytes;
-  for_each_gemm(gemms, [&](const auto& driver, int64_t index, int64_t offset) {
-    const int64_t part = (worker + index) % plan.workers;
-    driver.run(part * driver.tasks() / plan.workers, (part + 1) * driver.tasks() / plan.workers, scratch + offset, own,
-               [&](const simd::NBlock& n_block) { return Epilogue(gemms.list[index], n_block); });
+void run_worker(CpuGemms gemms, const CpuGemmPlan& plan, int64_t worker, uint8_t* scratch, uint8_t* own) {
+  for_each_gemm(gemms, [&](const auto& /*driver*/, int64_t index, int64_t offset) {
+    const GemmParams& params = gemms.list[index];
+    run_part(params, params.n, (worker + index) % plan.workers, plan.workers, scratch + offset, own);
+  });
+}
+
+bool is_packed_for_gpu(const GemmParams& params) {
+  return params.b_is_packed && params.b.layout != CodeLayout::kPanels;
+}
+
+/// A row of the tiles of a weight that was packed for a GPU, whose codes are contiguous, as are their group scales.
+struct TileRow {
+  const GemmParams& gemm;
+  int64_t first_row;
+
+  /// Tile rows are numbered through all the GEMMs.
+  TileRow(CpuGemms gemms, int64_t number)
+      : gemm(gemms.list[number / count(*gemms.list)]), first_row(number % count(gemm) * kFragmentTile) {}
+
+  static int64_t count(const GemmParams& gemm) { return ceil_div(gemm.n, kFragmentTile); }
+
+  /// As far into the codes as so many rows take.
+  [[nodiscard]] const uint8_t* codes(int64_t rows) const {
+    return gemm.b.codes + (first_row + rows) * gemm.b.row_bytes;
+  }
+
+  void prefetch_group_scales(int64_t row, int64_t rows) const {
+    const int64_t row_bytes = gemm.b.groups * gemm.b.group_bytes();
+    const uintptr_t start = reinterpret_cast<uintptr_t>(gemm.b.group_scale) + (first_row + row) * row_bytes;
+    simd::Prefetcher{start, rows * row_bytes}.step();
+  }
+
+  /// Takes an N block at a time, and meanwhile prefetches as much of `next`, unless that is null.
+  void run(uint8_t* prepared, uint8_t* own, const TileRow* next) const {
+    for (int64_t row = first_row; row < smaller(first_row + kFragmentTile, gemm.n); row += simd::kNBlockRows) {
+      GemmParams block = gemm;
+      const uint8_t* after = nullptr;
+      if (gemm.b.layout == CodeLayout::kRows) {
+        block.b.codes += row * gemm.b.row_bytes;
+      } else {
+        block.b = simd::from_fragments(gemm.b, row, own);
+        if (next != nullptr) {
+          next->prefetch_group_scales(row - first_row, simd::kNBlockRows);
+          after = next->codes(row - first_row);
+        }
+      }
+      block.b.scale += (row >> gemm.b.scale_row_shift) * gemm.b.scale_row_stride;
+      block.out = static_cast<uint8_t*>(gemm.out) + row * (gemm.out_dtype == DType::kFloat32 ? 4 : 2);
+      run_part(block, smaller(simd::kNBlockRows, gemm.n - row), 0, 1, prepared, own, after);
+    }
+  }
+};
+
+/// Workers take tile rows as they come free, because beside a GPU they start late and share their cores and the memory.
+void run_tile_rows(CpuGemms gemms, int64_t& taken, uint8_t* scratch, uint8_t* own) {
+  const int64_t each = TileRow::count(*gemms.list);
+  const int64_t total = each * gemms.count;
+  int64_t number = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED);
+  if (number < total && gemms.list->b.layout != CodeLayout::kRows) {
+    const TileRow first(gemms, number);
+    first.prefetch_group_scales(0, kFragmentTile);
+    simd::Prefetcher{reinterpret_cast<uintptr_t>(first.codes(0)), kFragmentTile * first.gemm.b.row_bytes}.step();
+  }
+  for_each_gemm(gemms, [&](const auto& /*driver*/, int64_t index, int64_t offset) {
+    while (number < (index + 1) * each) {
+      const TileRow current(gemms, number);
+      number = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED);
+      const TileRow next(gemms, smaller(number, total - 1));
+      current.run(scratch + offset, own, number < total ? &next : nullptr);
+    }
   });
 }
 
@@ -112,7 +187,7 @@ CpuGemmPlan plan_cpu_gemm<cpu::Isa::NARROWS_ISA>(const Context& context, CpuGemm
     const GemmParams& params = gemms.list[index];
     plan.tiles += driver.tiles();
     plan.prepared_bytes = offset + driver.prepared_bytes();
-    plan.worker_bytes = larger(plan.worker_bytes, driver.worker_bytes());
+    plan.worker_bytes = is_packed_for_gpu(params) ? simd::n_block_bytes(params.b) : driver.worker_bytes();
     tasks += driver.tasks();
     wanted += static_cast<double>(params.n * params.k) * static_cast<double>(params.m) / kMultipliesWorthAThread;
   });
@@ -127,8 +202,16 @@ void run_cpu_gemm<cpu::Isa::NARROWS_ISA>(const Context& context, CpuGemms gemms,
   constexpr int64_t kTileColumnsWorthAThread = 8192;
   for_each_range(context, plan.tiles, ceil_div(kTileColumnsWorthAThread, gemms.list->k),
                  [&](int64_t first, int64_t last) { prepare_tiles(gemms, first, last, scratch); });
+  int64_t taken = 0;
   for_each_range(context, plan.workers, 1, [&](int64_t first, int64_t last) {
-    for (int64_t worker = first; worker < last; ++worker) run_worker(gemms, plan, worker, scratch);
+    for (int64_t worker = first; worker < last; ++worker) {
+      uint8_t* own = scratch + plan.prepared_bytes + worker * plan.worker_bytes;
+      if (is_packed_for_gpu(*gemms.list)) {
+        run_tile_rows(gemms, taken, scratch, own);
+      } else {
+        run_worker(gemms, plan, worker, scratch, own);
+      }
+    }
   });
 }
 

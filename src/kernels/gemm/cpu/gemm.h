@@ -9,7 +9,7 @@
 
 namespace narrows {
 
-/// GEMMs of one format and one K, which run together.
+/// GEMMs of one format and one K, which run together. Weights that were packed for a GPU also have one N, and no bias.
 struct CpuGemms {
   const GemmParams* list;
   int64_t count;
