@@ -1,4 +1,5 @@
 #include "convert.h"
+#include "narrows/detail/offloaded_moe.h"
 
 namespace narrows::bindings {
 namespace {
@@ -25,6 +26,7 @@ void moe_route(ffi::TensorView logits, int64_t top_k, const OptionalTensor& bias
   narrows::moe_route(torch_context(arguments.logits.device), arguments);
 }
 
+template <void (*kOperator)(const Context&, const FusedMoeArguments&)>
 void fused_moe(ffi::TensorView x, const OptionalTensor& x_scale, ffi::TensorView gate_up,
                const ffi::Shape& gate_up_descriptor, ffi::TensorView down, const ffi::Shape& down_descriptor,
                const OptionalTensor& gate_up_bias, const OptionalTensor& down_bias, const ffi::String& activation,
@@ -42,7 +44,7 @@ void fused_moe(ffi::TensorView x, const OptionalTensor& x_scale, ffi::TensorView
                                     .gate_up_bias = view("gate_up_bias", gate_up_bias),
                                     .down_bias = view("down_bias", down_bias),
                                     .weights_on_input = weights_on_input};
-  narrows::fused_moe(torch_context(arguments.x.device), arguments);
+  kOperator(torch_context(arguments.x.device), arguments);
 }
 
 void batched_moe(ffi::TensorView x, const OptionalTensor& x_scale, ffi::TensorView gate_up,
@@ -68,7 +70,8 @@ void batched_moe(ffi::TensorView x, const OptionalTensor& x_scale, ffi::TensorVi
 }  // namespace
 
 NARROWS_EXPORT(moe_route, moe_route);
-NARROWS_EXPORT(fused_moe, fused_moe);
+NARROWS_EXPORT(fused_moe, fused_moe<narrows::fused_moe>);
+NARROWS_EXPORT(offloaded_moe, fused_moe<detail::offloaded_moe>);
 NARROWS_EXPORT(batched_moe, batched_moe);
 
 }  // namespace narrows::bindings

@@ -1,4 +1,4 @@
-"""Weights that are packed for a GPU and lie in pinned host memory, from where its kernels read them over the link."""
+"""Weights that are packed for a GPU and lie in pinned host memory, where its kernels and the CPU's read them."""
 
 import contextlib
 import ctypes

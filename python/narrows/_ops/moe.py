@@ -8,6 +8,7 @@ from torch import Tensor
 
 from narrows._native import flag, integer, library, real
 from narrows._ops.dispatch import traceable
+from narrows._ops.host_weight import HostWeight
 from narrows._ops.linear import gemm_operands
 from narrows._ops.quantize import Quantized
 from narrows._ops.weight import QuantizedWeight, weight_arguments
@@ -118,6 +119,14 @@ def _fused_moe_out(*arguments: Any) -> None:
     library.fused_moe(*arguments)
 
 
+@traceable(f"offloaded_moe({_ROUTED}, ScalarType? out_dtype) -> Tensor", _empty_output, internal=_WEIGHTS)
+def _offloaded_moe(*arguments: Any) -> Tensor:
+    """For weights in host memory, of which the CPU may run some."""
+    out = _empty_output(*arguments)
+    library.offloaded_moe(*arguments[:-1], out)
+    return out
+
+
 def fused_moe(
     x: Tensor | Quantized,
     w_gate_up: QuantizedWeight,
@@ -155,7 +164,7 @@ def fused_moe(
     experts = _expert_arguments("fused_moe", w_gate_up, w_down, (gate_up_bias, down_bias), activation, swiglu_limit)
     arguments = (values, scale, *experts, topk_weights, topk_ids, flag("weights_on_input", weights_on_input))
     if out is None:
-        return _fused_moe(*arguments, dtype)
+        return (_offloaded_moe if isinstance(w_down, HostWeight) else _fused_moe)(*arguments, dtype)
     _fused_moe_out(*arguments, out)
     return out
 

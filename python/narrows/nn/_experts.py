@@ -139,7 +139,7 @@ class Experts(QuantizedModule):
 
 
 def _for_pairs(weight: QuantizedWeight, ids: Tensor) -> QuantizedWeight:
-    """Kernels read the chosen experts straight from host memory, unless copying all of them moves fewer bytes."""
+    """The GPU and the CPU read the chosen experts in host memory, unless copying all of them moves fewer bytes."""
     if not isinstance(weight, HostWeight) or torch.compiler.is_compiling():
         return weight
     return weight.copy_to_gpu() if ids.numel() >= _TOKENS_TO_COPY * weight.shape[0] else weight

@@ -1,3 +1,4 @@
+narrows_add_op(SOURCES offload/op.cpp offload/cpu_share.cpp CUDA offload/exchange.cu)
 narrows_add_op(SOURCES route/op.cpp route/reference.cpp PER_ISA route/cpu.cpp CUDA route/cuda.cu)
 narrows_add_op(SOURCES experts/op.cpp experts/reference.cpp experts/cpu/kernel.cpp
                PER_ISA experts/cpu/rows.cpp

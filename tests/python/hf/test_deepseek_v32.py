@@ -17,6 +17,7 @@ from narrows._hf._compat import CACHE_ARGUMENT
 from narrows._hf.generation import _generate as _decoding
 from narrows._hf.generation import _graph_decoder
 from narrows._hf.models.deepseek_v32 import _attention as _deepseek_v32
+from narrows.nn._module import host_bytes, weight_bytes
 
 # A test that means to take transformers' dense attention has to say so.
 pytestmark = pytest.mark.filterwarnings("error:DeepSeek V3.2 attends densely")
@@ -139,6 +140,20 @@ def test_the_command_line_decodes_from_its_static_cache(tmp_path, device, compil
     assert not any("without torch.compile" in str(warning.message) for warning in recwarn)
     with torch.no_grad(), model._pack_weights()():  # The same projections, and so the same choice among near ties.
         assert relative_error(got.logits, model(got.sequence).logits[0, -5:-1]) < 5e-2
+
+
+@pytest.mark.parametrize("share", ["0", "0.5", "1"])
+def test_experts_in_host_memory(folder, gpu, share, monkeypatch):
+    monkeypatch.setenv("NARROWS_CPU_SHARE", share)
+    whole = narrows.load_model(folder, scheme="w8a8_dynamic", device=gpu)
+    experts = weight_bytes(whole.model.layers[1].mlp.experts)
+    limit = weight_bytes(whole) - experts + experts // 10
+    split = narrows.load_model(folder, scheme="w8a8_dynamic", device=gpu, max_gpu_memory=limit)
+    assert host_bytes(split) == experts
+    got = generate(_decoding.Generator(split, None, compile=False), tokens(gpu, 1, 20), 4)
+    assert got.is_static
+    with torch.no_grad(), whole._pack_weights()():
+        assert relative_error(got.logits, whole(got.sequence).logits[0, -5:-1]) < 5e-2
 
 
 def test_one_block_of_each_kind_is_compiled(tmp_path, device, graphs):

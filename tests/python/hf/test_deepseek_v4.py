@@ -182,9 +182,23 @@ def with_half_on_the_host(model):
 
 
 @BOTH
-def test_half_of_the_experts_on_the_host(load, kind, gpu):
+def test_half_of_the_experts_on_the_host(load, kind, gpu, monkeypatch):
+    monkeypatch.setenv("NARROWS_CPU_SHARE", "0")
     model, parts = load(kind, gpu), random_ids(1, 143).split([140, 1, 1, 1], 1)
     assert_same(run(with_half_on_the_host(model), DynamicCache(), *parts), run(model, DynamicCache(), *parts))
+
+
+@BOTH
+@pytest.mark.parametrize("share", ["0.5", "1"])
+def test_host_experts_on_the_cpu(load, kind, share, gpu, monkeypatch):
+    monkeypatch.setenv("NARROWS_CPU_SHARE", share)
+    model, ids = with_half_on_the_host(load(kind, gpu)), random_ids(1, 24)
+    parts = ids.split([9, 12, 1, 1, 1], 1)
+    with recording(model) as records:
+        logits = run(model, DynamicCache(), *parts)
+    ReferenceModel(tiny(kind)).check(ids[0], records[0], logits[0])
+    assert_same(run(model, cache := DynamicCache(), *parts), logits)
+    assert cache.layers[0].batch._graph is not None
 
 
 @BOTH

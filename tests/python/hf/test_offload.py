@@ -2,13 +2,14 @@
 
 import copy
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from support.generation import generate
-from support.moe import random_routing
-from support.tiny_models import logits, tiny_model
-from support.weights import random_parts
+from support.moe import assert_close, expect_experts, random_layer, random_routing
+from support.tiny_models import logits, relative_error, tiny_model
+from support.weights import EXPERT_KINDS, random_parts
 
 import narrows
 from narrows._hf.generation._generate import Generator
@@ -107,7 +108,8 @@ def test_a_bad_bound_is_named(size):
 
 
 @pytest.mark.parametrize("kind", ["mxfp4_fp8", "w4a16-zeros-128", "w8a8_dynamic", "fp8_block"])
-def test_experts_in_host_memory_give_the_same_bits(kind, gpu):
+def test_experts_read_over_the_link_give_the_same_bits(kind, gpu, monkeypatch):
+    monkeypatch.setenv("NARROWS_CPU_SHARE", "0")
     experts = make_experts(kind, gpu)
     on_host, before = copy.deepcopy(experts), torch.cuda.memory_allocated()
     on_host.gate_up_proj, on_host.down_proj = HostWeight(experts.gate_up_proj), HostWeight(experts.down_proj)
@@ -117,6 +119,88 @@ def test_experts_in_host_memory_give_the_same_bits(kind, gpu):
         x = torch.randn(tokens, 256, device=gpu).bfloat16() / 16
         assert torch.equal(on_host(x, ids, weights), experts(x, ids, weights))
     assert torch.equal(on_host.cpu().down_proj.dequantize(), experts.down_proj.dequantize().cpu())
+
+
+def offloaded(layer, **options):
+    return narrows.nn.Experts(*map(HostWeight, layer.packed()), **options)
+
+
+def random_call(tokens, gpu, dtype=torch.bfloat16):
+    """The arguments of 40 experts. Some ids are out of range."""
+    weights, ids = random_routing(tokens, 4, 42, gpu)
+    return torch.randn(tokens, 512, device=gpu).to(dtype)[:, :256], ids - 1, weights
+
+
+@pytest.mark.parametrize("kind", EXPERT_KINDS)
+def test_the_cpu_runs_its_share_of_the_experts(kind, gpu, monkeypatch):
+    layer = random_layer(kind, 40, 256, 256, gpu)
+    experts = offloaded(layer, swiglu_limit=2.0)
+    for tokens in (1, 37):
+        x, ids, weights = call = random_call(tokens, gpu)
+        want, results = expect_experts(x, layer, weights, ids, 2.0), []
+        for share in ("0", "0.5", "1", ""):
+            monkeypatch.setenv("NARROWS_CPU_SHARE", share)
+            results.append(experts(*call))
+            assert_close(results[-1], want, layer.limit)
+        assert not torch.equal(results[0], results[1])
+        assert not torch.equal(results[1], results[2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_cpu_takes_every_option(dtype, gpu, monkeypatch):
+    monkeypatch.setenv("NARROWS_CPU_SHARE", "0.6")
+    layer, (x, ids, weights) = random_layer("mxfp4", 40, 256, 96, gpu), random_call(9, gpu, dtype)
+    biases = {name: torch.randn(40, n, device=gpu).to(dtype) for name, n in (("gate_up_bias", 192), ("down_bias", 256))}
+    options = {"activation": "swiglu_oai", "weights_on_input": True, **biases}
+    got = offloaded(layer, **options)(x, ids.long(), weights.half())
+    assert_close(got, expect_experts(x, layer, weights.half(), ids, **options), layer.limit)
+
+
+def test_graphs_replay_the_cpu_s_share_beside_other_threads(gpu, monkeypatch):
+    monkeypatch.setenv("NARROWS_CPU_SHARE", "0.5")
+    first, second = (offloaded(random_layer(kind, 40, 256, 256, gpu)) for kind in ("mxfp4_fp8", "w8a8_dynamic"))
+
+    def step(x, *routing):
+        return second(first(x, *routing), *routing)
+
+    def replays(graph, inputs, got):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(20):
+                for static, new in zip(inputs, call := random_call(2, gpu), strict=True):
+                    static.copy_(new)
+                graph.replay()
+                assert torch.equal(got, step(*call))
+
+    for _ in range(2):  # The second graphs get the pinned memory of the first.
+        captured = []
+        for _ in range(2):
+            inputs = random_call(2, gpu)
+            step(*inputs)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                captured.append((graph, inputs, step(*inputs)))
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(replays, *zip(*captured, strict=True)))
+
+
+def test_a_size_that_was_never_timed_is_captured_for_the_link(gpu):
+    layer, (x, ids, weights) = random_layer("w8a8_dynamic", 40, 256, 48, gpu), random_call(3, gpu)
+    experts, want = offloaded(layer), narrows.fused_moe(x, *layer.packed(), weights, ids)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = experts(x, ids, weights)
+    graph.replay()
+    assert torch.equal(got, want)
+
+
+def test_offloaded_experts_trace_and_refuse_bad_input(gpu, monkeypatch):
+    experts, (x, ids, weights) = offloaded(random_layer("nvfp4", 40, 256, 64, gpu)), random_call(2, gpu)
+    monkeypatch.setenv("NARROWS_CPU_SHARE", "1")
+    compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x, ids, weights), experts(x, ids, weights))
+    with pytest.raises(ValueError, match=r"topk_ids must be \[2, k\]"):
+        experts(x, ids[:1], weights)
+    monkeypatch.setenv("NARROWS_CPU_SHARE", "half")
+    with pytest.raises(ValueError, match="NARROWS_CPU_SHARE must be a number from 0 to 1, got 'half'"):
+        experts(x, ids, weights)
 
 
 def test_pinned_memory_is_given_back(gpu):
@@ -129,7 +213,8 @@ def test_pinned_memory_is_given_back(gpu):
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_a_model_with_half_of_its_experts_on_the_host(family, gpu, tmp_path):
+def test_a_model_with_half_of_its_experts_on_the_host(family, gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("NARROWS_CPU_SHARE", "0")
     tiny_model(family, hidden_size=256, num_hidden_layers=4).bfloat16().save_pretrained(tmp_path / "float")
     whole = narrows.load_model(tmp_path / "float", scheme="mxfp4", device=gpu)
     experts = sum(weight.nbytes for weight in quantized_weights(whole) if len(weight.shape) == 3)
@@ -141,5 +226,10 @@ def test_a_model_with_half_of_its_experts_on_the_host(family, gpu, tmp_path):
     got, want = (generate(Generator(model, None, compile=False), ids, 6) for model in (split, whole))
     assert got.is_static
     assert torch.equal(got.logits, want.logits)
+    monkeypatch.setenv("NARROWS_CPU_SHARE", "0.5")
+    got = generate(Generator(split, None, compile=False), ids, 6)
+    assert got.is_static
+    with torch.no_grad():
+        assert relative_error(got.logits, whole(got.sequence).logits[0, -7:-1]) < 0.02
     split.save_pretrained(tmp_path / "saved")
     assert torch.equal(logits(narrows.load_model(tmp_path / "saved", device=gpu)), logits(whole))

@@ -6,7 +6,7 @@
 #include "kernels/gemm/operands.h"
 #include "narrows/moe.h"
 #include "ops/moe/experts/params.h"
-#include "runtime/device_call.h"
+#include "runtime/inputs.h"
 
 namespace narrows {
 
@@ -27,6 +27,11 @@ struct MoeProblem {
     return prepare_activations(call, x, w_gate_up, gemm);
   }
 };
+
+/// Throws for a bad argument. The result lacks the addresses of the routing and the biases.
+MoeProblem check_fused_moe(const FusedMoeArguments& arguments);
+/// The params of check_fused_moe, with those addresses.
+MoeParams fused_moe_params(const FusedMoeArguments& arguments, MoeParams params, Inputs& inputs);
 
 void fused_moe_reference(const DeviceCall& call, const MoeProblem& problem);
 

@@ -90,19 +90,22 @@ void check_routing(const FusedMoeArguments& arguments) {
 }
 
 template <class Arguments>
-void run(const Check& check, const DeviceCall& call, const Arguments& arguments, Inputs& inputs, MoeProblem& problem) {
+void attach_biases(const Arguments& arguments, Inputs& inputs, MoeParams& params) {
   const auto bias = [&](const std::optional<Tensor>& tensor) {
     return tensor ? ExpertBias{inputs.keep(*tensor).data, tensor->dtype, tensor->shape[1]} : ExpertBias();
   };
-  problem.params.gate_up_bias = bias(arguments.gate_up_bias);
-  problem.params.down_bias = bias(arguments.down_bias);
+  params.gate_up_bias = bias(arguments.gate_up_bias);
+  params.down_bias = bias(arguments.down_bias);
+}
+
+void run(const Check& check, const DeviceCall& call, const MoeProblem& problem) {
   const bool wants_reference = wanted_gemm_backend(call.context()) == GemmBackend::kReference;
   run_kernel(check, kKernels, call, problem, wants_reference ? "reference" : "");
 }
 
 }  // namespace
 
-void fused_moe(const Context& context, const FusedMoeArguments& arguments) {
+MoeProblem check_fused_moe(const FusedMoeArguments& arguments) {
   const Tensor& x = arguments.x;
   MoeProblem problem = describe_experts(kFused, arguments);
   MoeParams& params = problem.params;
@@ -110,16 +113,26 @@ void fused_moe(const Context& context, const FusedMoeArguments& arguments) {
   check_routing(arguments);
   params.top_k = arguments.topk_ids.shape[1];
   problem.expected_pairs = params.pairs();
+  return problem;
+}
 
-  const DeviceCall call(context, x.device);
-  if (params.pairs() == 0) return call.fill_zero(arguments.out);
-  Inputs inputs(call);
+MoeParams fused_moe_params(const FusedMoeArguments& arguments, MoeParams params, Inputs& inputs) {
   params.ids = inputs.keep(arguments.topk_ids).data;
   params.ids_are_int64 = arguments.topk_ids.dtype == DType::kInt64;
   params.weights = inputs.keep(arguments.topk_weights).data;
   params.weight_dtype = arguments.topk_weights.dtype;
   params.weights_on_input = arguments.weights_on_input;
-  run(kFused, call, arguments, inputs, problem);
+  attach_biases(arguments, inputs, params);
+  return params;
+}
+
+void fused_moe(const Context& context, const FusedMoeArguments& arguments) {
+  MoeProblem problem = check_fused_moe(arguments);
+  const DeviceCall call(context, arguments.x.device);
+  if (problem.params.pairs() == 0) return call.fill_zero(arguments.out);
+  Inputs inputs(call);
+  problem.params = fused_moe_params(arguments, problem.params, inputs);
+  run(kFused, call, problem);
 }
 
 void batched_moe(const Context& context, const BatchedMoeArguments& arguments) {
@@ -141,7 +154,8 @@ void batched_moe(const Context& context, const BatchedMoeArguments& arguments) {
   Inputs inputs(call);
   params.counts = static_cast<const int32_t*>(inputs.keep(arguments.counts).data);
   params.rows_per_expert = FastDivmod(static_cast<int>(x.shape[1]));
-  run(kBatched, call, arguments, inputs, problem);
+  attach_biases(arguments, inputs, params);
+  run(kBatched, call, problem);
 }
 
 }  // namespace narrows
