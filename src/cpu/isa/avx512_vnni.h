@@ -67,12 +67,6 @@ NARROWS_INLINE F32 widen_float16(U16 codes) {
   return _mm512_cvtph_ps(kHalf == 0 ? _mm512_castsi512_si256(words) : _mm512_extracti32x8_epi32(words, 1));
 }
 
-NARROWS_INLINE U32 byte_on_top(U32 lanes, int byte) {
-  if (byte == 3) return lanes & 0xFF000000U;
-  const U32 order = ((lane_numbers() % 4U * 4U + byte) << 24) | 0x808080U;
-  return byte == 0 ? lanes << 24 : bits_as<U32>(_mm512_shuffle_epi8(bits_as<__m512i>(lanes), bits_as<__m512i>(order)));
-}
-
 NARROWS_INLINE U32 look_up_bytes(const void* table, U32 indices) {
   return bits_as<U32>(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), bits_as<__m512i>(indices)));
 }

@@ -48,12 +48,6 @@ NARROWS_INLINE F32 widen_float16(U16 codes) {
   return _mm256_cvtph_ps(kHalf == 0 ? _mm256_castsi256_si128(words) : _mm256_extracti128_si256(words, 1));
 }
 
-NARROWS_INLINE U32 byte_on_top(U32 lanes, int byte) {
-  if (byte == 3) return lanes & 0xFF000000U;
-  const U32 order = ((lane_numbers() % 4U * 4U + byte) << 24) | 0x808080U;
-  return byte == 0 ? lanes << 24 : bits_as<U32>(_mm256_shuffle_epi8(bits_as<__m256i>(lanes), bits_as<__m256i>(order)));
-}
-
 NARROWS_INLINE U32 look_up_bytes(const void* table, U32 indices) {
   return bits_as<U32>(
       _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), bits_as<__m256i>(indices)));

@@ -19,7 +19,7 @@ NARROWS_INLINE U32 add_products(U32 partials, U32 unsigned_bytes, U32 signed_byt
   return bits_as<U32>(bits_as<U16>(partials) + (left & 255) * even + (left >> 8) * odd);
 }
 
-/// Each lane's partial accumulator as one int32, times a factor that fits int8.
+/// Each lane's partial accumulator as one int32, times a factor that fits int16.
 NARROWS_INLINE U32 widen_partials(U32 partials, U32 factors) {
   return bits_as<U32>((bits_as<I32>(partials << 16) >> 16) + (bits_as<I32>(partials) >> 16)) * factors;
 }

@@ -70,9 +70,6 @@ NARROWS_INLINE F32 widen_float16(U16 codes) {
   return load_float16(reinterpret_cast<const uint16_t*>(&codes) + kHalf * kLanes);
 }
 
-/// Byte 0 to 3 of each lane as its top byte, over zeros.
-NARROWS_INLINE U32 byte_on_top(U32 lanes, int byte) { return (lanes << (24 - 8 * byte)) & 0xFF000000U; }
-
 /// The four bytes at each of the byte offsets.
 NARROWS_INLINE U32 gather(const void* table, U32 offsets) {
   U32 lanes = {};

@@ -54,6 +54,28 @@ def test_mxfp4_is_exact_at_any_size_of_row(device, dtype, scheme, span):
     assert torch.equal(multiplied_weights(parts, dtype), real_weight(parts, torch.float32))
 
 
+@pytest.mark.parametrize("kind", ["w4a16-zeros-32", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("every", [2, 32, 200])
+def test_an_outlier_costs_its_neighbours_nothing_on_the_cpu(kind, every):
+    """The outliers meet weights of zero, so that their products cannot hide an error."""
+    parts, x = random_parts(kind, (40, 256), "cpu"), torch.randn(5, 256)
+    zeros = parts["zero_point"].repeat_interleave(32, 1) if "zero_point" in parts else torch.zeros(40, 256)
+    parts["values"][:, ::every] = zeros[:, ::every]
+    x[:, ::every] *= torch.tensor([1, 1e2, 1e3, 1e5, 1e8])[:, None]
+    got = narrows.linear(x, weight := narrows.pack_weight(**parts))
+    want = x.double() @ real_weight(parts).T
+    assert ((got - want).norm(dim=1) < 2e-5 * want.norm(dim=1)).all()
+    assert torch.equal(got, torch.cat([narrows.linear(row, weight) for row in x.split(1)]))
+
+
+@pytest.mark.parametrize("kind", ["w4a16-zeros-32", "mxfp4"])
+def test_float32_of_every_size_and_just_below_a_power_of_two_on_the_cpu(kind):
+    sizes = torch.tensor([1e-30, 1.0, 2 - 2**-5, 2 - 2**-6, 2 - 2**-7, 2 - 2**-8, 2 - 2**-23, 2.0**110])
+    parts, x = random_parts(kind, (16, 64), "cpu"), torch.cat([sizes, -sizes])[:, None].expand(-1, 64)
+    got, want = narrows.linear(x, narrows.pack_weight(**parts)), x.double() @ real_weight(parts).T
+    assert ((got - want).norm(dim=1) < 1e-6 * want.norm(dim=1)).all()
+
+
 @HALF_TYPES
 @pytest.mark.parametrize(("scheme", "limit"), [("w4a16", 8), ("w8a16", 128)])
 def test_every_code_less_every_zero_point_is_exact(device, dtype, scheme, limit):

@@ -10,6 +10,19 @@
 
 namespace narrows::cpu::NARROWS_ISA {
 
+/// A lane of the partial accumulator that so many codes would have with weights of -excess.
+template <int kCount>
+NARROWS_INLINE uint32_t offset_partials(const int8_t* codes, int excess) {
+  int32_t first_pairs = 0;
+  int32_t second_pairs = 0;
+  for (int k = 0; k < kCount; k += 4) {
+    first_pairs += codes[k] + codes[k + 1];
+    second_pairs += codes[k + 2] + codes[k + 3];
+  }
+  if (!kNarrowPartials) return -excess * (first_pairs + second_pairs);
+  return static_cast<uint16_t>(-excess * first_pairs) | (static_cast<uint32_t>(-excess * second_pairs) << 16);
+}
+
 /// With float group scales the accumulators are floats. Otherwise they are int32, and exact.
 template <bool kFloatScales>
 class Int4Microkernel {
@@ -28,7 +41,7 @@ class Int4Microkernel {
         for (int64_t chunk = first; chunk < smaller(first + span_chunks(), chunks_); ++chunk) {
           int8_t codes[kChunk];
           a_.copy_chunk(tile.first_token + token, chunk, codes);
-          start += offset_partials(codes);
+          start += offset_partials<kChunk>(codes, nibble_bias(CodeType::kInt4));
           memcpy(tile.data + (chunk * tile.tokens + token) * kChunk, codes, kChunk);
         }
         starts(tile)[first * tile.tokens + token] = start;
@@ -75,18 +88,6 @@ class Int4Microkernel {
   /// [chunk][token], set for the first chunk of each span.
   [[nodiscard]] uint32_t* starts(const Tile& tile) const {
     return reinterpret_cast<uint32_t*>(tile.data + kTileTokens * chunks_ * kChunk);
-  }
-
-  /// A lane of the partial accumulator that a chunk would have with weights of -8.
-  static uint32_t offset_partials(const int8_t* codes) {
-    int32_t first_pairs = 0;
-    int32_t second_pairs = 0;
-    for (int k = 0; k < kChunk; k += 4) {
-      first_pairs += codes[k] + codes[k + 1];
-      second_pairs += codes[k + 2] + codes[k + 3];
-    }
-    if (!kNarrowPartials) return -8 * (first_pairs + second_pairs);
-    return static_cast<uint16_t>(-8 * first_pairs) | (static_cast<uint32_t>(-8 * second_pairs) << 16);
   }
 
   /// The bits of floats, or integers.
