@@ -49,8 +49,8 @@ std::atomic<Isa>& chosen_isa() {
 }  // namespace
 
 std::string_view isa_name(Isa isa) {
-  constexpr std::array<std::string_view, 6> kNames = {"portable",    "avx2",     "avx_vnni",
-                                                      "avx512_vnni", "neon_dot", "neon_i8mm"};
+  constexpr std::array<std::string_view, 7> kNames = {"portable",    "avx2",     "avx_vnni", "avx512_vnni",
+                                                      "avx512_bf16", "neon_dot", "neon_i8mm"};
   return kNames.at(static_cast<size_t>(isa));
 }
 
@@ -64,6 +64,7 @@ std::vector<Isa> available_isas() {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512vnni")) {
     isas.push_back(Isa::kAvx512Vnni);
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) isas.push_back(Isa::kAvx512Bf16);
   }
 #elif defined(__aarch64__) && defined(__linux__)
   if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) == 0) return isas;

@@ -12,7 +12,7 @@
 namespace narrows::cpu {
 
 /// For each architecture, from the least to the most capable.
-enum class Isa { kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kNeonDot, kNeonI8mm };
+enum class Isa { kPortable, kAvx2, kAvxVnni, kAvx512Vnni, kAvx512Bf16, kNeonDot, kNeonI8mm };
 
 std::string_view isa_name(Isa isa);
 
@@ -24,12 +24,12 @@ Isa current_isa();
 void set_current_isa(Isa isa);
 
 /// Calls body(tag), where decltype(tag)::value is the current Isa. AVX-VNNI and the NEON sets add only integer dot
-/// products, so here they count as AVX2 and as portable.
+/// products, so here they count as AVX2 and as portable. AVX-512's two sets share their code.
 template <class Body>
 void with_current_isa(Body body) {
   [[maybe_unused]] const Isa isa = current_isa();
 #ifdef __x86_64__
-  if (isa == Isa::kAvx512Vnni) return body(std::integral_constant<Isa, Isa::kAvx512Vnni>());
+  if (isa == Isa::kAvx512Vnni || isa == Isa::kAvx512Bf16) return body(std::integral_constant<Isa, Isa::kAvx512Vnni>());
   if (isa == Isa::kAvx2 || isa == Isa::kAvxVnni) return body(std::integral_constant<Isa, Isa::kAvx2>());
 #endif
   body(std::integral_constant<Isa, Isa::kPortable>());

@@ -117,6 +117,9 @@ class Driver {
 /// Calls body(driver) with the Driver for the weights' format, if that has a microkernel.
 template <class Body>
 void with_driver(const Activations& a, const PackedMatrix& b, int64_t rows, const Body& body) {
+#if NARROWS_VECTOR_BYTES == 64
+  if (Fp8Bf16Microkernel::serves(b.format)) return body(Driver<Fp8Bf16Microkernel>(a, b, rows));
+#endif
   with_format(b.format, [&](auto format) {
     constexpr WeightFormat kFormat = decltype(format)::value;
     if constexpr (HasMicrokernel<kFormat>) body(Driver<typename MicrokernelOf<kFormat>::Type>(a, b, rows));
