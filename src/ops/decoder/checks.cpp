@@ -2,14 +2,13 @@
 
 #include "core/check.h"
 #include "formats/floats.h"
+#include "narrows/detail/decoder_checks.h"
 
 namespace narrows {
 namespace {
 
-constexpr Check kCheck("decoder_blocks");
-/// moe_route's.
-constexpr int64_t kMaxExperts = 2048;
-constexpr int64_t kMaxTopK = 32;
+constexpr std::string_view kName = "decoder_blocks";
+constexpr Check kCheck(kName);
 
 void check_floats(std::string_view name, const Tensor& tensor, const Shape& shape) {
   kCheck.device(name, tensor, {});
@@ -42,7 +41,6 @@ void check_attention(const DecoderBlock& block, int64_t width, int64_t kv_heads,
   check_projection("attention_out", block.attention_out, {width}, query_width);
   if (block.q_norm) check_floats("q_norm", *block.q_norm, {dim});
   if (block.k_norm) check_floats("k_norm", *block.k_norm, {dim});
-  kCheck.that(block.window.value_or(1) >= 1, "window must be at least 1, got ", block.window.value_or(1));
 }
 
 void check_mlp(const DecoderBlock& block, int64_t width) {
@@ -51,11 +49,12 @@ void check_mlp(const DecoderBlock& block, int64_t width) {
   Shape gate_up_rows;
   if (block.router) {
     const int64_t experts = down[0];
-    kCheck.that(down.rank() == 3 && experts <= kMaxExperts, "with a router, down must be [E, W, I] with E at most ",
-                kMaxExperts, ", got ", down);
+    kCheck.that(down.rank() == 3 && experts <= detail::kMaxRoutedExperts,
+                "with a router, down must be [E, W, I] with E at most ", detail::kMaxRoutedExperts, ", got ", down);
     check_floats("the router's weight", block.router->weight, {experts, width});
-    kCheck.that(block.router->top_k >= 1 && block.router->top_k <= smaller(experts, kMaxTopK), "top_k must be 1 to ",
-                smaller(experts, kMaxTopK), ", got ", block.router->top_k);
+    const auto most = smaller<int64_t>(experts, detail::kMaxTopK);
+    kCheck.that(block.router->top_k >= 1 && block.router->top_k <= most, "top_k must be 1 to ", most, ", got ",
+                block.router->top_k);
     gate_up_rows.push_back(experts);
   }
   Shape down_rows = gate_up_rows;
@@ -77,9 +76,6 @@ void check_decoder(const DecoderArguments& arguments) {
               ", pages, H_kv, D, 32], got ", cache);
   kCheck.that(arguments.value_cache.rank() == 5 && arguments.value_cache.shape[0] == blocks, "value_cache must be [",
               blocks, ", pages, H_kv, 32, D], got ", arguments.value_cache.shape);
-  const int64_t room = cache[1] * kGqaPageTokens;
-  kCheck.that(arguments.position >= 0 && arguments.position <= room - x[0], "position must leave room for ", x[0],
-              " tokens in a cache of ", room, ", got ", arguments.position);
   const Shape& out = arguments.out.shape;
   kCheck.that(out.rank() == 2 && out[0] <= x[0], "out must be [R, W] with R at most ", x[0], ", got ", out);
   check_float32("x", arguments.x, x);
@@ -88,6 +84,7 @@ void check_decoder(const DecoderArguments& arguments) {
   check_float32("sin", arguments.sin, {x[0], cache[3] / 2});
   // The first block's operators check the rest of the cache and the options, before they write to it.
   for (const DecoderBlock& block : arguments.blocks) {
+    detail::check_gqa_range(kName, cache[1], arguments.position, x[0], block.window);
     check_attention(block, x[1], cache[2], cache[3]);
     check_mlp(block, x[1]);
   }

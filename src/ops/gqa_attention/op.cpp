@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "core/tasks.h"
+#include "narrows/detail/decoder_checks.h"
 #include "ops/gqa_attention/reference.h"
 #include "runtime/kernel_table.h"
 
@@ -66,15 +67,21 @@ GqaParams checked_sizes(const GqaAttentionArguments& arguments) {
   const int64_t kv_width = cache[1] * cache[2];
   kCheck.that(qkv.rank() == 2 && qkv[1] > 2 * kv_width && qkv[1] % kv_width == 0,
               "qkv must be [T, (H + 2 H_kv) · D], with H a multiple of H_kv and H_kv · D = ", kv_width, ", got ", qkv);
-  const int64_t room = cache[0] * kGqaPageTokens;
-  kCheck.that(arguments.position >= 0 && arguments.position <= room - qkv[0], "position must leave room for ", qkv[0],
-              " tokens in a cache of ", room, ", got ", arguments.position);
+  detail::check_gqa_range("gqa_attention", cache[0], arguments.position, qkv[0], arguments.window);
   const int64_t window = arguments.window.value_or(std::numeric_limits<int64_t>::max());
-  kCheck.that(window >= 1, "window must be at least 1, got ", window);
   return {qkv[0], cache[1], qkv[1] / kv_width - 2, cache[2], arguments.position, window};
 }
 
 }  // namespace
+
+void detail::check_gqa_range(std::string_view op, int64_t pages, int64_t position, int64_t tokens,
+                             std::optional<int64_t> window) {
+  const Check check(op);
+  const int64_t room = pages * kGqaPageTokens;
+  check.that(position >= 0 && position <= room - tokens, "position must leave room for ", tokens,
+             " tokens in a cache of ", room, ", got ", position);
+  check.that(window.value_or(1) >= 1, "window must be at least 1, got ", window.value_or(1));
+}
 
 void gqa_attention(const Context& context, const GqaAttentionArguments& arguments) {
   GqaParams params = checked_sizes(arguments);

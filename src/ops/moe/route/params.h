@@ -5,12 +5,13 @@
 #include <cstdint>
 
 #include "formats/ranking.h"
+#include "narrows/detail/decoder_checks.h"
 #include "narrows/moe.h"
 
 namespace narrows {
 
-inline constexpr int kMaxRoutedExperts = 2048;
-inline constexpr int kMaxTopK = 32;
+using detail::kMaxRoutedExperts;
+using detail::kMaxTopK;
 
 /// The ordered score of an expert that is taken already, or whose group was dropped.
 inline constexpr OrderedScore kUnavailable = 0;
