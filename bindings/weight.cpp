@@ -7,6 +7,7 @@
 #include "convert.h"
 #include "narrows/detail/scheme_descriptor.h"
 #include "narrows/detail/weight_rows.h"
+#include "narrows/detail/weight_size.h"
 #include "narrows/detail/weighted_search.h"
 
 namespace narrows::bindings {
@@ -124,8 +125,13 @@ ffi::Array<ffi::Any> shard_weight(ffi::TensorView storage, const ffi::Shape& des
   return release(narrows::shard_weight(torch_context(weight.device()), weight, options));
 }
 
+double bytes_per_element(const ffi::String& scheme, int64_t group_size, bool has_zero_points, bool is_general) {
+  return detail::bytes_per_element(to_scheme(scheme), group_size, has_zero_points, is_general);
+}
+
 }  // namespace
 
+NARROWS_EXPORT(bytes_per_element, bytes_per_element);
 NARROWS_EXPORT(canonical_scheme, canonical_scheme);
 NARROWS_EXPORT(schemes, schemes);
 NARROWS_EXPORT(quantize_weight, quantize_weight);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "narrows/detail/weight_size.h"
 
 namespace narrows {
 namespace {
@@ -127,6 +128,17 @@ std::optional<WeightFormat> WeightLayout::format() const {
 }
 
 int64_t WeightLayout::storage_bytes(DeviceType device) const { return matrices() * locate(*this, device).end; }
+
+double detail::bytes_per_element(Scheme scheme, int64_t group_size, bool has_zero_points, bool is_general) {
+  WeightLayout layout;
+  layout.scheme = scheme;
+  layout.is_general = is_general;
+  layout.group_size = group_size;
+  const int group_bytes =
+      scale_bytes(layout.group_scale_type()) + scale_bytes(public_group_scale_type(layout)) + (has_zero_points ? 1 : 0);
+  const double code = 1.0 / codes_per_byte(describe(scheme).weight.type);
+  return group_size == 0 ? code : code + group_bytes / static_cast<double>(group_size);
+}
 
 PackedMatrix WeightLayout::matrix(const Tensor& storage, int64_t expert) const {
   const Sections sections = locate(*this, storage.device.type);

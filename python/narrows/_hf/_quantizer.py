@@ -23,7 +23,7 @@ from narrows._hf.loading._meta_model import MetaModel
 from narrows._hf.loading._origin import record_origin
 from narrows._hf.models import adapt_model
 from narrows._ops.quant_config import QuantConfig
-from narrows._ops.schemes import SCHEMES
+from narrows._ops.schemes import SCHEMES, bytes_per_element
 from narrows.checkpoint._entries import layer_of
 from narrows.checkpoint._files import Files
 from narrows.checkpoint._read import Checkpoint, raise_first
@@ -181,8 +181,8 @@ class LayerQuantizer(HfQuantizer):
 def element_size(scheme: str) -> float:
     """At most the bytes that a weight's element takes with its scales, by which transformers fills the devices."""
     descriptor = SCHEMES[scheme]
-    scale_bytes = 4 if descriptor.has_optional_groups else 2
-    return descriptor.weight_bits / 8 + max((scale_bytes / size for size in descriptor.group_sizes), default=0)
+    smallest = min(descriptor.group_sizes, default=None)
+    return bytes_per_element(scheme, smallest, descriptor.allows_zero_points, is_general=True)
 
 
 class _Receive(ConversionOps):

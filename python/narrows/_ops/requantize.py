@@ -20,7 +20,7 @@ def requantize(weight: QuantizedWeight, config: QuantConfig, name: str) -> Quant
     if source is target:
         return weight
     is_stack = len(weight.shape) == 3
-    if _may_hold(target, source):
+    if may_hold(target, source):
         parts = _same_values(weight.unpack(), weight.shape, source, target)
         if parts is not None:
             parts["scheme"] = target.name
@@ -36,9 +36,10 @@ def requantize(weight: QuantizedWeight, config: QuantConfig, name: str) -> Quant
     return stack_experts([config.quantize(name, expert.dequantize()) for expert in experts])
 
 
-def _may_hold(target: SchemeDescriptor, source: SchemeDescriptor) -> bool:
-    """Whether every code of the source's type is one of the target's."""
-    return target.is_integer == source.is_integer and target.weight_bits >= source.weight_bits
+def may_hold(target: SchemeDescriptor, source: SchemeDescriptor, *, is_plain: bool = True) -> bool:
+    """Whether every code of the source's type is one of the target's. A plain weight has no zero points or order."""
+    codes_fit = target.is_integer == source.is_integer and target.weight_bits >= source.weight_bits
+    return codes_fit and (is_plain or target.allows_zero_points)
 
 
 def _same_values(
@@ -46,7 +47,7 @@ def _same_values(
 ) -> dict[str, Any] | None:
     """The parts for `target`, or None if it cannot hold the scales."""
     parts = {key: part for key, part in parts.items() if not key.startswith("input_")}
-    if parts.keys() & {"zero_point", "group_index"} and not target.allows_zero_points:
+    if not may_hold(target, source, is_plain=not parts.keys() & {"zero_point", "group_index"}):
         return None
     if "group_scale" in parts:
         if target.group_sizes != source.group_sizes:

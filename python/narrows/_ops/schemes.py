@@ -62,6 +62,13 @@ GROUP_SIZES = SCHEMES["w4a8_dynamic"].group_sizes
 SCALE_BLOCK = SCHEMES["fp8_block"].block_columns
 
 
+def bytes_per_element(scheme: str, group_size: int | None, zero_points: bool, *, is_general: bool = False) -> float:
+    """Of a packed weight, without its rows' scales and its padding. `is_general` is for its larger form."""
+    descriptor = SCHEMES[scheme]
+    size = group_size if descriptor.has_optional_groups else min(descriptor.group_sizes, default=None)
+    return float(library.bytes_per_element(scheme, size or 0, zero_points, is_general))
+
+
 def canonical_scheme(scheme: str) -> str:
     """The canonical name of a scheme or alias. Raises ValueError for anything else."""
     return str(library.canonical_scheme(str(scheme)))

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from narrows._ops.quant_config import QuantConfig
-from narrows._ops.requantize import requantize
+from narrows._ops.requantize import may_hold, requantize
 from narrows._ops.schemes import SCHEMES
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import LazyWeight, Unapplied, layer_of
@@ -21,16 +21,11 @@ def requantized(entry: LazyWeight, config: QuantConfig, layer: str, *, from_valu
         weight = entry.read(device)
         return config.quantize(layer, weight.dequantize()) if from_values else requantize(weight, config, layer)
 
-    if not from_values and _keeps_integer_groups(entry, config):
+    target, is_plain = SCHEMES[config.scheme], not entry.has_zero_points and not entry.has_group_index
+    # Only a scheme with optional groups can get other groups than `config` says.
+    if not from_values and target.has_optional_groups and may_hold(target, SCHEMES[entry.scheme], is_plain=is_plain):
         return replace(entry, scheme=config.scheme, read=read, nbytes=0)
     return LazyWeight.quantized_by(config, entry.shape, read)
-
-
-def _keeps_integer_groups(entry: LazyWeight, config: QuantConfig) -> bool:
-    source, target = SCHEMES[entry.scheme], SCHEMES[config.scheme]
-    codes_fit = source.is_integer and source.weight_bits <= target.weight_bits
-    is_plain = not entry.has_zero_points and not entry.has_group_index
-    return codes_fit and target.has_optional_groups and (is_plain or target.allows_zero_points)
 
 
 def without_input_scales(unapplied: Unapplied, layers: Collection[str]) -> Unapplied:

@@ -14,7 +14,7 @@ from torch import nn
 
 from narrows._hf._bytes import format_bytes
 from narrows._ops.host_weight import HostWeight
-from narrows._ops.schemes import SCHEMES
+from narrows._ops.schemes import bytes_per_element
 from narrows.checkpoint._entries import LazyWeight
 from narrows.nn._module import weight_places
 
@@ -83,12 +83,7 @@ class Placement:
 
 def packed_bytes(weight: LazyWeight) -> int:
     """The memory of a weight's codes and scales, without any padding."""
-    scheme, elements = SCHEMES[weight.scheme], math.prod(weight.shape)
-    if scheme.has_optional_groups:
-        size, group_bytes = weight.group_size, 1 if scheme.activation_type else 2 + weight.has_zero_points
-    else:
-        size, group_bytes = min(scheme.group_sizes, default=None), 1
-    return elements * scheme.weight_bits // 8 + (elements // size * group_bytes if size else 0)
+    return int(math.prod(weight.shape) * bytes_per_element(weight.scheme, weight.group_size, weight.has_zero_points))
 
 
 def gpu_memory(device: torch.device) -> tuple[int, int]:
