@@ -112,7 +112,7 @@ class FixedPointMicrokernel {
         for (int64_t token = 0; token < tile.tokens; ++token) {
           const Token& own = tokens(tile)[token];
           if (own.remainders > 0) add_one_token(reader, remainders(tile, token), own.remainders, {}, acc + token);
-          const float unit = reader.kShrink * power_of_two(-kFractionBits - (is_integer(*kFormat.weight_type) ? 0 : 1));
+          const float unit = power_of_two(-kFractionBits - (is_integer(*kFormat.weight_type) ? 0 : 1));
           for (F32& full : acc[token]) full = full * unit * own.scale;
         }
       }

@@ -13,12 +13,16 @@ namespace narrows::cpu::NARROWS_ISA {
 /// A lane of the partial accumulator that so many codes would have with weights of -excess.
 template <int kCount>
 NARROWS_INLINE uint32_t offset_partials(const int8_t* codes, int excess) {
-  int32_t first_pairs = 0;
-  int32_t second_pairs = 0;
-  for (int k = 0; k < kCount; k += 4) {
-    first_pairs += codes[k] + codes[k + 1];
-    second_pairs += codes[k + 2] + codes[k + 3];
+  // Four sums of 16 bits, one for each pair among eight codes plus 128.
+  constexpr uint64_t kEvenBytes = 0x00FF00FF00FF00FF;
+  uint64_t sums = 0;
+  for (int k = 0; k < kCount; k += 8) {
+    const uint64_t bytes = load<uint64_t>(codes + k) ^ 0x8080808080808080;
+    sums += (bytes & kEvenBytes) + ((bytes >> 8) & kEvenBytes);
   }
+  sums += sums >> 32;
+  const int32_t first_pairs = static_cast<uint16_t>(sums) - kCount / 2 * 128;
+  const int32_t second_pairs = static_cast<uint16_t>(sums >> 16) - kCount / 2 * 128;
   if (!kNarrowPartials) return -excess * (first_pairs + second_pairs);
   return static_cast<uint16_t>(-excess * first_pairs) | (static_cast<uint32_t>(-excess * second_pairs) << 16);
 }

@@ -12,9 +12,6 @@ namespace narrows::cpu::NARROWS_ISA {
 template <ScaleType kScaleType>
 class GroupReader {
  public:
-  /// What scale() gives is this many times too small.
-  static constexpr float kShrink = kScaleType == ScaleType::kE4M3 ? kFloat16Shrink : 1;
-
   GroupReader(const PackedMatrix& b, const NBlock& n_block) {
     // A weight without groups reads the same neutral scales for every group.
     static constexpr uint16_t kOnes[kPanelRows] = {0x3C00, 0x3C00, 0x3C00, 0x3C00, 0x3C00, 0x3C00, 0x3C00, 0x3C00,
@@ -39,11 +36,10 @@ class GroupReader {
     if constexpr (kScaleType == ScaleType::kFloat16) {
       return load_float16(from);
     } else if constexpr (kScaleType == ScaleType::kE4M3) {
-      // It is neither negative nor NaN, so its fields are those of a float16.
-      using Bytes = uint8_t __attribute__((vector_size(kLanes)));
-      using Words = uint16_t __attribute__((vector_size(2 * kLanes)));
-      const Words halves = __builtin_convertvector(load<Bytes>(from), Words) << 7;
-      return load_float16(&halves);
+      // It is neither negative nor NaN. The second reading is the smaller one just where the code is subnormal.
+      const auto normal = bits_as<F32>((load_bytes(from) << 20) + (120U << 23));
+      const F32 subnormal = multiply_add(normal, broadcast(2.0F), broadcast(-0x1p-6F));
+      return subnormal < normal ? subnormal : normal;
     } else {
       const I32 exponent = 127 - bits_as<I32>(load_bytes(from) & 255U);
       return bits_as<F32>((exponent > 0 ? exponent : I32{}) << 23);
