@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/thread_pool.h"
+#include "cpu/dispatch.h"
 #include "cuda/host_tasks.h"
 #include "narrows/detail/offloaded_moe.h"
 #include "ops/moe/experts/kernels.h"
@@ -32,6 +33,7 @@ constexpr int64_t kMaxPairsPerExpert = 8;
 /// The caller's pool may wait for every one of its threads, of which one competes with the thread that waits for the
 /// GPU. This one leaves that a core, and spins through a block's attention. It outlives CUDA's threads.
 Executor& cpu_threads(const Context& context) {
+  cpu::current_isa();  // It may throw, which a task cannot.
   static Executor* const pool = [&] {
     const int spare_cores = static_cast<int>(std::thread::hardware_concurrency()) - 1;
     const int threads = std::max(std::min(num_threads(context), spare_cores), 1);
