@@ -7,7 +7,7 @@ from torch import Tensor
 
 from narrows._ops.cache import read_cache, rope, write_cache
 from narrows._ops.compressor import compress_kv
-from narrows._ops.indexer import IndexerPlan, IndexerResult, indexer_topk
+from narrows._ops.indexer import IndexerResult, indexer_topk
 from narrows._ops.quantize import quantize
 from narrows._ops.sparse_mla import SparseMlaPlan, sparse_mla, sparse_mla_plan
 from narrows.nn._deepseek_v41._config import HEAD_DIM, DeepseekV41Config, is_v4, overlaps
@@ -82,7 +82,6 @@ def choose_groups(
     candidates: Tensor | None,
     keys: IndexKeys,
     metadata: AttentionMetadata,
-    plan: IndexerPlan | None = None,
 ) -> IndexerResult:
     """`q` is the indexer's, rotated."""
     codes, scales = quantize(q, INDEX_FORMAT, round_scale_up=True)
@@ -98,7 +97,6 @@ def choose_groups(
         seq_lens=metadata.seq_lens,
         block_table=metadata.block_table,
         compress_ratio=config.compress_ratios[layer],
-        plan=plan,
         **options,
     )
 

@@ -101,7 +101,6 @@ def _select(
     chosen = indexer_topk(
         *(q, codes.view(-1, 1, INDEX_DIM), head_weights, q_scales, scales.view(-1, 1)),
         topk=indexer.index_topk,
-        plan=metadata.indexer_plan,
         block_table=metadata.block_table,
         seq_lens=metadata.seq_lens,
     ).indices.flatten(0, 1)

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from narrows._hf.models.deepseek_v32._cache import INDEX_DIM, LATENT_DIM, ROPE_DIM
-from narrows._ops.indexer import IndexerPlan, indexer_plan
+from narrows._hf.models.deepseek_v32._cache import LATENT_DIM, ROPE_DIM
 from narrows._ops.sparse_mla import SparseMlaPlan, sparse_mla_plan
 
 # The indexer's choice is causal already.
@@ -30,7 +29,6 @@ class SparseAttentionMetadata(NamedTuple):
     rows: Tensor
     cos: Tensor
     sin: Tensor
-    indexer_plan: IndexerPlan
     attention_plan: SparseMlaPlan
 
 
@@ -58,13 +56,8 @@ def build_metadata(
     order = real[:, torch.arange(q_length, device=device) + past].argsort(stable=True) + sequences * q_length
     lengths = real.sum(1, dtype=torch.int32)
     cos, sin = (table[..., : ROPE_DIM // 2].expand(batch, q_length, -1).flatten(0, 1) for table in angles)
-
-    def queries(heads: int, width: int) -> Tensor:
-        return hidden.new_empty(()).expand(batch, q_length, heads, width)
-
-    q = queries(config.num_attention_heads, LATENT_DIM + ROPE_DIM)
+    q = hidden.new_empty(()).expand(batch, q_length, config.num_attention_heads, LATENT_DIM + ROPE_DIM)
     return SparseAttentionMetadata(
         *(pages.int(), lengths, order.flatten(), torch.arange(order.numel(), device=device), cos, sin),
-        indexer_plan(queries(config.index_n_heads, INDEX_DIM), lengths),
         sparse_mla_plan(q, lengths, window=NO_WINDOW, topk=config.index_topk),
     )

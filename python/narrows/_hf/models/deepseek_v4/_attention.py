@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from narrows._hf.models.deepseek_v4._layout import Weights
 from narrows._hf.models.deepseek_v4._projections import JoinedLinear, UnroundedLinear, frozen
 from narrows._ops.cache import rope, write_cache
-from narrows._ops.indexer import IndexerPlan, indexer_plan, prepare_indices
+from narrows._ops.indexer import prepare_indices
 from narrows._ops.sparse_mla import SparseMlaPlan
 from narrows.nn._deepseek_v41 import _stages
 from narrows.nn._deepseek_v41._config import HEAD_DIM, INDEX_HEAD_DIM, DeepseekV41Config, is_v4
@@ -18,13 +18,12 @@ from narrows.nn._deepseek_v41._products import grouped_product, product
 
 @dataclass
 class Step:
-    """What the layers of one pass share: the latest selection and candidates, and by ratio the operators' plans."""
+    """What the layers of one pass share: the latest selection and candidates, and by ratio the attention plans."""
 
     metadata: AttentionMetadata
     indices: Tensor | None = None
     candidates: Tensor | None = None
     attention_plans: dict[int, SparseMlaPlan] = field(default_factory=dict)
-    indexer_plans: dict[int, IndexerPlan] = field(default_factory=dict)
 
 
 class _Compressor(nn.Module):
@@ -73,11 +72,8 @@ class _Indexer(nn.Module):
             q = self._spread(q.flatten(0, 1)).view_as(q)
         elif latent is not None:
             _stages.write_keys(config, ratio, product(latent, self.wk), self.k_norm, keys, metadata)
-        if ratio not in step.indexer_plans:
-            plan = indexer_plan(q, metadata.seq_lens, cu_seqlens_q=metadata.cu_seqlens, compress_ratio=ratio)
-            step.indexer_plans[ratio] = plan
         # The model also multiplies the heads' weights by a positive constant, which changes no ranking.
-        inputs = (q, projected["indexer.weights_proj"], step.candidates, keys, metadata, step.indexer_plans[ratio])
+        inputs = (q, projected["indexer.weights_proj"], step.candidates, keys, metadata)
         indices, _, candidates = _stages.choose_groups(config, self._layer, *inputs)
         step.indices = prepare_indices(indices, metadata.positions[: len(q)], compress_ratio=ratio)
         if candidates is not None:
