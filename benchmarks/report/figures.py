@@ -176,7 +176,7 @@ class Figures:
         return _table(("Format", "Heads, top", *sizes.values()), rows)
 
     def indexer_extremes(self) -> str:
-        ids = filter(re.compile(r"indexer_topk/fp8(_|/.*(_Q8192_|_L1048576))").match, self._cases)
+        ids = filter(re.compile(r"indexer_topk/fp8(_|/.*(_Q8192_|_L1048576|_B1_L32768|_L8192))").match, self._cases)
         return _table(("Case", "µs"), (([code(case_id)], self._cells(_time, [case_id])) for case_id in ids))
 
     def attention_prefill(self) -> str:

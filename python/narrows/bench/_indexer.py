@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrows._ops.indexer import indexer_plan, indexer_topk
+from narrows._ops.indexer import indexer_topk
 from narrows._ops.quantize import dequantize, quantize
 from narrows.bench import _baselines, _indexer_baselines, _shapes, _timer
 from narrows.bench._case import Baseline, Outcome, Result
@@ -60,6 +60,7 @@ def _all_work(device: torch.device) -> list[_Work]:
     if device.type == "cuda":
         longest = max(keys for _, _, keys in sizes)
         work += [_Work("fp8", *_shapes.INDEXER_V32, *size) for size in sizes]
+        work += [_Work("fp8", *case) for case in _shapes.INDEXER_SERVING]
         work += [_Work("mxfp4", *_shapes.INDEXER_V41, *size, "consumer") for size in sizes if size[-1] == longest]
         work += [_Work("fp8", *_shapes.INDEXER_V41, *size) for size in _shapes.INDEXER_LONG]
         work += [_Work("fp8", *_shapes.INDEXER_V41, *sizes[i], kind) for kind in _HARD_SCORES for i in (0, -2)]
@@ -85,7 +86,7 @@ def measure(wanted: Collection[str], device: torch.device) -> Iterator[Result]:
 
 
 class _Call:
-    """A case's random arguments. The plan is made beforehand, as the layers of a model share it."""
+    """A case's random arguments."""
 
     def __init__(self, work: _Work, device: torch.device) -> None:
         self._work, self._device = work, device
@@ -104,7 +105,7 @@ class _Call:
             self._options = {"cu_seqlens_k": starts * work.keys}
         self._q = self._random(rows, work.heads)
         self._weights = torch.randn(rows, work.heads, device=device)
-        self._options |= {"topk": work.topk, "plan": indexer_plan(self._q[0], **lengths), **lengths}
+        self._options |= {"topk": work.topk, **lengths}
         if work.variant in _HARD_SCORES:
             self._make_scores(_HARD_SCORES[work.variant](torch.arange(work.keys, device=device) / work.keys))
         if work.consumer:

@@ -61,6 +61,8 @@ INDEXER_WORK = {
     "cuda": ((1, 1, 131072), (16, 1, 32768), (16, 1, 131072), (64, 1, 131072), (1, 4096, 32768), (1, 4096, 131072)),
     "cpu": ((1, 1, 131072),),
 }
+# Decode at 32K tokens of context: V3.2 at batch 1, and V4 Flash, whose keys stand for four tokens, at batch 32
+INDEXER_SERVING = ((*INDEXER_V32, 1, 1, 32768), (64, 512, 32, 1, 8192))
 INDEXER_LONG = ((1, 1, 1048576), (1, 8192, 131072), (1, 8192, 1048576))
 INDEXER_CANDIDATES = 2048
 
