@@ -120,7 +120,7 @@ std::string_view vector_unsupported_reason(const DeviceCall& call, const Compres
     return "D must be a multiple of 16, and at most 4096";
   }
   if (!call.on_gpu()) return "";
-  if (params.members() > kMaxSm90Members) return "a softmax may span at most 256 tokens";
+  if (params.members() > kMaxGpuMembers) return "a softmax may span at most 256 tokens";
   return has_aligned_rows(params) ? "" : "all rows must be aligned to 16 bytes";
 }
 
@@ -136,6 +136,9 @@ void run_reference(const DeviceCall& call, const CompressorParams& params) {
 constexpr Kernel<CompressorParams> kKernels[] = {
 #if NARROWS_WITH_SM90
     {"sm90", Arch::kSm90, compress_kv_sm90, vector_unsupported_reason},
+#endif
+#if NARROWS_WITH_CUDA
+    {"cuda", Arch::kCuda, compress_kv_cuda, vector_unsupported_reason},
 #endif
     {"cpu", Arch::kCpu, run_cpu, vector_unsupported_reason},
     {"reference", Arch::kAny, run_reference},

@@ -178,12 +178,13 @@ class GroupCursor {
 };
 
 inline constexpr int64_t kMaxCompressorColumns = 4096;
-inline constexpr int kMaxSm90Members = 256;
+inline constexpr int kMaxGpuMembers = 256;
 
 // Every kernel pools all groups before it stores any token, since a store may overwrite a member in the ring buffer.
 
 template <cpu::Isa kIsa>
 void compress_kv_cpu(const Context& context, const CompressorParams& params);
+void compress_kv_cuda(const DeviceCall& call, const CompressorParams& params);
 void compress_kv_sm90(const DeviceCall& call, const CompressorParams& params);
 
 }  // namespace narrows

@@ -40,6 +40,15 @@ struct RawVec4 {
   }
 };
 
+__device__ __forceinline__ void store_vec4(const Vec4& vector, void* to, DType dtype) {
+  if (dtype == DType::kFloat32) {
+    *static_cast<float4*>(to) = bits_as<float4>(vector);
+  } else {
+    *static_cast<uint2*>(to) = {pack_pair(dtype, vector.at[0], vector.at[1]),
+                                pack_pair(dtype, vector.at[2], vector.at[3])};
+  }
+}
+
 /// A softmax-weighted average over the members added so far. The running maximum starts finite, so that a logit of -inf
 /// gets the probability 0.
 class alignas(16) OnlineSoftmax {

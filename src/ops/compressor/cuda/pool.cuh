@@ -1,7 +1,11 @@
 // Softmax pooling and RMSNorm on the GPU. A CTA first resolves the members of its output rows to addresses in shared
 // memory, one member for each thread. Then each thread pools a few columns over some of one row's members. A large
-// group is spread by columns over a cluster, whose CTAs exchange their sums of squares through distributed shared
-// memory.
+// group is cut by columns into slices, one for each of several CTAs. A policy, Slices, says how their sums of squares
+// meet:
+//
+//   prepare(config, shared)            called by every thread of a sliced row's CTAs, before pdl_wait
+//   kIsCluster                         if true, sum(config, shared, squares, lane) returns the whole row's sum
+//   defer(squares, is_group)           otherwise, one thread leaves the CTA's sum to a kernel that normalizes the row
 #pragma once
 
 #include <algorithm>
@@ -11,28 +15,25 @@
 #include "cuda/global_memory.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/scan.cuh"
-#include "cuda/shared_memory.cuh"
-#include "cuda/sm90/cluster.cuh"
-#include "cuda/sm90/mbarrier.cuh"
 #include "cuda/warp.cuh"
 #include "ops/compressor/cuda/online_softmax.cuh"
 #include "ops/compressor/params.h"
 
-namespace narrows::sm90 {
+namespace narrows::compressor {
 
 using cuda::kVec4;
 using cuda::OnlineSoftmax;
 using cuda::RawVec4;
 using cuda::Vec4;
 
-inline constexpr int kPoolThreads = kMaxSm90Members;
-inline constexpr int kMaxClusterBits = 3;
+inline constexpr int kPoolThreads = kMaxGpuMembers;
+inline constexpr int kMaxSliceBits = 3;
 
 /// A thread loads `batch` members at once. A batch of 1 means that there is no gate, and needs more columns to keep
 /// enough bytes in flight.
 constexpr int pool_columns(int batch) { return batch == 1 ? kFragmentColumns : kVec4; }
 
-/// threadIdx.x is (row, split, lane). Splits divide a group's members, while lanes and the CTAs of a cluster divide its
+/// threadIdx.x is (row, split, lane). Splits divide a group's members, while lanes and slices divide its
 /// columns. Only `iterations`, the rows that each thread handles, depends on the batch size, so results are
 /// batch-invariant.
 struct PoolConfig {
@@ -40,7 +41,7 @@ struct PoolConfig {
   int member_bits = 0;
   int lane_bits = 0;
   int split_bits = 0;
-  int cluster_bits = 0;
+  int slice_bits = 0;
   int iterations = 1;
 
   static PoolConfig of(const CompressorParams& params, int sm_count) {
@@ -53,10 +54,10 @@ struct PoolConfig {
     PoolConfig config{.batch = params.members() > 2 ? 4 : params.members(), .member_bits = bits_for(params.members())};
     const int row_bits = std::max(bits_for(params.columns / pool_columns(config.batch)), kMinLaneBits);
     const int split_bits = std::min(bits_for(ceil_div(params.members(), config.batch)), kMaxSplitBits);
-    config.cluster_bits = std::clamp(row_bits + split_bits - kCtaBits, 0, kMaxClusterBits);
-    config.lane_bits = row_bits - config.cluster_bits;
+    config.slice_bits = std::clamp(row_bits + split_bits - kCtaBits, 0, kMaxSliceBits);
+    config.lane_bits = row_bits - config.slice_bits;
     config.split_bits = std::min(split_bits, kCtaBits - config.lane_bits);
-    if (config.cluster_bits == 0) {
+    if (config.slice_bits == 0) {
       const int max_iterations = kPoolThreads / (config.rows_at_once() << config.member_bits);
       const int64_t wanted = params.result_rows / (config.rows_at_once() * kCtasWorthIterating * sm_count);
       config.iterations = static_cast<int>(std::clamp<int64_t>(wanted, 1, std::min(max_iterations, kMaxIterations)));
@@ -81,7 +82,7 @@ struct PoolShared {
   cuda::BlockScan::Storage scan;
   int2 owners[kPoolThreads];  // For each row: its request, and its ordinal among that request's groups.
   float squares[kPoolThreads];
-  uint4 cluster_squares[1 << kMaxClusterBits];
+  uint4 cluster_squares[1 << kMaxSliceBits];  // These two are for a cluster.
   uint64_t cluster_barrier;
   OnlineSoftmax partials[kPoolThreads];  // Not allocated if there is only one split.
 
@@ -92,19 +93,20 @@ struct PoolShared {
 
 /// The state is float32, so a group's members differ in dtype unless the input is float32 too, which `kAllFloat32`
 /// says.
-template <int kBatch, int kColumns, bool kAllFloat32>
+template <int kBatch, int kColumns, bool kAllFloat32, class Slices>
 class PoolThread {
  public:
-  __device__ __forceinline__ PoolThread(const CompressorParams& params, const PoolConfig& config, PoolShared& shared)
-      : params_(params), config_(config), shared_(shared) {
-    first_row_ = (blockIdx.x >> config.cluster_bits) * config.rows_per_cta();
+  __device__ __forceinline__ PoolThread(const CompressorParams& params, const PoolConfig& config, const Slices& slices,
+                                        PoolShared& shared)
+      : params_(params), config_(config), slices_(slices), shared_(shared) {
+    first_row_ = (blockIdx.x >> config.slice_bits) * config.rows_per_cta();
     column_ = ((rank() << config.lane_bits) + lane()) * kRun;
   }
 
   /// Every thread of the CTA calls this, before pdl_wait.
   __device__ __forceinline__ void run() const {
     prefetch();
-    if (config_.cluster_bits > 0) prepare_cluster();
+    if (config_.slice_bits > 0) slices_.prepare(config_, shared_);
     cuda::pdl_wait();
     // After the wait, so that store_kernel can read this kernel's inputs before its own wait.
     cuda::pdl_launch_dependents();
@@ -129,7 +131,7 @@ class PoolThread {
     return cuda::RawFragment(row.from(column), (half_row() - kRun) * static_cast<int>(float_bytes(row.dtype)));
   }
 
-  __device__ __forceinline__ int rank() const { return blockIdx.x & ((1 << config_.cluster_bits) - 1); }
+  __device__ __forceinline__ int rank() const { return blockIdx.x & ((1 << config_.slice_bits) - 1); }
   __device__ __forceinline__ int lane() const { return threadIdx.x & ((1 << config_.lane_bits) - 1); }
   __device__ __forceinline__ int split() const {
     return (threadIdx.x >> config_.lane_bits) & ((1 << config_.split_bits) - 1);
@@ -137,7 +139,6 @@ class PoolThread {
   __device__ __forceinline__ int first_local_row() const {
     return threadIdx.x >> (config_.lane_bits + config_.split_bits);
   }
-  __device__ __forceinline__ cuda::Mbarrier barrier() const { return {cuda::shared_address(&shared_.cluster_barrier)}; }
 
   __device__ __forceinline__ bool has_columns(int row) const {
     return row < static_cast<int>(params_.result_rows) &&
@@ -160,15 +161,6 @@ class PoolThread {
     cuda::prefetch_to_l2(params_.start_positions + threadIdx.x);
     if (kBatch > 1)
       cuda::prefetch_to_l2(params_.state.table + int64_t{threadIdx.x} * params_.state.table_width.value());
-  }
-
-  __device__ __forceinline__ void prepare_cluster() const {
-    if (threadIdx.x == 0) {
-      barrier().init(1);
-      barrier().arrive_and_expect_tx(sizeof(uint4) << config_.cluster_bits);
-      cuda::fence_barrier_init();
-    }
-    cuda::cluster_sync();
   }
 
   /// Each CTA computes the prefix sum of the requests' group counts up to its own rows, which saves a separate scan
@@ -227,10 +219,18 @@ class PoolThread {
     }
     if (dtype == DType::kBFloat16) values.template round_to<DType::kBFloat16>();
     if (dtype == DType::kFloat16) values.template round_to<DType::kFloat16>();
-    const float squares = sum_of_squares(values);
-    if (!active || split() != 0) return;
+    float squares = sum_of_squares(values);
+    if (split() != 0) return;
+    const bool is_sliced = config_.slice_bits > 0;
+    if constexpr (Slices::kIsCluster) {
+      if (is_sliced) squares = slices_.sum(config_, shared_, squares, lane());
+    } else {
+      if (is_sliced && lane() == 0) slices_.defer(squares, is_group);
+    }
+    if (!active) return;
     const float factor = params_.norm.factor(squares, params_.columns);
-    if (is_group) values.update([&](float value, int i) { return value * factor * weight.at[i]; });
+    if (is_group && (Slices::kIsCluster || !is_sliced))
+      values.update([&](float value, int i) { return value * factor * weight.at[i]; });
     store(values, static_cast<uint8_t*>(params_.latent) + (row * params_.columns + column_) * float_bytes(dtype),
           dtype);
   }
@@ -241,15 +241,7 @@ class PoolThread {
   }
 
   static __device__ __forceinline__ void store(const Vec4& vector, uint8_t* to, DType dtype) {
-    const auto pair = [&](int first) {
-      return dtype == DType::kBFloat16 ? cuda::pack_pair<DType::kBFloat16>(vector.at[first], vector.at[first + 1])
-                                       : cuda::pack_pair<DType::kFloat16>(vector.at[first], vector.at[first + 1]);
-    };
-    if (dtype == DType::kFloat32) {
-      *reinterpret_cast<float4*>(to) = bits_as<float4>(vector);
-    } else {
-      *reinterpret_cast<uint2*>(to) = {pair(0), pair(2)};
-    }
+    cuda::store_vec4(vector, to, dtype);
   }
 
   /// Reloaded from shared memory each time, which saves registers.
@@ -299,7 +291,7 @@ class PoolThread {
     }
   }
 
-  /// Over the whole row. Only the threads of split 0 get the result.
+  /// Over the CTA's columns. Only the threads of split 0 get the result.
   __device__ __forceinline__ float sum_of_squares(const Columns& values) const {
     const int lanes = 1 << config_.lane_bits;
     float sum = 0;
@@ -319,31 +311,49 @@ class PoolThread {
         if (first < lanes) sum += shared_.squares[threadIdx.x - lane() + first];
       }
     }
-    return config_.cluster_bits == 0 || split() != 0 ? sum : sum_in_cluster(sum);
-  }
-
-  /// A cluster has one row. A CTA exits only after it has received from all the others, so none is written to after it
-  /// has exited.
-  __device__ __forceinline__ float sum_in_cluster(float sum) const {
-    const int ctas = 1 << config_.cluster_bits;
-    if (lane() < ctas) {
-      cuda::st_async(cuda::map_shared_rank(cuda::shared_address(shared_.cluster_squares + rank()), lane()),
-                     {float_bits(sum), 0, 0, 0}, {cuda::map_shared_rank(barrier().address, lane())});
-    }
-    barrier().wait(0);
-    float total = 0;
-#pragma unroll
-    for (int cta = 0; cta < 1 << kMaxClusterBits; ++cta) {
-      if (cta < ctas) total += bits_float(shared_.cluster_squares[cta].x);
-    }
-    return total;
+    return sum;
   }
 
   const CompressorParams& params_;
   const PoolConfig& config_;
+  const Slices& slices_;
   PoolShared& shared_;
   int first_row_;
   int column_;
 };
 
-}  // namespace narrows::sm90
+template <int kBatch>
+constexpr int kPoolCtasPerSm = kBatch == 4 ? 3 : 4;
+template <int kBatch>
+constexpr int kPoolColumns = pool_columns(kBatch);
+
+template <int kBatch, bool kAllFloat32, class Slices>
+__global__ void __launch_bounds__(kPoolThreads, kPoolCtasPerSm<kBatch>)
+    pool_kernel(const __grid_constant__ CompressorParams params, const __grid_constant__ PoolConfig config,
+                const Slices slices) {
+  extern __shared__ uint4 shared[];
+  PoolThread<kBatch, kPoolColumns<kBatch>, kAllFloat32, Slices>(params, config, slices,
+                                                                *reinterpret_cast<PoolShared*>(shared))
+      .run();
+}
+
+template <class Slices, int kBatch = 4>
+void launch_pool(const DeviceCall& call, const CompressorParams& params, const PoolConfig& config,
+                 const Slices& slices) {
+  if constexpr (kBatch > 1) {
+    if (config.batch < kBatch) return launch_pool<Slices, kBatch / 2>(call, params, config, slices);
+  }
+  cuda::launch(params.kv.dtype == DType::kFloat32 ? pool_kernel<kBatch, (kBatch > 1), Slices>
+                                                  : pool_kernel<kBatch, false, Slices>,
+               {.blocks = ceil_div(params.result_rows, config.rows_per_cta()) << config.slice_bits,
+                .threads = kPoolThreads,
+                .shared_bytes = PoolShared::bytes(config),
+                .cluster_size = Slices::kIsCluster ? 1 << config.slice_bits : 1,
+                .blocks_per_sm = kPoolCtasPerSm<kBatch>},
+               call.stream(), params, config, slices);
+}
+
+/// Copies the call's tokens to the state. It must be the next launch after launch_pool.
+void launch_store(const DeviceCall& call, const CompressorParams& params);
+
+}  // namespace narrows::compressor
