@@ -13,7 +13,7 @@ namespace narrows {
 enum class F16Layout {
   /// [batches, n, k], for the GPU's projections.
   kRows,
-  /// The same, but row 8q + 2j + e of every 32 is stored as row 8j + 2q + e, so that a thread's WGMMA accumulators are
+  /// The same, but row 8q + 2j + e of every 32 is stored as row 8j + 2q + e, so that a thread's MMA accumulators are
   /// eight consecutive outputs. For W_UK on the GPU.
   kShuffledRows,
   /// [batches, n / 16, k, 16], for the CPU.
@@ -70,6 +70,7 @@ void gemm_f16_from_float(const Context& context, const GemmF16Params& gemm, cons
 
 /// For F16Layout::kShuffledRows with no bias. The same kernel runs `rope_store`, which has no norm and no quantization,
 /// rotates all its columns, and writes them in the NeoX layout.
+void absorb_cuda(const DeviceCall& call, const GemmF16Params& gemm, const NormRopeStoreParams& rope_store);
 void absorb_sm90(const DeviceCall& call, const GemmF16Params& gemm, const NormRopeStoreParams& rope_store);
 
 /// Reads only the sizes in `gemm`.

@@ -198,6 +198,9 @@ class Stages {
     if constexpr (NARROWS_WITH_SM90) {
       if (backend_ == Backend::kSm90) return absorb_sm90(call_, absorb, query_rope);
     }
+    if constexpr (kBuiltWithCuda) {
+      if (backend_ == Backend::kCuda) return absorb_cuda(call_, absorb, query_rope);
+    }
     run_rows(query_rope);
     backend_ == Backend::kCpu ? gemm_f16_cpu(call_, absorb) : gemm_f16_reference(call_, absorb);
   }

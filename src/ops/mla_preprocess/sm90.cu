@@ -17,8 +17,7 @@
 #include "cuda/sm90/wgmma.cuh"
 #include "cuda/sm90/wgmma_f16.cuh"
 #include "cuda/warp.cuh"
-#include "kernels/norm_rope_store/cuda/fragment.cuh"
-#include "ops/mla_preprocess/gemm_f16.h"
+#include "ops/mla_preprocess/cuda/queries.cuh"
 
 namespace narrows {
 namespace sm90 {
@@ -171,56 +170,22 @@ class AbsorbCta {
         if (token >= tokens() || first + run * 32 >= static_cast<int>(gemm_.n)) break;
         cuda::Vec8 values;
         values.update([&](float, int i) { return acc[16 * run + i / 2 * 4 + 2 * half + i % 2]; });
-        store_vector(values, start + run * 32, reciprocal);
+        cuda::store_absorbed<kType>(gemm_, values, start + run * 32, reciprocal);
       }
     }
   }
 
-  __device__ __forceinline__ void store_vector(cuda::Vec8 values, int64_t index, float reciprocal) const {
-    auto* out = static_cast<uint8_t*>(gemm_.out);
-    if (gemm_.out_scales == nullptr) return values.store<kType>(out + 2 * index);
-    values.round_to<kType>();
-    values.update([&](float value, int) { return value * reciprocal; });
-    values.round_to<DType::kFloat16>();
-    cuda::store_words(out + index, cuda::encode_vector<CodeType::kInt8, false>(values.at));
-  }
-
-  /// The CTAs of a head divide its RoPE pairs, eight to a thread. The tables' dtype is a template argument, so that no
-  /// branch separates an iteration's loads.
+  /// The CTAs of a head divide its RoPE pairs, eight to a thread.
   template <DType kTables>
   __device__ __forceinline__ void rotate() const {
     const int threads = args_.has_rope_warps ? kRopeThreads : blockDim.x;
     const int first = (m_split_ * args_.n_tiles.value() + n_tile_) * threads + (threadIdx.x & (threads - 1));
     const int step = args_.m_splits.value() * args_.n_tiles.value() * threads;
-    Rope rope = args_.rope_store.rope;
-    rope.cos.dtype = kTables;
 #pragma unroll 1
     for (int index = first; index < tokens() * args_.rope_vectors.value(); index += step) {
       const int token = args_.rope_vectors.divide(index);
-      rotate_vector(rope, token, (index - token * args_.rope_vectors.value()) * cuda::kVector);
-    }
-  }
-
-  __device__ __forceinline__ void rotate_vector(const Rope& rope, int token, int pair) const {
-    const NormRopeStoreParams& params = args_.rope_store;
-    const int half = static_cast<int>(params.columns) / 2;
-    const Floats row = {params.row(token, head_).data, kType};
-    const bool is_neox = rope.style == RopeStyle::kNeox;
-    const cuda::Vec8 low = cuda::Vec8::load<kType>(row.from(is_neox ? pair : 2 * pair).data);
-    const cuda::Vec8 high = cuda::Vec8::load<kType>(row.from(is_neox ? half + pair : 2 * pair + cuda::kVector).data);
-    const int64_t entry = token * rope.stride + pair;
-    const cuda::CosSin cos_sin[2] = {{rope, entry}, {rope, entry + rope.second_offset}};
-    const auto element = [&](int which, int i) {
-      const int column = 2 * i + which;
-      return is_neox ? (which == 0 ? low : high).at[i]
-                     : (column < cuda::kVector ? low : high).at[column % cuda::kVector];
-    };
-#pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      cuda::Vec8 rotated;
-      rotated.update(
-          [&](float, int i) { return cos_sin[which].rotate(i, element(which, i), element(1 - which, i), which == 1); });
-      rotated.store<kType>(params.format.floats.at({token, head_}) + (which * half + pair) * 2);
+      cuda::rotate_query<kType, kTables>(args_.rope_store, token, head_,
+                                         (index - token * args_.rope_vectors.value()) * cuda::kVector);
     }
   }
 
