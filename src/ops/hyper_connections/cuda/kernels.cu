@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kReduceWarps = 8;
 constexpr int kPostThreads = 128;
+constexpr int kStepBytes = GemmArgs::kStepWeights * sizeof(uint4);
 
 /// For the second kernel of hc_pre, which reduces split-K and computes the coefficients. A CTA takes one token. If the
 /// first kernel has done the collapse, it may take one for each warp instead.
@@ -127,12 +128,13 @@ __global__ void __launch_bounds__(kPostThreads) hc_post_kernel(const __grid_cons
 
 /// With few tokens K is split finely, so that every SM loads some of the weight. With many it is split coarsely, which
 /// leaves fewer partial accumulators.
-GemmArgs plan_gemm(const HcPreParams& params, int resident_ctas) {
-  constexpr int kMaxPartitionSteps = 10;
+GemmArgs plan_gemm(const HcPreParams& params, const DeviceProps& gpu, int blocks_per_sm) {
+  const int max_partition_steps = smaller(gpu.shared_bytes_for(blocks_per_sm) / kStepBytes, 10);
+  const int resident_ctas = blocks_per_sm * gpu.sm_count;
   const int64_t steps = ceil_div(params.shape.width, GemmArgs::kStepVectors * kVector);
   const int64_t token_tiles = ceil_div(params.shape.tokens, GemmArgs::kCtaTokens);
   const int64_t partition_steps =
-      smaller<int64_t>(ceil_div(steps * token_tiles, resident_ctas), smaller<int64_t>(steps, kMaxPartitionSteps));
+      smaller<int64_t>(ceil_div(steps * token_tiles, resident_ctas), smaller<int64_t>(steps, max_partition_steps));
   const int64_t split_k = ceil_div(steps, partition_steps);
   return {params, static_cast<int>(partition_steps), FastDivmod(static_cast<int>(split_k)),
           static_cast<int>(clamped<int64_t>(resident_ctas / split_k, 1, token_tiles)), nullptr};
@@ -144,13 +146,13 @@ void run_pre(const DeviceCall& call, const HcPreParams& params) {
   const int sm_count = call.gpu().sm_count;
   // With many tokens, more warps would only evict each other's half-read cache lines.
   const int blocks_per_sm = tokens <= GemmArgs::kCtaTokens ? 2 : 1;
-  GemmArgs args = plan_gemm(params, blocks_per_sm * sm_count);
+  GemmArgs args = plan_gemm(params, call.gpu(), blocks_per_sm);
   const Tensor acc = call.scratch(DType::kFloat32, {tokens, args.split_k.value(), kHcAccums});
   args.acc = static_cast<float*>(acc.data);
   launch(hc_gemm_kernel<kType>,
          {.blocks = args.m_splits * args.split_k.value(),
           .threads = GemmArgs::kThreads,
-          .shared_bytes = args.partition_steps * GemmArgs::kStepWeights * static_cast<int>(sizeof(uint4)),
+          .shared_bytes = args.partition_steps * kStepBytes,
           .blocks_per_sm = blocks_per_sm},
          call.stream(), args);
   const int cta_tokens = params.pre_mix != nullptr && tokens > 2 * sm_count ? kReduceWarps : 1;
