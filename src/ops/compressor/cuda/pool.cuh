@@ -322,13 +322,14 @@ class PoolThread {
   int column_;
 };
 
-template <int kBatch>
-constexpr int kPoolCtasPerSm = kBatch == 4 ? 3 : 4;
+/// As many as the registers allow on every architecture that the policy is compiled for.
+template <int kBatch, class Slices>
+constexpr int kPoolCtasPerSm = kBatch == 4 || !Slices::kIsCluster ? 3 : 4;
 template <int kBatch>
 constexpr int kPoolColumns = pool_columns(kBatch);
 
 template <int kBatch, bool kAllFloat32, class Slices>
-__global__ void __launch_bounds__(kPoolThreads, kPoolCtasPerSm<kBatch>)
+__global__ void __launch_bounds__(kPoolThreads, kPoolCtasPerSm<kBatch, Slices>)
     pool_kernel(const __grid_constant__ CompressorParams params, const __grid_constant__ PoolConfig config,
                 const Slices slices) {
   extern __shared__ uint4 shared[];
@@ -349,7 +350,7 @@ void launch_pool(const DeviceCall& call, const CompressorParams& params, const P
                 .threads = kPoolThreads,
                 .shared_bytes = PoolShared::bytes(config),
                 .cluster_size = Slices::kIsCluster ? 1 << config.slice_bits : 1,
-                .blocks_per_sm = kPoolCtasPerSm<kBatch>},
+                .blocks_per_sm = kPoolCtasPerSm<kBatch, Slices>},
                call.stream(), params, config, slices);
 }
 

@@ -145,10 +145,10 @@ __global__ void __launch_bounds__(GemmArgs::kThreads, 2) hc_gemm_kernel(const __
   __syncthreads();
 
   const int lane = threadIdx.x % kWarpSize;
-  const int stride = args.m_splits * GemmArgs::kCtaTokens;
-  int64_t first = (threadIdx.x / kWarpSize * args.m_splits + m_split) * kHcTileTokens;
-  for (; first < params.shape.tokens; first += stride) {
-    TokenTile<kType> tile(params, first);
+  const int stride = args.m_splits * (GemmArgs::kThreads / kWarpSize);
+  int index = threadIdx.x / kWarpSize * args.m_splits + m_split;
+  for (; int64_t{index} * kHcTileTokens < params.shape.tokens; index += stride) {
+    TokenTile<kType> tile(params, int64_t{index} * kHcTileTokens);
 #pragma unroll 1
     for (int step = 0; step < args.partition_steps; ++step) {
       typename TokenTile<kType>::Step x;

@@ -66,8 +66,12 @@ struct RotaryKeySpec {
   }
 };
 
+/// The fewest with which no architecture spills.
 template <DType kType>
-__global__ void __maxnreg__(48) quantize_hidden_kernel(const __grid_constant__ RowArgs args) {
+constexpr int kHiddenRegisters = kType == DType::kBFloat16&& kHasFp8 ? 48 : 56;
+
+template <DType kType>
+__global__ void __maxnreg__(kHiddenRegisters<kType>) quantize_hidden_kernel(const __grid_constant__ RowArgs args) {
   pdl_launch_dependents();
   run_row_cta<kType, HiddenSpec>(args, blockIdx.x);
 }
