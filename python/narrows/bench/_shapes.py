@@ -72,6 +72,8 @@ SPARSE_MLA_CPU = (64, 640, 32768, (1, 256))
 # Sparse attention on a GPU. Prefill: (heads, dimensions, topk, rows) of DeepSeek V3.2, V4 Flash and V4 Pro.
 SPARSE_MLA_PREFILL = ((128, 576, 2048, 4096), (64, 512, 640, 4096), (128, 512, 1152, 4096))
 SPARSE_MLA_PREFILL_SLOTS = 32768
+# Prefill from quantized caches: (caches, heads, rows) of one of V4.1 Flash's eight ranks
+SPARSE_MLA_QUANTIZED_PREFILL = (("v4_fp8_split", 8, 8192), ("v41", 8, 8192))
 # Decoding: (caches, heads), each at every (sequences, queries of each)
 SPARSE_MLA_DECODE = (("v32_fp8", 128), ("v32_fp8", 64), ("v4_fp8_split", 64), ("v41", 64), ("v32_fp8", 16), ("v41", 8))
 SPARSE_MLA_BATCHES = ((1, 1), (16, 1), (64, 1), (128, 2))

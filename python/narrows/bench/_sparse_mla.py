@@ -1,4 +1,4 @@
-"""Cases of `sparse_mla` in slot mode: prefill from a bfloat16 cache, and decoding from quantized ones."""
+"""Cases of `sparse_mla` in slot mode: prefill and decoding, from bfloat16 and quantized caches."""
 
 from collections.abc import Collection, Iterator
 from functools import partial
@@ -67,6 +67,10 @@ def _cases(device: torch.device) -> dict[str, Case]:
     for heads, dims, topk, rows in _shapes.SPARSE_MLA_PREFILL:
         case = Case(rows, heads, dims, _shapes.SPARSE_MLA_PREFILL_SLOTS, (_Source(None, topk),), sinks=True)
         cases[f"sparse_mla/bf16/H{heads}_D{dims}_top{topk}_Q{rows}"] = case
+    for model, heads, rows in _shapes.SPARSE_MLA_QUANTIZED_PREFILL:
+        dims, sources, sinks = MODELS[model]
+        case = Case(rows, heads, dims, _shapes.SPARSE_MLA_PREFILL_SLOTS, sources, sinks)
+        cases[f"sparse_mla/{model}/H{heads}_Q{rows}"] = case
     for model, heads in _shapes.SPARSE_MLA_DECODE:
         dims, sources, sinks = MODELS[model]
         for batch, queries in _shapes.SPARSE_MLA_BATCHES:
