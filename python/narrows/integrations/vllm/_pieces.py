@@ -24,7 +24,8 @@ class Piece(NamedTuple):
         bias = None if self.bias is None else self.bias[first : first + count]
         if isinstance(self.weight, Tensor):
             return Piece(self.weight[first : first + count].clone(), bias)
-        total = self.weight.shape[0]
+        if count == (total := self.weight.shape[0]):
+            return self
         step = math.gcd(first, count, total)
         steps = range(first // step, (first + count) // step)
         return Piece(functools.reduce(join_rows, (self.weight.shard("column", i, total // step) for i in steps)), bias)
@@ -34,7 +35,7 @@ class Piece(NamedTuple):
         bias = self.bias if rank == 0 else None
         if isinstance(self.weight, Tensor):
             return Piece(self.weight.chunk(world_size, 1)[rank].clone(), bias)
-        return Piece(self.weight.shard("row", rank, world_size), bias)
+        return self if world_size == 1 else Piece(self.weight.shard("row", rank, world_size), bias)
 
     def joinable(self) -> Piece:
         """With a per-tensor scale repeated for each row.
