@@ -20,9 +20,10 @@ from narrows._ops.quant_config import QuantConfig
 from narrows._ops.schemes import DYNAMIC_SCHEMES, GROUP_SIZES
 from narrows.checkpoint._entries import LazyWeight, layer_of
 from narrows.checkpoint._gpt_oss import GptOssReader
-from narrows.checkpoint._read import Checkpoint, raise_first
+from narrows.checkpoint._read import Checkpoint
 from narrows.integrations.vllm import _gpt_oss
 from narrows.integrations.vllm._compile_key import add_description
+from narrows.integrations.vllm._deepseek.family import V32, common_name, family_of
 from narrows.integrations.vllm._experts import NarrowsMoEMethod, has_supported_activation, refuse_lora
 from narrows.integrations.vllm._fusion import install_fusion
 from narrows.integrations.vllm._head import NarrowsHeadMethod
@@ -36,7 +37,7 @@ from narrows.integrations.vllm._loader import (
     uses_fp8_scales,
 )
 from narrows.integrations.vllm._source import METHOD, Options
-from narrows.integrations.vllm._stream import logger
+from narrows.integrations.vllm._stream import decode, logger
 
 # In vLLM's models, `gate` is always a router.
 _ALWAYS_FLOAT = FLOAT_NAMES | {"gate"}
@@ -46,6 +47,8 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._mappers: list[Any] = []
+        # Of one of DeepSeek's sparse models: its family and its number of layers.
+        self._deepseek: tuple[str, int] | None = None
         install_loader()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -84,23 +87,28 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
         self._model = (model_name, revision)
         if hf_config is not None:
             add_description(hf_config, model_name)
+            if family := family_of(hf_config):
+                self._deepseek = family, hf_config.num_hidden_layers
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self._mappers.append(hf_to_vllm_mapper)
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         # For the other loaders. This is soon enough for vLLM's own models, but not for those of transformers.
-        install_fusion(get_current_vllm_config())
+        install_fusion(config := get_current_vllm_config())
+        if self._deepseek and (chosen := config.load_config.load_format) not in (LOAD_FORMAT, DUMMY_FORMAT):
+            raise ValueError(f"narrows builds this model in its own loader, so leave out --load-format {chosen}")
         if isinstance(layer, Attention | MLAAttention):
             return BaseKVCacheMethod(self) if uses_fp8_scales(layer.kv_cache_dtype) else None
         if isinstance(layer, RoutedExperts):
             return self._experts_method(layer, prefix)
-        if isinstance(layer, ParallelLMHead) and (head := Options(_given_options()).head) is not None:
+        if isinstance(layer, ParallelLMHead) and (head := Options.of(config).head) is not None:
             return NarrowsHeadMethod(prefix, head)
         if not isinstance(layer, LinearBase):
             return None
-        # vLLM fills a layer's padding rows by writing to its float weight.
-        if prefix.rpartition(".")[2] in _ALWAYS_FLOAT or getattr(layer, "padding_size", None):
+        # vLLM fills a layer's padding rows by writing to its float weight, and joins an indexer's wk to a float layer.
+        is_float = prefix.rpartition(".")[2] in _ALWAYS_FLOAT or prefix.endswith(".indexer.wk")
+        if is_float or getattr(layer, "padding_size", None):
             return UnquantizedLinearMethod()
         names = stored_names(prefix, self.packed_modules_mapping)
         recipe = self._recipe_for(names, layer.input_size)
@@ -126,11 +134,26 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
         recipe = self._recipe_for([prefix], moe.hidden_dim, moe.intermediate_size_per_partition * moe.tp_size)
         if recipe is None and not self._is_stored_quantized([prefix]):
             return None
+        if recipe is not None and config.load_config.load_format == DUMMY_FORMAT and self._has_fp4_experts(config):
+            recipe = QuantConfig("mxfp4_fp8", None)
         refuse_lora(prefix, config.lora_config, self.packed_modules_mapping)
         return NarrowsMoEMethod(prefix, recipe, moe)
 
+    def _has_fp4_experts(self, config: Any) -> bool:
+        """V4's and V4.1's settings name the scheme of the other layers."""
+        hf_config = config.model_config.hf_config
+        if self._deepseek is None or self._deepseek[0] == V32 or Options.of(config).names_a_scheme:
+            return False
+        return hasattr(hf_config, "quantization_config") and getattr(hf_config, "expert_dtype", "fp4") == "fp4"
+
     def _is_stored_quantized(self, names: list[str]) -> bool:
-        return self._reads_codes and not self._quantized_modules.isdisjoint(names)
+        if not self._reads_codes:
+            return False
+        if self._deepseek is None:
+            return any(map(self._stored_modules.get, names))
+        # A draft model has layers that the checkpoint knows by other names. Ours also take float weights.
+        stored = [self._stored_modules.get(common_name(name, self._deepseek[1])) for name in names]
+        return any(stored) or False not in stored
 
     def _recipe_for(self, names: list[str], *columns: int) -> QuantConfig | None:
         """How to quantize a module whose weights have these K. None leaves it as it is stored."""
@@ -161,10 +184,11 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
     @functools.cached_property
     def _options(self) -> Options | None:
         """None if a quantized checkpoint is to keep its own schemes."""
-        options, load_config = Options(_given_options()), get_current_vllm_config().load_config
+        config = get_current_vllm_config()
+        options, load_config = Options.of(config), config.load_config
         if load_config.load_format == DUMMY_FORMAT:
             checkpoint = open_checkpoint(*self._model, load_config, weights=False)
-            return Options(_given_options(), **_dummy_defaults(checkpoint)) if checkpoint.is_quantized else options
+            return Options.of(config, **_dummy_defaults(checkpoint)) if checkpoint.is_quantized else options
         if options.names_a_scheme or not self._reads_codes:
             return options
         if options.are_for_blocks:
@@ -172,18 +196,15 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
         return None
 
     @functools.cached_property
-    def _quantized_modules(self) -> set[str]:
-        """The checkpoint's quantized layers, and the modules that hold them."""
+    def _stored_modules(self) -> dict[str, bool]:
+        """The checkpoint's modules, and whether each is a quantized layer or holds one."""
         checkpoint = open_checkpoint(*self._model, get_current_vllm_config().load_config, weights=True)
-        contents = checkpoint.decode(checkpoint.stored_tensors())
-        raise_first(contents.faults.values())
-        weights = (self.in_model(name) for name, entry in contents.entries.items() if isinstance(entry, LazyWeight))
-        return {module for name in weights for module in _holders(name)}
-
-
-def _given_options() -> object:
-    extras = get_current_vllm_config().additional_config
-    return extras.get(METHOD, {}) if isinstance(extras, dict) else {}
+        modules: dict[str, bool] = {}
+        for name, entry in decode(checkpoint, checkpoint.stored_tensors()).entries.items():
+            for module in _holders(self.in_model(name) if self._deepseek is None else name):
+                key = module if self._deepseek is None else common_name(module, self._deepseek[1])
+                modules[key] = modules.get(key, False) or isinstance(entry, LazyWeight)
+        return modules
 
 
 def _dummy_defaults(checkpoint: Checkpoint) -> dict[str, Any]:

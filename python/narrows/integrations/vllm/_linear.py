@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm import envs
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 from vllm.model_executor.layers.linear import LinearMethodBase, RowParallelLinear
 
-from narrows._ops.linear import linear
+from narrows._ops.linear import accepts_quantized, linear
+from narrows._ops.quantize import Quantized
 from narrows.integrations.vllm._layers import PiecewiseMethod, dummy_weight, placeholder
 from narrows.integrations.vllm._pieces import Piece, fuse
 from narrows.integrations.vllm._source import receive
@@ -69,22 +71,47 @@ class NarrowsLinearMethod(PiecewiseMethod, LinearMethodBase):  # type: ignore[mi
         return None if filled == self._rows else f"fills only {filled} of the {self._rows} rows of {self._name}"
 
     def _build(self, layer: Any, pieces: dict[Any, Piece]) -> nn.Module:
-        return nn.ModuleList(piece.module(layer.weight) for piece in fuse([pieces[row] for row in sorted(pieces)]))
+        parts = fuse([pieces[row] for row in sorted(pieces)])
+        # The groups of DeepSeek V4's wo_a have their own inputs.
+        if (groups := getattr(layer, "n_local_groups", 1)) > 1:
+            (whole,), height = parts, self._rows // groups
+            parts = [whole.rows(first, height) for first in range(0, self._rows, height)]
+        return nn.ModuleList(piece.module(layer.weight) for piece in parts)
 
     def _load_dummy_weights(self, layer: Any) -> None:
         for index, rows in enumerate(self._sizes):
             self._pieces[index] = self._receive(layer, dummy_weight((rows, layer.input_size), layer.weight))
         self._finish(layer)
 
-    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
+        """`x` is a float tensor, or comes from `as_input`."""
+        if isinstance(x, QuantizedActivation):
+            x = Quantized(x.data, x.scale)
         first = layer.parts[0]
-        if len(layer.parts) == 1 and isinstance(first, Linear):
-            return self._multiply(first, x, bias)
-        out = torch.cat([self._multiply(part, x) if isinstance(part, Linear) else part(x) for part in layer.parts], -1)
+        if len(layer.parts) == 1 and (bias is None or isinstance(first, Linear)):
+            return self.multiply(layer, first, x, bias)
+        out = torch.cat([self.multiply(layer, part, x) for part in layer.parts], -1)
         return out if bias is None else out + bias
 
-    def _multiply(self, part: Linear, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return linear(x, part.weight, part.bias if bias is None else bias, batch_invariant=self._batch_invariant)
+    def multiply(self, layer: Any, part: nn.Module, x: Tensor | Quantized, bias: Tensor | None = None) -> Tensor:
+        if not isinstance(part, Linear):
+            out: Tensor = part(x)
+            return out
+        out_dtype = layer.weight.dtype if isinstance(x, Quantized) else None
+        bias = part.bias if bias is None else bias
+        return linear(x, part.weight, bias, out_dtype=out_dtype, batch_invariant=self._batch_invariant)
+
+
+def input_scheme(layer: Any) -> str | None:
+    """The scheme in which a loaded layer of vLLM's takes a `Quantized`, or None if it needs floats."""
+    parts = layer.parts if isinstance(layer.quant_method, NarrowsLinearMethod) else ()
+    schemes = {p.weight.scheme if isinstance(p, Linear) and accepts_quantized(p.weight) else None for p in parts}
+    return schemes.pop() if len(schemes) == 1 else None
+
+
+def as_input(x: Quantized, dtype: torch.dtype) -> Any:
+    """What vLLM's layers pass on to `apply`. Only our method gets it, so it needs none of vLLM's keys for formats."""
+    return QuantizedActivation(x.values, x.scale, dtype, x.values.shape, quant_key=None)
 
 
 def _runs(sources: Tensor) -> Iterator[tuple[int, int, int]]:

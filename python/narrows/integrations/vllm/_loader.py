@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader import DefaultModelLoader, DummyModelLoader, register_model_loader
 from vllm.model_executor.model_loader.weight_utils import download_weights_from_hf
 from vllm.v1.kv_cache_interface import is_quantized_kv_cache
@@ -19,6 +20,8 @@ from narrows.checkpoint._files import Files
 from narrows.checkpoint._format import Reader
 from narrows.checkpoint._read import Checkpoint
 from narrows.integrations.vllm._compile_key import add_layout
+from narrows.integrations.vllm._deepseek.build import build_model
+from narrows.integrations.vllm._deepseek.family import family_of
 from narrows.integrations.vllm._experts import is_gpt_oss_layer
 from narrows.integrations.vllm._fusion import install_fusion
 from narrows.integrations.vllm._gpt_oss import load_expert_by_expert
@@ -28,7 +31,12 @@ from narrows.integrations.vllm._stream import WeightStream
 
 LOAD_FORMAT, DUMMY_FORMAT = "auto", "dummy"
 # Not every model lists these in its packed_modules_mapping.
-_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "fused_wqa_wkv": ("wq_a", "wkv"),
+}
 
 
 @functools.cache
@@ -56,8 +64,8 @@ def stored_names(module: str, packed_modules: Mapping[str, Sequence[str]]) -> li
 
 
 def uses_fp8_scales(cache_dtype: str) -> bool:
-    """E5M2 has the range to do without, and vLLM refuses scales for it."""
-    return bool(is_quantized_kv_cache(cache_dtype)) and cache_dtype != "fp8_e5m2"
+    """E5M2 has the range to do without, and vLLM refuses scales for it. DeepSeek's formats hold their own."""
+    return bool(is_quantized_kv_cache(cache_dtype)) and not cache_dtype.endswith(("fp8_e5m2", "_ds_mla"))
 
 
 def _load_for_compilation(load_model: Callable[..., Any], vllm_config: Any, model_config: Any, prefix: str) -> Any:
@@ -72,7 +80,14 @@ def _adapt_loader(model: nn.Module) -> None:
         load_expert_by_expert(model)
 
 
-class NarrowsDummyLoader(DummyModelLoader):  # type: ignore[misc]
+class _ModelBuilder:
+    def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        create = functools.partial(super().create_model, vllm_config, model_config, prefix)  # type: ignore[misc]
+        family = family_of(model_config.hf_config) if model_config.quantization == METHOD else None
+        return create() if family is None else build_model(family, vllm_config, create)
+
+
+class NarrowsDummyLoader(_ModelBuilder, DummyModelLoader):  # type: ignore[misc]
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         if model_config.quantization != METHOD:
             return super().load_model(vllm_config=vllm_config, model_config=model_config, prefix=prefix)
@@ -81,7 +96,7 @@ class NarrowsDummyLoader(DummyModelLoader):  # type: ignore[misc]
         return model
 
 
-class NarrowsLoader(DefaultModelLoader):  # type: ignore[misc]
+class NarrowsLoader(_ModelBuilder, DefaultModelLoader):  # type: ignore[misc]
     """Leaves float checkpoints, and the models of other methods, to its base class."""
 
     enable_weights_track: bool | None
@@ -89,6 +104,7 @@ class NarrowsLoader(DefaultModelLoader):  # type: ignore[misc]
     _stream: WeightStream | None = None
     _fp8_cache = False
     _is_first_load = False
+    _is_draft = False
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         if model_config.quantization != METHOD:
@@ -98,6 +114,7 @@ class NarrowsLoader(DefaultModelLoader):  # type: ignore[misc]
             self.enable_weights_track = True
         self._fp8_cache = uses_fp8_scales(vllm_config.cache_config.cache_dtype)
         self._quant_config, self._is_first_load = vllm_config.quant_config, True
+        self._is_draft = model_config.runner_type == "draft"
         return _load_for_compilation(super().load_model, vllm_config, model_config, prefix)
 
     def load_weights(self, model: Any, model_config: Any) -> None:
@@ -108,6 +125,13 @@ class NarrowsLoader(DefaultModelLoader):  # type: ignore[misc]
             self._add_biases(model, self._stream)
             self._decode_later_weights(model)
         self._is_first_load = False
+
+    def track_weights_loading(self, model: nn.Module, loaded: set[str] | None, **options: Any) -> None:
+        """vLLM gives a draft model the target's embedding and head later, if the checkpoint has none for it."""
+        if self._is_draft and loaded is not None:
+            shared = (name for name, module in model.named_modules() if isinstance(module, VocabParallelEmbedding))
+            loaded = loaded | {f"{name}.weight" for name in shared}
+        super().track_weights_loading(model, loaded, **options)
 
     def reload_model(self, vllm_config: Any, model_config: Any, model: nn.Module, **options: Any) -> None:
         if model_config.quantization == METHOD:

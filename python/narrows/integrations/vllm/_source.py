@@ -24,24 +24,32 @@ _DEFAULTS: dict[str, Any] = {
     "zero_points": False,
     "skip": [],
     "lm_head": None,
+    "sparse_attention": True,
 }
 
 
 class Options:
-    """The section "narrows" of vLLM's --additional-config. All but `head` are for the layers in the blocks."""
+    """The section "narrows" of vLLM's --additional-config. `recipe` and `skip` are for the layers in the blocks."""
+
+    @staticmethod
+    def of(vllm_config: Any, **defaults: Any) -> Options:
+        extras = vllm_config.additional_config
+        return Options(extras.get(METHOD, {}) if isinstance(extras, dict) else {}, **defaults)
 
     def __init__(self, given: object, **defaults: Any) -> None:
         if not isinstance(given, dict) or given.keys() - _DEFAULTS.keys():
             raise ValueError(f"{METHOD} in --additional-config takes only {', '.join(_DEFAULTS)}, got {given!r}")
         options = _DEFAULTS | defaults | given
-        self.are_for_blocks = bool(given.keys() - {"lm_head"})
+        self.are_for_blocks = bool(given.keys() - {"lm_head", "sparse_attention"})
         self.names_a_scheme = "scheme" in given
-        if not isinstance(zero_points := options["zero_points"], bool):
-            raise ValueError(f"zero_points in --additional-config must be true or false, got {zero_points!r}")
+        for name in ("zero_points", "sparse_attention"):
+            if not isinstance(options[name], bool):
+                raise ValueError(f"{name} in --additional-config must be true or false, got {options[name]!r}")
+        self.sparse_attention: bool = options["sparse_attention"]
         if not isinstance(head := options["lm_head"], str | None):
             raise ValueError(f"lm_head in --additional-config must name a scheme, got {head!r}")
         self.head = None if head is None else QuantConfig(head, options["group_size"])
-        self.recipe = QuantConfig(options["scheme"], options["group_size"], zero_points=zero_points)
+        self.recipe = QuantConfig(options["scheme"], options["group_size"], zero_points=options["zero_points"])
         self.skip = [options["skip"]] if isinstance(options["skip"], str) else options["skip"]
         if not isinstance(self.skip, list) or not all(isinstance(pattern, str) for pattern in self.skip):
             raise ValueError(f"skip in --additional-config must be a list of glob patterns, got {self.skip!r}")

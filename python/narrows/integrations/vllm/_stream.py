@@ -21,12 +21,20 @@ _DECODED = "_narrows_decoded"
 logger = init_logger(f"vllm.{METHOD}")
 
 
+def decode(checkpoint: Checkpoint, tensors: dict[str, LazyTensor]) -> Contents:
+    """vLLM keeps Engram's tables as they are stored, and each rank reads only its part of them."""
+    tables = {name: tensor for name, tensor in tensors.items() if _is_table(name)}
+    contents = checkpoint.decode({name: tensor for name, tensor in tensors.items() if name not in tables})
+    raise_first(contents.faults.values())
+    contents.entries |= tables
+    return contents
+
+
 class WeightStream:
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, *, fp8_cache: bool) -> None:
         self._checkpoint, self._dtype, self._fp8_cache = checkpoint, dtype, fp8_cache
         tensors = checkpoint.stored_tensors()
-        contents = checkpoint.decode(tensors)
-        raise_first(contents.faults.values())
+        contents = decode(checkpoint, tensors)
         self._contents: Contents | None = contents
         self._signatures = {name: _signature(entry) for name, entry in contents.entries.items()}
         # The stored tensors that must be decoded, by the name of those that are decoded together.
@@ -110,7 +118,7 @@ class WeightStream:
             if isinstance(entry := entries[name], LazyWeight):
                 yield name, StoredWeight(layer_of(name), entry, biases.get(layer_of(name)), self._dtype, dequantized)
             else:
-                yield name, entry.read()
+                yield name, entry.memory_map() if entry.memory_map and _is_table(name) else entry.read()
         for name, scale in contents.unapplied.tensors.items() if self._fp8_cache else ():
             if name.endswith(_CACHE_SCALES):
                 # Of scales for each head, the largest clips none, and FP8 keeps its precision for the smaller values.
@@ -122,6 +130,10 @@ class WeightStream:
         }
         if dequantized:
             logger.warning("This model needs float weights for %s, so narrows dequantized them.", some(dequantized))
+
+
+def _is_table(name: str) -> bool:
+    return ".engram.embed." in name
 
 
 def _group_of(name: str) -> str:
