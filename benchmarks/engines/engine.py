@@ -20,6 +20,7 @@ PROMPT = 4096
 # A decoding request has a prompt of _CONTEXT tokens. It is timed after _SETTLING_STEPS, when all prompts have run.
 _CONTEXT, _SETTLING_STEPS, _TIMED_STEPS, _SPARE_STEPS = 128, 16, 48, 8
 _PROMPT_RUNS = 15
+NO_WARMUP = {f"enable_{x}": False for x in ("jit_warmup", "cutedsl_warmup", "flashinfer_autotune")}
 
 
 class Engine:
@@ -44,7 +45,7 @@ class Engine:
             "gpu_memory_utilization": 0.02,
             "kv_cache_memory_bytes": token_bytes * max(BATCHES) * 2 * _CONTEXT,
             "compilation_config": {name: list(sizes) for name, sizes in graphs.items()},
-            "kernel_config": {f"enable_{x}": False for x in ("jit_warmup", "cutedsl_warmup", "flashinfer_autotune")},
+            "kernel_config": NO_WARMUP,
         }
         self._llm = LLM(str(folder), **settings | options)
         (self._model,) = self._llm.apply_model(lambda model: model)
@@ -59,7 +60,7 @@ class Engine:
 
     def log_probabilities(self) -> dict[str, list[float]]:
         """Of tokens that are the same for every engine: 4,088 in prompts, and 1,024 in decode steps."""
-        outputs = [self._generate([prompt], _greedy(1, prompt_logprobs=0))[0] for prompt in self._prompts(8, 512)]
+        outputs = [self._generate([prompt], greedy(1, prompt_logprobs=0))[0] for prompt in self._prompts(8, 512)]
         prefill = [
             given[token].logprob
             for output in outputs
@@ -69,7 +70,7 @@ class Engine:
         prompts, decode = self._prompts(128, 16), []
         for first in range(0, len(prompts), 32):
             tokens = range(first, first + 32)
-            forced = [_greedy(9, logprobs=0, allowed_token_ids=[token]) for token in tokens]
+            forced = [greedy(9, logprobs=0, allowed_token_ids=[token]) for token in tokens]
             for token, output in zip(tokens, self._generate(prompts[first : first + 32], forced), strict=True):
                 decode += [given[token].logprob for given in output.outputs[0].logprobs[1:]]
         return {"prefill": prefill, "decode": decode}
@@ -80,11 +81,14 @@ class Engine:
         for batch in BATCHES:
             timer = _graph_timer()
             with self._decoding(batch), timer.running():
-                self._run_steps(_TIMED_STEPS)
+                run_steps(self._llm.llm_engine, _TIMED_STEPS)
             if timer.calls != _TIMED_STEPS:
                 raise RuntimeError(f"{_TIMED_STEPS} decode steps replayed {timer.calls} CUDA graphs")
             with self._decoding(batch):
-                results[f"decode_B{batch}"] = {"us": timer.median_us(), "wall_us": self._run_steps(_TIMED_STEPS)}
+                results[f"decode_B{batch}"] = {
+                    "us": timer.median_us(),
+                    "wall_us": run_steps(self._llm.llm_engine, _TIMED_STEPS),
+                }
         wall_us, timer = self._run_prompts(3), self._prompt_timer()
         with timer.running():
             self._run_prompts(_PROMPT_RUNS)
@@ -93,16 +97,14 @@ class Engine:
         return results | {f"prefill_T{PROMPT}": {"us": timer.median_us(), "wall_us": wall_us}}
 
     def start_profiler(self) -> None:
-        """Its first use takes seconds, and slows the launches that follow. So this comes after `times`."""
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]):
-            torch.cuda.synchronize()
+        Timer.start_profiler()
 
     def timelines(self) -> dict[str, str]:
         """By case."""
         results = {}
         for batch in BATCHES:
             with self._decoding(batch):
-                results[f"decode_B{batch}"] = _graph_timer().timeline(lambda: self._run_steps(3))
+                results[f"decode_B{batch}"] = _graph_timer().timeline(lambda: run_steps(self._llm.llm_engine, 3))
         return results | {f"prefill_T{PROMPT}": self._prompt_timer().timeline(lambda: self._run_prompts(2))}
 
     def _prompt_timer(self) -> Timer:
@@ -118,14 +120,7 @@ class Engine:
     def _run_prompts(self, count: int) -> float:
         prompts, start = self._prompts(count, PROMPT), time.perf_counter()
         for prompt in prompts:
-            self._generate([prompt], _greedy(1))
-        return 1e6 * (time.perf_counter() - start) / count
-
-    def _run_steps(self, count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count):
-            self._llm.llm_engine.step()
-        torch.cuda.synchronize()
+            self._generate([prompt], greedy(1))
         return 1e6 * (time.perf_counter() - start) / count
 
     @contextlib.contextmanager
@@ -133,8 +128,8 @@ class Engine:
         """Meanwhile each step of the engine decodes `batch` requests."""
         engine, length = self._llm.llm_engine, _SETTLING_STEPS + _TIMED_STEPS + _SPARE_STEPS
         for prompt in self._prompts(batch, _CONTEXT):
-            engine.add_request(f"decode-{next(self._request_ids)}", prompt, _greedy(length))
-        self._run_steps(_SETTLING_STEPS)
+            engine.add_request(f"decode-{next(self._request_ids)}", prompt, greedy(length))
+        run_steps(self._llm.llm_engine, _SETTLING_STEPS)
         yield
         if engine.get_num_unfinished_requests() != batch:
             raise RuntimeError("requests ended while they were timed")
@@ -146,5 +141,14 @@ def _graph_timer() -> Timer:
     return Timer(torch.cuda.CUDAGraph, "replay", delay_ms=1)
 
 
-def _greedy(tokens: int, **options: Any) -> Any:
+def greedy(tokens: int, **options: Any) -> Any:
     return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, detokenize=False, **options)
+
+
+def run_steps(engine: Any, count: int) -> float:
+    """The wall time of a step, in microseconds."""
+    start = time.perf_counter()
+    for _ in range(count):
+        engine.step()
+    torch.cuda.synchronize()
+    return 1e6 * (time.perf_counter() - start) / count

@@ -47,7 +47,7 @@ def make_rows(
         for case, timing in times[ours].items() if exact in log_probabilities and times.keys() >= {*peers} else ():
             phase = case.partition("_")[0]
             want = log_probabilities[exact][phase]
-            errors = {each: _rms_error(log_probabilities[each][phase], want) for each in (ours, *peers)}
+            errors = {each: rms_error(log_probabilities[each][phase], want) for each in (ours, *peers)}
             rows.append(
                 {
                     "id": f"vllm/{ours.model}/{ours.method}/{case}",
@@ -74,5 +74,5 @@ def describe(row: dict[str, Any]) -> str:
     return text if is_accurate(row) else f"{text}; TOO INACCURATE, left out"
 
 
-def _rms_error(got: list[float], want: list[float]) -> float:
+def rms_error(got: list[float], want: list[float]) -> float:
     return math.dist(got, want) / math.sqrt(len(want))

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,19 +17,21 @@ _DELAY_KERNEL = "spin_kernel"
 
 
 class Timer:
-    """Times each call of a method. The GPU spins first, until the host has queued all of the call's kernels."""
+    """Times a method's calls, or the last of `every` so many. The GPU spins until the host has queued the kernels."""
 
-    def __init__(self, owner: object, method: str, delay_ms: int) -> None:
-        self._owner, self._method, self._delay_ms = owner, method, delay_ms
+    def __init__(self, owner: object, method: str, delay_ms: int, every: int = 1) -> None:
+        self._owner, self._method, self._delay_ms, self._every = owner, method, delay_ms, every
         self._spans: list[tuple[Any, Any]] = []
         self.calls = 0
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        untimed = getattr(self._owner, self._method)
+        untimed, turns = getattr(self._owner, self._method), itertools.count(1)
 
         @functools.wraps(untimed)
         def timed(*arguments: Any, **options: Any) -> Any:
+            if next(turns) % self._every:
+                return untimed(*arguments, **options)
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             torch.cuda._sleep(self._delay_ms * _CYCLES_PER_MS)
             start.record()
@@ -48,6 +51,12 @@ class Timer:
         if 2 * len(self._spans) <= self.calls:
             raise RuntimeError(f"the host was ahead of the GPU in only {len(self._spans)} of {self.calls} calls")
         return statistics.median(1000 * float(start.elapsed_time(end)) for start, end in self._spans)
+
+    @staticmethod
+    def start_profiler() -> None:
+        """Its first use takes seconds, and slows the launches that follow. So this comes after all timing."""
+        with profile(activities=[ProfilerActivity.CUDA]):
+            torch.cuda.synchronize()
 
     def timeline(self, run: Callable[[], object]) -> str:
         """A table of the kernels in the last call that `run` makes."""

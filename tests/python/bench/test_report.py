@@ -146,6 +146,13 @@ def test_the_vllm_table_has_speedups_where_vllm_has_a_method(tmp_path):
     assert "| Qwen3-30B-A3B | `w8a8_dynamic` |  | 1.25× |  |  |\n\nOn an H200, with vLLM 0.35.0." in text
 
 
+def test_a_deepseek_model_has_one_line_with_its_shards_prefill(tmp_path):
+    speedups = {"v32/decode_B1": 125, "v32_shard/prefill_T8192": 110}
+    rows = [{"id": f"vllm/{case}", "us": 100, "peers": {"vllm": us}} for case, us in speedups.items()]
+    (tmp_path / "vllm.json").write_text(json.dumps({"device": "H200", "versions": {"vllm": "0.35.0"}, "rows": rows}))
+    assert "| DeepSeek V3.2 | 1.25× |  | 1.10× |\n\nOn an H200" in filled_docs(tmp_path / "results.json", [])
+
+
 def test_every_gpu_case_of_linear_and_fused_moe_has_a_family_and_the_tables_their_columns(tmp_path):
     ids = [case_id for op in (_linear, _fused_moe) for case_id in op.case_ids(torch.device("cuda"))]
     rows = [{"id": case_id, "us": 1, "peers": {"bfloat16": 2}} for case_id in ids if case_id != "linear/host_time"]

@@ -1,0 +1,1 @@
+"""Times layer-cut DeepSeek models in vLLM with and without narrows, and compares their log-probabilities."""
