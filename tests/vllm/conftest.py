@@ -13,7 +13,7 @@ os.environ.update(
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
 )
-sys.path.append(str(Path(__file__).parents[1] / "python"))
+sys.path += [str(Path(__file__).parents[1] / "python"), str(Path(__file__).parents[2])]
 
 
 @pytest.fixture(autouse=True)

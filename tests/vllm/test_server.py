@@ -3,20 +3,11 @@
 On the CPU, torch_worker.py replaces a few of its kernels.
 """
 
-import contextlib
-import json
-import os
-import signal
-import subprocess
-import sys
-import time
 from functools import partial
-from pathlib import Path
 
-import httpx
 import pytest
 import torch
-from engines import ON_GPU
+from engines import ON_GPU, serve
 from four_bits import FORMATS, float_gpt_oss, write_gpt_oss
 from support import checkpoints as stored
 from support.tiny_models import tiny_model
@@ -25,58 +16,6 @@ import narrows
 from narrows.cli import main
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PATIENCE_SECONDS = 900
-_CPU_ENVIRONMENT = {
-    # With no GPU visible, vLLM trusts that Triton will find a driver later.
-    "CUDA_VISIBLE_DEVICES": "",
-    "TRITON_INTERPRET": "1",
-    "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
-}
-_NO_WARMUP = json.dumps({f"enable_{x}": False for x in ("jit_warmup", "cutedsl_warmup", "flashinfer_autotune")})
-_OPTIONS = [
-    *("--quantization", "narrows", "--served-model-name", "model", "--kernel-config", _NO_WARMUP),
-    *("--max-model-len", "128", "--max-num-seqs", "4", "--max-num-batched-tokens", "32"),
-    *("--kv-cache-memory-bytes", "100000000"),
-]
-_CPU_OPTIONS = ["--worker-cls", "torch_worker.Worker", "--compilation-config", '{"custom_ops": ["none"]}']
-# Other processes may share the GPU.
-_GPU_OPTIONS = ["--gpu-memory-utilization", "0.02"]
-
-
-@contextlib.contextmanager
-def serve(tmp_path, model, *options, on_gpu=False):
-    """Gives a client of the server, which listens on a socket in `tmp_path`."""
-    socket, log = tmp_path / "socket", tmp_path / "server.log"
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, "--uds", socket, *_OPTIONS, *options]
-    command += _GPU_OPTIONS if on_gpu else _CPU_OPTIONS
-    environment = os.environ | ({} if on_gpu else _CPU_ENVIRONMENT)
-    if on_gpu:
-        del environment["VLLM_TARGET_DEVICE"]
-    transport = httpx.HTTPTransport(uds=str(socket))
-    with (
-        log.open("w") as output,
-        subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True) as server,
-        httpx.Client(transport=transport, base_url="http://localhost", timeout=_PATIENCE_SECONDS) as client,
-    ):
-        try:
-            _wait_for(server, client)
-            yield client
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGKILL)
-            print(log.read_text())
-
-
-def _wait_for(server, client):
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while server.poll() is None and time.monotonic() < deadline:
-        with contextlib.suppress(httpx.TransportError):
-            client.get("/health").raise_for_status()
-            return
-        time.sleep(1)
-    pytest.fail("the server did not start")
 
 
 def completion_error(client, reference, *, is_right=True):
