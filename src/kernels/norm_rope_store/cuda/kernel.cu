@@ -89,12 +89,6 @@ template <class Spec>
 constexpr int kRegisters = std::is_same_v<Spec, GenericSpec> ? 80 : 64;
 template <class Spec>
 constexpr int kRegisters<DeepSeekSpec<Spec>> = 48;
-/// The formats with a bfloat16 tail would spill on sm_120.
-template <CacheEncoding kEncoding>
-constexpr int kRegisters<DeepSeekSpec<KvCacheSpec<kEncoding>>> = cache_record(kEncoding).coded_dims <
-                                                                         cache_record(kEncoding).dims
-                                                                     ? 56
-                                                                     : 48;
 
 template <DType kType, class Spec>
 __global__ void __maxnreg__(kRegisters<Spec>) norm_rope_store_kernel(const __grid_constant__ RowArgs args) {

@@ -223,6 +223,8 @@ class RowThread {
   __device__ __forceinline__ void store(const Fragment& fragment, RowCoord coord) const {
     const RowFormat& format = params_.format;
     const bool coded = active_ && column_ < static_cast<int>(format.coded);
+    // First, so that the encoder may overwrite the fragment's registers.
+    if (active_ && !coded) fragment.store(format.floats.at(coord) + format.float_offset(column_), format.float_dtype);
     if (format.coded > 0) {
       const float scale =
           format.stores_scales() ? derive_scale(coded ? fragment.amax() : 0, coded, coord) : format.static_scale[0];
@@ -236,7 +238,6 @@ class RowThread {
         encode_fragment(codes, fragment, scale, zero_point, format);
       }
     }
-    if (active_ && !coded) fragment.store(format.floats.at(coord) + format.float_offset(column_), format.float_dtype);
   }
 
   __device__ __forceinline__ float derive_scale(uint32_t group_amax, bool coded, RowCoord coord) const {
