@@ -23,8 +23,8 @@ void indexer_topk(ffi::TensorView q, ffi::TensorView k, int64_t topk, int64_t nu
                   const OptionalTensor& cu_seqlens_q, const OptionalTensor& q_lens, bool causal, int64_t compress_ratio,
                   const OptionalTensor& block_table, const OptionalTensor& cu_seqlens_k,
                   const OptionalTensor& candidates, int64_t candidate_size, const OptionalTensor& index_offset,
-                  const OptionalTensor& plan, const ffi::Optional<ffi::Shape>& made_for, ffi::TensorView indices,
-                  const OptionalTensor& scores, const OptionalTensor& chosen) {
+                  const OptionalTensor& plan, const ffi::Optional<ffi::Shape>& made_for, bool batch_invariant,
+                  ffi::TensorView indices, const OptionalTensor& scores, const OptionalTensor& chosen) {
   const IndexerArguments arguments{.q = view("q", q),
                                    .k = view("k", k),
                                    .weights = view("weights", weights),
@@ -38,7 +38,8 @@ void indexer_topk(ffi::TensorView q, ffi::TensorView k, int64_t topk, int64_t nu
                                    .num_candidates = num_candidates,
                                    .candidate_size = candidate_size,
                                    .index_offset = view("index_offset", index_offset),
-                                   .plan = view_plan(plan, made_for)};
+                                   .plan = view_plan(plan, made_for),
+                                   .batch_invariant = batch_invariant};
   narrows::indexer_topk(torch_context(arguments.q.device), arguments,
                         {view("out", indices), view("scores", scores), view("out_candidates", chosen)});
 }

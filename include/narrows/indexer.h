@@ -61,6 +61,8 @@ struct IndexerArguments {
   std::optional<Tensor> index_offset;  // [R], added to each valid index.
   /// The lengths of a call that has no `seq_lens`. Otherwise the call's own lengths are used.
   std::optional<IndexerPlan> plan;
+  /// Gives a row the same bits alone and in any batch. It slows a prompt on Hopper by a few percent.
+  bool batch_invariant = false;
 };
 
 /// Rows end in -1 (-inf for scores) where there are too few keys. They are contiguous, and those of `indices` and
@@ -74,7 +76,7 @@ struct IndexerResult {
 };
 
 /// Ranks each row's keys by Σ_h weights[h] · max(0, q[h] · k), and keeps the best `topk`. The selection is exact: ties
-/// go to the lower index, and NaN ranks last. A row has the same bits alone and in any batch.
+/// go to the lower index, and NaN ranks last.
 void indexer_topk(const Context& context, const IndexerArguments& arguments, const IndexerResult& out);
 
 /// The most scratch memory that indexer_topk takes on a GPU for up to `rows` rows, if a sequence can hold up to `keys`

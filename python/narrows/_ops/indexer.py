@@ -18,7 +18,7 @@ _LENGTHS = "Tensor? seq_lens, Tensor? cu_seqlens_q, Tensor? q_lens, bool causal,
 _ARGUMENTS = (
     f"Tensor q, Tensor k, int topk, int num_candidates, Tensor weights, Tensor? q_scale, Tensor k_scale, {_LENGTHS}, "
     "Tensor? block_table, Tensor? cu_seqlens_k, Tensor? candidates, int candidate_size, Tensor? index_offset, "
-    "Tensor? plan, SymInt[]? made_for"
+    "Tensor? plan, SymInt[]? made_for, bool batch_invariant"
 )
 
 
@@ -102,11 +102,11 @@ def indexer_topk(
     plan: IndexerPlan | None = None,
     out: Tensor | None = None,
     out_candidates: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> IndexerResult:
     """Ranks each row's keys by Σ_h weights[h] · max(0, q[h] · k), and keeps the best `topk`.
 
     The selection is exact: ties go to the lower index, and NaN ranks last. A row with too few keys ends in -1.
-    A row has the same bits alone and in any batch.
     R stands for `[T]` (packed) or `[B, S]` (batched). Index and length tensors are int32.
 
     Args:
@@ -131,6 +131,7 @@ def indexer_topk(
         plan: From `indexer_plan`: the lengths of a call without `seq_lens`. Otherwise the call's own are used.
         out: int32 `[R, topk]`, to write and return as the indices. Its rows may lie any one distance apart.
         out_candidates: The same for the chosen candidates, `[R, num_candidates]`.
+        batch_invariant: Gives a row the same bits alone and in any batch.
     """
     topk, num_candidates = integer("topk", topk), integer("num_candidates", num_candidates)
     plan_storage, made_for = plan_arguments("indexer_topk", plan, IndexerPlan)
@@ -139,7 +140,7 @@ def indexer_topk(
         q, k, topk, num_candidates, weights, q_scale, k_scale,
         seq_lens, cu_seqlens_q, q_lens, flag("causal", causal), integer("compress_ratio", compress_ratio),
         block_table, cu_seqlens_k, candidates, integer("candidate_size", candidate_size), index_offset,
-        plan_storage, made_for,
+        plan_storage, made_for, flag("batch_invariant", batch_invariant),
     )  # fmt: skip
     if out is None and out_candidates is None:
         results = _indexer_topk(return_scores, *arguments)

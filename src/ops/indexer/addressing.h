@@ -50,12 +50,13 @@ struct RowLengths {
   const int32_t* seq_lens = nullptr;  // Null means as many tokens as the keys can hold.
   bool causal = true;
   FastDivmod compress_ratio;
+  int capacity = INT32_MAX;  // Of every sequence, unless the keys are packed.
 
   /// It first tries the sequence that the row would be in if all had as many rows. In decode that is right, and takes
   /// one round of loads where the search takes many.
   [[nodiscard]] NARROWS_INLINE RowView view(int row, const KeyBlocks& keys) const {
-    if (queries.sequences == 0) return {};
     const int guess = smaller(rows_per_sequence.divide(row), static_cast<int>(queries.sequences) - 1);
+    if (guess < 0) return {};
     const RowView guessed = view_in(guess, row, keys);
     if (guessed.visible > 0 || queries.starts == nullptr) return guessed;
     return view_in(static_cast<int>(queries.sequence_of(row)), row, keys);
@@ -66,20 +67,25 @@ struct RowLengths {
     return clamped(queries.starts[sequence], 0, static_cast<int>(queries.rows));
   }
 
+  [[nodiscard]] NARROWS_INLINE int capacity_of(int sequence, const KeyBlocks& keys) const {
+    return keys.starts == nullptr ? capacity : static_cast<int>(keys.capacity(sequence));
+  }
+
   /// An empty view unless the row is a used one of this sequence.
   [[nodiscard]] NARROWS_INLINE RowView view_in(int sequence, int row, const KeyBlocks& keys) const {
     const int tokens = seq_lens == nullptr ? 0 : seq_lens[sequence];
     const int allowed = queries.q_lens == nullptr ? INT32_MAX : queries.q_lens[sequence];
+    const int stored = capacity_of(sequence, keys);
     const int first = first_row(sequence);
     const int used = smaller(allowed, first_row(sequence + 1) - first);
     const int earlier = row - first;
     const bool is_used = earlier >= 0 && earlier < used;
     const int later = is_used ? used - 1 - earlier : 0;
     const int unseen = causal ? later : 0;
-    int visible = compress_ratio.divide(larger(tokens, unseen) - unseen);
+    int visible = smaller(compress_ratio.divide(larger(tokens, unseen) - unseen), stored);
     if (seq_lens == nullptr) {
       const int unseen_keys = unseen == 0 ? 0 : compress_ratio.divide(unseen - 1) + 1;
-      visible = larger(static_cast<int>(keys.capacity(sequence)) - unseen_keys, 0);
+      visible = larger(stored - unseen_keys, 0);
     }
     return is_used ? RowView{sequence, visible, earlier, later} : RowView{};
   }

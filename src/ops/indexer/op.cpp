@@ -57,14 +57,15 @@ IndexerKeys locate_keys(Inputs& inputs, const IndexerArguments& a, CodeType type
   return keys;
 }
 
-RowLengths locate_lengths(Inputs& inputs, const Tensor& q, const IndexerLengths& lengths) {
+RowLengths locate_lengths(Inputs& inputs, const Tensor& q, const IndexerLengths& lengths, int64_t capacity) {
   const SequenceRows queries = inputs.rows(q, lengths.cu_seqlens_q, lengths.q_lens);
   const auto average = larger<int64_t>(queries.rows / larger<int64_t>(queries.sequences, 1), 1);
   return {.queries = queries,
           .rows_per_sequence = FastDivmod(static_cast<int>(average)),
           .seq_lens = inputs.integers(lengths.seq_lens),
           .causal = lengths.causal,
-          .compress_ratio = FastDivmod(static_cast<int>(lengths.compress_ratio))};
+          .compress_ratio = FastDivmod(static_cast<int>(lengths.compress_ratio)),
+          .capacity = static_cast<int>(capacity)};
 }
 
 int64_t stride_of_rows(const Tensor& out) { return row_stride(out).value_or(0); }
@@ -77,6 +78,8 @@ void indexer_topk(const Context& context, const IndexerArguments& arguments, con
   if (out.indices.numel() == 0) return;
   const DeviceCall call(context, a.q.device);
   Inputs inputs(call);
+  const IndexerKeys keys = locate_keys(inputs, a, type);
+  const int64_t capacity = a.cu_seqlens_k ? 0 : keys.capacity(0);
   // The call's own lengths win, so that a plan from another step cannot give a wrong result.
   const void* plan = a.plan && !a.lengths.seq_lens ? a.plan->storage.data : nullptr;
   const IndexerParams params{.type = type,
@@ -88,8 +91,8 @@ void indexer_topk(const Context& context, const IndexerArguments& arguments, con
                              .q_scale_stride = scale_stride(a.q_scale, type),
                              .weights = inputs.keep(a.weights).data,
                              .weights_dtype = a.weights.dtype,
-                             .keys = locate_keys(inputs, a, type),
-                             .lengths = locate_lengths(inputs, a.q, a.lengths),
+                             .keys = keys,
+                             .lengths = locate_lengths(inputs, a.q, a.lengths, capacity),
                              .plan = static_cast<const RowView*>(plan),
                              .given_candidates = inputs.integers(a.candidates),
                              .given_count = a.candidates ? a.candidates->shape[-1] : 0,
@@ -101,7 +104,8 @@ void indexer_topk(const Context& context, const IndexerArguments& arguments, con
                              .scores = out.scores ? static_cast<float*>(out.scores->data) : nullptr,
                              .num_candidates = a.num_candidates,
                              .candidates = out.candidates ? static_cast<int32_t*>(out.candidates->data) : nullptr,
-                             .candidates_stride = out.candidates ? stride_of_rows(*out.candidates) : 0};
+                             .candidates_stride = out.candidates ? stride_of_rows(*out.candidates) : 0,
+                             .batch_invariant = a.batch_invariant};
   run_kernel(Check("indexer_topk"), kKernels, call, params);
 }
 
@@ -121,7 +125,7 @@ IndexerPlan indexer_plan(const Context& context, const Tensor& q, const IndexerL
   const DeviceCall call(context, q.device);
   Inputs inputs(call);
   run_kernel(Check("indexer_plan"), kPlanKernels, call,
-             IndexerPlanWriter{locate_lengths(inputs, q, lengths), {}, static_cast<RowView*>(storage.data)});
+             IndexerPlanWriter{locate_lengths(inputs, q, lengths, kMaxKeys), {}, static_cast<RowView*>(storage.data)});
   return {storage, replace_last(q.shape, 1), count_sequences(q, lengths), lengths.causal, lengths.compress_ratio};
 }
 

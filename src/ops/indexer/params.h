@@ -52,12 +52,14 @@ struct IndexerParams {
   int64_t num_candidates = 0;  // Above 0 in a source call.
   int32_t* candidates = nullptr;
   int64_t candidates_stride = 0;
+  bool batch_invariant = false;
 
   /// What the row sees, cut to the keys' capacity. A caller may pass any bytes as a plan.
   [[nodiscard]] NARROWS_INLINE RowView view(int64_t row) const {
-    RowView planned = plan == nullptr ? lengths.view(static_cast<int>(row), keys) : plan[row];
+    if (plan == nullptr) return lengths.view(static_cast<int>(row), keys);
+    RowView planned = plan[row];
     if (planned.sequence < 0 || planned.sequence >= lengths.queries.sequences) return {};
-    planned.visible = static_cast<int32_t>(clamped<int64_t>(planned.visible, 0, keys.capacity(planned.sequence)));
+    planned.visible = clamped(planned.visible, 0, lengths.capacity_of(planned.sequence, keys));
     return planned;
   }
 

@@ -79,6 +79,7 @@ SCORES = {
     "narrow": lambda n: 1 + torch.randperm(n) / 131072,
     "equal": torch.ones,
     "normal": torch.randn,
+    "close_ties": lambda n: (torch.randn(n) * 512).round() / 512 + torch.randint(3, (n,)) * 2.0**-20,
     "rising": lambda n: torch.arange(n) - n / 2,
     "few": lambda n: torch.tensor([math.nan, -math.inf, -0.0, 0.0, -1e-30])[torch.randint(5, (n,))],
     "mostly_nan": lambda n: torch.tensor([math.nan] * 60 + [-math.inf, math.inf])[torch.randint(62, (n,))],
@@ -101,9 +102,9 @@ def test_hard_scores_are_ranked_exactly(kind, rows, keys, topk):
 
 @on_gpu_only
 @pytest.mark.parametrize("kind", SCORES)
-@pytest.mark.parametrize("rows", [1, 20, 40, 140, 280])
+@pytest.mark.parametrize("rows", [1, 20, 40, 280])
 def test_every_way_to_share_the_rows_ranks_exactly(kind, rows):
-    """A cluster of 8, 4 or 2 CTAs for a row, and then one CTA of either size."""
+    """A cluster of 8 or 4 CTAs for a row, and then one CTA of either size."""
     for keys, topk in [(9, 4), (600, 512), (8191, 512), (32768, 2048), (70001, 512), (131072, 2048), (140003, 8192)]:
         scores = SCORES[kind](keys)
         order = scores.double().nan_to_num(-1e300, 1e200, -1e200).sort(descending=True, stable=True).indices[:topk]
@@ -122,7 +123,9 @@ def test_candidates_of_a_long_row_are_chosen_exactly(kind, size):
 
 @pytest.mark.parametrize(("dtype", "heads"), [("int8", 32), ("fp8", 64), ("mxfp4", 20)])
 def test_a_prefill_among_decode_rows(dtype, heads):
-    Case(dtype, "packed-paged", [(1, 1, 3000), (45, 43, 1500), (3, 3, 900), (1, 1, 7)], heads=heads).check(topk=64)
+    case = Case(dtype, "packed-paged", [(1, 1, 3000), (45, 43, 1500), (3, 3, 900), (1, 1, 7)], heads=heads)
+    case.check(topk=64)
+    case.check(topk=64, batch_invariant=True)
 
 
 @pytest.mark.parametrize("dtype", ["mxfp8", "mxfp4"])
@@ -216,7 +219,7 @@ def test_a_row_has_the_same_bits_alone_and_in_any_batch(dtype, heads, device):
     prompt, tokens = (600, 5000) if device == "cuda" else (6, 700)
     case = Case(dtype, "packed-paged", [(1, 1, 300), (prompt, prompt, tokens)], heads=heads)
     for return_scores in (False, True):
-        options = {"topk": 100, "num_candidates": 20, "return_scores": return_scores}
+        options = {"topk": 100, "num_candidates": 20, "return_scores": return_scores, "batch_invariant": True}
         together = case.run(**options)
         for first, end in [(1, 2), (2, 5), (prompt, prompt + 1)]:
             part = {name: case.arguments[name][first:end] for name in ("q", "q_scale", "weights")}

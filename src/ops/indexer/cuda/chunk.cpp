@@ -37,6 +37,7 @@ ChunkLayout chunk_layout(const IndexerParams& params, ScoreMode mode) {
   ChunkLayout layout{.mode = mode,
                      .scratch = scratch_layout(max_keys(params), params.num_candidates > 0, params.candidate_size)};
   layout.reads_keys_once = params.rows <= params.lengths.queries.sequences;
+  layout.prefetches_keys = layout.reads_keys_once && params.given_count == 0 && params.keys.paged;
   layout.writes_plan = params.given_count > 0 || (params.plan == nullptr && params.rows > kMaxRowsWithoutPlan);
   const auto fitting = clamped<int64_t>(kScratchBytes / (layout.scratch.end * 4), 1, kMaxChunkRows);
   const int64_t multiple = fitting < kMaxTileRows ? 1 : kMaxTileRows;
@@ -61,6 +62,14 @@ std::string_view misalignment(const DeviceCall& /*call*/, const IndexerParams& p
   }
   const bool scales = is_aligned(params.q_scale, 4) && is_aligned(keys.scale, 4) && keys.scale_block_stride % 4 == 0;
   return is_mx(params.type) && !scales ? "q_scale and every page of k_scale must start at a multiple of 4 bytes" : "";
+}
+
+int topk_cluster_size(const IndexerChunk& chunk, const cuda::DeviceProps& gpu) {
+  if (chunk.params.num_candidates > 0 && chunk.params.candidate_size != kGroupKeys) return 1;
+  // Two CTAs gain less than their exchanges cost.
+  const int sms_per_task = gpu.sm_count / chunk.tasks();
+  if (sms_per_task < 4) return 1;
+  return sms_per_task < 8 ? 4 : 8;
 }
 
 int TopKCapacity::list_length(int64_t k) { return static_cast<int>(round_up(k + k / 4 + 256, kGroupKeys)); }

@@ -37,6 +37,7 @@ struct ScratchRow {
 struct ChunkLayout {
   ScoreMode mode = ScoreMode::kRow;
   bool reads_keys_once = false;  // Then keys are loaded with the evict-first hint.
+  bool prefetches_keys = false;   // In decode over pages, each CTA begins with a prefetch.
   /// Whether a kernel first writes each row's view, instead of every CTA working it out from the lengths.
   bool writes_plan = false;
   int64_t chunk_rows = 0;
@@ -104,6 +105,9 @@ struct IndexerChunk {
     return candidate << candidate_shift | (key & ((1 << candidate_shift) - 1));
   }
 };
+
+/// How many CTAs of Hopper's top-k kernel share a task: 8 or 4, or 1 if that kernel does not serve the chunk.
+int topk_cluster_size(const IndexerChunk& chunk, const cuda::DeviceProps& gpu);
 
 using ChunkKernel = void (*)(const DeviceCall& call, const IndexerChunk& chunk);
 

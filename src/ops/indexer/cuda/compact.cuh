@@ -9,6 +9,29 @@ namespace narrows::indexer {
 
 inline constexpr int kOverflow = -1;
 
+/// Bit i says whether score i passes the test.
+template <class Score, int kCount, class Test>
+__device__ __forceinline__ uint32_t bits_where(const Score (&scores)[kCount], Test test) {
+  uint32_t bytes[(kCount + 7) / 8] = {};  // Separate bytes keep the dependency chains short.
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (test(scores[i])) bytes[i / 8] |= 1U << i;
+  }
+  uint32_t bits = 0;
+#pragma unroll
+  for (const uint32_t byte : bytes) bits |= byte;
+  return bits;
+}
+
+/// Calls visit(i) for each set bit of a mask that is not zero, from the lowest up.
+template <class Visit>
+__device__ __forceinline__ void for_each_bit(uint32_t mask, Visit visit) {
+#pragma unroll 1
+  do {
+    visit(__ffs(mask) - 1);
+  } while ((mask &= mask - 1) != 0);
+}
+
 /// All threads of the CTA make the same calls. Each method returns how many scores it kept, or kOverflow if they would
 /// exceed `capacity`. In each iteration a thread holds a fragment of consecutive scores, and a bit mask of those to
 /// keep.
@@ -61,45 +84,12 @@ class BlockCompact {
     return count;
   }
 
- private:
   struct Marks {
     uint32_t kept;
     uint32_t tied;
   };
 
-  __device__ __forceinline__ static uint32_t low_bits(int count) { return __funnelshift_lc(~0U, 0, max(count, 0)); }
-
-  template <int kCount, class Test>
-  __device__ __forceinline__ static uint32_t bits_where(const float (&scores)[kCount], Test test) {
-    uint32_t bytes[(kCount + 7) / 8] = {};  // Separate bytes keep the dependency chains short.
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (test(scores[i])) bytes[i / 8] |= 1U << i;
-    }
-    uint32_t bits = 0;
-#pragma unroll
-    for (const uint32_t byte : bytes) bits |= byte;
-    return bits;
-  }
-
-  /// Lane l gets the mask of the 32 scores from first + 32l on. The warp loads them coalesced, and transposes the bits.
-  __device__ __forceinline__ static uint32_t mark_for_warp(const float* scores, int first, int length,
-                                                           float threshold) {
-    __builtin_assume(__isGlobal(scores));
-    const int lane = threadIdx.x % cuda::kWarpSize;
-    float loaded[32];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float* group = scores + min(first + (i * cuda::kWarpSize + lane) * kGroupKeys, (length - 1) & -kGroupKeys);
-      load_four(loaded + i * kGroupKeys, group);
-      load_four(loaded + i * kGroupKeys + 4, group + 4);
-    }
-    const uint32_t own = bits_where(loaded, [&](float score) { return score >= threshold; });
-    const auto from = [&](int i) { return __shfl_sync(cuda::kFullMask, own, 4 * lane + i); };
-    const uint32_t selector = lane / 8 * 0x11 + 0x40;
-    return __byte_perm(__byte_perm(from(0), from(1), selector), __byte_perm(from(2), from(3), selector), 0x5410);
-  }
-
+  /// The general form. mark(scores) gives a fragment's Marks, and the first `ties` tied scores are kept too.
   template <class Buffer, class Write, class Mark>
   __device__ __forceinline__ int compact(const Buffer& buffer, uint32_t ties, int capacity, Write write, Mark mark) {
     using ThreadFragment = typename Buffer::ThreadFragment;
@@ -129,6 +119,27 @@ class BlockCompact {
       write(out_index, marks.kept, fragment);
     }
     return count;
+  }
+
+ private:
+  __device__ __forceinline__ static uint32_t low_bits(int count) { return __funnelshift_lc(~0U, 0, max(count, 0)); }
+
+  /// Lane l gets the mask of the 32 scores from first + 32l on. The warp loads them coalesced, and transposes the bits.
+  __device__ __forceinline__ static uint32_t mark_for_warp(const float* scores, int first, int length,
+                                                           float threshold) {
+    __builtin_assume(__isGlobal(scores));
+    const int lane = threadIdx.x % cuda::kWarpSize;
+    float loaded[32];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float* group = scores + min(first + (i * cuda::kWarpSize + lane) * kGroupKeys, (length - 1) & -kGroupKeys);
+      load_four(loaded + i * kGroupKeys, group);
+      load_four(loaded + i * kGroupKeys + 4, group + 4);
+    }
+    const uint32_t own = bits_where(loaded, [&](float score) { return score >= threshold; });
+    const auto from = [&](int i) { return __shfl_sync(cuda::kFullMask, own, 4 * lane + i); };
+    const uint32_t selector = lane / 8 * 0x11 + 0x40;
+    return __byte_perm(__byte_perm(from(0), from(1), selector), __byte_perm(from(2), from(3), selector), 0x5410);
   }
 
   cuda::BlockScan scan_;

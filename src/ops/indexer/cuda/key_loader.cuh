@@ -52,7 +52,8 @@ class KeyLoader {
     }
     const int next = pair + kPairs;
     if (next == 2) look_ahead(next_iteration_);
-    load_pair(next % 2, next < 2 || next_iteration_ < key_tiles_.count);
+    // Without a condition, even one that always holds, ptxas sinks the second pair's loads to their use.
+    load_pair(next % 2, next < 2 ? gridDim.y == 1 : next_iteration_ < key_tiles_.count);
   }
 
   template <class Value>

@@ -12,7 +12,7 @@ namespace narrows::indexer {
 
 /// Consecutive rows of one sequence, counted from the chunk's first row. `visible` is that of the last, which sees the
 /// most keys.
-struct QueryTile {
+struct alignas(16) QueryTile {
   int first_row;
   int rows;
   int sequence;
@@ -55,27 +55,37 @@ template <class Score>
 __device__ __forceinline__ void for_each_work_item(const IndexerChunk& chunk, int tile_rows, Score score) {
   __shared__ cuda::BlockScan::Storage storage;
   __shared__ int2 first_work;  // This CTA's first row, and how much of that row's cost earlier CTAs take.
+  __shared__ QueryTile first_tile;
 
-  const int per_thread = (chunk.rows + kTileKeys - 1) / kTileKeys;
+  const uint32_t per_thread = (chunk.rows + (kTileKeys - 1U)) / kTileKeys;
   const int own_row = threadIdx.x * per_thread;
-  const int own_end = smaller(own_row + per_thread, chunk.rows);
+  const int own_end = smaller<int>(own_row + per_thread, chunk.rows);
   uint32_t own_cost = 0;
+  QueryTile own{};
 #pragma unroll 1
-  for (int row = own_row; row < own_end; ++row) own_cost += query_tile_ending_at(chunk, tile_rows, row).cost();
+  for (int row = own_row; row < own_end; ++row) {
+    own = query_tile_ending_at(chunk, tile_rows, row);
+    own_cost += own.cost();
+  }
   const cuda::PrefixSum cost = cuda::BlockScan(storage)(own_cost);
 
   const uint32_t cta_cost = (cost.total + gridDim.x - 1) / gridDim.x;
   const uint32_t begin = blockIdx.x * cta_cost;
   if (begin >= cost.total) return;
   if (uint32_t taken = begin - cost.before; taken < own_cost) {
+    // `own` is still the thread's last tile, which in decode is its only one.
     int row = own_row;
 #pragma unroll 1
     for (; row + 1 < own_end; ++row) {
-      const uint32_t row_cost = query_tile_ending_at(chunk, tile_rows, row).cost();
-      if (taken < row_cost) break;
-      taken -= row_cost;
+      const QueryTile tile = query_tile_ending_at(chunk, tile_rows, row);
+      if (taken < tile.cost()) {
+        own = tile;
+        break;
+      }
+      taken -= tile.cost();
     }
     first_work = {row, static_cast<int>(taken)};
+    first_tile = own;
   }
   __syncthreads();
 
@@ -83,7 +93,7 @@ __device__ __forceinline__ void for_each_work_item(const IndexerChunk& chunk, in
   int from = first_work.y;
   int to = from + cta_cost;
   for (int row = first_work.x; to > 0 && row < chunk.rows; ++row, from = 0) {
-    const QueryTile tile = query_tile_ending_at(chunk, tile_rows, row);
+    const QueryTile tile = row == first_work.x ? first_tile : query_tile_ending_at(chunk, tile_rows, row);
     const int first = larger(from - tile.overhead(), 0);
     const int end = smaller(to - tile.overhead(), tile.key_tiles());
     to -= tile.cost();

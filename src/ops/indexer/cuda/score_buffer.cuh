@@ -32,7 +32,6 @@ struct Fragment {
   int first_indices[kScores / kRun];
 
   [[nodiscard]] __device__ __forceinline__ int index(int i) const { return first_indices[i / kRun] + i % kRun; }
-  [[nodiscard]] __device__ __forceinline__ float score(int i) const { return scores[i]; }
 };
 
 /// A list of groups of 8, from an array of scores in global memory. The array is padded to a whole group.

@@ -50,6 +50,8 @@ struct ScoreRow {
     return {chunk, first_word + rows * static_cast<uint32_t>(chunk.layout.scratch.end)};
   }
 
+  __device__ __forceinline__ void advance() { first_word = after(1).first_word; }
+
   [[nodiscard]] __device__ __forceinline__ float* score(uint32_t key) const {
     return chunk.scratch + (first_word + key);
   }

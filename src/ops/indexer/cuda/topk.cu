@@ -30,11 +30,17 @@ __device__ __forceinline__ ScoreArray candidate_maxima(const IndexerChunk& chunk
   return {candidate_max, count, nullptr};
 }
 
-/// Returns the same shared memory pointer, through a shuffle. Otherwise ptxas rematerializes it at each use, from a
-/// slow special register.
-template <class Type>
-__device__ __forceinline__ Type* pin_in_register(Type* pointer) {
-  return static_cast<Type*>(__cvta_shared_to_generic(__shfl_sync(cuda::kFullMask, cuda::shared_address(pointer), 0)));
+__device__ __forceinline__ void write_fragment(const IndexerChunk& chunk, const TopKOutput& output, int out_index,
+                                               uint32_t kept, const SharedScores::ThreadFragment& fragment) {
+  int32_t keys[SharedScores::ThreadFragment::kLength];
+#pragma unroll
+  for (int i = 0; i < fragment.kLength; ++i) keys[i] = output.key(chunk, (kept >> i & 1) != 0 ? fragment.index(i) : 0);
+#pragma unroll
+  for (int i = 0; i < fragment.kLength; ++i) {
+    if ((kept >> i & 1) == 0) continue;
+    if (output.scores != nullptr) output.scores[out_index] = fragment.scores[i];
+    output.indices[out_index++] = keys[i];
+  }
 }
 
 template <int kThreads>
@@ -45,16 +51,19 @@ __global__ void __launch_bounds__(kThreads, kThreads >= 512 ? 1 : 768 / kThreads
   static_assert(sizeof(shared) <= TopKCapacity::kStaticBytes);
   cuda::pdl_launch_dependents();
   BlockTopK<kThreads> topk(*pin_in_register(&shared), pin_in_register(buffers), capacity);
-  const TopKTask task(chunk, blockIdx.x);
+  const TopKTask task = TopKTask::of(chunk, blockIdx.x);
+  float* const scratch = chunk.scratch_of(task.row);
+  const int visible = task.visible(chunk);
+  const TopKOutput output = TopKOutput::of(chunk, task);
+  output.prefetch_given(chunk);
   cuda::pdl_wait();
 
-  const ScoreArray array = task.for_candidates() ? candidate_maxima<kThreads>(chunk, task.scratch(), task.visible())
-                                                 : ScoreArray{task.scratch(), task.visible(), task.group_max()};
-  const int count =
-      topk.run(array, task.k(), [&](int out_index, uint32_t kept, const SharedScores::ThreadFragment& fragment) {
-        task.write(out_index, kept, fragment);
-      });
-  task.pad(count, threadIdx.x, kThreads);
+  const ScoreArray array = task.for_candidates ? candidate_maxima<kThreads>(chunk, scratch, visible)
+                                               : ScoreArray{scratch, visible, scratch + chunk.layout.scratch.group_max};
+  const int count = topk.run(array, task.k(chunk), [&](int out_index, uint32_t kept, const auto& fragment) {
+    write_fragment(chunk, output, out_index, kept, fragment);
+  });
+  output.pad(count, task.newest(chunk, visible), threadIdx.x, kThreads);
 }
 
 }  // namespace

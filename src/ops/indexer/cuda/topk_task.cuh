@@ -1,85 +1,82 @@
-// One selection of a top-k kernel: a row's keys, or its candidates. It says where the scores are and writes the
-// results.
+// One selection of a top-k kernel, of a row's keys or of its candidates, and where its results go.
 #pragma once
 
 #include "cuda/global_memory.cuh"
+#include "cuda/shared_memory.cuh"
+#include "cuda/warp.cuh"
 #include "ops/indexer/cuda/chunk.h"
 
 namespace narrows::indexer {
 
-/// It may be made before the PDL wait, since the scoring kernel waits before it lets the top-k kernel start.
-class TopKTask {
- public:
-  __device__ __forceinline__ TopKTask(const IndexerChunk& chunk, int number)
-      : chunk_(chunk), for_candidates_(number >= chunk.rows) {
+/// Returns the same shared memory pointer, through a shuffle. Otherwise ptxas rematerializes it at each use, from a
+/// slow special register.
+template <class Type>
+__device__ __forceinline__ Type* pin_in_register(Type* pointer) {
+  return static_cast<Type*>(__cvta_shared_to_generic(__shfl_sync(cuda::kFullMask, cuda::shared_address(pointer), 0)));
+}
+
+struct TopKTask {
+  bool for_candidates;
+  int row;  // In the chunk.
+
+  __device__ __forceinline__ static TopKTask of(const IndexerChunk& chunk, int number) {
+    return {number >= chunk.rows, number >= chunk.rows ? number - chunk.rows : number};
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int visible(const IndexerChunk& chunk) const {
+    return chunk.params.view(chunk.first_row + row).visible;
+  }
+
+  /// How many to select. The newest candidate is not among them: TopKOutput::pad adds it.
+  [[nodiscard]] __device__ __forceinline__ int k(const IndexerChunk& chunk) const {
+    return static_cast<int>(for_candidates ? chunk.params.num_candidates - 1 : chunk.params.topk);
+  }
+
+  /// What follows the results.
+  [[nodiscard]] __device__ __forceinline__ int newest(const IndexerChunk& chunk, int visible) const {
+    return for_candidates ? (visible - 1) >> chunk.candidate_shift : -1;
+  }
+};
+
+/// Where a task's results go, and how an index into its scores maps to a key's index.
+struct TopKOutput {
+  int32_t* indices;
+  float* scores;         // May be null.
+  const int32_t* given;  // A consumer call's candidates, or null.
+  int width;
+  uint32_t offset;
+
+  __device__ __forceinline__ static TopKOutput of(const IndexerChunk& chunk, TopKTask task) {
     const IndexerParams& params = chunk.params;
-    const int row_in_chunk = number - (for_candidates_ ? chunk.rows : 0);
-    const int64_t row = chunk.first_row + row_in_chunk;
-    scratch_ = chunk.scratch_of(row_in_chunk);
-    visible_ = params.view(row).visible;
-    if (for_candidates_) {
-      indices_ = params.candidates + row * params.candidates_stride;
-      width_ = static_cast<int>(params.num_candidates);
-      return;
+    const int64_t row = chunk.first_row + task.row;
+    if (task.for_candidates) {
+      return {params.candidates + row * params.candidates_stride, nullptr, nullptr, task.k(chunk) + 1, 0};
     }
-    indices_ = params.indices + row * params.indices_stride;
-    width_ = static_cast<int>(params.topk);
-    if (params.scores != nullptr) scores_ = params.scores + row * params.topk;
-    if (params.index_offset != nullptr) offset_ = params.index_offset[row];
-    given_ = chunk.candidates_of(row_in_chunk);
+    return {params.indices + row * params.indices_stride,
+            params.scores == nullptr ? nullptr : params.scores + row * params.topk, chunk.candidates_of(task.row),
+            task.k(chunk), params.index_offset == nullptr ? 0U : params.index_offset[row]};
+  }
+
+  __device__ __forceinline__ void prefetch_given(const IndexerChunk& chunk) const {
     constexpr int kCandidatesPerCacheLine = 32;
-    if (kCandidatesPerCacheLine * threadIdx.x < params.given_count) {
-      cuda::prefetch_to_l1(given_ + kCandidatesPerCacheLine * threadIdx.x);
-    }
+    const int first = kCandidatesPerCacheLine * threadIdx.x;
+    if (first < static_cast<int>(chunk.params.given_count)) cuda::prefetch_to_l1(given + first);
   }
 
-  [[nodiscard]] __device__ __forceinline__ bool for_candidates() const { return for_candidates_; }
-  [[nodiscard]] __device__ __forceinline__ int visible() const { return visible_; }
-  [[nodiscard]] __device__ __forceinline__ float* scratch() const { return scratch_; }
-  [[nodiscard]] __device__ __forceinline__ const float* group_max() const {
-    return scratch_ + chunk_.layout.scratch.group_max;
-  }
-
-  /// How many to select. The newest candidate is not among them: `pad` adds it.
-  [[nodiscard]] __device__ __forceinline__ int k() const { return width_ - (for_candidates_ ? 1 : 0); }
-
-  /// Writes the elements of a fragment that the bit mask `kept` names, from `out_index` on.
-  template <class Fragment>
-  __device__ __forceinline__ void write(int out_index, uint32_t kept, const Fragment& fragment) const {
-    int keys[Fragment::kLength];
-#pragma unroll
-    for (int i = 0; i < Fragment::kLength; ++i) {
-      const int index = (kept >> i & 1) != 0 ? fragment.index(i) : 0;
-      keys[i] = given_ == nullptr ? index : chunk_.key_in_candidate(given_[index >> chunk_.candidate_shift], index);
-    }
-#pragma unroll
-    for (int i = 0; i < Fragment::kLength; ++i) {
-      if ((kept >> i & 1) == 0) continue;
-      if (scores_ != nullptr) scores_[out_index] = fragment.score(i);
-      indices_[out_index++] = static_cast<int32_t>(keys[i] + offset_);
-    }
+  [[nodiscard]] __device__ __forceinline__ int32_t key(const IndexerChunk& chunk, int index) const {
+    const int in_sequence =
+        given == nullptr ? index : chunk.key_in_candidate(given[index >> chunk.candidate_shift], index);
+    return static_cast<int32_t>(in_sequence + offset);
   }
 
   /// Fills the row behind its `count` results. The caller is number `thread` of the `threads` that do so.
-  __device__ __forceinline__ void pad(int count, int thread, int threads) const {
-    const int newest = for_candidates_ ? (visible_ - 1) >> chunk_.candidate_shift : -1;
+  __device__ __forceinline__ void pad(int count, int newest, int thread, int threads) const {
 #pragma unroll 1
-    for (int out_index = count + thread; out_index < width_; out_index += threads) {
-      indices_[out_index] = out_index == count ? newest : -1;
-      if (scores_ != nullptr) scores_[out_index] = -INFINITY;
+    for (int out_index = count + thread; out_index < width; out_index += threads) {
+      indices[out_index] = out_index == count ? newest : -1;
+      if (scores != nullptr) scores[out_index] = -INFINITY;
     }
   }
-
- private:
-  const IndexerChunk& chunk_;
-  const bool for_candidates_;
-  float* scratch_;
-  int visible_;
-  int32_t* indices_;
-  int width_;
-  float* scores_ = nullptr;
-  const int32_t* given_ = nullptr;  // A consumer call's candidates.
-  uint32_t offset_ = 0;
 };
 
 }  // namespace narrows::indexer

@@ -5,14 +5,15 @@
 // more N tiles. Each thread's accumulator holds two keys × a quarter of the columns. In a query tile, the columns are
 // arranged so that this quarter is all the heads of whole rows, and the sum over heads needs no shuffle.
 //
-// A row has the same bits in a query tile as alone. Its heads are summed in four chains of consecutive ones, which
-// alone are those of the quad's four lanes.
+// A single row's heads are summed in four chains of consecutive ones, one in each lane of the quad. With kInvariant, a
+// query tile sums the same chains instead of one, and so gives the same bits.
 #pragma once
 
 #include "cuda/global_memory.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/registers.cuh"
 #include "cuda/shared_memory.cuh"
+#include "cuda/sm90/bulk_prefetch.cuh"
 #include "cuda/sm90/mbarrier.cuh"
 #include "cuda/sm90/tma.cuh"
 #include "cuda/sm90/wgmma.cuh"
@@ -40,7 +41,7 @@ auto wgmma_instruction() {
   }
 }
 
-template <CodeType kType, int kHeads, ScoreMode kMode>
+template <CodeType kType, int kHeads, ScoreMode kMode, bool kInvariant>
 class ScoreMainloop {
   using Format = OperandFormat<kType>;
   using Operand = typename Format::Operand;
@@ -52,7 +53,8 @@ class ScoreMainloop {
   static constexpr int kNTiles = kColumns / kMmaN;
   static constexpr int kLaneColumns = kColumns / kQuadLanes;
   static constexpr int kLaneRows = kQueryTile ? kLaneColumns / kHeads : 1;
-  static constexpr int kChainHeads = kHeads / kQuadLanes;
+  static constexpr int kRowChains = kQueryTile && !kInvariant ? 1 : kQuadLanes;
+  static constexpr int kChainHeads = kHeads / kRowChains;
   static constexpr int kLaneChains = kLaneColumns / kChainHeads;
   static constexpr int kPanels = kPanelsOf<Format>;
   static constexpr int kPanelBytes = kColumns * kColumnBytes;
@@ -62,6 +64,7 @@ class ScoreMainloop {
   using Accumulator = typename Format::Accum[kMmaN / 2];
 
  public:
+  static constexpr bool kPrefetches = kMode == ScoreMode::kRow;
   static constexpr int kRows = kColumns / kHeads;
   static constexpr int kSharedBytes = kPanels * kPanelBytes + kColumns * sizeof(float);
   static constexpr int kBlocksPerSm = kPanels > 1 || !Keys::kAligned              ? 2
@@ -151,7 +154,7 @@ class ScoreMainloop {
 
   /// Adds up the chains that end in this N tile, in the order in which ScoreRow::store adds those of four lanes.
   __device__ __forceinline__ static void join_chains(int n_tile, float (&sums)[kLaneChains][2]) {
-    constexpr int kTileChains = kLaneChains / kNTiles;
+    constexpr int kTileChains = kRowChains == 1 ? 0 : kLaneChains / kNTiles;
 #pragma unroll
     for (int chain = n_tile * kTileChains; chain < (n_tile + 1) * kTileChains; ++chain) {
 #pragma unroll
@@ -186,7 +189,7 @@ class ScoreMainloop {
         if (kHeads > 32) join_chains(n_tile, sums);
       }
 #pragma unroll
-      for (int i = 0; i < 2 * kLaneRows; ++i) totals[i / 2][2 * pair + i % 2] = sums[i / 2 * kQuadLanes][i % 2];
+      for (int i = 0; i < 2 * kLaneRows; ++i) totals[i / 2][2 * pair + i % 2] = sums[i / 2 * kRowChains][i % 2];
     }
   }
 
@@ -220,11 +223,34 @@ class ScoreMainloop {
   float weights_[kLaneColumns];
 };
 
+/// DRAM would idle until the scheduler has given each CTA its keys. So the last warp, which has no row in a small
+/// batch, prefetches a key tile from the start of some sequence. If the previous kernel is still writing the lengths or
+/// the table, that is merely wasted.
+__device__ __forceinline__ void prefetch_first_pages(const IndexerChunk& chunk) {
+  const IndexerKeys& keys = chunk.params.keys;
+  const RowLengths& lengths = chunk.params.lengths;
+  const uint32_t lane = threadIdx.x - (kTileKeys - cuda::kWarpSize);
+  const uint32_t pages = max(keys.page_size.divide(kTileKeys), 1);
+  if (lane >= pages || threadIdx.x < kTileKeys - cuda::kWarpSize) return;
+  const int64_t sequence = chunk.first_row + blockIdx.x % chunk.rows;  // There are no fewer sequences than rows.
+  const uint32_t logical_page = blockIdx.x / chunk.rows * pages + lane;
+  if (logical_page >= keys.table_width) return;
+  const int tokens = __ldcv(lengths.seq_lens + sequence);
+  const int page = __ldcv(keys.block_table + sequence * keys.table_width + logical_page);
+  // One condition on both loads keeps them in flight together.
+  const int wanted =
+      lengths.compress_ratio.divide(max(tokens, 0)) - static_cast<int>(logical_page) * keys.page_size.value();
+  if (min(wanted - 1, page) < 0 || page > chunk.last_block) return;
+  const int count = min(min(wanted, keys.page_size.value()), kTileKeys);
+  cuda::bulk_prefetch_to_l2(keys.codes + page * keys.block_stride, count * static_cast<int>(keys.key_bytes));
+}
+
 template <class Mainloop>
 __global__ void __launch_bounds__(kTileKeys, Mainloop::kBlocksPerSm)
     score_kernel(const __grid_constant__ IndexerChunk chunk) {
   extern __shared__ __align__(1024) uint8_t queries[];
-  // Waiting first means that the top-k kernel may read the plan before its own PDL wait.
+  if (Mainloop::kPrefetches && chunk.layout.prefetches_keys) prefetch_first_pages(chunk);
+  // Waiting first means that the top-k kernel may read the lengths before its own PDL wait.
   cuda::pdl_wait();
   cuda::pdl_launch_dependents();
   for_each_work_item(chunk, Mainloop::kRows, Mainloop(chunk, queries));
@@ -241,19 +267,24 @@ void launch_scores(const DeviceCall& call, const IndexerChunk& chunk) {
                call.stream(), chunk);
 }
 
-template <CodeType kType, ScoreMode kMode>
+/// The formats that are slow anyway have one kernel for each mode.
+template <CodeType kType>
+inline constexpr bool kIsTuned = kType != CodeType::kHiFloat8&& kType != CodeType::kMxFp8;
+
+template <CodeType kType, ScoreMode kMode, bool kInvariant = true>
 void launch_for_heads(const DeviceCall& call, const IndexerChunk& chunk) {
-  if constexpr (kType != CodeType::kHiFloat8 && kType != CodeType::kMxFp8 && kMode != ScoreMode::kUnalignedRow) {
-    if (chunk.params.heads <= 32) return launch_scores<ScoreMainloop<kType, 32, kMode>>(call, chunk);
+  if constexpr (kIsTuned<kType> && kMode != ScoreMode::kUnalignedRow) {
+    if (chunk.params.heads <= 32) return launch_scores<ScoreMainloop<kType, 32, kMode, kInvariant>>(call, chunk);
   }
-  launch_scores<ScoreMainloop<kType, 64, kMode>>(call, chunk);
+  launch_scores<ScoreMainloop<kType, 64, kMode, kInvariant>>(call, chunk);
 }
 
 template <CodeType kType>
 void score_chunk(const DeviceCall& call, const IndexerChunk& chunk) {
   switch (chunk.layout.mode) {
     case ScoreMode::kQueryTile:
-      return launch_for_heads<kType, ScoreMode::kQueryTile>(call, chunk);
+      if (chunk.params.batch_invariant) return launch_for_heads<kType, ScoreMode::kQueryTile>(call, chunk);
+      return launch_for_heads<kType, ScoreMode::kQueryTile, !kIsTuned<kType>>(call, chunk);
     case ScoreMode::kRow:
       return launch_for_heads<kType, ScoreMode::kRow>(call, chunk);
     case ScoreMode::kUnalignedRow:

@@ -13,7 +13,7 @@ auto score_kernel_for(CodeType type) {
 }
 
 void run(const DeviceCall& call, const IndexerParams& params, ScoreMode mode) {
-  run_chunks(call, params, mode, score_kernel_for(params.type), select_topk);
+  run_chunks(call, params, mode, score_kernel_for(params.type), select_topk_in_clusters);
 }
 
 }  // namespace

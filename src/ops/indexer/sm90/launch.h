@@ -9,4 +9,7 @@ namespace narrows::indexer::sm90 {
 template <CodeType kType>
 void score_chunk(const DeviceCall& call, const IndexerChunk& chunk);
 
+/// As select_topk, which it calls unless rows are so few that a cluster can share each.
+void select_topk_in_clusters(const DeviceCall& call, const IndexerChunk& chunk);
+
 }  // namespace narrows::indexer::sm90
