@@ -18,14 +18,32 @@ void reference_indexer(const DeviceCall& call, const IndexerParams& params) {
                       IndexerReference{params, static_cast<SortKey*>(sort_keys.data)});
 }
 
+#if NARROWS_WITH_SM80
+std::string_view fp8_unsupported_reason(const DeviceCall& call, const IndexerParams& params) {
+  return params.type == CodeType::kFp8 ? indexer::misalignment(call, params) : "the format must be FP8";
+}
+#endif
+
 constexpr Kernel<IndexerParams> kKernels[] = {
 #if NARROWS_WITH_SM90
     {"sm90", Arch::kSm90, sm90_indexer, indexer::misalignment},
     {"sm90_unaligned", Arch::kSm90, sm90_unaligned_indexer},
 #endif
+#if NARROWS_WITH_SM80
+    {"sm80", Arch::kSm80, sm80_indexer, indexer::misalignment},
+    {"sm80_fp8", Arch::kSm80, sm80_fp8_indexer, fp8_unsupported_reason},
+    {"sm80_unaligned", Arch::kSm80, sm80_unaligned_indexer},
+#endif
     {"cpu", Arch::kCpu, cpu_indexer},
     {"reference", Arch::kAny, reference_indexer},
 };
+
+/// Only Ada and Blackwell's RTX cards have FP8 mma.sync. Others emulate it, more slowly than "sm80" widens the codes.
+std::string_view preferred_kernel(const DeviceCall& call, const IndexerParams& params) {
+  const int capability = call.gpu().compute_capability;
+  const bool is_native = capability == 89 || capability >= 120;
+  return is_native && params.type == CodeType::kFp8 && indexer::misalignment(call, params).empty() ? "sm80_fp8" : "";
+}
 
 void write_views(const DeviceCall& call, const IndexerPlanWriter& writer) {
   constexpr int64_t kRowCost = 16;
@@ -106,7 +124,7 @@ void indexer_topk(const Context& context, const IndexerArguments& arguments, con
                              .candidates = out.candidates ? static_cast<int32_t*>(out.candidates->data) : nullptr,
                              .candidates_stride = out.candidates ? stride_of_rows(*out.candidates) : 0,
                              .batch_invariant = a.batch_invariant};
-  run_kernel(Check("indexer_topk"), kKernels, call, params);
+  run_kernel(Check("indexer_topk"), kKernels, call, params, preferred_kernel(call, params));
 }
 
 int64_t indexer_scratch_bytes(int64_t rows, int64_t keys) {

@@ -1,10 +1,12 @@
 // The indexer's kernels against the reference, which runs on the host.
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "core/views.h"
 #include "narrows/indexer.h"
 #include "ops/indexer/cuda/chunk.h"
+#include "ops/indexer/sm80/plan.h"
 #include "support/harness.h"
 #include "support/integers.h"
 
@@ -133,11 +135,31 @@ TEST_P(Indexer, EveryKernelMatchesTheReference) {
   const IndexerArguments call = paged_call(CodeType::kInt8, 3, 3);
   const IndexerResult want = reference_on_host(call);
   const bool gpu = GetParam().device.is_cuda();
-  const Names kernels = gpu ? Names{"sm90", "sm90_unaligned", "reference"} : Names{"cpu", "reference"};
+  Names kernels = gpu ? Names{} : Names{"cpu"};
+  if (gpu && !sm90_targets().empty()) kernels.insert(kernels.end(), {"sm90", "sm90_unaligned"});
+  if (gpu && !sm80_targets().empty()) kernels.insert(kernels.end(), {"sm80", "sm80_unaligned"});
+  kernels.emplace_back("reference");
   EXPECT_EQ(available_kernels(call), kernels);
-  EXPECT_EQ(available_kernels(call, {1, 0}), Names(kernels.begin() + (gpu ? 1 : 0), kernels.end()));
+  Names unaligned = kernels;
+  std::erase_if(unaligned, [](const std::string& name) { return name == "sm90" || name == "sm80"; });
+  EXPECT_EQ(available_kernels(call, {1, 0}), unaligned);
   for (const std::string& kernel : kernels) {
     EXPECT_TRUE(same_bits(run(call, forcing({"indexer_topk", kernel}, context())).indices, want.indices)) << kernel;
+  }
+}
+
+TEST_P(Indexer, EveryKernelServesEveryFormatAndMode) {
+  for (const CodeType type : kKeyTypes) {
+    IndexerArguments call = paged_call(type, 35, 7, 12);
+    for (const bool is_consumer : {false, true}) {
+      if (is_consumer) call.candidates = drawn_from({-1, 0, 1, 2, 5, 9, 20}, {12, 6});
+      const Tensor want = without_infinities(*reference_on_host(call).scores);
+      for (const std::string& kernel : available_kernels(call)) {
+        const Tensor got = *run(call, forcing({"indexer_topk", kernel}, context())).scores;
+        const bool coarse = kernel == "sm80_fp8" || (kernel.starts_with("sm90") && type == CodeType::kFp8);
+        EXPECT_TRUE(close_to(without_infinities(got), want, coarse ? 2e-3F : 1e-5F)) << kernel;
+      }
+    }
   }
 }
 
@@ -214,6 +236,52 @@ TEST(ChunkLayout, ALongPrefillFitsTheScratchMemory) {
     EXPECT_GE(layout.scratch.end - layout.scratch.candidate_max, params.keys.block_keys / 2);
     EXPECT_LE(layout.chunk_rows * layout.scratch.end * 4, indexer::kScratchBytes);
     EXPECT_LE(layout.words * 4, indexer_scratch_bytes(params.rows, params.keys.block_keys));
+  }
+}
+
+TEST(IndexerPlans, ScoringFitsEveryGpu) {
+  using enum indexer::ScoreMode;
+  for (const auto& [name, gpu] : cuda::kNamedGpus) {
+    for (int64_t heads = 1; heads <= kMaxHeads; ++heads) {
+      for (const indexer::ScoreMode mode : {kQueryTile, kRow, kUnalignedRow}) {
+        for (const auto& [type, element_bytes] :
+             {std::pair{CodeType::kInt8, 1}, {CodeType::kFp8, 2}, {CodeType::kMxFp8, 2}}) {
+          const auto plan = indexer::sm80::plan_scores(gpu, type, mode, heads, element_bytes);
+          EXPECT_LE(plan.shared_bytes + indexer::sm80::kStaticBytes, gpu.shared_bytes_for(plan.blocks_per_sm)) << name;
+          EXPECT_GE(plan.blocks_per_sm, 2) << name;
+          EXPECT_GE(plan.row_columns.value(), heads);
+          EXPECT_TRUE(std::has_single_bit(static_cast<unsigned>(plan.tile_rows)));
+          EXPECT_EQ(plan.tile_rows > 1, mode == kQueryTile) << name;
+        }
+      }
+    }
+  }
+}
+
+TEST(IndexerPlans, ClustersShareOnlyFewRows) {
+  const auto size_for = [](int rows, int64_t num_candidates, int64_t candidate_size) {
+    indexer::IndexerChunk chunk;
+    chunk.rows = rows;
+    chunk.params.num_candidates = num_candidates;
+    chunk.params.candidate_size = candidate_size;
+    return indexer::topk_cluster_size(chunk, {.sm_count = 132});
+  };
+  EXPECT_EQ(size_for(16, 0, 64), 8);
+  EXPECT_EQ(size_for(33, 0, 8), 4);
+  EXPECT_EQ(size_for(34, 0, 8), 1);
+  EXPECT_EQ(size_for(16, 2048, 8), 4);
+  EXPECT_EQ(size_for(1, 2048, 16), 1);
+}
+
+TEST(IndexerPlans, TopKFitsEveryGpu) {
+  using indexer::TopKCapacity;
+  for (const auto& [name, gpu] : cuda::kNamedGpus) {
+    for (int64_t k = 1; k <= kMaxTopK; ++k) {
+      const auto capacity = TopKCapacity::for_k(k, gpu);
+      ASSERT_LE(capacity.bytes() + TopKCapacity::kStaticBytes, gpu.shared_bytes) << name << k;
+      ASSERT_GE(capacity.survivors, TopKCapacity::list_length(k)) << name << k;
+      ASSERT_TRUE(capacity.groups == TopKCapacity::list_length(k) || (capacity.groups == 0 && k > 4096)) << name << k;
+    }
   }
 }
 
