@@ -23,7 +23,7 @@ def draw_indexer_topk(draw):
     candidates = torch.randint(-1, 30, (*case.rows, 12), dtype=torch.int32)
     arguments = case.arguments | draw.pick({}, {"num_candidates": 6}, {"candidates": candidates})
     arguments |= draw.some(return_scores=True, candidate_size=4, index_offset=torch.randint(99, case.rows).int())
-    arguments = draw.placed(arguments | {"topk": draw.pick(1, 20, 512)})
+    arguments = draw.placed(arguments | {"topk": draw.pick(1, 20, 512)} | draw.some(batch_invariant=True))
     return arguments | draw.some(plan=indexer.plan_for(arguments))
 
 
