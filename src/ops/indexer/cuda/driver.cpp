@@ -19,7 +19,8 @@ void run_chunks(const DeviceCall& call, const IndexerParams& params, ScoreMode m
     sort_candidates(call, params, candidates, plan);
     chunk.candidates = candidates;
   } else if (chunk.layout.writes_plan) {
-    cuda::launch_for_each(call.stream(), params.rows, IndexerPlanWriter{params.lengths, params.keys, plan});
+    const KeyBlocks& blocks = params.keys;
+    cuda::launch_for_each(call.stream(), params.rows, IndexerPlanWriter{params.lengths, blocks, plan});
   }
   if (chunk.layout.writes_plan) chunk.params.plan = plan;
 
