@@ -95,7 +95,7 @@ _UNWRITTEN = re.compile(
 # racecheck takes long over large cases. Smaller ones reach the same kernels.
 _LARGE = (
     "HopperKernels.*:Sm80Kernels.*:Sm80Moe.*:Linear.*Reference*:Linear.Extreme*:Linear.Result*:Weight.Shards*:HopperMoe.Many*:"
-    "HopperSparseMla.EveryPlan*:*InBounds*"
+    "*SparseMla.EveryPlan*:*InBounds*"
 )
 RUNS = [Run("racecheck", f"*cuda:-{_LARGE}", 10), Run("initcheck", "*cuda", 3), Run("memcheck", "*cuda", 3)]
 

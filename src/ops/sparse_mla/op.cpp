@@ -1,7 +1,9 @@
 #include "ops/sparse_mla/checks.h"
-#include "ops/sparse_mla/cuda/plan.h"
+#include "ops/sparse_mla/cuda/mma_sync/plan.h"
 #include "ops/sparse_mla/kernels.h"
 #include "ops/sparse_mla/reference.h"
+#include "ops/sparse_mla/sm80/launch.h"
+#include "ops/sparse_mla/sm90/plan.h"
 #include "runtime/inputs.h"
 #include "runtime/kernel_table.h"
 
@@ -14,15 +16,43 @@ void reference_sparse_mla(const DeviceCall& call, const SparseMlaParams& params)
   call.for_each_index(problem.rows * problem.heads * SparseMlaReference::kPerHead, cost, SparseMlaReference{params});
 }
 
-[[maybe_unused]] std::string describe_sm90(const DeviceCall& call, const SparseMlaParams& params) {
-  const mla::SplitKvPlan plan = mla::choose_plan(params, call.gpu());
-  return concat("sm90 heads=", plan.block_heads, " splits=", plan.splits_per_pass.value(), " passes=", plan.passes,
-                plan.crossover ? " crossover" : "");
+[[maybe_unused]] std::string describe(const mla::SplitKvPlan& plan) {
+  return concat("heads=", plan.block_heads, " splits=", plan.splits_per_pass.value(), " passes=", plan.passes);
 }
+
+#if NARROWS_WITH_SM90
+std::string describe_sm90(const DeviceCall& call, const SparseMlaParams& params) {
+  const auto [is_mma_sync, division] = mla::sm90::choose_kernel(params, call.gpu());
+  if (is_mma_sync) return "sm90 mma.sync " + describe(mla::mma_sync::make_plan(params, call.gpu(), division));
+  const mla::sm90::Plan plan = mla::sm90::make_plan(params, call.gpu(), division);
+  return concat("sm90 ", describe(plan), plan.crossover ? " crossover" : "");
+}
+#endif
+
+#if NARROWS_WITH_SM80
+/// A Hopper GPU is of the other family, unless this entry is forced.
+cuda::DeviceProps as_sm80(cuda::DeviceProps gpu) {
+  gpu.family = cuda::GpuFamily::kSm80;
+  return gpu;
+}
+
+void sm80_sparse_mla(const DeviceCall& call, const SparseMlaParams& params) {
+  const cuda::DeviceProps gpu = as_sm80(call.gpu());
+  mla::sm80::run(call, params, gpu, mla::mma_sync::choose_division(params, gpu));
+}
+
+std::string describe_sm80(const DeviceCall& call, const SparseMlaParams& params) {
+  const cuda::DeviceProps gpu = as_sm80(call.gpu());
+  return "sm80 " + describe(mla::mma_sync::make_plan(params, gpu, mla::mma_sync::choose_division(params, gpu)));
+}
+#endif
 
 constexpr Kernel<SparseMlaParams> kKernels[] = {
 #if NARROWS_WITH_SM90
     {"sm90", Arch::kSm90, sm90_sparse_mla, nullptr, describe_sm90},
+#endif
+#if NARROWS_WITH_SM80
+    {"sm80", Arch::kSm80, sm80_sparse_mla, nullptr, describe_sm80},
 #endif
     {"cpu", Arch::kCpu, cpu_sparse_mla},
     {"reference", Arch::kAny, reference_sparse_mla},

@@ -46,12 +46,13 @@ class Compressor : public TargetTest {
             poisoned(DType::kInt32, {rows})};
   }
 
-  static void expect_as_reference(const CompressKvArguments& host, Placement placement = {}) {
+  static void expect_as_reference(const CompressKvArguments& host, Placement placement = {},
+                                  const Context& chosen = context()) {
     const CompressKvArguments ours = uploaded(host, placement);
     const CompressKvArguments plain = uploaded(host);
     const CompressedKv got = results_for(host);
     const CompressedKv want = results_for(host);
-    compress_kv(context(), ours, got);
+    compress_kv(chosen, ours, got);
     compress_kv(Forced(context(), "compress_kv"), plain, want);
     EXPECT_TRUE(close_to(got.latent, download(want.latent), 1e-5F));
     EXPECT_TRUE(same_bits(got.positions, want.positions));
@@ -76,6 +77,15 @@ TEST_P(Compressor, EverySplitOfAGroupMatchesTheReference) {
       SCOPED_TRACE(testing::Message() << "ratio " << ratio << ", " << columns << " columns");
       expect_as_reference(random_call(ratio, ratio == 4, columns, DType::kFloat32));
     }
+  }
+}
+
+TEST_P(Compressor, TheKernelsWithoutClustersMatchTheReference) {
+  if (!GetParam().device.is_cuda()) GTEST_SKIP();
+  const Forced any_gpu(context(), "compress_kv", "cuda");
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+    for (const int32_t ratio : {1, 2, 4, 33})
+      expect_as_reference(random_call(ratio, ratio == 4, 528, dtype), {}, any_gpu);
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "formats/floats.h"
 #include "kernels/gemm/sm90/plan.h"
+#include "support/forced.h"
 #include "support/harness.h"
 
 namespace narrows::test {
@@ -70,7 +71,7 @@ class MlaPreprocess : public TargetTest {
 
   /// The results and the caches. The first token has the last slot, and the last token is padding.
   static std::vector<Tensor> run(const Layer& layer, const MlaWeights& weights, MlaPreprocessArguments arguments,
-                                 GemmBackend backend) {
+                                 GemmBackend backend, Context chosen = context()) {
     const int64_t tokens = layer.tokens;
     const int64_t width = layer.latent + (layer.split ? 0 : layer.rotary);
     MlaPreprocessResult out{
@@ -81,14 +82,13 @@ class MlaPreprocess : public TargetTest {
       arguments.rope_cache = poisoned(layer.dtype, {1, tokens - 1, layer.rotary});
       arguments.cache_layout = CacheLayout::kNz;
     }
-    Context chosen = context();
     chosen.gemm_backend = backend;
     mla_preprocess(chosen, weights, arguments, out);
     return {out.q, out.q_rope.value_or(out.q), *out.q_down, arguments.kv_cache,
             arguments.rope_cache.value_or(arguments.kv_cache)};
   }
 
-  static void expect_as_reference(const Layer& layer) {
+  static void expect_as_reference(const Layer& layer, const Context& chosen = context()) {
     const MlaWeights weights = random_weights(layer);
     std::vector<int64_t> slots(layer.tokens);
     std::iota(slots.rbegin(), slots.rend(), -1);
@@ -97,7 +97,7 @@ class MlaPreprocess : public TargetTest {
     arguments.cos = random(layer.dtype, {layer.tokens, layer.rotary / (layer.split ? 1 : 2)});
     arguments.sin = random(layer.dtype, arguments.cos->shape);
     arguments.slot_mapping = upload(Tensor::contiguous(slots.data(), DType::kInt64, {layer.tokens}));
-    const std::vector<Tensor> got = run(layer, weights, arguments, GemmBackend::kNative);
+    const std::vector<Tensor> got = run(layer, weights, arguments, GemmBackend::kNative, chosen);
     const std::vector<Tensor> want = run(layer, weights, arguments, GemmBackend::kReference);
     for (size_t part = 0; part < want.size(); ++part) {
       // An output that rounds the other way changes an input code of the next GEMM.
@@ -117,6 +117,15 @@ TEST_P(MlaPreprocess, IsCloseToTheReference) {
                              {std::nullopt, kBFloat16, 128, 32, 160, 23, DType::kInt8, true},
                              {std::nullopt, kFloat16, 64, 64, 32, 131, kFloat16, false}}) {
     expect_as_reference(layer);
+  }
+}
+
+TEST_P(MlaPreprocess, BothTilesOfTheMmaSyncAbsorption) {
+  if (!GetParam().device.is_cuda()) GTEST_SKIP();
+  const Forced any_gpu(context(), "mla_preprocess", "cuda");
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+    expect_as_reference({Scheme::kW8A8Dynamic, dtype, 192, 64, 96, 19, dtype, false}, any_gpu);
+    expect_as_reference({Scheme::kW8A8Dynamic, dtype, 64, 32, 32, 259, DType::kInt8, true}, any_gpu);
   }
 }
 

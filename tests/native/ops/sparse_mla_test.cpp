@@ -4,7 +4,9 @@
 #include <set>
 
 #include "core/views.h"
+#include "ops/sparse_mla/cuda/mma_sync/plan.h"
 #include "ops/sparse_mla/kernels.h"
+#include "ops/sparse_mla/sm80/launch.h"
 #include "ops/sparse_mla/sm90/launch.h"
 #include "support/harness.h"
 #include "support/integers.h"
@@ -163,7 +165,13 @@ TEST_P(SparseMla, ADryRunListsTheKernelsAndWritesNothing) {
   Context dry = context();
   dry.dry_run = &query;
   EXPECT_TRUE(same_bits(run(call, dry).out, results_for(call.q).out));
-  const std::vector<std::string> want{GetParam().device.is_cuda() ? "sm90" : "cpu", "reference"};
+  std::vector<std::string> want{"cpu"};
+  if (GetParam().device.is_cuda()) {
+    want.clear();
+    if (!sm90_targets().empty()) want.emplace_back("sm90");
+    if (!sm80_targets().empty()) want.emplace_back("sm80");
+  }
+  want.emplace_back("reference");
   EXPECT_EQ(query.available, want);
 }
 
@@ -180,75 +188,164 @@ TEST_P(SparseMla, RefusesResultsThatDoNotFit) {
 
 NARROWS_TEST_ON(SparseMla, all_targets());
 
-/// The Hopper kernels under plans that the cost model may never pick.
-class HopperSparseMla : public SparseMla {
+/// The GPU kernels under divisions that the cost models may never pick.
+class GpuSparseMla : public SparseMla {
  protected:
-  static SparseMlaResult run_with_plan(const SparseMlaArguments& call, int block_heads, int splits) {
-    static std::pair<int, int> forced;
-    forced = {block_heads, splits};
-    const auto kernel = []([[maybe_unused]] const DeviceCall& on, [[maybe_unused]] const SparseMlaParams& params) {
+  enum class Kernel { kWgmma, kHopperMmaSync, kSm80 };
+
+  static SparseMlaResult run_divided(const SparseMlaArguments& call, Kernel kernel, mla::Division division) {
+    static std::pair<Kernel, mla::Division> forced;
+    forced = {kernel, division};
+    const auto launch = [](const DeviceCall& on, [[maybe_unused]] const SparseMlaParams& params) {
+      cuda::DeviceProps gpu = on.gpu();
+      gpu.sm_count = 5;  // So few give each persistent CTA several work items.
       if constexpr (NARROWS_WITH_SM90) {
-        // So few SMs give each CTA several work items.
-        const cuda::DeviceProps gpu{.sm_count = 5, .shared_bytes = on.gpu().shared_bytes};
-        mla::sm90::run(on, params, mla::make_plan(params, gpu, forced.first, forced.second));
+        if (forced.first != Kernel::kSm80)
+          return mla::sm90::run(on, params, gpu, {forced.first == Kernel::kHopperMmaSync, forced.second});
+      }
+      if constexpr (NARROWS_WITH_SM80) {
+        gpu.family = cuda::GpuFamily::kSm80;
+        forced.second.block_heads =
+            std::min(forced.second.block_heads, mla::mma_sync::largest_block_heads(params, gpu));
+        mla::sm80::run(on, params, gpu, forced.second);
       }
     };
     SparseMlaResult result = results_for(call.q);
-    with_sparse_mla_params(context(), call, result, kernel);
+    with_sparse_mla_params(context(), call, result, launch);
     return result;
   }
-};
 
-TEST_P(HopperSparseMla, EveryPlanMatchesTheReference) {
-  for (const char* format : {"", "v32_fp8", "v41_fp4"}) {
-    SparseMlaArguments call = paged_call(find_cache_format(format), 67);
-    call.compressed_indices = upload(random_indices({kRows, 600}, kSlots / 2));
-    const SparseMlaResult want = run_reference(call);
-    for (const int block_heads : mla::kBlockHeadSizes) {
-      for (const int splits : {1, 3, 20}) {
-        SCOPED_TRACE(testing::Message() << format << " in head blocks of " << block_heads << ", " << splits
-                                        << " splits");
-        expect_close(run_with_plan(call, block_heads, splits), want);
+  static bool serves(Kernel kernel, const SparseMlaArguments& call) {
+    return kernel != Kernel::kHopperMmaSync || call.kv_format;
+  }
+
+  static void expect_every_division(Kernel kernel, mla::Division largest) {
+    for (const char* format : {"", "v32_fp8", "v4_fp8_split", "v41_fp4"}) {
+      SparseMlaArguments call = paged_call(find_cache_format(format), 67);
+      if (!serves(kernel, call)) continue;
+      call.compressed_indices = upload(random_indices({kRows, 1000}, kSlots / 2));
+      const SparseMlaResult want = run_reference(call);
+      for (const int block_heads : mla::kBlockHeadSizes) {
+        if (block_heads > largest.block_heads) break;
+        for (const int splits : {1, 3, largest.splits}) {
+          SCOPED_TRACE(testing::Message()
+                       << format << " in head blocks of " << block_heads << ", " << splits << " splits");
+          expect_close(run_divided(call, kernel, {block_heads, splits}), want);
+        }
       }
     }
   }
+
+  /// Small enough for racecheck.
+  static void expect_every_instantiation(Kernel kernel, int largest_block) {
+    for (const SparseMlaArguments& call : {paged_call(nullptr, 7), paged_call(nullptr, 7, DType::kFloat16),
+                                           paged_call(find_cache_format("v41_fp8"), 7)}) {
+      if (!serves(kernel, call)) continue;
+      const SparseMlaResult want = run_reference(call);
+      for (const int block_heads : mla::kBlockHeadSizes) {
+        if (block_heads <= largest_block) expect_close(run_divided(call, kernel, {block_heads, 2}), want);
+      }
+    }
+  }
+};
+
+class HopperSparseMla : public GpuSparseMla {};
+
+TEST_P(HopperSparseMla, EveryPlanMatchesTheReference) {
+  expect_every_division(Kernel::kWgmma, {mla::kMaxBlockHeads, 20});
+  expect_every_division(Kernel::kHopperMmaSync, {mla::sm90::kMaxMmaSyncHeads, 20});
 }
 
 TEST_P(HopperSparseMla, EveryKernelOnFewTokens) {
-  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
-    const SparseMlaArguments call = paged_call(nullptr, 7, dtype);
-    const SparseMlaResult want = run_reference(call);
-    for (const int block_heads : mla::kBlockHeadSizes) expect_close(run_with_plan(call, block_heads, 2), want);
-  }
+  expect_every_instantiation(Kernel::kWgmma, mla::kMaxBlockHeads);
+  expect_every_instantiation(Kernel::kHopperMmaSync, mla::sm90::kMaxMmaSyncHeads);
 }
 
 TEST_P(HopperSparseMla, CrossoverOnFewTokens) {
   const SparseMlaArguments call = paged_call(find_cache_format("v32_fp8"), 67);
-  expect_close(run_with_plan(call, mla::kMaxBlockHeads, 2), run_reference(call));
+  expect_close(run_divided(call, Kernel::kWgmma, {mla::kMaxBlockHeads, 2}), run_reference(call));
 }
 
 NARROWS_TEST_ON(HopperSparseMla, sm90_targets());
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HopperSparseMla);
 
+class Sm80SparseMla : public GpuSparseMla {};
+
+TEST_P(Sm80SparseMla, EveryPlanMatchesTheReference) { expect_every_division(Kernel::kSm80, {mla::kMaxBlockHeads, 20}); }
+
+TEST_P(Sm80SparseMla, EveryKernelOnFewTokens) { expect_every_instantiation(Kernel::kSm80, mla::kMaxBlockHeads); }
+
+NARROWS_TEST_ON(Sm80SparseMla, sm80_targets());
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Sm80SparseMla);
+
 constexpr cuda::DeviceProps kH100 = {.sm_count = 132, .shared_bytes = 232448};
 
-mla::SplitKvPlan plan_for(int64_t rows, int32_t heads, int32_t dims, bool batch_invariant = false) {
+/// A call with 2048 indices into `kv`. With `second`, it has as many into a cache of that encoding.
+SparseMlaParams params_for(int64_t rows, int32_t heads, int32_t dims, CacheEncoding encoding = CacheEncoding::kPlain,
+                           std::optional<CacheEncoding> second = {}) {
   static const int32_t kIndex = 0;
   SparseMlaParams params;
   params.problem = {
-      .rows = rows, .heads = heads, .dims = dims, .batch_invariant = batch_invariant, .max_kv_tokens = 2048};
-  params.kv.indices = &kIndex;
-  return mla::choose_plan(params, kH100);
+      .rows = rows, .heads = heads, .dims = dims, .max_kv_tokens = 2048, .max_compressed_tokens = second ? 2048 : 0};
+  params.kv.indices = params.compressed.indices = &kIndex;
+  params.kv.encoding = encoding;
+  params.compressed.encoding = second.value_or(CacheEncoding::kPlain);
+  return params;
 }
 
-TEST(SplitKvPlan, CoversTheWorkAndFitsAnSm) {
+int64_t partials_bytes(const SparseMlaParams& params, const mla::SplitKvPlan& plan) {
+  const int64_t splits = plan.max_splits() == 1 ? 0 : plan.max_splits();
+  return splits * params.problem.rows * params.problem.heads * (kMlaValueDims + 1) * int64_t{sizeof(float)};
+}
+
+TEST(SplitKvPlan, HopperCoversTheWorkAndFitsAnSm) {
   for (const int64_t rows : {1, 7, 133, 4096}) {
     for (int32_t heads = 1; heads <= kMlaMaxHeads; ++heads) {
-      const mla::SplitKvPlan plan = plan_for(rows, heads, heads % 2 == 0 ? kMlaValueDims : kMlaMaxDims);
+      const SparseMlaParams params = params_for(rows, heads, heads % 2 == 0 ? kMlaValueDims : kMlaMaxDims);
+      const auto [is_mma_sync, division] = mla::sm90::choose_kernel(params, kH100);
+      if (is_mma_sync) {
+        EXPECT_LE(division.block_heads, mla::sm90::kMaxMmaSyncHeads);
+        continue;
+      }
+      const mla::sm90::Plan plan = mla::sm90::make_plan(params, kH100, division);
       EXPECT_EQ(plan.head_blocks.value(), ceil_div(heads, plan.block_heads));
       EXPECT_EQ(plan.items_per_pass, rows * plan.head_blocks.value() * plan.splits_per_pass.value());
       EXPECT_LE(plan.shared.end(), kH100.shared_bytes);
       EXPECT_GE(plan.shared.stages, 2);
+      EXPECT_LE(partials_bytes(params, plan), mla::max_partials_bytes(heads, kH100));
+    }
+  }
+}
+
+void expect_mma_sync_plan_fits(const SparseMlaParams& params, const cuda::DeviceProps& gpu) {
+  const mla::mma_sync::Plan plan = mla::mma_sync::make_plan(params, gpu, mla::mma_sync::choose_division(params, gpu));
+  EXPECT_LE(plan.shared_bytes, gpu.shared_bytes_for(plan.ctas_per_sm));
+  EXPECT_GE(plan.shared_bytes, plan.first_stage + mla::mma_sync::kEpilogueBytes);
+  EXPECT_LE(plan.ctas_per_sm * mla::mma_sync::kThreads, 1536);
+  for (const mla::mma_sync::StageLayout& layout : plan.layouts) {
+    EXPECT_GE(layout.stages, (mla::mma_sync::Variant{plan.block_heads, plan.quantized}.min_stages()));
+    EXPECT_LE(plan.first_stage + layout.stages * layout.stage_bytes, plan.shared_bytes);
+  }
+  EXPECT_GE(plan.head_blocks.value() * plan.block_heads, params.problem.heads);
+  EXPECT_LE(partials_bytes(params, plan), mla::max_partials_bytes(params.problem.heads, gpu));
+}
+
+TEST(SplitKvPlan, TheMmaSyncKernelFitsEveryGpu) {
+  using enum CacheEncoding;
+  for (const auto& [name, gpu] : cuda::kNamedGpus) {
+    for (const int64_t rows : {1, 7, 133, 4096}) {
+      for (const int32_t heads : {1, 8, 9, 20, 33, 64, 128}) {
+        SCOPED_TRACE(testing::Message() << name << ", " << rows << " rows of " << heads << " heads");
+        for (const CacheEncoding encoding : {kPlain, kV32Fp8, kV4Fp8, kV41Fp8, kV41Fp4}) {
+          const int32_t dims = encoding == kPlain ? kMlaMaxDims : cache_record(encoding).dims;
+          for (const auto second : {std::optional<CacheEncoding>(), std::optional(kPlain)}) {
+            SparseMlaParams params = params_for(rows, heads, dims, encoding, second);
+            expect_mma_sync_plan_fits(params, gpu);
+            params.problem.batch_invariant = true;
+            expect_mma_sync_plan_fits(params, gpu);
+          }
+        }
+      }
     }
   }
 }
@@ -257,7 +354,7 @@ TEST(SplitKvPlan, ALongRowAmongShortOnesTakesFurtherPassesOnOtherCtas) {
   SparseMlaParams params;
   params.problem = {.rows = 132, .heads = 64, .dims = kMlaValueDims, .max_kv_tokens = kMaxKeys};
   params.kv.block_keys = 1 << 20;
-  const mla::SplitKvPlan plan = mla::choose_plan(params, kH100);
+  const mla::sm90::Plan plan = mla::sm90::make_plan(params, kH100, mla::sm90::choose_kernel(params, kH100).division);
   EXPECT_EQ(plan.splits_of(10), 1);
   EXPECT_EQ(plan.splits_of(1000), 4);
   std::set<int> ctas_with_item_5;
@@ -269,13 +366,26 @@ TEST(SplitKvPlan, ALongRowAmongShortOnesTakesFurtherPassesOnOtherCtas) {
   EXPECT_EQ(ctas_with_item_5.size(), 4);
 }
 
-TEST(SplitKvPlan, SplitsOnlyFewRowsAndNeverInvariantOnes) {
-  EXPECT_GE(plan_for(1, 16, kMlaMaxDims).items_per_pass, 32);
-  EXPECT_EQ(plan_for(4096, 128, kMlaMaxDims).max_splits(), 1);
-  for (const int64_t rows : {1, 16, 4096}) {
-    const mla::SplitKvPlan plan = plan_for(rows, 64, kMlaMaxDims, true);
-    EXPECT_EQ(plan.max_splits(), 1);
-    EXPECT_EQ(plan.block_heads, 64);
+TEST(SplitKvPlan, SplitsOnlyFewRows) {
+  EXPECT_GE(mla::sm90::choose_kernel(params_for(1, 16, kMlaMaxDims), kH100).division.splits, 8);
+  EXPECT_EQ(mla::sm90::choose_kernel(params_for(4096, 128, kMlaMaxDims), kH100).division.splits, 1);
+  for (const auto& [name, gpu] : cuda::kNamedGpus) {
+    EXPECT_GE(mla::mma_sync::choose_division(params_for(1, 16, kMlaMaxDims), gpu).splits, 8) << name;
+    EXPECT_EQ(mla::mma_sync::choose_division(params_for(4096, 128, kMlaMaxDims), gpu).splits, 1) << name;
+  }
+}
+
+TEST(SplitKvPlan, AnInvariantRowIsComputedAlikeInAnyBatch) {
+  for (const int32_t heads : {8, 16, 64}) {
+    const auto choices_for = [&](int64_t rows) {
+      SparseMlaParams params = params_for(rows, heads, kMlaMaxDims, CacheEncoding::kV32Fp8);
+      params.problem.batch_invariant = true;
+      const mla::sm90::Choice hopper = mla::sm90::choose_kernel(params, kH100);
+      const mla::Division other = mla::mma_sync::choose_division(params, cuda::kNamedGpus[0].props);
+      EXPECT_EQ(hopper.division.splits * other.splits, 1);
+      return std::tuple(hopper.is_mma_sync, hopper.division.block_heads, other.block_heads);
+    };
+    for (const int64_t rows : {16, 4096}) EXPECT_EQ(choices_for(rows), choices_for(1));
   }
 }
 

@@ -129,10 +129,8 @@ void launch_absorb(const DeviceCall& call, const GemmF16Params& gemm, const Norm
 }  // namespace cuda
 
 void absorb_cuda(const DeviceCall& call, const GemmF16Params& gemm, const NormRopeStoreParams& rope_store) {
-  // The large tile reads the weights less often, and pays once its CTAs fill the GPU.
-  const bool is_large = gemm.tokens > 32 && gemm.batches * ceil_div(gemm.n, cuda::kTileN) * ceil_div(gemm.tokens, 64) >=
-                                                2 * call.gpu().sm_count;
-  (is_large ? cuda::launch_absorb<64> : cuda::launch_absorb<16>)(call, gemm, rope_store);
+  // The large tile reads the weights less often, but leaves SMs idle unless there are many tokens.
+  (gemm.tokens > 128 ? cuda::launch_absorb<64> : cuda::launch_absorb<16>)(call, gemm, rope_store);
 }
 
 }  // namespace narrows

@@ -25,6 +25,11 @@ struct CombineArgs {
   FastDivmod blocks_per_row;
 };
 
+struct PartialVector {
+  float lse = -INFINITY;
+  float4 out = {};
+};
+
 /// Over some splits: one vector of Σ exp(lse - row_max) · out, and Σ exp(lse - row_max).
 struct Combined {
   float row_max = -FLT_MAX;
@@ -48,37 +53,41 @@ struct Combined {
       *value += __shfl_xor_sync(cuda::kFullMask, *value, bit);
     }
   }
+
+  /// Adds load(split) for every `step`-th split in [first, splits). Several loads are in flight at once.
+  template <class Load>
+  __device__ __forceinline__ void add_splits(int first, int step, int splits, Load load) {
+    for (; first < splits; first += kSplitsAtOnce * step) {
+      PartialVector partials[kSplitsAtOnce];
+#pragma unroll
+      for (int i = 0; i < kSplitsAtOnce; ++i) {
+        if (first + i * step < splits) partials[i] = load(first + i * step);
+      }
+      float new_max = row_max;
+#pragma unroll
+      for (const PartialVector& partial : partials) new_max = fmaxf(new_max, partial.lse);
+      raise_max(new_max);
+#pragma unroll
+      for (const PartialVector& partial : partials) add(partial.lse, partial.out);
+    }
+  }
+
+  __device__ __forceinline__ float lse() const { return row_max + __logf(row_sum); }
+
+  /// The four results, in two words.
+  __device__ __forceinline__ uint2 packed(DType dtype) const {
+    const float factor = row_sum == 0 ? 0 : __fdividef(1, row_sum);
+    return {cuda::pack_pair(dtype, acc.x * factor, acc.y * factor),
+            cuda::pack_pair(dtype, acc.z * factor, acc.w * factor)};
+  }
 };
 
-__device__ __forceinline__ Combined combine_own_splits(const CombineArgs& args, int query, int vector, int first,
-                                                       int splits) {
-  const Partials& partials = args.partials;
-  Combined combined;
-  for (; first < splits; first += kSplitsAtOnce << args.lane_bits) {
-    float lse[kSplitsAtOnce];
-    float4 out[kSplitsAtOnce];
-    float row_max = combined.row_max;
-#pragma unroll
-    for (int i = 0; i < kSplitsAtOnce; ++i) {
-      const int split = first + (i << args.lane_bits);
-      const int64_t index = split * partials.queries + query;
-      lse[i] = split < splits ? __ldcg(partials.lse + index) : -INFINITY;
-      out[i] = split < splits
-                   ? __ldcg(reinterpret_cast<const float4*>(partials.out) + index * kVectorsPerQuery + vector)
-                   : float4{};
-    }
-#pragma unroll
-    for (const float value : lse) row_max = fmaxf(row_max, value);
-    combined.raise_max(row_max);
-#pragma unroll
-    for (int i = 0; i < kSplitsAtOnce; ++i) combined.add(lse[i], out[i]);
-  }
-  return combined;
-}
-
 /// Undoes the permutation of dimensions by store_partials, in sm90/mma_h64.cuh or sm90/mma_swap_ab.cuh.
-__device__ __forceinline__ void store_vector(uint16_t* out, int vector, bool is_h64, uint32_t low, uint32_t high) {
-  if (is_h64) {
+__device__ __forceinline__ void store_vector(uint16_t* out, int vector, PartialOrder order, uint2 words) {
+  const auto [low, high] = words;
+  if (order == PartialOrder::kNatural) {
+    reinterpret_cast<uint2*>(out)[vector] = words;
+  } else if (order == PartialOrder::kWgmmaH64) {
     auto* to = reinterpret_cast<uint32_t*>(out + vector / 4 * 16 + vector % 4 * 2);
     to[0] = low, to[4] = high;
   } else {
@@ -92,15 +101,17 @@ __device__ __forceinline__ void combine_vector(const CombineArgs& args, int inde
   const SparseMlaParams& params = args.params;
   const int query = index / kVectorsPerQuery;
   const int vector = index % kVectorsPerQuery;
-  Combined combined = combine_own_splits(args, query, vector, first_split, splits);
+  const Partials& partials = args.partials;
+  Combined combined;
+  combined.add_splits(first_split, 1 << args.lane_bits, splits, [&](int split) {
+    const int64_t at = split * partials.queries + query;
+    return PartialVector{__ldcg(partials.lse + at),
+                         __ldcg(reinterpret_cast<const float4*>(partials.out) + at * kVectorsPerQuery + vector)};
+  });
   for (int bit = cuda::kWarpSize >> args.lane_bits; bit < cuda::kWarpSize; bit *= 2) combined.combine_with_lane(bit);
   if (first_split > 0) return;
-  const float factor = combined.row_sum == 0 ? 0 : __fdividef(1, combined.row_sum);
-  const float4& acc = combined.acc;
-  store_vector(params.out + int64_t{query} * kMlaValueDims, vector, args.plan.block_heads == kMaxBlockHeads,
-               cuda::pack_pair(params.dtype, acc.x * factor, acc.y * factor),
-               cuda::pack_pair(params.dtype, acc.z * factor, acc.w * factor));
-  if (vector == 0) params.lse[query] = combined.row_max + __logf(combined.row_sum);
+  store_vector(params.out + int64_t{query} * kMlaValueDims, vector, partials.order, combined.packed(params.dtype));
+  if (vector == 0) params.lse[query] = combined.lse();
 }
 
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm) combine_kernel(const __grid_constant__ CombineArgs args) {
@@ -115,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) combine_kernel(const _
   const int row_vectors = params.problem.heads * kVectorsPerQuery;
   // Slot mode reads no masks, so it can count the splits before it waits.
   if (!params.problem.slot_mode) cuda::pdl_wait();
-  const int splits = args.plan.splits_of(RowTiles::of(params, params.view(row)).all);
+  const int splits = args.plan.splits_of(RowTiles::of(params, params.view(row), args.plan.tile_bits).all);
   cuda::pdl_wait();
   if (splits == 1) return;
   for (int vector = warp * vectors_in_warp + (lane & (vectors_in_warp - 1)); vector < row_vectors;

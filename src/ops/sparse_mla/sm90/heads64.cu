@@ -2,6 +2,6 @@
 
 namespace narrows::mla::sm90 {
 
-template void launch_attention_for<64>(const DeviceCall&, const SparseMlaParams&, const SplitKvPlan&, const Partials&);
+template void launch_attention_for<64>(const DeviceCall&, const SparseMlaParams&, const Plan&, const Partials&);
 
 }  // namespace narrows::mla::sm90

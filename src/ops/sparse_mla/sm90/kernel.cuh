@@ -118,7 +118,7 @@ __device__ __forceinline__ void run_qk(const KernelArgs& args) {
       cuda::named_barrier_sync<NamedBarrier::kQConsumed>(kWarpgroupSize);
       load_q<Config::kHeads>(args, next.descriptor().item);
     }
-    const TileScale scale(args.params.softmax_scale, header.flags);
+    const TileScale scale(args.params.softmax_scale, header.flags.encoding());
     qk.softmax(scores, header.valid, scale, descriptor, probs_address<Config::kHeads>(args, header.stage));
     cuda::fence_proxy_async();
     if (header.flags.has(TileFlags::kLast)) qk.finalize(args, descriptor, sink);
@@ -226,7 +226,7 @@ void launch_attention(const DeviceCall& call, const KernelArgs& args) {
                 "setting a kernel's shared memory carveout");
     prepared_device.store(call.device().index);
   }
-  const SplitKvPlan& plan = args.plan;
+  const Plan& plan = args.plan;
   cuda::launch(sparse_mla_kernel<Config>,
                {.blocks = plan.blocks,
                 .threads = kWarpgroups * kWarpgroupSize,
@@ -236,7 +236,7 @@ void launch_attention(const DeviceCall& call, const KernelArgs& args) {
 }
 
 template <int kHeads>
-void launch_attention_for(const DeviceCall& call, const SparseMlaParams& params, const SplitKvPlan& plan,
+void launch_attention_for(const DeviceCall& call, const SparseMlaParams& params, const Plan& plan,
                           const Partials& partials) {
   const MlaProblem& problem = params.problem;
   const auto map_of = [&](const MlaQueryPart& part, int dims) {

@@ -6,6 +6,7 @@
 #include "cuda/global_memory.cuh"
 #include "cuda/registers.cuh"
 #include "cuda/shared_memory.cuh"
+#include "ops/sparse_mla/cuda/dequant.cuh"
 #include "ops/sparse_mla/sm90/pipeline.cuh"
 
 namespace narrows::mla::sm90 {
@@ -80,24 +81,7 @@ __device__ __forceinline__ uint32_t scale_of_box(const TokenFragment& fragment, 
   const int group = box * kBoxDims / kGroupSize;
   if constexpr (kEncoding == CacheEncoding::kV32Fp8) return word_of(scales, group);
   const int byte = group % 4 + 16 * lane_in_token() / kGroupSize;
-  const uint32_t exponents = cuda::permute_bytes(word_of(scales, group / 4), 0, 0x4040 + 0x0101 * byte);
-  // E8M0 code 0 is a denormal. Code 255 becomes infinity here, and infinity × 0 makes the NaN that it stands for.
-  const uint32_t pair = __vmaxu2(exponents << 7, 0x00400040U);
-  return cuda::multiply_add_bfloat16(pair, 0, pair);
-}
-
-template <CacheEncoding kEncoding>
-__device__ __forceinline__ uint4 dequantize_e4m3(uint32_t low, uint32_t high, uint32_t scale) {
-  const auto pair = [&](uint16_t codes) {
-    const float2 values = cuda::unpack_e4m3_pair(codes);
-    if constexpr (kEncoding == CacheEncoding::kV32Fp8) {
-      return cuda::pack_pair<DType::kBFloat16>(values.x * bits_float(scale), values.y * bits_float(scale));
-    }
-    return cuda::multiply_bfloat16(cuda::pack_pair<DType::kBFloat16>(values.x, values.y), scale);
-  };
-  const ushort2 first = cuda::split_word(low);
-  const ushort2 second = cuda::split_word(high);
-  return {pair(first.x), pair(first.y), pair(second.x), pair(second.y)};
+  return e8m0_scale_pair(cuda::permute_bytes(word_of(scales, group / 4), 0, 0x4040 + 0x0101 * byte));
 }
 
 /// Dequantizes and stores a lane's 16 dimensions of each box. The eight lanes of two neighbouring tokens have no bank
@@ -121,17 +105,6 @@ __device__ __forceinline__ void dequantize_and_store(const TokenFragment& fragme
   }
 }
 
-/// Eight E2M1 codes times a bfloat16x2 scale.
-__device__ __forceinline__ uint4 dequantize_e2m1(uint32_t codes, uint32_t scale) {
-  const auto pair = [&](int byte) {
-    // Each 16-bit element gets a code in bits 4 to 7, below eight copies of its sign.
-    const uint32_t extended = cuda::permute_bytes(codes << 4, codes, 0xC480 + 0x1111 * byte);
-    // With its sign at bit 15 and the rest from bit 6 on, a code is the bfloat16 of a value 2^126 times smaller.
-    return cuda::multiply_bfloat16(extended << 2 & 0x81C081C0U, scale);
-  };
-  return {pair(0), pair(1), pair(2), pair(3)};
-}
-
 /// In FP4, 16 bytes are 32 dimensions, so a lane has half of every other box. Lanes on odd boxes store their two scale
 /// groups in reverse order, to avoid bank conflicts with the lanes on even boxes.
 template <>
@@ -148,10 +121,9 @@ __device__ __forceinline__ void dequantize_and_store<CacheEncoding::kV41Fp4>(con
         cuda::permute_bytes(word_of(all_scales, i % 2 * 2), word_of(all_scales, i % 2 * 2 + 1), scale_bytes)));
 #pragma unroll
     for (int chunk = 0; chunk < 4; ++chunk) {
-      const float scale = (chunk < 2 ? scales.x : scales.y) * (0x1p126F / (1 << kFp4Shift));
       const uint32_t codes = odd_box ? word_of(fragment.codes[i], chunk ^ 2) : word_of(fragment.codes[i], chunk);
       cuda::store_shared((first ^ 16 * chunk) + 2 * i * kBoxBytes,
-                         dequantize_e2m1(codes, cuda::pack_pair<DType::kBFloat16>(scale, scale)));
+                         dequantize_e2m1(codes, e2m1_scale_pair(chunk < 2 ? scales.x : scales.y)));
     }
   }
 }

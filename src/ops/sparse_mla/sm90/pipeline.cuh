@@ -33,13 +33,9 @@ struct KernelConfig {
 struct KernelArgs {
   CUtensorMap q_maps[2];  // Of `q` and `q_rope`: [rows, heads, dims], in boxes of one head block.
   SparseMlaParams params;
-  SplitKvPlan plan;
+  Plan plan;
   Partials partials;
 };
-
-/// An FP4 tile is dequantized to its values × 2^-kFp4Shift, which saves a multiplication. The softmax compensates
-/// exactly.
-inline constexpr int kFp4Shift = 8;
 
 /// A KV tile's cache encoding and flags, in one word.
 struct TileFlags {

@@ -19,9 +19,6 @@ inline constexpr int kOwnSubtiles = kTileTokens / kSubtileTokens / (Config::kCro
 template <class Config>
 inline constexpr int kProducerArrivals = kOwnSubtiles<Config>*(kWarpSize + (Config::kCrossover ? 1 : 0));
 
-/// What a masked token reads. It dequantizes to zeros in every encoding.
-static __device__ const uint4 kZeroToken[cache_record(CacheEncoding::kV32Fp8).token_bytes / 16] = {};
-
 /// kWarps warps take the subtiles round-robin, across tiles. Quantized caches exist only with bfloat16.
 template <class Config, int kWarps>
 class Producer {

@@ -187,7 +187,7 @@ class SchedulerWarp {
 
   const KernelArgs& args_;
   const SparseMlaParams& params_;
-  const SplitKvPlan& plan_;
+  const Plan& plan_;
   Tile tile_;
   cuda::PipelineState stage_;
   uint32_t previous_encoding_ = 0;

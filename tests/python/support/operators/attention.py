@@ -112,6 +112,8 @@ def draw_sparse_mla(draw, slot_mode_share=0.25):
         options |= draw.some(dtype=torch.float16, dims=576)
     options |= {} if in_slots else draw.some(batched=True, window=(20, 0))
     case = sparse_mla.Case("cpu", (5, 200) if in_slots else draw_sequences(draw), *caches, **options)
+    if case.arguments["q"].shape[-1] == 576 and draw.flip():
+        case.arguments["q"], case.arguments["q_rope"] = case.arguments["q"].split([512, 64], -1)
     arguments = draw.placed(case.arguments)
     return arguments | draw.some(plan=sparse_mla.plan_for(arguments))
 
@@ -133,10 +135,12 @@ def attended_entries(arguments, role, rows):
     cache, indices, table, starts, name = (arguments[each] for each in sparse_mla.NAMES[role])
     values = attention_caches.decode_pages(name, cache) if name else cache.flatten(0, -2)
     indices = None if indices is None else indices.flatten(0, -2).cpu().long()
-    if rows is None:
-        return [values[listed[(listed >= 0) & (listed < len(values))]] for listed in indices]
+    if rows is None or arguments[f"{role}_slot_mode"]:
+        chosen = [values[listed[(listed >= 0) & (listed < len(values))]] for listed in indices]
+        return [entries if rows is None or rows[number] else entries[:0] for number, entries in enumerate(chosen)]
     slots, entries = key_slots(cache, table, starts), []
-    kv_slots = key_slots(arguments["kv"], arguments["block_table"], arguments["cu_seqlens_kv"])
+    kv = (arguments["kv"], arguments["block_table"], arguments["cu_seqlens_kv"])
+    kv_slots = slots if arguments["kv_slot_mode"] else key_slots(*kv)  # Its capacity then plays no part.
     for number, row in enumerate(rows):
         chosen = torch.arange(0)
         if row:
@@ -152,6 +156,7 @@ def check_sparse_mla(arguments):
     if arguments["plan"] is not None:
         arguments["plan"] = sparse_mla.plan_for(arguments)
     result, q, starts = narrows.sparse_mla(**arguments), arguments["q"], arguments["cu_seqlens_q"]
+    q = q if arguments["q_rope"] is None else torch.cat([q, arguments["q_rope"]], -1)
     rows = None if q.ndim == 3 and starts is None else query_rows(q, starts, arguments["q_lens"])
     roles = ["kv"] if arguments["compressed_kv"] is None else ["kv", "compressed"]
     sources = [attended_entries(arguments, role, rows) for role in roles]
