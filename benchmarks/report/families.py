@@ -34,7 +34,7 @@ _FAMILIES = {
     "Indexer, decode": r"indexer_topk/(int8|fp8|mxfp4)/.*_B\d",
     "Indexer, prefill": r"indexer_topk/(int8|fp8|mxfp4)/.*_Q\d",
     "Indexer, within candidates": "indexer_topk/mxfp4_consumer",
-    "Sparse attention, prefill": r"sparse_mla/.*_Q\d",
+    "Sparse attention, prefill": r"sparse_mla/bf16/.*_Q\d",
     "Sparse attention, decode": "sparse_mla/.*/H(64|128)_",
     "Sparse attention, few heads": "sparse_mla/",
     "MLA preprocessing": "mla_preprocess/",
