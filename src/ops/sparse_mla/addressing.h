@@ -114,7 +114,7 @@ struct MlaMasks {
     const int64_t position = sequence.tokens - 1 - later_rows;
     const int64_t first = window_left < 0 ? 0 : position - window_left;
     const int64_t end = window_right < 0 ? sequence.tokens : smaller(sequence.tokens, position + window_right + 1);
-    const int64_t complete = larger<int64_t>(sequence.covered - (compressed_causal ? later_rows : 0), 0);
+    const auto complete = larger<int64_t>(sequence.covered - (compressed_causal ? later_rows : 0), 0);
     return {sequence.index, TokenRange::within(first, end, kMaxKeys),
             compress_ratio.divide(static_cast<int32_t>(complete))};
   }

@@ -261,6 +261,11 @@ TEST_P(HopperSparseMla, EveryKernelOnFewTokens) {
   expect_every_instantiation(Kernel::kHopperMmaSync, mla::sm90::kMaxMmaSyncHeads);
 }
 
+TEST_P(HopperSparseMla, LongStepsOnFewTokens) {
+  const SparseMlaArguments call = paged_call(find_cache_format("v4_fp8_split"), 7);
+  expect_close(run_divided(call, Kernel::kHopperMmaSync, {8, 1}), run_reference(call));
+}
+
 TEST_P(HopperSparseMla, CrossoverOnFewTokens) {
   const SparseMlaArguments call = paged_call(find_cache_format("v32_fp8"), 67);
   expect_close(run_divided(call, Kernel::kWgmma, {mla::kMaxBlockHeads, 2}), run_reference(call));

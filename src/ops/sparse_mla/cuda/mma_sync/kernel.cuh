@@ -36,18 +36,16 @@ class Cta {
     __syncthreads();
     // From here on the work item is read from shared memory, which leaves its registers to the main loop.
     const WorkItem& item = shared_.item;
-    int tile = first_read.split;
-#pragma unroll 1
-    for (int cache = 0; cache < 2; ++cache) {
-      const auto end = [&] { return cache == 0 ? item.tiles.kv : item.tiles.all; };
-      while (tile < end()) {
-        const int tokens = resolve_batch(cache == 0 ? params_.kv : params_.compressed,
-                                         cache == 0 ? item.view.kv : item.view.compressed,
-                                         cache == 0 ? tile : tile - item.tiles.kv, plan_.tile_bits, shared_);
-        if (tokens > 0) attend(plan_.layouts[cache], tokens);
-        tile += item.splits *
-                min(static_cast<uint32_t>(end() - tile - 1) / item.splits + 1, kBatchTokens >> plan_.tile_bits);
-      }
+    for (int tile = first_read.split; tile < item.tiles.all; tile = shared_.next_tile[warp_index<true>()]) {
+      const bool in_kv = __any_sync(kFullMask, tile < item.tiles.kv);  // The vote shows ptxas that it is uniform.
+      const int tokens =
+          resolve_batch(in_kv ? params_.kv : params_.compressed, in_kv ? item.view.kv : item.view.compressed,
+                        in_kv ? tile : tile - item.tiles.kv, plan_.tile_bits, shared_);
+      const uint32_t later_tiles = (in_kv ? item.tiles.kv : item.tiles.all) - tile - 1;
+      const int batch_tiles = min(later_tiles / item.splits + 1, kBatchTokens >> plan_.tile_bits);
+      if (lane_index<true>() == 0) shared_.next_tile[warp_index<true>()] = tile + batch_tiles * item.splits;
+      __syncwarp();
+      if (tokens > 0) attend(plan_.layouts[in_kv ? 0 : 1], tokens);
     }
     cuda::cp_async_wait_all();
     __syncthreads();
@@ -184,11 +182,11 @@ __device__ __forceinline__ void prefetch_indices(const MlaSource& source, int ro
 
 /// blockIdx.x is (pass, row, head block, split), with the last varying fastest. The shared memory of sm_120 holds only
 /// one CTA, which may then have all the registers.
-template <DType kType, int kHeads, bool kQuantized, cuda::GpuFamily kFamily>
+template <DType kType, int kHeads, bool kQuantized, cuda::GpuFamily kFamily, bool kLong = false>
 __global__ void __launch_bounds__(kThreads,
-                                  (cuda::kArch == 120 ? 1 : Variant{kHeads, kQuantized, kFamily}.max_ctas_per_sm()))
+                                  (cuda::kArch == 120 ? 1 : Variant{kHeads, kQuantized, kLong}.max_ctas_per_sm()))
     attention_kernel(const __grid_constant__ KernelArgs args) {
-  constexpr Variant kVariant{kHeads, kQuantized, kFamily};
+  constexpr Variant kVariant{kHeads, kQuantized, kLong};
   extern __shared__ __align__(128) uint8_t shared_memory[];
   cuda::pdl_launch_dependents();
   const Plan& plan = args.plan;
@@ -223,6 +221,8 @@ void run(const DeviceCall& call, const SparseMlaParams& params, const Plan& plan
     if (!plan.quantized)
       kernel = params.dtype == DType::kBFloat16 ? attention_kernel<DType::kBFloat16, kHeads, false, kFamily>
                                                 : attention_kernel<DType::kFloat16, kHeads, false, kFamily>;
+  } else if constexpr (kHeads == kLongSteps.heads) {
+    if (plan.long_steps) kernel = attention_kernel<DType::kBFloat16, kHeads, true, kFamily, true>;
   }
   const cuda::LaunchConfig config{.blocks = int64_t{plan.passes} * plan.items_per_pass,
                                   .threads = kThreads,

@@ -26,15 +26,27 @@ StageLayout stage_layout(const MlaSource& source, int dims, Variant variant) {
   return layout;
 }
 
+bool takes_long_steps(const SparseMlaParams& params, const cuda::DeviceProps& gpu, int block_heads,
+                      int64_t item_tiles) {
+  constexpr int kFewestTiles = 2;
+  const bool all_quantized =
+      params.kv.encoding != CacheEncoding::kPlain &&
+      (params.compressed.encoding != CacheEncoding::kPlain || params.problem.max_compressed_tokens == 0);
+  return gpu.family == cuda::GpuFamily::kSm90 && block_heads == kLongSteps.heads &&
+         params.problem.dims == kMlaValueDims && all_quantized && item_tiles >= kFewestTiles;
+}
+
 /// A CTA's shared memory, before the stages are counted.
 struct Footprint {
   Variant variant;
   int first_stage;
   StageLayout layouts[2];
 
-  Footprint(const SparseMlaParams& params, int block_heads)
-      : variant{block_heads, has_quantized_cache(params)},
-        first_stage(variant.quantized ? storage_bytes<true>(block_heads) : storage_bytes<false>(block_heads)),
+  Footprint(const SparseMlaParams& params, const cuda::DeviceProps& gpu, int block_heads, int64_t item_tiles = 1)
+      : variant{block_heads, has_quantized_cache(params), takes_long_steps(params, gpu, block_heads, item_tiles)},
+        first_stage(variant.long_steps  ? sizeof(SharedStorage<kLongSteps>)
+                    : variant.quantized ? storage_bytes<true>(block_heads)
+                                        : storage_bytes<false>(block_heads)),
         layouts{stage_layout(params.kv, params.problem.dims, variant),
                 stage_layout(params.problem.max_compressed_tokens == 0 ? params.kv : params.compressed,
                              params.problem.dims, variant)} {}
@@ -46,8 +58,7 @@ struct Footprint {
   /// Another CTA hides more latency than a third stage does.
   [[nodiscard]] int ctas_per_sm(const cuda::DeviceProps& gpu) const {
     const int needed = bytes(std::max(variant.min_stages(), 2)) + cuda::DeviceProps::kReservedBytes;
-    return std::clamp(gpu.sm_shared_bytes() / needed, 1,
-                      Variant{variant.heads, variant.quantized, gpu.family}.max_ctas_per_sm());
+    return std::clamp(gpu.sm_shared_bytes() / needed, 1, variant.max_ctas_per_sm());
   }
 };
 
@@ -73,7 +84,8 @@ double estimate_microseconds(const SparseMlaParams& params, const cuda::DevicePr
   const size_t size = candidate.size_index;
   const auto real = [](int64_t number) { return static_cast<double>(number); };
   const int64_t items_per_sm = ceil_div(candidate.items, gpu.sm_count);
-  const int64_t waves = ceil_div(items_per_sm, Footprint(params, kBlockHeadSizes[size]).ctas_per_sm(gpu));
+  const int64_t waves =
+      ceil_div(items_per_sm, Footprint(params, gpu, kBlockHeadSizes[size], candidate.item_tiles).ctas_per_sm(gpu));
   const double tile = real(waves) * kTileAlone[size] + real(items_per_sm - waves) * kTileAmongOthers[size];
   return real(candidate.item_tiles) * tile + real(waves) * kItem[size] +
          combine_microseconds(params.problem, candidate.splits);
@@ -86,14 +98,15 @@ bool has_quantized_cache(const SparseMlaParams& params) {
 }
 
 int largest_block_heads(const SparseMlaParams& params, const cuda::DeviceProps& gpu) {
-  const Footprint largest(params, kMaxBlockHeads);
+  const Footprint largest(params, gpu, kMaxBlockHeads);
   return largest.bytes(largest.variant.min_stages()) <= gpu.shared_bytes ? kMaxBlockHeads : kMaxBlockHeads / 2;
 }
 
 Plan make_plan(const SparseMlaParams& params, const cuda::DeviceProps& gpu, const Division& division) {
-  const Footprint footprint(params, division.block_heads);
+  const Footprint footprint(params, gpu, division.block_heads, ceil_div(expected_tiles(params), division.splits));
   Plan plan{plan_fine_splits(params, gpu.sm_count, division),
             footprint.variant.quantized,
+            footprint.variant.long_steps,
             {footprint.layouts[0], footprint.layouts[1]},
             footprint.first_stage};
   plan.ctas_per_sm = footprint.ctas_per_sm(gpu);

@@ -18,23 +18,25 @@ inline constexpr int kBatchTokens = 12 * kTileTokens;
 struct Variant {
   int heads;
   bool quantized;
-  cuda::GpuFamily family = cuda::GpuFamily::kSm80;
+  /// Only on Hopper, for 8 heads and D = 512: a step is a whole tile, which takes fewer instructions for each token.
+  bool long_steps = false;
 
   /// A step is the KV tokens of one pipeline stage.
-  [[nodiscard]] NARROWS_INLINE constexpr int step_tokens() const { return quantized && heads <= 16 ? 32 : 16; }
+  [[nodiscard]] NARROWS_INLINE constexpr int step_tokens() const {
+    return long_steps ? kTileTokens : quantized && heads <= 16 ? 32 : 16;
+  }
   /// A fragment is the 16 tokens × 8 heads of one MMA's scores.
   [[nodiscard]] NARROWS_INLINE constexpr int fragments() const { return step_tokens() / 16 * (heads / 8); }
   /// The stages that the main loop occupies, beside those that are being filled during a whole step.
   [[nodiscard]] NARROWS_INLINE constexpr int min_stages() const { return quantized ? 1 : 3; }
-  /// As many as the registers allow, in the family's code for each of its architectures.
-  [[nodiscard]] NARROWS_INLINE constexpr int max_ctas_per_sm() const {
-    return heads > 16 ? 1 : heads == 8 && family == cuda::GpuFamily::kSm90 ? 3 : 2;
-  }
+  /// As many as the registers allow.
+  [[nodiscard]] NARROWS_INLINE constexpr int max_ctas_per_sm() const { return heads > 16 ? 1 : 2; }
   [[nodiscard]] NARROWS_INLINE constexpr bool is_short_of_registers() const {
-    return quantized && heads != 32 && (heads > 8 || max_ctas_per_sm() > 2);
+    return quantized && (heads == 16 || heads == 64 || long_steps);
   }
 };
 
+inline constexpr Variant kLongSteps{8, true, true};
 inline constexpr int kMaxExtraStages = 2;
 
 struct WorkItem {
@@ -62,6 +64,7 @@ struct alignas(128) SharedStorage {
   int scale_offsets[kVariant.quantized ? kBatchTokens : 1];  // In bytes, from a token's data to its scales.
   int counts[kBatchTokens / 32];
   WorkItem item;
+  int next_tile[kWarps];
   uint32_t q_rope[kHoldsRope ? kVariant.heads / 8 * kThreads : 1];
 };
 
@@ -99,6 +102,7 @@ struct StageLayout {
 /// Each work item has a CTA of its own.
 struct Plan : SplitKvPlan {
   bool quantized = false;
+  bool long_steps = false;
   StageLayout layouts[2] = {};  // Of `kv` and `compressed`.
   int first_stage = 0;
   int shared_bytes = 0;

@@ -30,7 +30,9 @@ class WarpAttention {
   __device__ __forceinline__ WarpAttention(const SparseMlaParams& params, Shared& shared)
       : params_(params), shared_(shared) {}
 
-  __device__ __forceinline__ bool has_rope() const { return params_.problem.dims > kMlaValueDims; }
+  __device__ __forceinline__ bool has_rope() const {
+    return !kVariant.long_steps && params_.problem.dims > kMlaValueDims;
+  }
 
   __device__ __forceinline__ void load_keys(KvOperands<kTokens>& keys, const StageLayout& layout,
                                             const uint8_t* stage) const {
@@ -93,7 +95,7 @@ class WarpAttention {
         for (int j = 0; j < 4; ++j) {
           const int row = i / kTokenGroups * 8 + j % 2 * 4;
           const int token = i % kTokenGroups * 16 + j / 2 * 8;
-          shared_.scores[warp_index()][row * kTokens + (first_score ^ token)] = own[j];
+          shared_.scores[warp_index()][row * kTokens + token / 32 * 32 + (first_score ^ token % 32)] = own[j];
         }
       }
     }
@@ -163,12 +165,13 @@ class WarpAttention {
   __device__ __forceinline__ void multiply_pv(const KvOperands<kTokens>& values, int buffer) {
     const int lane = lane_index();
     const int second = kFragments == 1 ? 0 : lane / 16;
-    const uint16_t* own =
-        shared_.probs[buffer][second / kTokenGroups * 8 + lane % 8] + second % kTokenGroups * 16 + lane / 8 % 2 * 8;
+    const uint32_t own = cuda::shared_address(shared_.probs[buffer][second / kTokenGroups * 8 + lane % 8] +
+                                              second % kTokenGroups * 16 + lane / 8 % 2 * 8);
 #pragma unroll
     for (int first = 0; first < kFragments; first += 2) {
       uint32_t probs[4];
-      cuda::ldmatrix_x4(probs, cuda::shared_address(own) + first / kTokenGroups * 8 * sizeof(shared_.probs[0][0]));
+      cuda::ldmatrix_x4(probs,
+                        own + first / kTokenGroups * 8 * sizeof(shared_.probs[0][0]) + first % kTokenGroups * 32);
 #pragma unroll
       for (int i = first; i < first + 2 && i < kFragments; ++i) {
 #pragma unroll
