@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm import envs
 from vllm.distributed import get_tp_group
 from vllm.forward_context import get_forward_context
 
@@ -41,6 +42,7 @@ class Selector(nn.Module):
         self.k_cache.get_attn_backend = lambda: paged_backend(backend)
         self._topk, self._max_keys = indexer.topk_tokens, indexer.max_model_len
         self._ratio = getattr(indexer, "compress_ratio", 1)
+        self._batch_invariant = envs.VLLM_BATCH_INVARIANT
         self._candidates, self._candidate_size, self._is_source = candidates, size, is_source
 
     def forward(self, hidden_states: Tensor, q: Tensor | tuple[Tensor, Tensor], k: None, weights: Tensor) -> None:
@@ -91,6 +93,7 @@ class Selector(nn.Module):
     ) -> None:
         """The candidates never leave their rank: a source and its consumers get the same share."""
         options: dict[str, Any] = {"topk": self._topk, "compress_ratio": self._ratio, "out": out[: len(q)]}
+        options["batch_invariant"] = self._batch_invariant
         if self._candidates is not None:
             candidates = self._candidates[start : start + len(q)]
             options["candidate_size"] = self._candidate_size
