@@ -27,7 +27,7 @@ class Case(NamedTuple):
     # Returns a tensor or nested tuples of them. It may be called again.
     call: Callable[[], object]
     limit: float
-    # For an operator that has no reference kernel on the GPU.
+    # For an operator whose reference kernel is missing or too slow on a GPU.
     reference: Callable[[], object] | None = None
 
 
@@ -164,24 +164,22 @@ def _mla_preprocess(make: _Inputs) -> Iterator[Case]:
 
 
 def _indexer(make: _Inputs) -> Iterator[Case]:
-    def run(q: narrows.Quantized, k: narrows.Quantized, weights: Tensor) -> object:
+    def run(q: narrows.Quantized, k: narrows.Quantized, weights: Tensor, exact: Tensor) -> object:
         """Keys with nearly equal scores may change places, so each chosen key counts by its exact score."""
-        inputs = q.values, k.values, weights, q.scale, k.scale
-        chosen = narrows.indexer_topk(*inputs, topk=64, return_scores=True)
-        with narrows.force_kernel("indexer_topk", "reference"):
-            every = narrows.indexer_topk(*inputs, topk=k.values.shape[1], return_scores=True)
-        assert every.scores is not None
-        by_key = every.scores.new_zeros(*weights.shape[:2], k.values.shape[1] + 1)
-        by_key.scatter_(2, every.indices.long() + 1, every.scores)
-        return chosen.scores, by_key.gather(2, chosen.indices.long() + 1)
+        chosen = narrows.indexer_topk(q[0], k[0], weights, q[1], k[1], topk=64, causal=False, return_scores=True)
+        return chosen.scores, exact.gather(2, chosen.indices.long())
 
-    keys = 3000 if make.is_large else 200
+    def best(exact: Tensor) -> object:
+        return (exact.topk(64).values,) * 2
+
     for dtype, rows in itertools.product(_CODE_TYPES, (1, 40) if make.is_large else (2,)):
-        q, k = (
-            narrows.quantize(make.floats(2, rows, 64, 128), dtype),
-            narrows.quantize(make.floats(2, keys, 128), dtype),
-        )
-        yield Case("indexer_topk", f"{dtype}, {rows} rows", partial(run, q, k, make.floats(2, rows, 64)), _ROUNDED)
+        q, k = (narrows.quantize(make.floats(*shape), dtype) for shape in ((2, rows, 64, 128), (2, 3000, 128)))
+        weights = make.floats(2, rows, 64)
+        # The reference kernel gives a row to one thread, and would take seconds.
+        queries, keys = (narrows.dequantize(*each, dtype).double() for each in (q, k))
+        exact = (weights.double()[:, :, None] @ (queries @ keys[:, None].mT).relu()).squeeze(2)
+        call = partial(run, q, k, weights, exact)
+        yield Case("indexer_topk", f"{dtype}, {rows} rows", call, _ROUNDED, partial(best, exact))
     indices, positions = make.integers(500, 9, 64), make.integers(1000, 9)
     visible = indices.masked_fill(indices >= (positions[:, None] + 1) // 2, 500).sort().values
     case = _case(narrows.prepare_indices, "ratio 2", 0, indices, positions, compress_ratio=2)

@@ -16,7 +16,7 @@ __device__ __forceinline__ void run_cta(const Arguments& arguments, uint8_t* mem
   // A narrow tile is bound by its loads. Another's copies would hold up its ldmatrix if they issued at once.
   constexpr bool kCopiesFirst = kConfig.is_narrow();
   // The epilogue's scales arrive during the main loop, if it leaves registers for them.
-  constexpr bool kLoadsScalesFirst = kConfig.accumulators() * kConfig.traits.token_bytes <= 128;
+  constexpr bool kLoadsScalesFirst = kConfig.accumulators() <= 64;
   const Plan& plan = arguments.plan;
   Producer<kConfig> producer(arguments, cuda::shared_address(memory));
   // Only now, since the kernels after a grouped GEMM count on the list of tiles being complete.
@@ -57,11 +57,14 @@ __device__ __forceinline__ void run_cta(const Arguments& arguments, uint8_t* mem
       cuda::make_opaque(index);
       tile = own_tile(arguments, index);
     }
-    const int live = (tile.tokens - place.first_token() + 7) / 8 * kConfig.channel_fragments();
-    const Slot slot(arguments.stream_k, static_cast<int>(blockIdx.x), place.warp, place.lane, live);
+    // Nor any for the addresses below, which the compiler would compute only once.
+    WarpPlace<kConfig> own = place;
+    if constexpr (kConfig.warp_channels > 32) cuda::make_opaque(own.warp), cuda::make_opaque(own.lane);
+    const int live = (tile.tokens - own.first_token() + 7) / 8 * kConfig.channel_fragments();
+    const Slot slot(arguments.stream_k, static_cast<int>(blockIdx.x), own.warp, own.lane, live);
     if (tile.k_end < plan.scheduler.k_blocks) {
       slot.store(acc);
-      if (place.lane == 0) slot.publish();
+      if (own.lane == 0) slot.publish();
       __syncwarp();
       continue;
     }
@@ -69,7 +72,7 @@ __device__ __forceinline__ void run_cta(const Arguments& arguments, uint8_t* mem
     epilogue.share_scales(memory + previous);
     if (tile.k_begin > 0)
       slot.template add_earlier<kConfig.tokens == 64 ? 32 : 16>(plan.scheduler.ctas_before(tile), acc);
-    if (has_tokens) epilogue.store(place, tile, acc);
+    if (has_tokens) epilogue.store(own, tile, acc);
   }
 }
 
