@@ -37,7 +37,6 @@ ChunkLayout chunk_layout(const IndexerParams& params, ScoreMode mode) {
   ChunkLayout layout{.mode = mode,
                      .scratch = scratch_layout(max_keys(params), params.num_candidates > 0, params.candidate_size)};
   layout.reads_keys_once = params.rows <= params.lengths.queries.sequences;
-  layout.prefetches_keys = layout.reads_keys_once && params.given_count == 0 && params.keys.paged;
   layout.writes_plan = params.given_count > 0 || (params.plan == nullptr && params.rows > kMaxRowsWithoutPlan);
   const auto fitting = clamped<int64_t>(kScratchBytes / (layout.scratch.end * 4), 1, kMaxChunkRows);
   const int64_t multiple = fitting < kMaxTileRows ? 1 : kMaxTileRows;

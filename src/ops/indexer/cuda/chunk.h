@@ -37,7 +37,6 @@ struct ScratchRow {
 struct ChunkLayout {
   ScoreMode mode = ScoreMode::kRow;
   bool reads_keys_once = false;  // Then keys are loaded with the evict-first hint.
-  bool prefetches_keys = false;   // In decode over pages, each CTA begins with a prefetch.
   /// Whether a kernel first writes each row's view, instead of every CTA working it out from the lengths.
   bool writes_plan = false;
   int64_t chunk_rows = 0;

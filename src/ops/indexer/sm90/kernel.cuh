@@ -13,7 +13,6 @@
 #include "cuda/launch.cuh"
 #include "cuda/registers.cuh"
 #include "cuda/shared_memory.cuh"
-#include "cuda/sm90/bulk_prefetch.cuh"
 #include "cuda/sm90/mbarrier.cuh"
 #include "cuda/sm90/tma.cuh"
 #include "cuda/sm90/wgmma.cuh"
@@ -64,7 +63,6 @@ class ScoreMainloop {
   using Accumulator = typename Format::Accum[kMmaN / 2];
 
  public:
-  static constexpr bool kPrefetches = kMode == ScoreMode::kRow;
   static constexpr int kRows = kColumns / kHeads;
   static constexpr int kSharedBytes = kPanels * kPanelBytes + kColumns * sizeof(float);
   static constexpr int kBlocksPerSm = kPanels > 1 || !Keys::kAligned              ? 2
@@ -223,33 +221,10 @@ class ScoreMainloop {
   float weights_[kLaneColumns];
 };
 
-/// DRAM would idle until the scheduler has given each CTA its keys. So the last warp, which has no row in a small
-/// batch, prefetches a key tile from the start of some sequence. If the previous kernel is still writing the lengths or
-/// the table, that is merely wasted.
-__device__ __forceinline__ void prefetch_first_pages(const IndexerChunk& chunk) {
-  const IndexerKeys& keys = chunk.params.keys;
-  const RowLengths& lengths = chunk.params.lengths;
-  const uint32_t lane = threadIdx.x - (kTileKeys - cuda::kWarpSize);
-  const uint32_t pages = max(keys.page_size.divide(kTileKeys), 1);
-  if (lane >= pages || threadIdx.x < kTileKeys - cuda::kWarpSize) return;
-  const int64_t sequence = chunk.first_row + blockIdx.x % chunk.rows;  // There are no fewer sequences than rows.
-  const uint32_t logical_page = blockIdx.x / chunk.rows * pages + lane;
-  if (logical_page >= keys.table_width) return;
-  const int tokens = __ldcv(lengths.seq_lens + sequence);
-  const int page = __ldcv(keys.block_table + sequence * keys.table_width + logical_page);
-  // One condition on both loads keeps them in flight together.
-  const int wanted =
-      lengths.compress_ratio.divide(max(tokens, 0)) - static_cast<int>(logical_page) * keys.page_size.value();
-  if (min(wanted - 1, page) < 0 || page > chunk.last_block) return;
-  const int count = min(min(wanted, keys.page_size.value()), kTileKeys);
-  cuda::bulk_prefetch_to_l2(keys.codes + page * keys.block_stride, count * static_cast<int>(keys.key_bytes));
-}
-
 template <class Mainloop>
 __global__ void __launch_bounds__(kTileKeys, Mainloop::kBlocksPerSm)
     score_kernel(const __grid_constant__ IndexerChunk chunk) {
   extern __shared__ __align__(1024) uint8_t queries[];
-  if (Mainloop::kPrefetches && chunk.layout.prefetches_keys) prefetch_first_pages(chunk);
   // Waiting first means that the top-k kernel may read the lengths before its own PDL wait.
   cuda::pdl_wait();
   cuda::pdl_launch_dependents();
