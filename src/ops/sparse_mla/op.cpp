@@ -30,19 +30,13 @@ std::string describe_sm90(const DeviceCall& call, const SparseMlaParams& params)
 #endif
 
 #if NARROWS_WITH_SM80
-/// A Hopper GPU is of the other family, unless this entry is forced.
-cuda::DeviceProps as_sm80(cuda::DeviceProps gpu) {
-  gpu.family = cuda::GpuFamily::kSm80;
-  return gpu;
-}
-
 void sm80_sparse_mla(const DeviceCall& call, const SparseMlaParams& params) {
-  const cuda::DeviceProps gpu = as_sm80(call.gpu());
+  const cuda::DeviceProps& gpu = call.gpu();
   mla::sm80::run(call, params, gpu, mla::mma_sync::choose_division(params, gpu));
 }
 
 std::string describe_sm80(const DeviceCall& call, const SparseMlaParams& params) {
-  const cuda::DeviceProps gpu = as_sm80(call.gpu());
+  const cuda::DeviceProps& gpu = call.gpu();
   return "sm80 " + describe(mla::mma_sync::make_plan(params, gpu, mla::mma_sync::choose_division(params, gpu)));
 }
 #endif

@@ -204,7 +204,6 @@ class GpuSparseMla : public SparseMla {
           return mla::sm90::run(on, params, gpu, {forced.first == Kernel::kHopperMmaSync, forced.second});
       }
       if constexpr (NARROWS_WITH_SM80) {
-        gpu.family = cuda::GpuFamily::kSm80;
         forced.second.block_heads =
             std::min(forced.second.block_heads, mla::mma_sync::largest_block_heads(params, gpu));
         mla::sm80::run(on, params, gpu, forced.second);
@@ -259,11 +258,6 @@ TEST_P(HopperSparseMla, EveryPlanMatchesTheReference) {
 TEST_P(HopperSparseMla, EveryKernelOnFewTokens) {
   expect_every_instantiation(Kernel::kWgmma, mla::kMaxBlockHeads);
   expect_every_instantiation(Kernel::kHopperMmaSync, mla::sm90::kMaxMmaSyncHeads);
-}
-
-TEST_P(HopperSparseMla, LongStepsOnFewTokens) {
-  const SparseMlaArguments call = paged_call(find_cache_format("v4_fp8_split"), 7);
-  expect_close(run_divided(call, Kernel::kHopperMmaSync, {8, 1}), run_reference(call));
 }
 
 TEST_P(HopperSparseMla, CrossoverOnFewTokens) {
@@ -378,6 +372,17 @@ TEST(SplitKvPlan, SplitsOnlyFewRows) {
     EXPECT_GE(mla::mma_sync::choose_division(params_for(1, 16, kMlaMaxDims), gpu).splits, 8) << name;
     EXPECT_EQ(mla::mma_sync::choose_division(params_for(4096, 128, kMlaMaxDims), gpu).splits, 1) << name;
   }
+}
+
+TEST(SplitKvPlan, HopperTakesMmaSyncOnlyForSmallQuantizedSteps) {
+  const auto takes = [](int64_t rows, int32_t heads, CacheEncoding encoding) {
+    return mla::sm90::choose_kernel(params_for(rows, heads, kMlaMaxDims, encoding), kH100).is_mma_sync;
+  };
+  EXPECT_TRUE(takes(1, 16, CacheEncoding::kV32Fp8));
+  EXPECT_TRUE(takes(1, 64, CacheEncoding::kV32Fp8));
+  EXPECT_FALSE(takes(1, 128, CacheEncoding::kV32Fp8));
+  EXPECT_FALSE(takes(16, 16, CacheEncoding::kV32Fp8));
+  EXPECT_FALSE(takes(1, 16, CacheEncoding::kPlain));
 }
 
 TEST(SplitKvPlan, AnInvariantRowIsComputedAlikeInAnyBatch) {

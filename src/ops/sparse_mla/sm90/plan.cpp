@@ -1,5 +1,7 @@
 #include "ops/sparse_mla/sm90/plan.h"
 
+#include <optional>
+
 #include "ops/sparse_mla/cuda/mma_sync/plan.h"
 
 namespace narrows::mla::sm90 {
@@ -26,6 +28,19 @@ bool uses_crossover(const SparseMlaParams& params, int block_heads) {
       params.kv.encoding != CacheEncoding::kPlain &&
       (params.compressed.encoding != CacheEncoding::kPlain || params.problem.max_compressed_tokens == 0);
   return block_heads == kMaxBlockHeads && params.problem.heads > kMaxBlockHeads && all_quantized;
+}
+
+/// The mma.sync kernel starts sooner, but takes longer over a tile. So it wins if each tile can have about an SM.
+std::optional<Division> divide_for_mma_sync(const SparseMlaParams& params, int sm_count) {
+  const int64_t tiles = max_tiles(params);
+  if (!mma_sync::has_quantized_cache(params) || tiles > kMaxSplits) return std::nullopt;
+  const auto items = [&](int block_heads) {
+    return params.problem.rows * ceil_div(params.problem.heads, block_heads) * tiles;
+  };
+  if (items(kBlockHeadSizes[0]) <= sm_count + sm_count / 4)
+    return Division{kBlockHeadSizes[0], static_cast<int>(tiles)};
+  if (items(kMaxMmaSyncHeads) <= sm_count) return Division{kMaxMmaSyncHeads, static_cast<int>(tiles)};
+  return std::nullopt;
 }
 
 /// The cost model, without the overhead that all plans have. The constants are fitted to an H100 and quantized caches.
@@ -62,14 +77,11 @@ Plan make_plan(const SparseMlaParams& params, const cuda::DeviceProps& gpu, cons
 Choice choose_kernel(const SparseMlaParams& params, const cuda::DeviceProps& gpu) {
   const MlaProblem& problem = params.problem;
   if (problem.batch_invariant) return {false, {fitting_block_heads(problem)}};
-  const Division wgmma = cheapest_division(
-      params, gpu.sm_count, {kMaxBlockHeads, kMaxSplits},
-      [&](const Candidate& candidate) { return estimate_microseconds(problem, gpu.sm_count, candidate); });
-  if (!mma_sync::has_quantized_cache(params)) return {false, wgmma};
-  // The two models leave out different overheads.
-  constexpr double kMmaSyncHeadStart = 3.5;
-  const Division other = mma_sync::choose_division(params, gpu, kMaxMmaSyncHeads);
-  return other.microseconds - kMmaSyncHeadStart < wgmma.microseconds ? Choice{true, other} : Choice{false, wgmma};
+  if (const std::optional<Division> division = divide_for_mma_sync(params, gpu.sm_count)) return {true, *division};
+  const auto estimate = [&](const Candidate& candidate) {
+    return estimate_microseconds(problem, gpu.sm_count, candidate);
+  };
+  return {false, cheapest_division(params, gpu.sm_count, {kMaxBlockHeads, kMaxSplits}, estimate)};
 }
 
 }  // namespace narrows::mla::sm90

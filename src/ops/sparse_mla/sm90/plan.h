@@ -55,7 +55,7 @@ struct Choice {
 
 inline constexpr int kMaxMmaSyncHeads = 16;
 
-/// What the cost models expect to be the fastest. With batch_invariant, only the number of heads decides.
+/// What is expected to be the fastest. With batch_invariant, only the number of heads decides.
 Choice choose_kernel(const SparseMlaParams& params, const cuda::DeviceProps& gpu);
 
 }  // namespace narrows::mla::sm90

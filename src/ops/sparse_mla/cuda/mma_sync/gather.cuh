@@ -89,19 +89,18 @@ __device__ __forceinline__ void copy_16(uint8_t* to, const uint8_t* from, bool a
   for (int i = 0; i < 8; ++i) reinterpret_cast<uint16_t*>(to)[i] = __ldg(reinterpret_cast<const uint16_t*>(from) + i);
 }
 
-/// Starts the copy of the step that begins with the batch's token `first`, from its token kPart on.
-template <Variant kVariant, int kPart = 0>
+/// Starts the copy of the step that begins with the batch's token `first`.
+template <Variant kVariant>
 __device__ __forceinline__ void copy_step(const StageLayout& layout, const SharedStorage<kVariant>& shared, int first,
                                           uint8_t* stage) {
   constexpr int kTokens = kVariant.step_tokens();
-  constexpr int kCopied = kTokens < 32 ? kTokens : 32;
-  constexpr int kLanes = kThreads / kCopied;
+  constexpr int kLanes = kThreads / kTokens;
   constexpr int kStride = 16 * kLanes;
   // The longest token of the usual cases. The copies before the shortest one's end need no test.
   constexpr int kLongest = kVariant.quantized ? data_bytes(cache_record(CacheEncoding::kV32Fp8)) : 2 * kMlaMaxDims;
   constexpr int kShortest = kVariant.quantized ? data_bytes(cache_record(CacheEncoding::kV41Fp4)) : 2 * kMlaValueDims;
   const uint32_t thread = thread_index<kVariant.is_short_of_registers()>();
-  const int token = kPart + static_cast<int>(thread / kLanes);
+  const int token = static_cast<int>(thread / kLanes);
   const int lane = static_cast<int>(thread % kLanes);
   const uint8_t* data = shared.tokens[first + token];
   const uint8_t* from = data + 16 * lane;
@@ -123,7 +122,6 @@ __device__ __forceinline__ void copy_step(const StageLayout& layout, const Share
         cuda::shared_address(stage) + kTokens * layout.row_bytes + token * layout.scale_bytes + 4 * lane;
     if (4 * lane < layout.scale_bytes) cuda::cp_async_4(place, scales);
   }
-  if constexpr (kPart + kCopied < kTokens) copy_step<kVariant, kPart + kCopied>(layout, shared, first, stage);
 }
 
 /// Waits for all but the copies to the stages beyond the fewest. In this form it needs no branch.

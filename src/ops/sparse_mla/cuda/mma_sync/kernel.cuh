@@ -182,11 +182,10 @@ __device__ __forceinline__ void prefetch_indices(const MlaSource& source, int ro
 
 /// blockIdx.x is (pass, row, head block, split), with the last varying fastest. The shared memory of sm_120 holds only
 /// one CTA, which may then have all the registers.
-template <DType kType, int kHeads, bool kQuantized, cuda::GpuFamily kFamily, bool kLong = false>
-__global__ void __launch_bounds__(kThreads,
-                                  (cuda::kArch == 120 ? 1 : Variant{kHeads, kQuantized, kLong}.max_ctas_per_sm()))
+template <DType kType, int kHeads, bool kQuantized, cuda::GpuFamily kFamily>
+__global__ void __launch_bounds__(kThreads, (cuda::kArch == 120 ? 1 : Variant{kHeads, kQuantized}.max_ctas_per_sm()))
     attention_kernel(const __grid_constant__ KernelArgs args) {
-  constexpr Variant kVariant{kHeads, kQuantized, kLong};
+  constexpr Variant kVariant{kHeads, kQuantized};
   extern __shared__ __align__(128) uint8_t shared_memory[];
   cuda::pdl_launch_dependents();
   const Plan& plan = args.plan;
@@ -221,8 +220,6 @@ void run(const DeviceCall& call, const SparseMlaParams& params, const Plan& plan
     if (!plan.quantized)
       kernel = params.dtype == DType::kBFloat16 ? attention_kernel<DType::kBFloat16, kHeads, false, kFamily>
                                                 : attention_kernel<DType::kFloat16, kHeads, false, kFamily>;
-  } else if constexpr (kHeads == kLongSteps.heads) {
-    if (plan.long_steps) kernel = attention_kernel<DType::kBFloat16, kHeads, true, kFamily, true>;
   }
   const cuda::LaunchConfig config{.blocks = int64_t{plan.passes} * plan.items_per_pass,
                                   .threads = kThreads,

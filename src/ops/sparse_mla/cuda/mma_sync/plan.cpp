@@ -26,27 +26,15 @@ StageLayout stage_layout(const MlaSource& source, int dims, Variant variant) {
   return layout;
 }
 
-bool takes_long_steps(const SparseMlaParams& params, const cuda::DeviceProps& gpu, int block_heads,
-                      int64_t item_tiles) {
-  constexpr int kFewestTiles = 2;
-  const bool all_quantized =
-      params.kv.encoding != CacheEncoding::kPlain &&
-      (params.compressed.encoding != CacheEncoding::kPlain || params.problem.max_compressed_tokens == 0);
-  return gpu.family == cuda::GpuFamily::kSm90 && block_heads == kLongSteps.heads &&
-         params.problem.dims == kMlaValueDims && all_quantized && item_tiles >= kFewestTiles;
-}
-
 /// A CTA's shared memory, before the stages are counted.
 struct Footprint {
   Variant variant;
   int first_stage;
   StageLayout layouts[2];
 
-  Footprint(const SparseMlaParams& params, const cuda::DeviceProps& gpu, int block_heads, int64_t item_tiles = 1)
-      : variant{block_heads, has_quantized_cache(params), takes_long_steps(params, gpu, block_heads, item_tiles)},
-        first_stage(variant.long_steps  ? sizeof(SharedStorage<kLongSteps>)
-                    : variant.quantized ? storage_bytes<true>(block_heads)
-                                        : storage_bytes<false>(block_heads)),
+  Footprint(const SparseMlaParams& params, int block_heads)
+      : variant{block_heads, has_quantized_cache(params)},
+        first_stage(variant.quantized ? storage_bytes<true>(block_heads) : storage_bytes<false>(block_heads)),
         layouts{stage_layout(params.kv, params.problem.dims, variant),
                 stage_layout(params.problem.max_compressed_tokens == 0 ? params.kv : params.compressed,
                              params.problem.dims, variant)} {}
@@ -62,9 +50,9 @@ struct Footprint {
   }
 };
 
-/// Work items of one tile that leave SMs idle are bound by latency, which half a tile shortens.
+/// Work items of one tile that leave most SMs idle are bound by latency, which half a tile shortens.
 SplitKvPlan plan_fine_splits(const SparseMlaParams& params, int sm_count, const Division& division) {
-  constexpr int kMaxEighthsOfSms = 5;
+  constexpr int kMaxEighthsOfSms = 3;
   const SplitKvPlan whole = plan_split_kv(params, sm_count, division);
   if (params.problem.batch_invariant || division.splits != max_tiles(params) || 2 * division.splits > kMaxSplits ||
       8 * int64_t{whole.items_per_pass} > kMaxEighthsOfSms * sm_count) {
@@ -78,14 +66,13 @@ SplitKvPlan plan_fine_splits(const SparseMlaParams& params, int sm_count, const 
 /// The cost model, without the overhead that all plans have.
 double estimate_microseconds(const SparseMlaParams& params, const cuda::DeviceProps& gpu, const Candidate& candidate) {
   // For each size of head block, fitted to an H200.
-  constexpr std::array kTileAlone{2.2, 2.5, 4.0, 5.5};
-  constexpr std::array kTileAmongOthers{1.3, 1.6, 4.0, 5.5};
+  constexpr std::array kTileAlone{2.3, 2.8, 3.9, 5.9};
+  constexpr std::array kTileAmongOthers{1.5, 1.8, 3.9, 5.9};
   constexpr std::array kItem{2.0, 2.5, 4.0, 7.0};
   const size_t size = candidate.size_index;
   const auto real = [](int64_t number) { return static_cast<double>(number); };
   const int64_t items_per_sm = ceil_div(candidate.items, gpu.sm_count);
-  const int64_t waves =
-      ceil_div(items_per_sm, Footprint(params, gpu, kBlockHeadSizes[size], candidate.item_tiles).ctas_per_sm(gpu));
+  const int64_t waves = ceil_div(items_per_sm, Footprint(params, kBlockHeadSizes[size]).ctas_per_sm(gpu));
   const double tile = real(waves) * kTileAlone[size] + real(items_per_sm - waves) * kTileAmongOthers[size];
   return real(candidate.item_tiles) * tile + real(waves) * kItem[size] +
          combine_microseconds(params.problem, candidate.splits);
@@ -98,15 +85,14 @@ bool has_quantized_cache(const SparseMlaParams& params) {
 }
 
 int largest_block_heads(const SparseMlaParams& params, const cuda::DeviceProps& gpu) {
-  const Footprint largest(params, gpu, kMaxBlockHeads);
+  const Footprint largest(params, kMaxBlockHeads);
   return largest.bytes(largest.variant.min_stages()) <= gpu.shared_bytes ? kMaxBlockHeads : kMaxBlockHeads / 2;
 }
 
 Plan make_plan(const SparseMlaParams& params, const cuda::DeviceProps& gpu, const Division& division) {
-  const Footprint footprint(params, gpu, division.block_heads, ceil_div(expected_tiles(params), division.splits));
+  const Footprint footprint(params, division.block_heads);
   Plan plan{plan_fine_splits(params, gpu.sm_count, division),
             footprint.variant.quantized,
-            footprint.variant.long_steps,
             {footprint.layouts[0], footprint.layouts[1]},
             footprint.first_stage};
   plan.ctas_per_sm = footprint.ctas_per_sm(gpu);
@@ -119,8 +105,8 @@ Plan make_plan(const SparseMlaParams& params, const cuda::DeviceProps& gpu, cons
   return plan;
 }
 
-Division choose_division(const SparseMlaParams& params, const cuda::DeviceProps& gpu, int largest_block) {
-  const int largest = std::min(largest_block_heads(params, gpu), largest_block);
+Division choose_division(const SparseMlaParams& params, const cuda::DeviceProps& gpu) {
+  const int largest = largest_block_heads(params, gpu);
   if (params.problem.batch_invariant) return {std::min(fitting_block_heads(params.problem), largest)};
   return cheapest_division(params, gpu.sm_count, {largest, kMaxSplits},
                            [&](const Candidate& candidate) { return estimate_microseconds(params, gpu, candidate); });

@@ -18,13 +18,9 @@ inline constexpr int kBatchTokens = 12 * kTileTokens;
 struct Variant {
   int heads;
   bool quantized;
-  /// Only on Hopper, for 8 heads and D = 512: a step is a whole tile, which takes fewer instructions for each token.
-  bool long_steps = false;
 
   /// A step is the KV tokens of one pipeline stage.
-  [[nodiscard]] NARROWS_INLINE constexpr int step_tokens() const {
-    return long_steps ? kTileTokens : quantized && heads <= 16 ? 32 : 16;
-  }
+  [[nodiscard]] NARROWS_INLINE constexpr int step_tokens() const { return quantized && heads <= 16 ? 32 : 16; }
   /// A fragment is the 16 tokens × 8 heads of one MMA's scores.
   [[nodiscard]] NARROWS_INLINE constexpr int fragments() const { return step_tokens() / 16 * (heads / 8); }
   /// The stages that the main loop occupies, beside those that are being filled during a whole step.
@@ -32,11 +28,10 @@ struct Variant {
   /// As many as the registers allow.
   [[nodiscard]] NARROWS_INLINE constexpr int max_ctas_per_sm() const { return heads > 16 ? 1 : 2; }
   [[nodiscard]] NARROWS_INLINE constexpr bool is_short_of_registers() const {
-    return quantized && (heads == 16 || heads == 64 || long_steps);
+    return quantized && (heads == 16 || heads == 64);
   }
 };
 
-inline constexpr Variant kLongSteps{8, true, true};
 inline constexpr int kMaxExtraStages = 2;
 
 struct WorkItem {
@@ -102,7 +97,6 @@ struct StageLayout {
 /// Each work item has a CTA of its own.
 struct Plan : SplitKvPlan {
   bool quantized = false;
-  bool long_steps = false;
   StageLayout layouts[2] = {};  // Of `kv` and `compressed`.
   int first_stage = 0;
   int shared_bytes = 0;
@@ -114,12 +108,10 @@ bool has_quantized_cache(const SparseMlaParams& params);
 /// The largest head block whose shared memory fits the GPU.
 int largest_block_heads(const SparseMlaParams& params, const cuda::DeviceProps& gpu);
 
-/// For the kernels of gpu.family, as is the next.
 Plan make_plan(const SparseMlaParams& params, const cuda::DeviceProps& gpu, const Division& division);
 
-/// The division into head blocks of at most `largest_block` that a cost model expects to be the fastest. With
+/// The division that a cost model expects to be the fastest. With
 /// batch_invariant, the number of rows has no say.
-Division choose_division(const SparseMlaParams& params, const cuda::DeviceProps& gpu,
-                         int largest_block = kMaxBlockHeads);
+Division choose_division(const SparseMlaParams& params, const cuda::DeviceProps& gpu);
 
 }  // namespace narrows::mla::mma_sync

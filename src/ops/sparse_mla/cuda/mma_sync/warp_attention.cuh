@@ -30,9 +30,7 @@ class WarpAttention {
   __device__ __forceinline__ WarpAttention(const SparseMlaParams& params, Shared& shared)
       : params_(params), shared_(shared) {}
 
-  __device__ __forceinline__ bool has_rope() const {
-    return !kVariant.long_steps && params_.problem.dims > kMlaValueDims;
-  }
+  __device__ __forceinline__ bool has_rope() const { return params_.problem.dims > kMlaValueDims; }
 
   __device__ __forceinline__ void load_keys(KvOperands<kTokens>& keys, const StageLayout& layout,
                                             const uint8_t* stage) const {
@@ -95,7 +93,7 @@ class WarpAttention {
         for (int j = 0; j < 4; ++j) {
           const int row = i / kTokenGroups * 8 + j % 2 * 4;
           const int token = i % kTokenGroups * 16 + j / 2 * 8;
-          shared_.scores[warp_index()][row * kTokens + token / 32 * 32 + (first_score ^ token % 32)] = own[j];
+          shared_.scores[warp_index()][row * kTokens + (first_score ^ token)] = own[j];
         }
       }
     }
@@ -170,8 +168,7 @@ class WarpAttention {
 #pragma unroll
     for (int first = 0; first < kFragments; first += 2) {
       uint32_t probs[4];
-      cuda::ldmatrix_x4(probs,
-                        own + first / kTokenGroups * 8 * sizeof(shared_.probs[0][0]) + first % kTokenGroups * 32);
+      cuda::ldmatrix_x4(probs, own + first / kTokenGroups * 8 * sizeof(shared_.probs[0][0]));
 #pragma unroll
       for (int i = first; i < first + 2 && i < kFragments; ++i) {
 #pragma unroll
