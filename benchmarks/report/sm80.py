@@ -16,8 +16,9 @@ _GROUPS = {
     "Experts, prefill": "fused_moe/",
     "Indexer, decode": r"indexer_topk/.*_B\d",
     "Indexer, prefill": "indexer_topk/",
-    "Sparse attention, decode": r"sparse_mla/.*_B\d",
-    "Sparse attention, prefill": "sparse_mla/",
+    "Sparse attention, decode": r"sparse_mla/.*/H(64|128)_B\d",
+    "Sparse attention, prefill": "sparse_mla/bf16/",
+    "Sparse attention, few heads": "sparse_mla/",
     "MLA preprocessing": "mla_preprocess/",
 }
 
