@@ -1,5 +1,6 @@
 // The GEMM table's entry for the mma.sync family, and its grouped GEMM.
 #include "kernels/gemm/kernels.h"
+#include "kernels/gemm/operands.h"
 #include "kernels/gemm/sm80/launch.h"
 
 namespace narrows::gemm::sm80 {
@@ -12,6 +13,19 @@ Plan plan_for(const DeviceCall& call, const GemmParams& params) {
       make_plan(params, call.gpu(), forced_tile ? *forced_tile : choose_tile_config(params, call.gpu()));
   if (!plan) throw std::invalid_argument("the forced tile does not fit this GEMM");
   return *plan;
+}
+
+/// cp.async reads all 16 bytes of a chunk that it copies only a part of, and the last row's may pass the end of its
+/// memory. So rows of such a length are copied. Returns the copy's owner.
+Tensor with_whole_chunks(const DeviceCall& call, const uint8_t*& data, int64_t& stride, int64_t rows, int64_t bytes) {
+  if (bytes % kRowAlignment == 0) return {};
+  Tensor from = Tensor::contiguous(data, DType::kUInt8, {rows, bytes}, call.device());
+  from.strides[0] = stride;
+  Tensor copy = CodeBuffer(call, DType::kUInt8, rows, bytes).codes;
+  call.copy(from, copy);
+  data = static_cast<const uint8_t*>(copy.data);
+  stride = copy.strides[0];
+  return copy;
 }
 
 void launch_planned(const DeviceCall& call, const Arguments& arguments) {
@@ -29,6 +43,10 @@ std::string describe_kernel(const DeviceCall& call, const GemmParams& params) {
 
 void run(const DeviceCall& call, const GemmParams& params) {
   Arguments arguments = {params, plan_for(call, params)};
+  GemmParams& own = arguments.params;
+  const Tensor tokens = with_whole_chunks(call, own.a, own.a_stride, own.m, own.k * own.a_bytes());
+  const Tensor weights =
+      own.b_is_packed ? Tensor() : with_whole_chunks(call, own.b.codes, own.b.row_bytes, own.n, own.k);
   const int warps = configure(params.b.format, arguments.plan.shape).warps();
   const Tensor workspace = allocate_stream_k(call, arguments.plan.scheduler, warps, arguments.stream_k);
   launch_planned(call, arguments);
