@@ -48,7 +48,7 @@ class _Inputs:
         return torch.randn(shape, dtype=dtype, device=self.device)
 
     def matrix(self, *shape: int) -> Tensor:
-        return self.floats(*shape) / shape[-1] ** 0.5
+        return self.floats(*shape).mul_(shape[-1] ** -0.5)
 
     def integers(self, end: int, *shape: int) -> Tensor:
         return torch.randint(end, shape, dtype=torch.int32, device=self.device)
@@ -85,9 +85,9 @@ def _linear(make: _Inputs) -> Iterator[Case]:
         for (name, weight), dtype in itertools.product(weights.items(), (torch.bfloat16, torch.float16)):
             x, bias = make.floats(m, k, dtype=dtype), make.floats(n, dtype=dtype)
             yield _case(narrows.linear, f"{name}, {dtype}, M = {m}", _ROUNDED, x, weight, bias)
-    for dtype in _CODE_TYPES[:2]:
-        a, b = narrows.quantize(make.floats(40, 400), dtype), narrows.quantize(make.floats(136, 400), dtype)
-        yield _case(narrows.scaled_mm, dtype, _ROUNDED, a.values, b.values, a.scale, b.scale)
+    for name in _CODE_TYPES[:2]:
+        a, b = narrows.quantize(make.floats(40, 400), name), narrows.quantize(make.floats(136, 400), name)
+        yield _case(narrows.scaled_mm, name, _ROUNDED, a.values, b.values, a.scale, b.scale)
 
 
 def _experts(make: _Inputs) -> Iterator[Case]:

@@ -40,3 +40,12 @@ def test_every_nvfp4_code_and_scale_is_exact(m):
     weight = narrows.pack_weight(codes, torch.ones(1), "nvfp4", group_scale=scales)
     got = torch.cat([narrows.linear(rows, weight) for rows in torch.eye(32).split(m)])
     assert torch.equal(got, weight.dequantize().T)
+
+
+@pytest.mark.parametrize("kind", FLOAT_INPUT_KINDS)
+@pytest.mark.parametrize("m", [1, 7])
+def test_each_activation_keeps_its_bits_among_others_of_every_size(kind, m):
+    parts = random_parts(kind, (300, 256), "cpu")
+    x = torch.randn(m, parts["values"].shape[1])
+    check_linear(x * 2.0 ** torch.randint(-40, 40, x.shape), parts)
+    check_linear(x * (torch.rand(x.shape) < 0.03) * 2.0 ** torch.randint(-12, 0, x.shape), parts)

@@ -83,7 +83,7 @@ def test_the_table_has_every_operator():
     """Classes are results, or are reached through MlaWeights, build_weight, shard and cat."""
     functions = {name for name in narrows.__all__ if inspect.isfunction(getattr(narrows, name))}
     others = {"load_model", "load_weights", "quantize_model", "gemm_backend"}
-    others |= {"which_kernel", "available_kernels", "force_kernel"}
+    others |= {"which_kernel", "available_kernels", "force_kernel", "indexer_scratch_bytes", "sparse_mla_scratch_bytes"}
     assert functions - set(OPERATORS) == others
 
 

@@ -1,8 +1,8 @@
 // Four-bit weights × floats, on the integer dot products. Each chunk of a token is in 24-bit fixed point under its own
 // power of two, as three signed bytes (digits), and each digit's products are summed exactly.
 //
-// That rounds a value by at most 2^-23 of its chunk's largest. Where an outlier has pushed most of a chunk far down,
-// what was rounded away becomes one more chunk, which is multiplied afterwards.
+// That rounds a value by at most 2^-23 of its chunk's largest. Where that is more of the value than a float32 sum of
+// the token's products may lose, the remainder goes on a list, and is multiplied afterwards in float32.
 //
 // One token multiplies the weights as they are unpacked. More share an unpacked chunk in L1, and add in the same order.
 #pragma once
@@ -22,8 +22,13 @@ struct FixedPointChunk {
   /// For each span of columns that share a group scale, the partial accumulators' start: see NibbleReader::start.
   uint32_t offsets[2][kDigits];
   float scale;
-  /// Its place in the row.
-  int32_t index;
+  /// Gives it the size of the floats that it replaces in place.
+  int32_t unused;
+};
+
+struct Remainder {
+  int32_t column;
+  float value;
 };
 
 /// Reads the four-bit codes of an N block as unsigned bytes, and their groups.
@@ -42,6 +47,12 @@ class NibbleReader : public GroupReader<kScaleType> {
     const auto bytes = load<U32>(n_block_.codes[v] + (chunk * kVectors + quad % kVectors) * kQuadStride);
     const U32 nibbles = (bytes >> (quad / kVectors * 4)) & 0x0F0F0F0FU;
     return is_integer(kType) ? nibbles : look_up_bytes(kE2M1, nibbles);
+  }
+
+  /// One column's codes less their zero points, or doubled.
+  [[nodiscard]] NARROWS_INLINE F32 column(int v, int64_t k) const {
+    const U32 codes = quad(v, k / kChunk, static_cast<int>(k % kChunk / 4)) >> static_cast<int>(k % 4 * 8) & 0xFFU;
+    return to_floats(is_integer(kType) ? codes - (zeros(v, k / kChunk) & 0xFFFFU) : codes - uint32_t{kE2M1Excess});
   }
 
   /// For each of a lane's partial accumulators.
@@ -71,7 +82,7 @@ class FixedPointMicrokernel {
   /// The chunks as [chunk][token], the Tokens, and room for each one's remainders.
   [[nodiscard]] int64_t tile_bytes() const {
     return smaller<int64_t>(kTileTokens, a_.tokens) *
-           static_cast<int64_t>(2 * chunks_ * sizeof(FixedPointChunk) + sizeof(Token));
+           static_cast<int64_t>(chunks_ * (sizeof(FixedPointChunk) + kChunk * sizeof(Remainder)) + sizeof(Token));
   }
 
   void prepare(const Tile& tile) const {
@@ -79,13 +90,18 @@ class FixedPointMicrokernel {
       static_assert(sizeof(FixedPointChunk) == kChunk * sizeof(float));
       float values[kChunk];
       I32 lanes = {};
+      I32 nonzeros = {};
       for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
         chunk_as_floats(a_, tile.first_token + token, chunk, values);
         lanes = largest_magnitudes(values, lanes);
+        for (int64_t k = 0; k < kChunk; k += kLanes) nonzeros += load<F32>(values + k) != 0 ? I32{} + 1 : I32{};
         memcpy(chunk_of(tile, chunk) + token, values, sizeof(values));
       }
       const uint32_t largest = largest_lane(lanes);
       const int exponent = token_exponent(largest);
+      // A float32 sum of n terms may lose n · 2^-24 of each.
+      float tolerance = 0;
+      for (int lane = 0; lane < kLanes; ++lane) tolerance += static_cast<float>(nonzeros[lane]) * 0x1p-24F;
       Token& own = tokens(tile)[token];
       own = {largest < kInfinityBits ? power_of_two(exponent) : bits_as<float>(kNanBits), 0};
       for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
@@ -93,7 +109,11 @@ class FixedPointMicrokernel {
         for (int64_t k = 0; k < kChunk; k += kLanes) {
           store(values + k, load<F32>(reinterpret_cast<const float*>(to) + k) * power_of_two(-exponent));
         }
-        if (encode(values, chunk, *to)) encode(values, chunk, remainders(tile, token)[own.remainders++]);
+        if (!encode(values, tolerance, *to)) continue;
+        for (int k = 0; k < kChunk; ++k) {
+          if (values[k] != 0)
+            remainders(tile, token)[own.remainders++] = {static_cast<int32_t>(chunk * kChunk + k), values[k]};
+        }
       }
     }
   }
@@ -111,7 +131,7 @@ class FixedPointMicrokernel {
         }
         for (int64_t token = 0; token < tile.tokens; ++token) {
           const Token& own = tokens(tile)[token];
-          if (own.remainders > 0) add_one_token(reader, remainders(tile, token), own.remainders, {}, acc + token);
+          if (own.remainders > 0) add_remainders(reader, remainders(tile, token), own.remainders, acc[token]);
           const float unit = power_of_two(-kFractionBits - (is_integer(*kFormat.weight_type) ? 0 : 1));
           for (F32& full : acc[token]) full = full * unit * own.scale;
         }
@@ -151,27 +171,25 @@ class FixedPointMicrokernel {
 
   [[nodiscard]] Token* tokens(const Tile& tile) const { return reinterpret_cast<Token*>(chunk_of(tile, chunks_)); }
 
-  [[nodiscard]] FixedPointChunk* remainders(const Tile& tile, int64_t token) const {
-    return reinterpret_cast<FixedPointChunk*>(tokens(tile) + tile.tokens) + token * chunks_;
+  [[nodiscard]] Remainder* remainders(const Tile& tile, int64_t token) const {
+    return reinterpret_cast<Remainder*>(tokens(tile) + tile.tokens) + token * chunks_ * kChunk;
   }
 
-  /// Leaves in `values` what it has rounded away, and returns whether that matters: whether it is not zero, and half of
-  /// the values other than zeros lie eight binades below the largest.
-  NARROWS_KERNEL bool encode(float* values, int64_t index, FixedPointChunk& to) const {
+  /// Leaves in `values` each remainder that is over `tolerance` of its value, and zeros. Returns whether there is one.
+  NARROWS_KERNEL bool encode(float* values, float tolerance, FixedPointChunk& to) const {
     const auto largest = static_cast<int32_t>(largest_lane(largest_magnitudes(values)));
     // Three signed bytes end a little below 2^23, and so must the largest value.
     const int exponent = clamped(static_cast<int>((static_cast<uint32_t>(largest) + (1U << 17)) >> 23) - 127, -100, 2);
-    I32 small_less_large = {};
     I32 left = {};
     for (int64_t k = 0; k < kChunk; k += kLanes) {
       const auto value = load<F32>(values + k);
       const I32 sizes = magnitudes(value);
-      small_less_large += sizes == 0 ? I32{} : sizes < largest - (8 << 23) ? I32{} + 1 : I32{} - 1;
       const U32 size = bits_as<U32>(bits_as<F32>(sizes) * power_of_two(kFractionBits - exponent) + 0x1p23F) & 0x7FFFFFU;
       const U32 fixed = value < 0 ? -size : size;
       const F32 remainder = value - to_floats(fixed) * power_of_two(exponent - kFractionBits);
-      store(values + k, remainder);
-      left |= magnitudes(remainder);
+      const F32 kept = bits_as<F32>(magnitudes(remainder)) > bits_as<F32>(sizes) * tolerance ? remainder : F32{};
+      store(values + k, kept);
+      left |= magnitudes(kept);
       const U32 digits = (fixed + 0x808080U) ^ 0x808080U;
       NARROWS_UNROLL for (int digit = 0; digit < kDigits; ++digit)
           store_bytes(to.digits[digit] + k, digits >> (8 * digit));
@@ -186,18 +204,26 @@ class FixedPointMicrokernel {
       }
     }
     to.scale = power_of_two(exponent);
-    to.index = static_cast<int32_t>(index);
-    int32_t majority = 0;
-    for (int lane = 0; lane < kLanes; ++lane) majority += small_less_large[lane];
-    return majority >= 0 && largest_lane(left) != 0;
+    return largest_lane(left) != 0;
+  }
+
+  template <class Reader>
+  NARROWS_KERNEL static void add_remainders(const Reader reader, const Remainder* list, int count,
+                                            NBlockAccumulators& acc) {
+    for (const Remainder* end = list + count; list != end; ++list) {
+      const F32 value = broadcast(list->value * power_of_two(kFractionBits));
+      NARROWS_UNROLL for (int v = 0; v < kNBlockVectors; ++v) {
+        acc[v] = multiply_add(value * reader.column(v, list->column), reader.scale(v, list->column), acc[v]);
+      }
+    }
   }
 
   template <class Reader>
   NARROWS_KERNEL static void add_one_token(const Reader reader, const FixedPointChunk* x, int64_t count,
                                            Prefetcher fetch, NBlockAccumulators* __restrict acc) {
-    for (const FixedPointChunk* end = x + count; x != end; ++x) {
+    for (int64_t chunk = 0; chunk < count; ++chunk) {
       fetch.step();
-      add_chunk<Reader, 1>(reader, x->index, x, acc);
+      add_chunk<Reader, 1>(reader, chunk, x + chunk, acc);
     }
   }
 
