@@ -11,26 +11,19 @@ __device__ __forceinline__ void cp_async_16(uint32_t to, const void* from, bool 
                : "memory");
 }
 
-/// Copies the first `bytes` of 16 aligned ones, and writes zeros for the rest.
-__device__ __forceinline__ void cp_async_up_to_16(uint32_t to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
-}
-
-/// Predicated forms of those two, which write nothing if `condition` is false.
+/// Copies 16 aligned bytes, or writes nothing if `condition` is false.
 __device__ __forceinline__ void cp_async_if(bool condition, uint32_t to, const void* from) {
   asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p cp.async.cg.shared.global [%0], [%1], 16;\n}" ::"r"(to),
                "l"(from), "r"(int{condition})
                : "memory");
 }
+
+/// The same, but it copies only the first `bytes`, and writes zeros for the rest.
 __device__ __forceinline__ void cp_async_if(bool condition, uint32_t to, const void* from, int bytes) {
   asm volatile(
       "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %3;\n}" ::"r"(to),
       "l"(from), "r"(int{condition}), "r"(bytes)
       : "memory");
-}
-
-__device__ __forceinline__ void cp_async_8(uint32_t to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(to), "l"(from) : "memory");
 }
 
 __device__ __forceinline__ void cp_async_4(uint32_t to, const void* from) {
