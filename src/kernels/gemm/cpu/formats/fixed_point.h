@@ -86,36 +86,7 @@ class FixedPointMicrokernel {
   }
 
   void prepare(const Tile& tile) const {
-    for (int64_t token = 0; token < tile.tokens; ++token) {
-      static_assert(sizeof(FixedPointChunk) == kChunk * sizeof(float));
-      float values[kChunk];
-      I32 lanes = {};
-      I32 nonzeros = {};
-      for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-        chunk_as_floats(a_, tile.first_token + token, chunk, values);
-        lanes = largest_magnitudes(values, lanes);
-        for (int64_t k = 0; k < kChunk; k += kLanes) nonzeros += load<F32>(values + k) != 0 ? I32{} + 1 : I32{};
-        memcpy(chunk_of(tile, chunk) + token, values, sizeof(values));
-      }
-      const uint32_t largest = largest_lane(lanes);
-      const int exponent = token_exponent(largest);
-      // A float32 sum of n terms may lose n · 2^-24 of each.
-      float tolerance = 0;
-      for (int lane = 0; lane < kLanes; ++lane) tolerance += static_cast<float>(nonzeros[lane]) * 0x1p-24F;
-      Token& own = tokens(tile)[token];
-      own = {largest < kInfinityBits ? power_of_two(exponent) : bits_as<float>(kNanBits), 0};
-      for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
-        FixedPointChunk* to = chunk_of(tile, chunk) + token;
-        for (int64_t k = 0; k < kChunk; k += kLanes) {
-          store(values + k, load<F32>(reinterpret_cast<const float*>(to) + k) * power_of_two(-exponent));
-        }
-        if (!encode(values, tolerance, *to)) continue;
-        for (int k = 0; k < kChunk; ++k) {
-          if (values[k] != 0)
-            remainders(tile, token)[own.remainders++] = {static_cast<int32_t>(chunk * kChunk + k), values[k]};
-        }
-      }
-    }
+    for (int64_t token = 0; token < tile.tokens; ++token) prepare_token(tile, token);
   }
 
   void multiply(const Tile& tile, const NBlock& n_block, const Prefetcher& fetch, NBlockAccumulators* acc) const {
@@ -173,6 +144,37 @@ class FixedPointMicrokernel {
 
   [[nodiscard]] Remainder* remainders(const Tile& tile, int64_t token) const {
     return reinterpret_cast<Remainder*>(tokens(tile) + tile.tokens) + token * chunks_ * kChunk;
+  }
+
+  void prepare_token(const Tile& tile, int64_t token) const {
+    static_assert(sizeof(FixedPointChunk) == kChunk * sizeof(float));
+    float values[kChunk];
+    I32 lanes = {};
+    I32 nonzeros = {};
+    for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+      chunk_as_floats(a_, tile.first_token + token, chunk, values);
+      lanes = largest_magnitudes(values, lanes);
+      for (int64_t k = 0; k < kChunk; k += kLanes) nonzeros += load<F32>(values + k) != 0 ? I32{} + 1 : I32{};
+      memcpy(chunk_of(tile, chunk) + token, values, sizeof(values));
+    }
+    const uint32_t largest = largest_lane(lanes);
+    const int exponent = token_exponent(largest);
+    // A float32 sum of n terms may lose n · 2^-24 of each.
+    float tolerance = 0;
+    for (int lane = 0; lane < kLanes; ++lane) tolerance += static_cast<float>(nonzeros[lane]) * 0x1p-24F;
+    Token& own = tokens(tile)[token];
+    own = {largest < kInfinityBits ? power_of_two(exponent) : bits_as<float>(kNanBits), 0};
+    for (int64_t chunk = 0; chunk < chunks_; ++chunk) {
+      FixedPointChunk* to = chunk_of(tile, chunk) + token;
+      for (int64_t k = 0; k < kChunk; k += kLanes) {
+        store(values + k, load<F32>(reinterpret_cast<const float*>(to) + k) * power_of_two(-exponent));
+      }
+      if (!encode(values, tolerance, *to)) continue;
+      for (int k = 0; k < kChunk; ++k) {
+        if (values[k] != 0)
+          remainders(tile, token)[own.remainders++] = {static_cast<int32_t>(chunk * kChunk + k), values[k]};
+      }
+    }
   }
 
   /// Leaves in `values` each remainder that is over `tolerance` of its value, and zeros. Returns whether there is one.
