@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.generation import RoundingCache
 from support.tiny_models import logits, relative_error, tiny_model, with_varied_norms
 
 import narrows
@@ -23,7 +24,7 @@ def build(family, scheme=W8A8, **options):
 
 @torch.inference_mode()
 def errors(model, prompt=6, tokens=40):
-    """Of each token's logits, from a prompt through two growths of the cache."""
+    """Of each token's logits, from a prompt through two growths of the cache. Both sides round their caches alike."""
     ids, decoder = torch.randint(256, (1, tokens)), make_decoder(model, 1, prompt)
     assert isinstance(decoder, CpuDecoder)
     got = [decoder.prefill(ids[:, :prompt])]
@@ -33,7 +34,7 @@ def errors(model, prompt=6, tokens=40):
         decoder.tokens.copy_(ids[:, position, None])
         decoder.position.fill_(position)
         got.append(decoder.step())
-    want = model(ids).logits[0, prompt - 1 :].float()
+    want = model(ids, past_key_values=RoundingCache(decoder._cache.keys.dtype)).logits[0, prompt - 1 :].float()
     return (torch.cat(got) - want).norm(dim=1) / want.norm(dim=1)
 
 
@@ -53,7 +54,7 @@ def errors(model, prompt=6, tokens=40):
     ],
 )
 def test_each_architecture(family, options):
-    """The 16-bit cache flips some codes, and in a mixture the choices of a few tokens."""
+    """Another order of sums flips some codes, and in a mixture the choices of a few tokens."""
     assert errors(build(family, **options)).quantile(0.8 if "mixtral" in family or "moe" in family else 1) < 0.04
 
 
@@ -64,7 +65,7 @@ def test_other_schemes(scheme, limit):
 
 @pytest.mark.parametrize("scheme", ["w4a16", "w8a16", "nvfp4", "mxfp4"])
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_float_activations_differ_only_by_the_16_bit_cache(family, scheme):
+def test_float_activations_have_no_codes_to_flip(family, scheme):
     assert errors(build(family, scheme)).quantile(0.8 if "moe" in family else 1) < 0.004
 
 

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from transformers import DynamicCache
 
 from narrows._hf.generation import _generate
 
@@ -23,3 +24,14 @@ def generate(generator, ids, new_tokens, **options):
         generator.generate(inputs, streamer, max_new_tokens=new_tokens, **{"do_sample": False} | options)
     sequence = torch.cat(tokens)[None].to(ids.device)
     return SimpleNamespace(sequence=sequence, logits=torch.cat(logits), is_static=is_static)
+
+
+class RoundingCache(DynamicCache):
+    """Rounds keys and values as the cache of the C++ blocks does."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.rounded_to = dtype
+
+    def update(self, keys, values, *rest, **options):
+        return super().update(*(each.to(self.rounded_to).float() for each in (keys, values)), *rest, **options)
