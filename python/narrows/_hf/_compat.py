@@ -13,7 +13,6 @@ from transformers import GenerationMixin, PreTrainedConfig, StaticCache, cache_u
 from transformers.cache_utils import CacheLayerMixin as CacheLayerMixin
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import ConversionOps as ConversionOps
-from transformers.core_model_loading import dot_natural_key as dot_natural_key
 from transformers.initialization import meta_device_safe_creation_ops
 from transformers.integrations.sdpa_attention import sdpa_attention_forward as sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function as causal_mask_function

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
@@ -115,6 +116,11 @@ def schemes_of(entries: Entries) -> list[str]:
 
 def layer_of(name: str) -> str:
     return name.rpartition(".")[0]
+
+
+def natural_key(name: str) -> list[tuple[int, str]]:
+    """Sorts the numbers in names by their values, however many digits they have."""
+    return [(len(run) if place % 2 else 0, run) for place, run in enumerate(re.split("([0-9]+)", name))]
 
 
 def type_name(dtype: torch.dtype) -> str:

@@ -80,6 +80,7 @@ class GptqReader(TransposedReader):
             if settings.get(key):
                 raise ValueError(f"GPTQ's settings ask for the {key} {settings[key]!r:.200}, which narrows lacks")
         self._is_first_version = layout == "gptq"
+        self._is_shuffled = bool(settings.get("desc_act")) and not settings.get("static_groups")
         self._symmetric_word -= _ONES[self._bits] if self._is_first_version else 0
         self._stem = str(settings.get("model_file_base_name") or f"gptq_model-{bits}bit-{size}g")
 
@@ -106,6 +107,8 @@ class GptqReader(TransposedReader):
         if (index := layer.unclaimed.get("g_idx")) and index.shape and 0 < columns - index.shape[0] < per_word:
             columns = index.shape[0]
         size = self._size_of_groups(layer, columns, groups)
+        if self._is_shuffled and groups > 1 and index is None:
+            raise layer.refusal("desc_act shuffles its columns among the groups, and it lacks the g_idx that says how")
         parts = {
             "words": words,
             "scales": scales,

@@ -91,9 +91,9 @@ class StackedExperts:
                 return False
             if shapes[FUSED][1:] == (down[1] // per_byte, 2 * per_byte * down[0]):
                 return True
-        elif down:
+        elif down and "up_proj" in shapes:
             return down[0] != self._hidden_size and down[1] == self._hidden_size
-        raise ValueError(f"the experts in {block} lack a down_proj that fits their other stacks, got {shapes}")
+        raise ValueError(f"the experts in {block} lack a down_proj that fits an up_proj or a {FUSED}, got {shapes}")
 
 
 def _piece(part: str, stack: LazyTensor, expert: int, count: int, rows: int | None) -> LazyTensor:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from narrows._hf._bytes import format_bytes
 from narrows._hf._skip import abbreviate_numbers
 from narrows._hf.models import own_loader
-from narrows.checkpoint._entries import Entries, LazyTensor, LazyWeight, type_name
+from narrows.checkpoint._entries import Entries, LazyTensor, LazyWeight, natural_key, type_name
 from narrows.cli._common import print_table
 from narrows.cli._source import add_model, open_checkpoint
 from narrows.cli._terminal import one_line
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from narrows.checkpoint._read import Checkpoint
 
 _LISTED_PROBLEMS = 20
+_NUMBER = re.compile("0|[1-9][0-9]{0,8}")
 # A layer's name in pieces, and the other cells of its row.
 _Row = tuple[tuple[str, ...], tuple[str, ...]]
 
@@ -64,17 +66,16 @@ def _report(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _examine(checkpoint: Checkpoint) -> tuple[Entries, list[str]]:
     """Goes as far as it can: the layers of an architecture that transformers lacks are still shown."""
-    from narrows._hf._compat import dot_natural_key
     from narrows._hf.loading._load_plan import plan_load
 
     try:
         if own := own_loader(checkpoint):
             entries, problems = own.examine(checkpoint)
-            return {name: entries[name] for name in sorted(entries, key=dot_natural_key)}, problems
+            return {name: entries[name] for name in sorted(entries, key=natural_key)}, problems
         contents = checkpoint.contents(download=False)
     except ValueError as error:
         return {}, [str(error)]
-    entries = {name: contents.entries[name] for name in sorted(contents.entries, key=dot_natural_key)}
+    entries = {name: contents.entries[name] for name in sorted(contents.entries, key=natural_key)}
     try:
         return entries, plan_load(checkpoint, contents).problems
     except ValueError as error:
@@ -129,7 +130,7 @@ def _merged(rows: Iterable[_Row]) -> list[_Row]:
     for place in reversed(range(max(len(name) for name, _ in merged))):
         numbers: dict[tuple[Any, ...], list[int]] = {}
         for name, cells in merged:
-            if place < len(name) and name[place].isdecimal():
+            if place < len(name) and _NUMBER.fullmatch(name[place]):
                 numbers.setdefault((name[:place], name[place + 1 :], cells), []).append(int(name[place]))
             else:
                 numbers[name, (), cells, None] = []

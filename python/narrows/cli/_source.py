@@ -118,6 +118,8 @@ class Source:
         # Without its files, transformers builds a tokenizer that knows only the special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError(f"{self.name} has no tokenizer files")
+        if not isinstance(limit := tokenizer.model_max_length, int | float):
+            raise ValueError(f"the tokenizer of {self.name} must have a number as model_max_length, got {limit!r:.200}")
         # Older multimodal models keep their template where only the processor would look for it.
         if self._files.find(_PROCESSOR_TEMPLATE):
             template = self._files.read_json(_PROCESSOR_TEMPLATE).get("chat_template")

@@ -238,6 +238,7 @@ def test_a_float_model_with_a_stale_settings_file_is_float(tmp_path):
         (nvfp4(modelopt=True), MODELOPT, {"weight_scale_2": None}, "lacks layer.weight_scale_2"),
         (nvfp4(modelopt=True), MODELOPT | {"quantized_layers": {"layer": {"quant_algo": "W4A8_AWQ"}}}, {}, "W4A8_AWQ"),
         (nvfp4(modelopt=False), floats_in(NV), {"weight_global_scale": torch.zeros(1)}, "must be finite and positive"),
+        (gptq(shuffled=True), GPTQ | {"desc_act": True}, {"g_idx": None}, "layer: desc_act.*lacks the g_idx"),
         (mxfp4("weight"), DEEPSEEK, {"weight_scale": lambda t: t | 255}, "layer: .*powers of two"),
     ],
 )

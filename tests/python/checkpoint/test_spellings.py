@@ -265,6 +265,7 @@ def test_a_stack_may_scale_its_halves_apart(tmp_path, block, scale, gate, up):
         ({"down_proj_scale": torch.ones(3)}, r"experts.0.down_proj.weight_scale has shape \(3,\)"),
         ({"down_proj": torch.ones(3, 8, 4).to(FP8)}, "stacks of one size"),
         ({"down_proj": torch.ones(2, 8, 5).to(FP8)}, "lack a down_proj that fits"),
+        ({"gate_up_proj": None, "gate_up_proj_scale": None}, "lack a down_proj that fits"),
         ({"down_proj_bias": torch.ones(2, 8)}, "with biases"),
         ({"down_proj_scale_2": torch.ones(2)}, "holds experts.0.down_proj.scale_2"),
         ({"1.up_proj.weight": torch.ones(4, 8)}, "both alone and in a stack"),

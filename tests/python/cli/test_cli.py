@@ -9,10 +9,11 @@ import sys
 
 import pytest
 import torch
+from support.checkpoints import edit_json
 from support.cli import TEMPLATE, assert_refused, save
+from support.generation import RoundingCache
 from support.simulation import simulated
 from support.tiny_models import SCHEMES, byte_tokenizer, tiny_model
-from transformers import DynamicCache
 
 import narrows
 from narrows._hf._bytes import format_bytes
@@ -39,13 +40,6 @@ def table(out):
     return {row[0]: [float(cell.rstrip("%")) for cell in row[1:4]] for row in rows}
 
 
-class Float16Cache(DynamicCache):
-    """Rounds as the cache of the C++ blocks does."""
-
-    def update(self, keys, values, *arguments, **options):
-        return super().update(keys.half().float(), values.half().float(), *arguments, **options)
-
-
 @pytest.mark.parametrize(("template", "prompt"), [(None, "Hi [b]"), (TEMPLATE, "[user]Hi [b][bot]")])
 @pytest.mark.parametrize("scheme", [None, "w4a8_dynamic"])
 def test_generate_prints_the_greedy_answer(run, tmp_path, device, template, prompt, scheme):
@@ -53,7 +47,7 @@ def test_generate_prints_the_greedy_answer(run, tmp_path, device, template, prom
     model = narrows.load_model(folder, scheme=scheme, group_size=32, device=device)
     tokenizer = byte_tokenizer()
     ids = tokenizer(prompt, return_tensors="pt").input_ids.to(device)
-    cache = {"past_key_values": Float16Cache()} if scheme and device == "cpu" else {}
+    cache = {"past_key_values": RoundingCache(torch.float16)} if scheme and device == "cpu" else {}
     want = tokenizer.decode(model.generate(ids, max_new_tokens=12, **cache)[0, len(prompt) :], skip_special_tokens=True)
 
     options = [
@@ -136,6 +130,11 @@ def test_a_wrong_model_is_refused_in_one_line(run, folder):
 def test_a_tokenizer_of_another_model_is_refused(run, tmp_path):
     folder = save(tmp_path, tiny_model(vocab_size=16, bos_token_id=0, eos_token_id=1))
     assert_refused(run("generate", folder, "Hi"), "the model has only 16")
+
+
+def test_a_tokenizers_limit_as_text_is_refused(run, folder):
+    edit_json(folder / "tokenizer_config.json", model_max_length="2048")
+    assert_refused(run("generate", folder, "Hi"), "a number as model_max_length, got '2048'")
 
 
 def start_generating(tmp_path):

@@ -282,6 +282,8 @@ def test_a_known_architecture_loads_under_another_model_type(tmp_path):
         ({"model_type": "gpt_neo", "attention_types": [[["global"], 10**9]]}, "attention_types = 1000000000"),
         ({"num_labels": 10**9}, "num_labels"),
         ({"num_hidden_layers": 1000, "num_local_experts": 1000}, "experts in all"),
+        ({"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 3}, "to 3 of 2 experts"),
+        ({"hidden_act": "SILU"}, "transformers knows no 'SILU'"),
         ({"num_hidden_layers": 1000}, "far more tensors than the 21"),
         ({"model_type": "gptj", "max_position_embeddings": 10**9, "rotary_dim": 16}, "masks and tables"),
     ],

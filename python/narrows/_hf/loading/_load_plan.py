@@ -9,7 +9,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from narrows._hf._compat import dot_natural_key
 from narrows._hf._experts import ExpertStack
 from narrows._hf._select import find_head
 from narrows._hf._ties import untied_settings
@@ -23,6 +22,7 @@ from narrows.checkpoint._entries import (
     LazyTensor,
     LazyWeight,
     layer_of,
+    natural_key,
     schemes_of,
     some,
     type_name,
@@ -58,7 +58,8 @@ def plan_for_config(
             for model_class, part in model_classes(config):
                 yield LoadPlan(MetaModel.build(model_class, part, dtype, stored), contents)
         except Exception as error:
-            raise ValueError(f"{CONFIG} of {name} is not valid: {error}") from error
+            reason = f"transformers knows no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{CONFIG} of {name} is not valid: {reason}") from error
 
     candidates = plans()
     whole = next(candidates)
@@ -178,7 +179,7 @@ class LoadPlan:
         direct: list[tuple[str, str]] = []
         conversions: dict[str, dict[str, str]] = {}
         is_quantized = bool(schemes_of(entries))
-        for name in sorted(entries, key=dot_natural_key):
+        for name in sorted(entries, key=natural_key):
             key, pattern = meta.locate(name)
             if key not in meta.shapes or (key in meta.added_biases and not is_quantized):
                 unused[name] = key

@@ -64,6 +64,7 @@ class MetaModel:
         if computed > _MAX_BUFFER_BYTES:
             raise ValueError(f"it calls for {computed} bytes of masks and tables, and narrows takes at most 4 GiB")
         _check_rotary_dim(model)
+        _check_routers(model)
         return meta
 
     @property
@@ -149,6 +150,13 @@ def _check_rotary_dim(model: Any) -> None:
     frequencies = getattr(getattr(model.get_decoder(), "rotary_emb", None), "inv_freq", None) if wanted else None
     if frequencies is not None and 2 * len(frequencies) != wanted:
         raise ValueError(f"its rotary_dim is {wanted}, and transformers' model rotates {2 * len(frequencies)} channels")
+
+
+def _check_routers(model: nn.Module) -> None:
+    for module in model.modules():
+        top_k, experts = getattr(module, "top_k", None), getattr(module, "num_experts", None)
+        if isinstance(top_k, int) and isinstance(experts, int) and experts > 0 and not 0 < top_k <= experts:
+            raise ValueError(f"it sends each token to {top_k} of {experts} experts")
 
 
 @contextlib.contextmanager
