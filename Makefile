@@ -6,6 +6,8 @@ VENV ?= .venv
 VLLM ?= oldest
 VLLM_VENV ?= build/vllm-$(VLLM)-venv
 WERROR ?= OFF
+# Where a machine with no GPU gets a torch without the CUDA libraries. Empty means PyPI's torch, which has them.
+CPU_TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 # The release for `make test-transformers`. Empty means the newest.
 TRANSFORMERS ?=
 # The card for `make test-ptx`, and the PTX that stands for its code.
@@ -17,6 +19,8 @@ PTX_l40s := 89-virtual
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 PIP := "$(BIN)/python" -m pip install --disable-pip-version-check
+# A process for each core, up to eight. Each has two threads, which sleep while they wait, since they share the cores.
+PYTEST := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=PASSIVE "$(BIN)/python" -m pytest -n auto --maxprocesses 8 --dist worksteal
 GOOGLETEST := $(CURDIR)/build/googletest
 TRANSFORMERS_DIR := $(CURDIR)/build/transformers-$(or $(TRANSFORMERS),newest)
 # The compute capabilities of this machine's GPUs from Ampere on, as in 89.
@@ -30,7 +34,7 @@ install = NARROWS_CUDA=$(or $(NARROWS_CUDA),$(2)) NARROWS_CUDA_ARCHITECTURES="$(
 install_for_this_machine = $(call install,$(1),$(if $(GPUS),AUTO,OFF),$(GPUS))
 WITH_TESTS = -C cmake.define.NARROWS_TESTS=ON -C cmake.define.NARROWS_WERROR=$(WERROR) -C "cmake.define.GTest_ROOT=$(GOOGLETEST)"
 
-.PHONY: demo test test-ptx test-transformers test-arm test-vllm vllm-tests build lint format sanitize sanitize-cuda example googletest clean
+.PHONY: demo test test-ptx test-transformers test-arm test-vllm vllm-tests build wheel lint format sanitize sanitize-cuda example googletest clean
 # The targets share the virtual environment, and ninja uses every core by itself.
 .NOTPARALLEL:
 
@@ -42,7 +46,7 @@ demo: $(VENV)/build.installed $(VENV)/cuda.installed
 
 test: build
 	"$(BIN)/ctest" --test-dir build/test --output-on-failure --no-tests=error
-	"$(BIN)/python" -m pytest $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
 
 # The GPU tests with another card's code and plans. The driver compiles the PTX for the GPU that is there.
 test-ptx: export NARROWS_GPU_PLANS := $(CARD)
@@ -50,7 +54,7 @@ test-ptx: $(VENV)/dev.installed $(VENV)/cuda.installed googletest
 	$(call install,ptx-$(CARD),ON,$(or $(PTX_$(CARD)),90-virtual)) $(WITH_TESTS)
 	"$(BIN)/narrows" selftest --device cuda
 	build/ptx-$(CARD)/tests/native/narrows_tests --gtest_brief=1 --gtest_filter='*cuda'
-	"$(BIN)/python" -m pytest -k cuda $(PYTEST_ARGS)
+	$(PYTEST) -k cuda $(PYTEST_ARGS)
 
 # The environment has the oldest supported transformers. Another release and its own dependencies go in a folder that
 # comes first on the path, so torch and the build are shared.
@@ -59,7 +63,7 @@ test-transformers: build
 	$(PIP) --quiet --no-compile --no-warn-conflicts --target "$(TRANSFORMERS_DIR)" \
 	    transformers$(if $(TRANSFORMERS),==$(TRANSFORMERS))
 	PYTHONPATH="$(TRANSFORMERS_DIR)" "$(BIN)/python" -c "import transformers; print('transformers', transformers.__version__)"
-	PYTHONPATH="$(TRANSFORMERS_DIR)" "$(BIN)/python" -m pytest $(addprefix tests/python/,hf cli checkpoint) $(PYTEST_ARGS)
+	PYTHONPATH="$(TRANSFORMERS_DIR)" $(PYTEST) $(addprefix tests/python/,hf cli checkpoint) $(PYTEST_ARGS)
 
 # The C++ tests for AArch64, under QEMU. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: export CXX := aarch64-linux-gnu-g++
@@ -82,6 +86,12 @@ vllm-tests: $(VENV)/vllm-$(VLLM).installed $(VENV)/cuda.installed
 build: $(VENV)/dev.installed $(VENV)/cuda.installed googletest
 	@echo "Building narrows and its tests, which takes a few minutes the first time."
 	$(call install,test,AUTO) $(WITH_TESTS)
+
+# auditwheel gives it the oldest manylinux tag that its symbols allow. libtvm_ffi comes with apache-tvm-ffi.
+wheel: $(VENV)/wheel.installed $(VENV)/cuda.installed
+	rm -rf build/wheel/untagged
+	"$(BIN)/python" -m pip wheel --no-deps --no-build-isolation --wheel-dir build/wheel/untagged . -C build-dir=build/wheel
+	"$(BIN)/auditwheel" repair --exclude libtvm_ffi.so --wheel-dir dist build/wheel/untagged/*.whl
 
 lint: example
 	"$(BIN)/ruff" format --check .
@@ -131,6 +141,13 @@ clean:
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv --upgrade-deps $(VENV) || { rm -f $@; exit 1; }
 
+# If that index is out of reach, torch comes from PyPI with the other packages.
+$(VENV)/torch.installed: requirements/torch.txt | $(VENV)/pyvenv.cfg
+	-$(if $(GPUS),,$(if $(CPU_TORCH_INDEX),$(PIP) --retries 0 --timeout 15 --no-deps --index-url $(CPU_TORCH_INDEX) -r $<))
+	touch $@
+
+$(VENV)/build.installed: $(VENV)/torch.installed requirements/tools.txt
+$(VENV)/wheel.installed: requirements/tools.txt
 $(VENV)/dev.installed: $(VENV)/build.installed
 $(VENV)/cuda.installed: PIP += --no-deps
 $(VENV)/%.installed: requirements/%.txt | $(VENV)/pyvenv.cfg
