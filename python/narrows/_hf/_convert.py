@@ -106,6 +106,15 @@ def replace_module(model: nn.Module, name: str, new: nn.Module) -> None:
             mix_in(owner, ModelMethods)
 
 
+def replace_head(model: nn.Module, name: str, config: QuantConfig) -> QuantizedWeight:
+    """Gives the output head of a loaded model a quantized weight of its own."""
+    head: Any = model.get_submodule(name)
+    weight = config.quantize(name, float_weight(head))
+    replace_module(model, name, Linear(weight, head.bias))
+    untie_head(model, name)
+    return weight
+
+
 def add_bias(module: nn.Module, bias: Tensor) -> None:
     """Gives a bias to a module for which `takes_bias` holds."""
     if isinstance(module, nn.Linear | nn.LayerNorm):

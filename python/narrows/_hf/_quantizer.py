@@ -10,13 +10,19 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 
 from narrows._devices import resolve_device
 from narrows._hf._compat import ConversionOps, QuantizationConfigMixin
-from narrows._hf._convert import experts_from, quantize_stack, replace_module, sharing_weights, without_device_hooks
+from narrows._hf._convert import (
+    experts_from,
+    quantize_stack,
+    replace_head,
+    replace_module,
+    sharing_weights,
+    without_device_hooks,
+)
 from narrows._hf._fusion import fuse_projections
 from narrows._hf._mixin import mix_in
 from narrows._hf._model_methods import ModelMethods
-from narrows._hf._select import as_rows, find_head, float_weight, is_linear, select_layers
+from narrows._hf._select import as_rows, find_head, is_linear, select_layers
 from narrows._hf._skip import parse_skip
-from narrows._hf._ties import untie_head
 from narrows._hf.loading._config import repair_config
 from narrows._hf.loading._load_plan import LoadPlan
 from narrows._hf.loading._meta_model import MetaModel
@@ -265,8 +271,6 @@ class NarrowsQuantizer(LayerQuantizer):
         return quantize_stack(self._config, meta.stacks[key], tensor, bias_of, self._chosen)
 
     def finish(self, model: Any, plan: LoadPlan) -> None:
-        if (name := self._head) is not None:
-            head = model.get_submodule(name)
-            replace_module(model, name, Linear(self._config.quantize(name, float_weight(head)), head.bias))
-            untie_head(model, name)
+        if self._head is not None:
+            replace_head(model, self._head, self._config)
         record_origin(model, plan, *self._source)

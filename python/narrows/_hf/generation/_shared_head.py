@@ -5,13 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from narrows._hf._convert import replace_module
+from narrows._hf._convert import replace_head
 from narrows._hf._fusion_table import DIRECT_STEP_MODELS
 from narrows._hf._select import column_multiple, find_head, quantizable_layers
-from narrows._hf._ties import untie_head
 from narrows._ops.quant_config import QuantConfig
 from narrows._ops.weight import QuantizedWeight, dequantize_rows
-from narrows.nn._linear import Linear
 
 
 class _HeadEmbedding(nn.Module):
@@ -32,9 +30,7 @@ def quantize_and_share_head(model: Any, config: QuantConfig) -> bool:
         return False
     if head.in_features % column_multiple(config.scheme):
         return False
-    weight = config.quantize(name, head.weight.detach())
-    replace_module(model, name, Linear(weight, head.bias))
-    untie_head(model, name)
+    weight = replace_head(model, name, config)
     # Other architectures may scale their embeddings, or read the weight as a tensor.
     if model.config.model_type in DIRECT_STEP_MODELS and embedding.weight is head.weight:
         model.set_input_embeddings(_HeadEmbedding(weight, embedding.weight.dtype))
