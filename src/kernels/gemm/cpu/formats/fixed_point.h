@@ -94,7 +94,8 @@ class FixedPointMicrokernel {
     with_format(b_.format, [&](auto tag) {
       constexpr FormatDescriptor kFormat = describe(decltype(tag)::value);
       if constexpr (serves(kFormat)) {
-        const NibbleReader<*kFormat.weight_type, kFormat.group_scale_type> reader(b_, n_block);
+        using Reader = NibbleReader<*kFormat.weight_type, kFormat.group_scale_type>;
+        const Reader reader(b_, n_block);
         if (tile.tokens == 1) {
           add_one_token(reader, chunk_of(tile, 0), chunks_, fetch, acc);
         } else {
@@ -103,7 +104,8 @@ class FixedPointMicrokernel {
         for (int64_t token = 0; token < tile.tokens; ++token) {
           const Token& own = tokens(tile)[token];
           if (own.remainders > 0) add_remainders(reader, remainders(tile, token), own.remainders, acc[token]);
-          const float unit = power_of_two(-kFractionBits - (is_integer(*kFormat.weight_type) ? 0 : 1));
+          const float unit =
+              power_of_two(-kFractionBits - (is_integer(*kFormat.weight_type) ? 0 : 1)) * Reader::kShrink;
           for (F32& full : acc[token]) full = full * unit * own.scale;
         }
       }

@@ -12,6 +12,9 @@ namespace narrows::cpu::NARROWS_ISA {
 template <ScaleType kScaleType>
 class GroupReader {
  public:
+  /// scale() is this many times too small.
+  static constexpr float kShrink = kScaleType == ScaleType::kE4M3 ? kFloat16Shrink : 1;
+
   GroupReader(const PackedMatrix& b, const NBlock& n_block) {
     // A weight without groups reads the same neutral scales for every group.
     static constexpr uint16_t kOnes[kPanelRows] = {0x3C00, 0x3C00, 0x3C00, 0x3C00, 0x3C00, 0x3C00, 0x3C00, 0x3C00,
@@ -35,10 +38,14 @@ class GroupReader {
     const uint8_t* from = scales_[v] + group_offset(k);
     if constexpr (kScaleType == ScaleType::kFloat16) {
       return load_float16(from);
+    } else if constexpr (kScaleType == ScaleType::kE4M3 && kNBlockVectors == 2 && kNBlockRows == kPanelRows) {
+      // It is neither negative nor NaN, and one vector of float16 holds the whole N block's.
+      const U16 halves = load_bytes_as_words(scales_[0] + group_offset(k)) << 7;
+      return v == 0 ? widen_float16<0>(halves) : widen_float16<1>(halves);
     } else if constexpr (kScaleType == ScaleType::kE4M3) {
-      // It is neither negative nor NaN. The second reading is the smaller one just where the code is subnormal.
-      const auto normal = bits_as<F32>((load_bytes(from) << 20) + (120U << 23));
-      const F32 subnormal = multiply_add(normal, broadcast(2.0F), broadcast(-0x1p-6F));
+      // The second reading is the smaller one just where the code is subnormal.
+      const auto normal = bits_as<F32>((load_bytes(from) << 20) + (112U << 23));
+      const F32 subnormal = multiply_add(normal, broadcast(2.0F), broadcast(-0x1p-14F));
       return subnormal < normal ? subnormal : normal;
     } else {
       const I32 exponent = 127 - bits_as<I32>(load_bytes(from) & 255U);
