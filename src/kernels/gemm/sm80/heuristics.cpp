@@ -5,6 +5,7 @@
 #include <limits>
 #include <stdexcept>
 
+#include "kernels/gemm/cuda/cost_model.h"
 #include "kernels/gemm/sm80/plan.h"
 
 namespace narrows::gemm::sm80 {
@@ -40,9 +41,6 @@ double k_block_cycles(const KernelConfig& config, const Plan& plan, int ctas) {
 double epilogue_cycles(const KernelConfig& config, int ctas) {
   return 600.0 / ctas + config.channels * config.tokens / 14.0;
 }
-
-/// Of two times that overlap, but not perfectly.
-double four_norm(double first, double second) { return std::sqrt(std::hypot(first * first, second * second)); }
 
 double dense_cycles(const GemmParams& params, const cuda::DeviceProps& gpu, const TileConfig& tile, const Plan& plan) {
   const KernelConfig config = configure(params.b.format, tile.shape);

@@ -5,6 +5,7 @@
 #include <limits>
 #include <vector>
 
+#include "kernels/gemm/cuda/cost_model.h"
 #include "kernels/gemm/sm90/plan.h"
 
 namespace narrows::gemm::sm90 {
@@ -105,9 +106,6 @@ double k_block_time(const Candidate& c, int multicast) {
   const double power = ctas * (c.area() + 0.352) * 2.43e-3;
   return std::max({co_resident * std::max({mma, load, convert}), latency, l2, power});
 }
-
-/// Of two times that overlap, but not perfectly.
-double four_norm(double first, double second) { return std::sqrt(std::hypot(first * first, second * second)); }
 
 double prefill_time(const Candidate& c, int multicast) {
   const double compute = c.waves() * (c.k_blocks() * k_block_time(c, multicast) + 0.00934 * c.tile.block_n);
