@@ -1,1 +1,4 @@
-"""Times real vLLM engines with and without narrows, on the same random weights. docs/vllm.md gives the method."""
+"""Times real vLLM engines with and without narrows, on the same random weights.
+
+docs/model-benchmarks.md gives the method.
+"""
