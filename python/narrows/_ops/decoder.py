@@ -10,7 +10,7 @@ from torch import Tensor
 from narrows._native import library
 from narrows._ops.weight import QuantizedWeight
 
-PAGE_TOKENS = 32
+_PAGE_TOKENS = 32
 
 
 class Projection(NamedTuple):
@@ -47,8 +47,8 @@ class KvCache(NamedTuple):
 
     @staticmethod
     def empty(blocks: int, tokens: int, kv_heads: int, dim: int, dtype: torch.dtype) -> "KvCache":
-        start = (blocks, -(-tokens // PAGE_TOKENS), kv_heads)
-        tails = ((dim, PAGE_TOKENS), (PAGE_TOKENS, dim))
+        start = (blocks, -(-tokens // _PAGE_TOKENS), kv_heads)
+        tails = ((dim, _PAGE_TOKENS), (_PAGE_TOKENS, dim))
         return KvCache(*(torch.empty(*start, *tail, dtype=dtype, device="cpu") for tail in tails))
 
 

@@ -66,6 +66,11 @@ class Files:
             self._folder = folder
         self._pending = pending_changes(self._folder, CONFIG)
 
+    def pinned_options(self) -> HubOptions:
+        """Those that give these very files again. They hold no token, so a model may keep them."""
+        token = None if isinstance(self._hub.token, str) else self._hub.token
+        return self._hub._replace(revision=self._revision, token=token, force_download=False)
+
     def matching(self, *patterns: str) -> list[str]:
         """The files whose names match one of the glob patterns. Downloads nothing."""
         near = [file for file in self._names if file.rpartition("/")[0] in ("", _TEMPLATES)]

@@ -19,7 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         metavar="MODEL",
         help="for the cases of `model`: a float model, or random weights in the shape qwen3-14b (the default on a "
-        "GPU), llama-3-8b, smollm2-135m (the default on the CPU), deepseek-v4-flash or deepseek-v41-flash-cut",
+        "GPU), llama-3-8b, llama-3.2-1b, smollm2-135m (the default on the CPU), deepseek-v4-flash or "
+        "deepseek-v41-flash-cut",
     )
     add_device(parser)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from narrows.cli._channels import reply
 from narrows.cli._source import Source
 
 # Stands for a message while a template is tried out.
@@ -47,7 +48,7 @@ class Conversation:
         return inputs
 
     def add_answer(self, tokens: list[int]) -> None:
-        text = self._source.tokenizer.decode(tokens, skip_special_tokens=True)
+        text = reply(self._source.tokenizer, tokens)
         self._messages.append({"role": "assistant", "content": self._content(text)})
 
     def _encode(self, text: str) -> dict[str, Any]:

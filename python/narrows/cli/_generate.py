@@ -20,6 +20,8 @@ from narrows.cli._source import Source, add_model
 from narrows.cli._terminal import report
 from narrows.nn._module import host_bytes, schemes_in, weight_bytes
 
+_NEW_TOKENS = 256
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
@@ -27,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "prompt",
         metavar="[PROMPT]",
-        help="the user's message, or text to continue for a base model (default: a message from each line of input)",
+        help="the user's message, or with no chat template a text to continue (default: each line of input)",
     ).required = False
     parser.add_argument(
         "--scheme", metavar="S", help=f"{', '.join(DYNAMIC_SCHEMES)} (default: leave the model as it is)"
@@ -41,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="goes with the first message; may repeat",
     )
     parser.add_argument("--system", metavar="TEXT", help="a system message")
-    parser.add_argument("--max-new-tokens", type=positive, default=256, metavar="N", help="an answer (default: 256)")
+    parser.add_argument("--max-new-tokens", type=positive, metavar="N", help=f"an answer (default: {_NEW_TOKENS})")
     parser.add_argument("--no-compile", action="store_true", help="on a GPU, start sooner and decode more slowly")
     add_model_options(parser)
     add_sampling(parser)
@@ -105,14 +107,17 @@ class _Speaker:
 
         inputs = {name: self._move(value) for name, value in inputs.items()}
         prompt_tokens, context = inputs["input_ids"].shape[1], self._source.context_length
-        limit = min(self._max_new_tokens, context - prompt_tokens)
+        wanted = self._max_new_tokens or _NEW_TOKENS
+        limit = min(wanted, context - prompt_tokens)
         streamer = TimedStreamer(self._source.tokenizer)
         self._generator.prepare(inputs, limit)
         start = time.perf_counter()
         self._generator.generate(inputs, streamer, max_new_tokens=limit, **self._sampling)
         print(_speed(prompt_tokens, start, streamer.times), file=sys.stderr)
-        if len(streamer.times) == limit < self._max_new_tokens:
+        if len(streamer.times) == limit < wanted:
             report("warning", f"stopped at the end of the model's context of {context} tokens")
+        elif len(streamer.times) == limit and self._max_new_tokens is None:
+            report("warning", f"stopped after {limit} tokens; --max-new-tokens allows more")
         return streamer.tokens
 
     def _move(self, value: Any) -> Any:

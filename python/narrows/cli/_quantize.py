@@ -12,6 +12,7 @@ from narrows._hf._bytes import format_bytes
 from narrows._hf.models import own_loader
 from narrows._ops.quant_config import QuantConfig
 from narrows._ops.schemes import DYNAMIC_SCHEMES, SCHEMES, canonical_scheme
+from narrows.checkpoint._companions import companion_files
 from narrows.checkpoint._entries import LazyWeight, schemes_of
 from narrows.cli._calibration import CalibrationText, add_calibration
 from narrows.cli._common import (
@@ -21,7 +22,6 @@ from narrows.cli._common import (
     add_zero_points,
     choose_device,
 )
-from narrows.cli._companions import companion_files
 from narrows.cli._source import add_model, open_checkpoint
 from narrows.cli._terminal import one_line, report
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import argparse
 import sys
-import tempfile
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import narrows
@@ -15,14 +13,12 @@ from narrows._hf.models import own_loader
 from narrows._ops.quant_config import QuantConfig
 from narrows._ops.schemes import SCHEMES, canonical_scheme
 from narrows.cli._common import choose_device
-from narrows.cli._companions import preprocessing_files
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from narrows.checkpoint._read import Checkpoint
 
-_PROCESSOR_TEMPLATE = "chat_template.json"
 _DEFAULT_HEAD_SCHEME = "w8a8_dynamic"
 
 
@@ -50,6 +46,7 @@ class Source:
 
         # Imported here, since these take seconds and `--help` and `info` do not need them.
         from narrows._hf.loading._config import context_length, read_config
+        from narrows._hf.loading._tokenizer import load_tokenizer
 
         checkpoint = open_checkpoint(arguments)
         if self._quantize_head and checkpoint.is_quantized and not schemes:
@@ -61,7 +58,7 @@ class Source:
         self._config = config = read_config(checkpoint)
         self.vocabulary: int | None = getattr(config.get_text_config(), "vocab_size", None)
         self.context_length = context_length(config)
-        self.tokenizer = self._load_tokenizer()
+        self.tokenizer = load_tokenizer(self._files, config)
 
     def check_tokens(self, tokens: list[int]) -> None:
         if self.vocabulary is not None and max(tokens, default=0) >= self.vocabulary:
@@ -76,7 +73,9 @@ class Source:
         """On the CPU a float head can be half of what a step reads, so there it is int8 by default."""
         from narrows._hf.generation._shared_head import quantize_and_share_head
 
-        if self.device.type != "cpu" or scheme is None or self._quantize_head is False:
+        # A quantized checkpoint's head may be quantized too, and only the loader requantizes.
+        requantizes_head = self._quantize_head and self.is_quantized
+        if self.device.type != "cpu" or scheme is None or self._quantize_head is False or requantizes_head:
             return self.load(scheme)
         model = self._load(scheme, quantize_head=False)
         config = self._quant_config(scheme if self._quantize_head else _DEFAULT_HEAD_SCHEME)
@@ -103,37 +102,9 @@ class Source:
         )
 
     def load_processor(self) -> Any:
-        """What turns images and text into the model's inputs."""
-        from transformers import AutoProcessor
+        from narrows._hf.loading._tokenizer import load_processor
 
-        processor = self._load_part("processor", AutoProcessor)
-        if not hasattr(processor, "image_processor"):
-            raise ValueError(f"{self.name} takes no images, or lacks the files of its image processor")
-        return processor
-
-    def _load_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
-        tokenizer = self._load_part("tokenizer", AutoTokenizer)
-        # Without its files, transformers builds a tokenizer that knows only the special tokens.
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise ValueError(f"{self.name} has no tokenizer files")
-        if not isinstance(limit := tokenizer.model_max_length, int | float):
-            raise ValueError(f"the tokenizer of {self.name} must have a number as model_max_length, got {limit!r:.200}")
-        # Older multimodal models keep their template where only the processor would look for it.
-        if self._files.find(_PROCESSOR_TEMPLATE):
-            template = self._files.read_json(_PROCESSOR_TEMPLATE).get("chat_template")
-            tokenizer.chat_template = template or tokenizer.chat_template
-        return tokenizer
-
-    def _load_part(self, part: str, auto_class: Any) -> Any:
-        """From copies of the files, which are of the model's revision and have no byte-order mark."""
-        with tempfile.TemporaryDirectory() as folder:
-            self._files.copy(preprocessing_files(self._files), Path(folder))
-            try:
-                return auto_class.from_pretrained(folder, config=self._config, trust_remote_code=False)
-            except Exception as error:  # The tokenizers library raises the base class.
-                raise ValueError(f"cannot load the {part} of {self.name}: {error}") from error
+        return load_processor(self._files, self._config)
 
 
 def open_checkpoint(arguments: argparse.Namespace) -> Checkpoint:

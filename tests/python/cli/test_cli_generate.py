@@ -12,8 +12,11 @@ from support.checkpoints import edit_json
 from support.cli import TEMPLATE, assert_refused, save
 from support.tiny_models import byte_tokenizer, tiny_model
 
+import narrows
+from narrows._hf._bytes import format_bytes
 from narrows._hf.generation._generate import Generator
 from narrows.cli import _inspect
+from narrows.nn._module import weight_bytes
 
 # As Llava's does, it prints nothing of a message that is a plain string.
 PARTS_TEMPLATE = (
@@ -80,6 +83,74 @@ def test_a_conversation_carries_its_history(run, tmp_path, model, prompts, monke
     options = ["--max-new-tokens", 2, "--system", "Be", "--device", device, "--no-compile"]
     assert run("generate", tmp_path, *options)[:2] == (0, "aa\naa\n")
     assert prompts == ["[system]Be[user]Hi[bot]", "[system]Be[user]Hi[assistant]aa[user]More[bot]"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "shown", "kept"),
+    [
+        (
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Paris.</s>",
+            "analysis: Hm.\nfinal: Paris.\n",
+            "Paris.",
+        ),
+        ("<|channel|>analysis<|message|>Cut sh", "analysis: Cut sh\n", ""),
+    ],
+)
+def test_reasoning_on_a_channel_is_shown_apart_and_not_kept(run, tmp_path, model, monkeypatch, answer, shown, kept):
+    marks = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"]
+    model.resize_token_embeddings(264, mean_resizing=False)
+    save(tmp_path, model, chat_template=TEMPLATE, extra_special_tokens=marks)
+    tokenizer, prompts = byte_tokenizer(extra_special_tokens=marks), []
+
+    def recite(_self, inputs, streamer, **_options):
+        prompts.append(tokenizer.decode(inputs["input_ids"][0]))
+        for tokens in (inputs["input_ids"], *torch.tensor(tokenizer.encode(answer)).split(1)):
+            streamer.put(tokens)
+        streamer.end()
+
+    monkeypatch.setattr(Generator, "generate", recite)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\nMore"))
+    assert run("generate", tmp_path, "--device", "cpu")[:2] == (0, shown * 2)
+    assert prompts[1] == f"[user]Hi[assistant]{kept}[user]More[bot]"
+
+
+def test_only_the_default_limit_of_new_tokens_warns(run, tmp_path):
+    model = tiny_model(num_hidden_layers=1, max_position_embeddings=512)
+    command = ["generate", save(tmp_path, model), "Hi", "--scheme", "w8a8_dynamic", "--device", "cpu"]
+    assert "warning: stopped after 256 tokens; --max-new-tokens allows more" in run(*command)[2]
+    assert "warning" not in run(*command, "--max-new-tokens", 256)[2]
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [{"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128}, {"type": "dynamic", "factor": 2.0}],
+)
+def test_rope_scaling_lengthens_the_context(run, tmp_path, model, rope):
+    edit_json(save(tmp_path, model) / "config.json", rope_scaling=rope, rope_parameters=None)
+    status, _, err = run("generate", tmp_path, "x" * 253, "--scheme", "w8a8_dynamic", "--device", "cpu")
+    assert status == 0
+    assert "new tokens: 3," in err
+    assert "the model's context of 256 tokens" in err
+
+
+def test_a_config_that_turns_the_cache_off_still_gets_one(run, tmp_path, monkeypatch):
+    model = tiny_model()
+    model.generation_config.update(use_cache=False)
+    lengths, forward = [], torch.nn.Embedding.forward
+    monkeypatch.setattr(Generator, "_has_static_steps", False)
+    monkeypatch.setattr(torch.nn.Embedding, "forward", lambda self, x: lengths.append(x.numel()) or forward(self, x))
+    assert run("generate", save(tmp_path, model), "Hi", "--max-new-tokens", 3, "--device", "cpu")[0] == 0
+    assert lengths[-3:] == [2, 1, 1]
+
+
+def test_a_stored_head_is_requantized_on_request(run, tmp_path, model):
+    source, folder, options = save(tmp_path / "float", model), tmp_path / "int8", ["--quantize-head", "--device", "cpu"]
+    assert run("quantize", source, folder, "--scheme", "w8a8_dynamic", *options)[0] == 0
+    status, _, err = run("generate", folder, "Hi", "--max-new-tokens", 1, "--scheme", "w4a16", *options)
+    want = narrows.load_model(folder, scheme="w4a16", quantize_head=True, device="cpu")
+    assert status == 0
+    assert "warning" not in err
+    assert f"{format_bytes(weight_bytes(want))} of weights" in err
 
 
 def test_a_conversation_never_drops_its_start(run, tmp_path, model, monkeypatch):

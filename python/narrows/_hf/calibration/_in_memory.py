@@ -5,6 +5,7 @@ import copy
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,10 +17,12 @@ from narrows._hf.calibration._calibrate import Calibration
 from narrows._hf.calibration._settings import Settings
 from narrows._hf.calibration._text import Data, calibration_windows
 from narrows._hf.loading._origin import origin_of
+from narrows._hf.loading._tokenizer import load_tokenizer
 from narrows._native import integer
 from narrows._ops.quant_config import QuantConfig
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import layer_of
+from narrows.checkpoint._files import Files, HubOptions
 
 
 @dataclass
@@ -82,17 +85,14 @@ class Calibrator:
 
 
 def _load_tokenizer(model: Any) -> Any:
-    from transformers import AutoTokenizer
-
-    name = model.config.name_or_path
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, config=model.config, trust_remote_code=False) if name else None
-    except Exception as error:  # The tokenizers library raises the base class.
-        raise ValueError(f"cannot load the tokenizer of {name}, so pass one as `tokenizer`: {error}") from error
-    # Without its files, transformers builds a tokenizer that knows only the special tokens.
-    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
+    if not (name := model.config.name_or_path):
         raise ValueError("the model came with no tokenizer files, so pass a `tokenizer` for the calibration text")
-    return tokenizer
+    # Where transformers loaded the model, its config has the revision.
+    revision = None if Path(name).is_dir() else getattr(model.config, "_commit_hash", None)
+    try:
+        return load_tokenizer(Files(name, origin_of(model).hub or HubOptions(revision)), model.config)
+    except ValueError as error:
+        raise ValueError(f"{error}, so pass a `tokenizer` for the calibration text") from error
 
 
 @contextlib.contextmanager

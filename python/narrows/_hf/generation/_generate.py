@@ -78,7 +78,9 @@ class Generator:
                 return
             # The check reads a result on the host, which a model that transformers compiled could not.
             with model.register_forward_hook(lambda _model, _inputs, out: check_finite(model, out.logits[:, -1])):
-                model.generate(**options, streamer=streamer, tokenizer=self._tokenizer, disable_compile=True)
+                # Fine-tuning often leaves `use_cache` off in a config.
+                options |= {"use_cache": True, "disable_compile": True}
+                model.generate(**options, streamer=streamer, tokenizer=self._tokenizer)
 
     @functools.cached_property
     def _has_static_steps(self) -> bool:

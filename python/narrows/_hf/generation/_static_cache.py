@@ -8,7 +8,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from narrows._hf._compat import CacheLayerMixin, causal_mask_function, sdpa_attention_forward, sdpa_mask
 
-IMPLEMENTATION = "narrows_static"
+_IMPLEMENTATION = "narrows_static"
 _WITH_SINKS = "narrows_static_sinks"
 _QUERIES_AT_ONCE = 512
 _CUDNN_WIDTH = 128
@@ -65,7 +65,7 @@ class StaticLayer(CacheLayerMixin):
 
 def static_attention(config: Any) -> tuple[str, str]:
     """The attention that a model uses by default, and the one here that takes its place."""
-    return ("eager", _WITH_SINKS) if config.model_type == "gpt_oss" else ("sdpa", IMPLEMENTATION)
+    return ("eager", _WITH_SINKS) if config.model_type == "gpt_oss" else ("sdpa", _IMPLEMENTATION)
 
 
 def _mask(**options: Any) -> Tensor | None:
@@ -117,5 +117,5 @@ def _attend_with_sinks(
 
 AttentionInterface.register(_WITH_SINKS, _attend_with_sinks)
 AttentionMaskInterface.register(_WITH_SINKS, _float_mask)
-AttentionInterface.register(IMPLEMENTATION, _attend)
-AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+AttentionInterface.register(_IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(_IMPLEMENTATION, _mask)

@@ -92,8 +92,19 @@ def refuse_adapter(files: Files) -> None:
 
 
 def context_length(config: PreTrainedConfig) -> int:
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
-    return positions if positions > 0 else sys.maxsize
+    """Model cards lengthen the context by RoPE scaling alone, and leave `max_position_embeddings` as it was."""
+    config = config.get_text_config()
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    if positions <= 0:
+        return sys.maxsize
+    rope = getattr(config, "rope_parameters", None) or {}
+    unscaled = {"yarn": rope.get("original_max_position_embeddings"), "dynamic": positions}.get(
+        rope.get("rope_type", "")
+    )
+    factor = rope.get("factor")
+    if isinstance(unscaled, int) and isinstance(factor, int | float) and positions < factor * unscaled < sys.maxsize:
+        return int(factor * unscaled)
+    return positions
 
 
 def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:

@@ -106,7 +106,7 @@ def load_model(
         generation_config=generation_config,
     )
     model.name_or_path = model.config.name_or_path = files.name
-    record_origin(model, plan, checkpoint.format, checkpoint.config)
+    record_origin(model, plan, checkpoint.format, checkpoint.config, files.pinned_options())
     return cast("PreTrainedModel", model)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from narrows._hf.loading._load_plan import LoadPlan
 from narrows._ops.weight import QuantizedWeight
 from narrows.checkpoint._entries import LazyWeight, Unapplied
+from narrows.checkpoint._files import HubOptions
 
 _ATTRIBUTE = "_narrows_origin"
 
@@ -29,12 +30,16 @@ class Origin:
     # Why other such layers could not be read.
     faults: Collection[str] = ()
     unapplied: Unapplied = field(default_factory=Unapplied)
+    # How to find the checkpoint's other files again.
+    hub: HubOptions | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Origin:
         return self
 
 
-def record_origin(model: nn.Module, plan: LoadPlan, format_name: str, config: Mapping[str, Any]) -> None:
+def record_origin(
+    model: nn.Module, plan: LoadPlan, format_name: str, config: Mapping[str, Any], hub: HubOptions | None = None
+) -> None:
     unused: dict[str, Tensor | QuantizedWeight] = {}
     faults = list(plan.unused_faults)
     for name, entry in plan.unused.items():
@@ -43,7 +48,7 @@ def record_origin(model: nn.Module, plan: LoadPlan, format_name: str, config: Ma
         except ValueError as error:
             faults.append(str(error))
     names, unapplied = plan.direct_names(), plan.contents.unapplied.in_memory()
-    vars(model)[_ATTRIBUTE] = Origin(format_name, config, names, plan.transposed, unused, faults, unapplied)
+    vars(model)[_ATTRIBUTE] = Origin(format_name, config, names, plan.transposed, unused, faults, unapplied, hub)
 
 
 def origin_of(model: nn.Module) -> Origin:

@@ -1,0 +1,72 @@
+"""Loads a checkpoint's tokenizer and processor."""
+
+import contextlib
+import copy
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedConfig, TokenizersBackend
+
+from narrows.checkpoint._companions import preprocessing_files
+from narrows.checkpoint._files import CONFIG, Files
+
+_SERIALIZED = "tokenizer.json"
+_PROCESSOR_TEMPLATE = "chat_template.json"
+
+
+def load_tokenizer(files: Files, config: PreTrainedConfig) -> Any:
+    # transformers corrects the tokenizers of some repositories by their names.
+    config = copy.copy(config)
+    config.name_or_path = files.name
+    with _copies(files, config, "tokenizer") as folder:
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            folder, config=config, mistral_format=False, trust_remote_code=False
+        )
+        if files.find(_SERIALIZED) and _drops_spaces(tokenizer):
+            tokenizer = TokenizersBackend.from_pretrained(folder)
+    # Without its files, transformers builds a tokenizer that knows only the special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError(f"{files.name} has no tokenizer files")
+    if not isinstance(limit := tokenizer.model_max_length, int | float):
+        raise ValueError(f"the tokenizer of {files.name} must have a number as model_max_length, got {limit!r:.200}")
+    # Older multimodal models keep their template where only the processor would look for it.
+    if files.find(_PROCESSOR_TEMPLATE):
+        tokenizer.chat_template = files.read_json(_PROCESSOR_TEMPLATE).get("chat_template") or tokenizer.chat_template
+    return tokenizer
+
+
+def load_processor(files: Files, config: PreTrainedConfig) -> Any:
+    """What turns images and text into the model's inputs."""
+    with _copies(files, config, "processor") as folder:
+        processor = AutoProcessor.from_pretrained(folder, config=config, trust_remote_code=False)
+        if files.find(_SERIALIZED) and hasattr(processor, "tokenizer") and _drops_spaces(processor.tokenizer):
+            processor.tokenizer = TokenizersBackend.from_pretrained(folder)
+    if not hasattr(processor, "image_processor"):
+        raise ValueError(f"{files.name} takes no images, or lacks the files of its image processor")
+    return processor
+
+
+def _drops_spaces(tokenizer: Any) -> bool:
+    """DeepSeek's distilled models name `LlamaTokenizer` for a byte-level vocabulary, which lacks that class's space."""
+    ids = tokenizer.convert_tokens_to_ids(tokenizer.tokenize("a b"))
+    return None in ids or " " not in tokenizer.decode(ids)
+
+
+@contextlib.contextmanager
+def _copies(files: Files, config: PreTrainedConfig, part: str) -> Iterator[str]:
+    """A folder to load `part` from. Its files are of the model's revision, and have no byte-order mark."""
+    names = preprocessing_files(files)
+    # Where mistral-common is installed, this file would select its tokenizer, which has no chat template.
+    names = [name for name in names if name != "tekken.json" or _SERIALIZED not in names]
+    with tempfile.TemporaryDirectory() as folder:
+        files.copy(names, Path(folder))
+        # By these, transformers corrects a processor's tokenizer and Mistral's regular expression.
+        settings = {"model_type": config.model_type, "transformers_version": config.transformers_version}
+        Path(folder, CONFIG).write_text(json.dumps(settings))
+        try:
+            yield folder
+        except Exception as error:  # The tokenizers library raises the base class.
+            raise ValueError(f"cannot load the {part} of {files.name}: {error}") from error
