@@ -59,6 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from narrows._hf.loading._config import read_config
+    from narrows._hf.loading._tokenizer import correct_tokenizer_class
     from narrows.checkpoint._write import SHARD_BYTES, find_writer, new_folder, refuse_existing, write_checkpoint
     from narrows.cli._consumers import consumer_problems
 
@@ -80,6 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
     draft = replace(plan.draft(checkpoint.config), may_round=True)
     with new_folder(out) as folder:
         checkpoint.files.copy(companion_files(checkpoint.files), folder)
+        correct_tokenizer_class(checkpoint.files, read_config(checkpoint), folder)
         size = write_checkpoint(folder, draft, writer, device, SHARD_BYTES)
     print(f"wrote {one_line(out)}: {format_bytes(size)} of weights in the {writer.name} format")
 

@@ -2,6 +2,7 @@
 
 #include "core/check.h"
 #include "formats/floats.h"
+#include "formats/schemes.h"
 #include "narrows/detail/decoder_checks.h"
 
 namespace narrows {
@@ -55,6 +56,10 @@ void check_mlp(const DecoderBlock& block, int64_t width) {
     const auto most = smaller<int64_t>(experts, detail::kMaxTopK);
     kCheck.that(block.router->top_k >= 1 && block.router->top_k <= most, "top_k must be 1 to ", most, ", got ",
                 block.router->top_k);
+    for (const Scheme scheme : {block.gate_up.weight.scheme(), block.down.weight.scheme()}) {
+      kCheck.that(!describe(scheme).activation.is_static, "experts must quantize their input dynamically, got ",
+                  scheme_name(scheme));
+    }
     gate_up_rows.push_back(experts);
   }
   Shape down_rows = gate_up_rows;

@@ -37,6 +37,12 @@ NARROWS_INLINE void rotate_heads(const GqaParams& params, int64_t token, int64_t
                 params.query(kv_head, token * params.group + i));
   }
   rotate_head(params, token, params.heads() + kv_head, params.k_norm, 1, key);
+  if (params.cache_dtype != DType::kFloat16) return;
+  // An infinite key may score -∞, which would leave its token out unseen.
+  constexpr float kRoundsToInfinity = 65520;
+  for (int64_t i = 0; i < params.dim; ++i) {
+    key[i] = __builtin_fabsf(key[i]) < kRoundsToInfinity ? key[i] : __builtin_nanf("");
+  }
 }
 
 NARROWS_INLINE void gqa_append_reference(const GqaParams& params, int64_t token, int64_t kv_head) {

@@ -5,7 +5,7 @@
 #include "core/portable.h"
 #include "core/views.h"
 #include "support/forced.h"
-#include "support/harness.h"
+#include "support/layers.h"
 
 namespace narrows::test {
 namespace {
@@ -115,6 +115,11 @@ TEST_P(Decoder, RefusesALaterBlockBeforeItWrites) {
   call.position = 0;
   blocks[1].down = blocks[1].attention_out;
   EXPECT_TRUE(refuses("decoder_blocks: gate_up must have shape [128, 96], got [320, 96]",
+                      [&] { decoder_blocks(context(), call); }));
+  blocks[1] = block(Scheme::kW8A8Dynamic, true);
+  const std::vector experts(11, pack_weight(context(), random_parts({"static", Scheme::kW8A8Static}, 96, 32)));
+  blocks[1].down.weight = stack_weights(context(), experts);
+  EXPECT_TRUE(refuses("decoder_blocks: experts must quantize their input dynamically, got w8a8_static",
                       [&] { decoder_blocks(context(), call); }));
   EXPECT_TRUE(same_bits(call.key_cache, poisoned(DType::kFloat16, call.key_cache.shape)));
 }

@@ -74,3 +74,10 @@ def test_calibration_takes_the_tokenizer_of_the_models_revision(tmp_path, monkey
     model = narrows.load_model("narrows/tiny", device="cpu", **options)
     assert _load_tokenizer(model).chat_template == "v2"
     assert b"hf_secret" not in pickle.dumps(origin_of(model))
+
+
+def test_a_quantized_copy_keeps_its_spaces_in_other_programs(run, tmp_path):
+    source, out = save(tmp_path / "float", tiny_model()), tmp_path / "int8"
+    edit_json(source / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
+    assert run("quantize", source, out, "--scheme", "w8a8_dynamic", "--device", "cpu")[0] == 0
+    assert transformers.AutoTokenizer.from_pretrained(out).encode("a b") == byte_tokenizer().encode("a b")

@@ -53,6 +53,15 @@ def test_scores_past_the_range_of_an_exponential():
     assert gqa_attention(qkv, poisoned_cache(3, 1, 16), 0, ones, 0 * ones)[:, 0].tolist() == [1, 2, 2]
 
 
+@pytest.mark.parametrize("column", [16, 32], ids=["key", "value"])
+@pytest.mark.parametrize("size", [7e4, -7e4])
+def test_an_overflow_of_the_cache_shows_in_every_later_token(column, size):
+    qkv, ones = torch.ones(3, 48), torch.ones(3, 8)
+    qkv[1, column] = size
+    out = gqa_attention(qkv, poisoned_cache(3, 1, 16), 0, ones, 0 * ones)
+    assert out.isfinite().all(1).tolist() == [True, False, False]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -14,17 +14,13 @@ from narrows.checkpoint._companions import preprocessing_files
 from narrows.checkpoint._files import CONFIG, Files
 
 _SERIALIZED = "tokenizer.json"
+_SETTINGS = "tokenizer_config.json"
 _PROCESSOR_TEMPLATE = "chat_template.json"
 
 
 def load_tokenizer(files: Files, config: PreTrainedConfig) -> Any:
-    # transformers corrects the tokenizers of some repositories by their names.
-    config = copy.copy(config)
-    config.name_or_path = files.name
     with _copies(files, config, "tokenizer") as folder:
-        tokenizer: Any = AutoTokenizer.from_pretrained(
-            folder, config=config, mistral_format=False, trust_remote_code=False
-        )
+        tokenizer = _auto_tokenizer(folder, config, files.name)
         if files.find(_SERIALIZED) and _drops_spaces(tokenizer):
             tokenizer = TokenizersBackend.from_pretrained(folder)
     # Without its files, transformers builds a tokenizer that knows only the special tokens.
@@ -47,6 +43,24 @@ def load_processor(files: Files, config: PreTrainedConfig) -> Any:
     if not hasattr(processor, "image_processor"):
         raise ValueError(f"{files.name} takes no images, or lacks the files of its image processor")
     return processor
+
+
+def correct_tokenizer_class(files: Files, config: PreTrainedConfig, out: Path) -> None:
+    """Rewrites the copy in `out` of a class that is right only under its repository's name."""
+    settings = files.read_json(_SETTINGS) if files.find(_SETTINGS) else {}
+    if not str(settings.get("tokenizer_class")).startswith("LlamaTokenizer") or not files.find(_SERIALIZED):
+        return
+    with _copies(files, config, "tokenizer") as folder:
+        is_wrong = _drops_spaces(_auto_tokenizer(folder, config, ""))
+    if is_wrong:
+        (out / _SETTINGS).write_text(json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}, indent=2))
+
+
+def _auto_tokenizer(folder: str, config: PreTrainedConfig, name: str) -> Any:
+    """transformers corrects the tokenizers of some repositories by their `name`."""
+    config = copy.copy(config)
+    config.name_or_path = name
+    return AutoTokenizer.from_pretrained(folder, config=config, mistral_format=False, trust_remote_code=False)
 
 
 def _drops_spaces(tokenizer: Any) -> bool:
