@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from narrows._hf._experts import ExpertStack, build_experts, expert_stacks, float_bias, rejoin_experts
+from narrows._hf._fused_group import shared_layers
 from narrows._hf._fusion import fuse_projections
 from narrows._hf._mixin import mix_in, original_class
 from narrows._hf._model_methods import ModelMethods, is_pretrained_model
@@ -83,9 +84,12 @@ def quantize_model(
         names = _stored_names(model) if patterns else lambda _key: ()
         selection = select_layers(model, patterns, names, with_head=quantize_head, scheme=config.scheme)
         _check_weights(model, selection)
-        config = config if calibrator is None else calibrator.run(selection)
-        for group in sharing_weights(model, selection):
-            _quantize_group(model, group, selection, config)
+        groups, replace = sharing_weights(model, selection), partial(_quantize_group, model, selection)
+        if calibrator is None:
+            for group in groups:
+                replace(group, config)
+        else:
+            calibrator.run(selection, groups, replace)
         _rejoin_experts(model, selection)
         if quantize_head and (head := find_head(model)) in selection:
             untie_head(model, head)
@@ -199,8 +203,16 @@ def without_device_hooks(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        # A hook would keep fused layers from sharing their GEMM, and their parent's has already moved the input.
+        covered = {
+            layer: getattr(hook, "execution_device", None)
+            for name, hook in hooks.items()
+            for layer in shared_layers(model.get_submodule(name))
+        }
         for name, hook in hooks.items():
-            add_hook_to_module(model.get_submodule(name), hook)
+            layer = model.get_submodule(name)
+            if covered.get(layer) is None or covered[layer] != getattr(hook, "execution_device", None):
+                add_hook_to_module(layer, hook)
 
 
 def _stored_names(model: nn.Module) -> Callable[[str], Iterable[str]]:
@@ -224,7 +236,7 @@ def _check_weights(model: nn.Module, selection: Selection) -> None:
                 raise ValueError(f"cannot quantize {key}: it must be finite, and has a NaN or an infinity")
 
 
-def _quantize_group(model: nn.Module, group: list[str], selection: Selection, config: QuantConfig) -> None:
+def _quantize_group(model: nn.Module, selection: Selection, group: list[str], config: QuantConfig) -> None:
     first = model.get_submodule(group[0])
     if is_linear(first):
         weight = config.quantize(group[0], float_weight(first))

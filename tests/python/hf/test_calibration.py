@@ -13,6 +13,7 @@ from support.multimodal import multimodal_model
 from support.tiny_models import byte_tokenizer, tiny_model
 
 import narrows
+from narrows._hf import _convert
 from narrows._hf.calibration import _block
 from narrows._hf.calibration._gptq import fit_weight
 from narrows._hf.calibration._moments import Moments
@@ -285,6 +286,32 @@ def test_a_failure_in_a_later_block_changes_nothing():
         narrows.quantize_model(model, W4A8, calibration=tokens())
     assert same_weights(model, before)
     assert not any("forward" in vars(module) or module._forward_pre_hooks for module in model.modules())
+
+
+def test_an_interruption_after_calibration_leaves_each_block_whole(monkeypatch):
+    model, quantize = uneven_model(), _convert._quantize_group
+    before, finished = copy.deepcopy(model), calibrated(model)
+
+    def interrupted(model, selection, group, config):
+        if group == ["model.layers.1.mlp.up_proj"]:
+            raise KeyboardInterrupt
+        quantize(model, selection, group, config)
+
+    monkeypatch.setattr(_convert, "_quantize_group", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        narrows.quantize_model(model, W4A8, calibration=tokens())
+    assert same_weights(model.model.layers[0], finished.model.layers[0])
+    assert same_weights(model.model.layers[1], before.model.layers[1])
+
+
+def test_blocks_that_text_goes_past_get_no_data():
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.MllamaTextConfig(
+        vocab_size=258, num_hidden_layers=3, cross_attention_layers=[1], pad_token_id=0, **sizes
+    )
+    model = transformers.MllamaForCausalLM(config).eval()
+    ours, plain = (each(model).model.layers for each in (calibrated, uncalibrated))
+    assert [same_weights(*pair) for pair in zip(ours, plain, strict=True)] == [False, True, False]
 
 
 def test_a_file_is_read_with_the_models_own_tokenizer(tmp_path):

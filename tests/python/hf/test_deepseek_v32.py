@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 import transformers
+from support.checkpoints import same_weights
 from support.generation import generate
 from support.tiny_models import relative_error
 
@@ -357,3 +358,20 @@ def test_what_the_operators_cannot_serve_stays_dense(tmp_path, caplog, changes, 
     assert "stays dense" in caplog.text
     assert cause in caplog.text
     assert model(tokens("cpu")).logits.isfinite().all()
+
+
+def test_the_router_chooses_alike_after_a_cast_of_the_model(folder):
+    model, x = narrows.load_model(folder, device="cpu"), torch.randn(9, 256).bfloat16()
+    router = model.model.layers[1].mlp.gate
+    want = router(x)
+    model.bfloat16()
+    assert all(map(torch.equal, router(x), want))
+
+
+def test_a_loaded_model_is_calibrated_as_transformers_own_is(folder):
+    ids, stock = tokens("cpu", 8), transformers.AutoModelForCausalLM.from_pretrained(folder)
+    loaded = narrows.load_model(folder, device="cpu")
+    for model in (loaded, stock):
+        narrows.quantize_model(model, "w4a8_dynamic", calibration=ids, calibration_device="cpu")
+    assert same_weights(loaded, stock)
+    assert loaded._runs_own_attention()

@@ -217,3 +217,10 @@ def test_only_16_bits_on_a_gpu_take_the_fused_operators(dtype, device, count_gem
     model = narrows.quantize_model(wide_model().to(device, dtype), "w8a8_dynamic")
     # Of the four GEMMs in a block, only o_proj's is then left to its module.
     assert count_gemms(model) == (2 if (device, dtype) == ("cuda", torch.bfloat16) else 8)
+
+
+def test_a_model_that_accelerate_dispatched_shares_its_gemms(count_gemms):
+    model = tiny_model()
+    pytest.importorskip("accelerate").dispatch_model(model, {"model": "cpu", "lm_head": "cpu"}, force_hooks=True)
+    counts = [count_gemms(narrows.quantize_model(each, "w8a8_dynamic")) for each in (model, tiny_model())]
+    assert counts[0] == counts[1]

@@ -56,6 +56,11 @@ class Calibration:
         floats, quantized = (Replay(text_decoder(self._model), blocks, windows, device) for _ in range(2))
         dynamic: list[str] = []
         for name in progress(self.blocks, "Calibrating"):
+            if floats.is_skipped():
+                floats.skip()
+                quantized.skip()
+                yield {}
+                continue
             results = self._start(name, copy_block(name).eval().to(device), device).run(floats, quantized)
             dynamic += self._dynamic_layers(results)
             yield results

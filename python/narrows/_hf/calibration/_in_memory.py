@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from narrows._hf.calibration._settings import Settings
 from narrows._hf.calibration._text import Data, calibration_windows
 from narrows._hf.loading._origin import origin_of
 from narrows._hf.loading._tokenizer import load_tokenizer
+from narrows._hf.models import AdaptedModel
 from narrows._native import integer
 from narrows._ops.quant_config import QuantConfig
 from narrows._ops.weight import QuantizedWeight
@@ -60,28 +62,52 @@ class Calibrator:
         self._windows = calibration_windows(data, tokenizer, model.config, limit)
         self._device = model.device if device is None and model.device.type == "cuda" else resolve_device(device)
 
-    def run(self, selection: Selection) -> QuantConfig:
-        """Smooths the model's norms and biases, and returns what gives the weights that go with them.
+    def run(
+        self, selection: Selection, groups: Sequence[list[str]], replace: Callable[[list[str], QuantConfig], None]
+    ) -> None:
+        """Calibrates the model, and then calls `replace` for each group of modules, with what gives their weights.
 
-        Results wait in host memory until the last block is done, so that a failure leaves the model as it was.
+        Results wait in host memory until the last block is done. Each block's smoothed norms and biases then go in
+        together with its layers, so that a failure leaves every block as it was or finished.
         """
         model = self._model
         chosen = {layer for layers in selection.values() for layer in layers}
         calibration = Calibration(model, chosen, self._settings, origin_of(model).unapplied)
-        results: dict[str, QuantizedWeight | Tensor] = {}
-        with _evaluating(model):
+        weights: dict[str, QuantizedWeight] = {}
+        smoothed: list[dict[str, Tensor]] = []
+        attention = model._with_stock_attention() if isinstance(model, AdaptedModel) else contextlib.nullcontext()
+        with _evaluating(model), attention:
             for block in calibration.run(self._windows, self._device, lambda x: copy.deepcopy(model.get_submodule(x))):
-                results |= {key: value.to("cpu") for key, value in block.items()}
-        weights = {}
-        for key, value in results.items():
-            if isinstance(value, Tensor):
-                # A new tensor, since the old one may be mapped from a file or shared with a copy of the model.
-                parameter = model.get_parameter(key)
-                parameter.data = value.to(parameter.device)
-            else:
-                weights[layer_of(key)] = value
-        config = self._settings.dynamic
-        return _Calibrated(config.scheme, config.group_size, weights, zero_points=config.zero_points)
+                weights |= {layer_of(key): x.to("cpu") for key, x in block.items() if not isinstance(x, Tensor)}
+                smoothed.append({key: x.to("cpu") for key, x in block.items() if isinstance(x, Tensor)})
+        dynamic = self._settings.dynamic
+        config = _Calibrated(dynamic.scheme, dynamic.group_size, weights, zero_points=dynamic.zero_points)
+        for name, tensors in zip(calibration.blocks, smoothed, strict=True):
+            inside = [group for group in groups if group[0].startswith(f"{name}.")]
+            groups = [group for group in groups if not group[0].startswith(f"{name}.")]
+            with _undone_on_failure(model, chain(*inside), tensors):
+                for key, value in tensors.items():
+                    # A new tensor, since the old one may be mapped from a file or shared with a copy of the model.
+                    parameter = model.get_parameter(key)
+                    parameter.data = value.to(parameter.device)
+                for group in inside:
+                    replace(group, config)
+        for group in groups:
+            replace(group, config)
+
+
+@contextlib.contextmanager
+def _undone_on_failure(model: nn.Module, module_names: Iterable[str], keys: Iterable[str]) -> Iterator[None]:
+    modules = {name: model.get_submodule(name) for name in module_names}
+    values = {key: model.get_parameter(key).data for key in keys}
+    try:
+        yield
+    except BaseException:
+        for name, module in modules.items():
+            model.set_submodule(name, module)
+        for key, value in values.items():
+            model.get_parameter(key).data = value
+        raise
 
 
 def _load_tokenizer(model: Any) -> Any:

@@ -44,6 +44,13 @@ class Replay:
                 return list(reached.args)
         return []
 
+    def is_skipped(self) -> bool:
+        """Whether text goes past the block in hand, as it does Llama 3.2 Vision's cross-attention."""
+        return self._position > 0 and self._reach_block(0, passes_later=True) is None
+
+    def skip(self) -> None:
+        self._position += 1
+
     def advance(self, block: nn.Module, after_window: Callable[[], None] = lambda: None) -> None:
         """Runs `block` in the place of the one in hand, and goes on to the next."""
         for window in range(len(self.windows)):
@@ -61,7 +68,14 @@ class Replay:
         # The hooks of the block itself have run in the decoder.
         return block.forward(*_moved(args, self._device, dtype), **kwargs)
 
-    def _block_arguments(self, window: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _block_arguments(self, window: int) -> tuple[Any, ...]:
+        if (arguments := self._reach_block(window, passes_later=False)) is None:
+            name = type(self._decoder).__name__
+            raise ValueError(f"cannot calibrate a {name}, which leaves out block {self._position}")
+        return arguments
+
+    def _reach_block(self, window: int, *, passes_later: bool) -> tuple[Any, ...] | None:
+        """The positional and the keyword arguments of the block in hand, if the decoder calls it."""
         device = self._decoder.get_input_embeddings().weight.device
 
         def stop(*args: Any, **kwargs: Any) -> None:
@@ -69,13 +83,15 @@ class Replay:
 
         # A copy, since a block may add to its input in place.
         output = _moved(self._outputs[window], device, copy=True)
-        forwards = [*[lambda *_args, **_kwargs: output] * self._position, stop]
+        count = len(self._blocks) if passes_later else self._position + 1
+        forwards: list[Callable[..., Any]] = [lambda *_args, **_kwargs: output] * count
+        forwards[self._position] = stop
         with _standing_in(self._blocks, forwards):
             try:
                 self._decoder(input_ids=self.windows[window][None].to(device), use_cache=False)
             except _Reached as reached:
-                return reached.args[0], reached.args[1]
-        raise ValueError(f"cannot calibrate a {type(self._decoder).__name__}, which leaves out block {self._position}")
+                return reached.args
+        return None
 
 
 @contextlib.contextmanager

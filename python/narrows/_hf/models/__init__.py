@@ -29,10 +29,14 @@ def own_loader(checkpoint: Any) -> Any:
 
 
 class AdaptedModel(Mixin):
-    """What an adapter that replaces a model's attention tells the `GraphDecoder`."""
+    """What an adapter that replaces a model's attention offers the `GraphDecoder` and calibration."""
 
     def _runs_own_attention(self) -> bool:
         """Whether a plain decode step would now take the adapter's attention, which appends to its cache layer."""
+        raise NotImplementedError
+
+    def _with_stock_attention(self) -> AbstractContextManager[None]:
+        """Inside it, the model runs transformers' own attention."""
         raise NotImplementedError
 
     def _pack_weights(self) -> Callable[[], AbstractContextManager[None]]:

@@ -93,7 +93,7 @@ class Router(Mixin):
         logits = nn.functional.linear(hidden_states.reshape(-1, self.hidden_dim).float(), self.weight.float())
         weights, ids = moe_route(
             logits,
-            self.e_score_correction_bias,
+            self.e_score_correction_bias.float(),
             top_k=self.top_k,
             scoring="sigmoid",
             normalize=bool(self.norm_topk_prob),
@@ -187,6 +187,15 @@ class SparseCausalModel(AdaptedModel):
         if attention_mask is None:
             return None
         return nn.functional.pad(attention_mask, (0, cache.get_max_length() - attention_mask.shape[1]))
+
+    @contextlib.contextmanager
+    def _with_stock_attention(self: Any) -> Iterator[None]:
+        decoder = self.base_model
+        before, decoder._dense_was_chosen = decoder._dense_was_chosen, True
+        try:
+            yield
+        finally:
+            decoder._dense_was_chosen = before
 
     def _runs_own_attention(self: Any) -> bool:
         return bool(self.base_model._is_sparse(None, None, None, {}))
