@@ -66,6 +66,11 @@ class Checkpoint:
     def declared_scheme(self) -> tuple[str | None, int | None]:
         return self._reader.declared_scheme()
 
+    @property
+    def weights_file(self) -> str:
+        """The file that holds or lists the weights."""
+        return str(self._named_weights or self._reader.weights_file(self.files))
+
     def require_float(self) -> None:
         if self.is_quantized:
             raise ValueError(
@@ -83,8 +88,7 @@ class Checkpoint:
         return contents
 
     def stored_tensors(self, *, download: bool = True) -> dict[str, LazyTensor]:
-        weights = str(self._named_weights or self._reader.weights_file(self.files))
-        tensors = open_tensors(self.files, weights, download=download)
+        tensors = open_tensors(self.files, self.weights_file, download=download)
         # The files are open now, and a later save cannot change what they give.
         if self._find_config_version() != self._config_version:
             raise ValueError(f"a save replaced {self.files.name} while it was being read; load it again")

@@ -3,6 +3,7 @@
 import functools
 import mmap
 import os
+import resource
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ SINGLE = ".safetensors"
 INDEX = ".safetensors.index.json"
 _MAX_SHARDS = 10_000
 _MAX_NAME_BYTES = 255
+_OTHER_OPEN_FILES = 512
 _TYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -78,7 +80,9 @@ def open_tensors(files: Files, weights: str, *, download: bool) -> dict[str, Laz
     _check_inside(files, weights, "the config")
     listed = read_index(files, weights) if weights.endswith(INDEX) else {}
     tensors: dict[str, LazyTensor] = {}
-    for file in sorted(set(listed.values())) or [weights]:
+    shards = sorted(set(listed.values())) or [weights]
+    _allow_open_files(2 * len(shards) + _OTHER_OPEN_FILES)
+    for file in shards:
         for name, tensor in _remote(files, file) if files.is_remote(file) and not download else _local(files, file):
             if name in tensors and name not in listed:
                 raise ValueError(f"{files.name} holds the tensor {name} in two files, one of them {file}")
@@ -88,6 +92,13 @@ def open_tensors(files: Files, weights: str, *, download: bool) -> dict[str, Laz
     if absent := listed.keys() - tensors.keys():
         raise ValueError(f"{files.name} lacks {some(absent)}, which {weights} lists")
     return tensors
+
+
+def _allow_open_files(count: int) -> None:
+    """Every shard stays open twice, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard), hard))
 
 
 def read_index(files: Files, index: str) -> dict[str, str]:

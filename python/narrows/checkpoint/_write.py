@@ -21,6 +21,7 @@ from narrows.checkpoint._entries import LazyTensor, LazyWeight, layer_of, scheme
 from narrows.checkpoint._files import AWQ_CONFIG, CONFIG, GPTQ_CONFIG, MODELOPT_CONFIG, Files
 from narrows.checkpoint._format import Draft, Writer
 from narrows.checkpoint._progress import progress
+from narrows.checkpoint._read import Checkpoint
 from narrows.checkpoint._tensors import INDEX, SINGLE, read_index
 
 # A shard waits in memory until it is full.
@@ -161,14 +162,18 @@ class _Shards:
 
 def updated_folder(path: Path) -> contextlib.AbstractContextManager[Path]:
     """Gives a folder to fill, whose files replace the checkpoint in `path` as one if all goes well. Others stay."""
+    if path.is_dir() and (found := Files(path).matching(f"consolidated*{SINGLE}")):
+        raise ValueError(f"{path} holds {some(found)}, which vLLM would read in place of the new weights")
     return replace_files(path, CONFIG, lambda: _checkpoint_files(Files(path)))
 
 
 def _checkpoint_files(files: Files) -> list[str]:
     """The weights and the settings of any earlier checkpoint, which a program might read with the new ones."""
     names = files.matching(*_STALE_FILES)
+    # A broken checkpoint names nothing, and is no reason to stop a save.
+    with contextlib.suppress(ValueError):
+        names += {Checkpoint(files).weights_file} & set(files.matching(f"*{SINGLE}", f"*{INDEX}")) - set(names)
     for index in [name for name in names if name.endswith(INDEX)]:
-        # A broken index names nothing, and is no reason to stop a save.
         with contextlib.suppress(ValueError):
             names += set(read_index(files, index).values()) & set(files.matching(f"*{SINGLE}"))
     return names

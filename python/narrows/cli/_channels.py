@@ -10,7 +10,7 @@ _FINAL = "<|channel|>final<|message|>"
 
 
 def has_channels(tokenizer: Any) -> bool:
-    return set(_MARKS) <= tokenizer.get_added_vocab().keys()
+    return set(_MARKS).issubset(tokenizer.get_added_vocab())
 
 
 def reply(tokenizer: Any, tokens: list[int]) -> str:

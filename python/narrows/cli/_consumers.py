@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from narrows._ops.schemes import SCALE_BLOCK, SCHEMES, SchemeDescriptor
@@ -15,7 +16,23 @@ if TYPE_CHECKING:
 
 
 def consumer_problems(plan: LoadPlan, format_name: str) -> Iterator[str]:
-    return _vllm_ascend(plan) if format_name == "msmodelslim" else _transformers(plan)
+    return _vllm_ascend(plan) if format_name == "msmodelslim" else chain(_transformers(plan), _vllm(plan))
+
+
+def _vllm(plan: LoadPlan) -> Iterator[str]:
+    """From the source of vLLM 0.35."""
+    start = "vLLM cannot load, without --quantization narrows,"
+    experts = {name: entry for name, entry in _expert_entries(plan).items() if isinstance(entry, LazyWeight)}
+    dynamic = (
+        x for name, x in experts.items() if f"{layer_of(name)}.input_scale" not in plan.contents.unapplied.tensors
+    )
+    if any(SCHEMES[weight.scheme].is_per_tensor for weight in dynamic):
+        yield f"{start} experts with one scale a tensor and dynamic activations; for it, choose fp8_per_channel"
+    sizes: dict[str, set[int | None]] = {}
+    for name, weight in experts.items():
+        sizes.setdefault(layer_of(layer_of(name)), set()).add(weight.group_size)
+    if mixed := {size or 0 for each in sizes.values() if len(each) > 1 for size in each}:
+        yield f"{start} an expert whose layers have different groups; for it, add --group-size {min(mixed) or 'none'}"
 
 
 def _vllm_ascend(plan: LoadPlan) -> Iterator[str]:
@@ -39,7 +56,10 @@ def _transformers(plan: LoadPlan) -> Iterator[str]:
     # Llama 4 alone has a module for experts that are stored one by one. All others need a converter that stacks them.
     if experts and meta.model.config.get_text_config().model_type != "llama4_text":
         if meta.conversions.match(meta.conversions.rename(next(iter(experts))))[1] is None:
-            yield "transformers cannot load this architecture's experts quantized; for it, add --skip '*.experts'"
+            yield (
+                "transformers cannot load this architecture's experts quantized; for it, convert a float model with "
+                "--skip '*.experts'"
+            )
         elif kind := _unreadable_experts(plan, experts):
             yield f"transformers cannot load {kind}; for it, choose fp8_per_channel"
     if any(weight.shape[-1] % SCALE_BLOCK for weight in _weights(plan, lambda scheme: scheme.has_blocks)):

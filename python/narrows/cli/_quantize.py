@@ -88,8 +88,9 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace, text: CalibrationText | None) -> LoadPlan:
+    from narrows._hf._select import find_head
     from narrows._hf.loading._load_plan import plan_load
-    from narrows._hf.loading._quantize_on_load import quantize_lazily
+    from narrows._hf.loading._quantize_on_load import convert_other_layers, quantize_lazily
     from narrows.checkpoint._read import raise_first
 
     config = _quant_config(checkpoint, arguments) if text is None else text.settings.dynamic
@@ -103,7 +104,7 @@ def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace, text: Calibrati
             raise ValueError(
                 f"{name} is already quantized, and {arguments.scheme} needs --calibration of a float model"
             )
-        return plan
+        return convert_other_layers(plan, None, lambda _entry: False)
 
     def must_change(entry: LazyWeight) -> bool:
         """No format that narrows writes holds an activation order."""
@@ -113,14 +114,17 @@ def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace, text: Calibrati
         )
         return entry.has_group_index or has_other_groups or config.has_zero_points(columns) > entry.has_zero_points
 
+    stored_head = plan.placed.get(f"{find_head(plan.meta.model)}.weight")
+    head = bool(arguments.quantize_head) or (isinstance(stored_head, LazyWeight) and stored_head.has_group_index)
     # A misspelled pattern would write a checkpoint in which the layer that it meant is quantized.
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "the skip pattern")
         try:
-            head = bool(arguments.quantize_head)
             quantized = quantize_lazily(plan, config, arguments.skip, quantize_head=head, must_change=must_change)
         except UserWarning as error:
             raise ValueError(f"{error}; `narrows inspect` lists their names") from None
+    if checkpoint.is_quantized:
+        return convert_other_layers(quantized, config, must_change)
     return quantized if text is None else text.apply(plan, quantized)
 
 
@@ -133,6 +137,7 @@ def _quant_config(checkpoint: Checkpoint, arguments: argparse.Namespace) -> Quan
         return QuantConfig(scheme, arguments.group_size, zero_points=arguments.zero_points)
     given = {
         "--skip": arguments.skip,
+        "--group-size": arguments.has_group_size,
         "--quantize-head": arguments.quantize_head,
         "--zero-points": arguments.zero_points,
     }

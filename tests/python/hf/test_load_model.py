@@ -1,6 +1,8 @@
 """load_model on float checkpoints, sound and broken."""
 
+import resource
 import weakref
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -346,3 +348,22 @@ def test_num_parameters_counts_quantized_weights(tmp_path):
     for options in ({}, {"exclude_embeddings": True}):
         assert loaded.num_parameters(**options) == model.num_parameters(**options)
     assert loaded.num_parameters(only_trainable=True) == sum(p.numel() for p in loaded.parameters() if p.requires_grad)
+
+
+def test_a_float_model_that_cannot_fit_the_host_is_refused(tmp_path, monkeypatch):
+    tiny_model().save_pretrained(tmp_path)
+    size = (tmp_path / "model.safetensors").stat().st_size
+    monkeypatch.setattr("narrows._hf.loading._placement.host_memory", lambda **_options: size // 2)
+    with pytest.raises(ValueError, match="does not fit in host memory"):
+        load(tmp_path, None)
+
+
+def test_more_shards_load_than_the_soft_limit_of_open_files_allows(tmp_path):
+    model = tiny_model(num_hidden_layers=8)
+    model.save_pretrained(tmp_path, max_shard_size=1)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(list(Path("/proc/self/fd").iterdir())) + 20, limits[1]))
+    try:
+        assert torch.equal(logits(load(tmp_path, None)), logits(model))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

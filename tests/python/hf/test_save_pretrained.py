@@ -289,3 +289,19 @@ def test_an_interrupted_save_of_a_float_model_leaves_the_old_one(tmp_path, monke
     with pytest.raises(KeyboardInterrupt):
         model.half().save_pretrained(tmp_path)
     assert files_in(tmp_path) == before
+
+
+def test_a_save_removes_old_weights_under_a_name_of_their_own(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "own.safetensors")
+    edit_json(tmp_path / "config.json", transformers_weights="own.safetensors")
+    (tmp_path / "other.safetensors").touch()
+    narrows.load_model(tmp_path, scheme="w8a8_dynamic", device="cpu").save_pretrained(tmp_path)
+    assert {path.stem for path in tmp_path.glob("*.safetensors")} == {"model", "other"}
+
+
+def test_a_save_beside_mistrals_own_weights_is_refused(tmp_path):
+    (tmp_path / "consolidated.safetensors").touch()
+    with pytest.raises(ValueError, match=r"holds consolidated\.safetensors, which vLLM would read"):
+        narrows.quantize_model(tiny_model(), "w8a8_dynamic").save_pretrained(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["consolidated.safetensors"]

@@ -43,6 +43,20 @@ def test_a_sentencepiece_vocabulary_keeps_llamas_class(tmp_path):
     assert type(load(tmp_path)) is transformers.LlamaTokenizer
 
 
+@pytest.mark.parametrize(
+    ("template", "starts"),
+    [
+        ("{{ bos_token }}" + TEMPLATE, True),
+        (TEMPLATE, False),
+        (TEMPLATE.replace("[", "<s>["), False),
+        ("{{ raise_exception('no') }}", False),
+    ],
+)
+def test_plain_text_gets_a_start_token_that_only_the_template_adds(tmp_path, template, starts):
+    tokenizer = load(save(tmp_path, tiny_model(num_hidden_layers=1), chat_template=template))
+    assert tokenizer.encode(TEXT) == [tokenizer.bos_token_id] * starts + byte_tokenizer().encode(TEXT)
+
+
 def test_mistral_common_does_not_take_the_chat_template_away(tmp_path, monkeypatch):
     save(tmp_path, tiny_model("mistral", num_hidden_layers=1), chat_template=TEMPLATE)
     (tmp_path / "tekken.json").write_text("{}")

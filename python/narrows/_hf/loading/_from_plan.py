@@ -6,7 +6,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -16,7 +15,7 @@ from transformers.quantizers import register_quantizer
 from narrows._hf._compat import DEFAULT_KERNELS, QuantizationConfigMixin, reset_conversions
 from narrows._hf._convert import add_bias, float_layer
 from narrows._hf._quantizer import LayerQuantizer, element_size
-from narrows._hf._select import as_rows, quantizable_layers, without_float_ties
+from narrows._hf._select import quantizable_layers, without_float_ties
 from narrows._hf.loading._load_plan import LoadPlan
 from narrows._hf.loading._placement import Placement, Sizes, packed_bytes
 from narrows._ops.schemes import SCHEMES
@@ -34,14 +33,14 @@ def load_from_plan(
     meta = plan.meta
     sizes, placement = _quantized_keys(plan), None
     if device is not None:
-        placement = Placement(name, _model_sizes(plan, sizes.keys(), device), device, max_gpu_memory)
+        placement = Placement(name, _model_sizes(plan, sizes.keys()), device, max_gpu_memory)
         # With one device, transformers uses these only to allocate ahead, which must not take more than is needed.
         sizes = {
             key: 0 if placement.offloaded else _key_bytes(plan, key) / math.prod(meta.shapes[key]) for key in sizes
         }
     keys = (plan.placed.keys() & meta.tensors.keys()) | meta.stacks.keys()
     # For a quantized key, an empty tensor passes through the loader, and so shows its device.
-    state = {key: torch.empty(0, device="cpu") if key in sizes else _Slice(partial(_read, plan, key)) for key in keys}
+    state = {key: torch.empty(0, device="cpu") if key in sizes else _Slice(plan.as_float(key).read) for key in keys}
     # Biases that are stored one by one go to the modules that narrows builds.
     for key in {stack.bias_key for stack in meta.stacks.values() if stack.has_bias} - keys:
         state[key] = torch.zeros((), dtype=meta.dtype, device="cpu").expand(meta.shapes[key])
@@ -82,16 +81,13 @@ def _quantized_keys(plan: LoadPlan) -> dict[str, float]:
     return sizes | {key: max(map(size, stack.layers)) for key, stack in meta.stacks.items() if stack.experts in built}
 
 
-def _model_sizes(plan: LoadPlan, quantized: Collection[str], device: torch.device) -> Sizes:
+def _model_sizes(plan: LoadPlan, quantized: Collection[str]) -> Sizes:
     meta, fixed, experts = plan.meta, 0, Counter[str]()
     # Tensors that are tied count once, under a name that the checkpoint has.
     tied = {meta.ties.get(key, key): key for key in plan.placed.keys() & meta.tensors.keys() - set(quantized)}
     for key in {*tied.values(), *meta.stacks, *quantized}:
-        entry = plan.placed.get(key)
         if key not in quantized:
-            # On the CPU, a tensor that needs no conversion may stay mapped from its file.
-            is_mapped = device.type == "cpu" and isinstance(entry, LazyTensor) and entry.dtype == meta.dtype
-            fixed += 0 if is_mapped else meta.tensors[key].nbytes
+            fixed += meta.tensors[key].nbytes
         elif key in meta.stacks:
             experts[layer_of(key)] += _key_bytes(plan, key, with_floats=False)
             fixed += _key_bytes(plan, key) - _key_bytes(plan, key, with_floats=False)
@@ -114,15 +110,6 @@ def _linear_bias(plan: LoadPlan, layer: str) -> LazyTensor | LazyWeight | None:
     if is_weight_only and isinstance(bias, LazyTensor) and f"{layer}.bias" in plan.meta.added_biases:
         return bias if bias.read().any() else None
     return bias
-
-
-def _read(plan: LoadPlan, key: str) -> Tensor:
-    """A quantized weight that has to be a plain matrix in the model, such as MLA's kv_b_proj, is dequantized."""
-    entry = plan.stacked(key) if key in plan.meta.stacks else plan.placed[key]
-    if isinstance(entry, LazyTensor):
-        return entry.read()
-    weight, layer = entry.read(torch.device("cpu")).dequantize(), plan.meta.linear_layers.get(layer_of(key))
-    return weight if layer is None else as_rows(layer, weight).contiguous()
 
 
 @dataclass

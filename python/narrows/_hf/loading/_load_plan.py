@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from narrows._hf._experts import ExpertStack
-from narrows._hf._select import find_head
+from narrows._hf._select import as_rows, find_head
 from narrows._hf._ties import untied_settings
 from narrows._hf.loading._config import model_classes, parse_config, read_generation_config, refuse_adapter
 from narrows._hf.loading._meta_model import MetaModel
@@ -157,6 +157,19 @@ class LoadPlan:
 
         return LazyTensor(stack.shape, self.meta.dtype, read)
 
+    def as_float(self, key: str) -> LazyTensor:
+        """What fills a key that has to be a plain tensor in the model. A quantized weight is dequantized."""
+        entry = self.stacked(key) if key in self.meta.stacks else self.placed[key]
+        if isinstance(entry, LazyTensor):
+            return entry
+
+        def read() -> Tensor:
+            weight, layer = entry.read(torch.device("cpu")).dequantize(), self.meta.linear_layers.get(layer_of(key))
+            return (weight if layer is None else as_rows(layer, weight).contiguous()).to(dtype)
+
+        dtype = self.meta.tensors[key].dtype
+        return LazyTensor(self.meta.shapes[key], dtype, read)
+
     def draft(self, config: dict[str, Any]) -> Draft:
         names = {key: sources[0] for key, sources in self.sources.items()}
         layers = {
@@ -164,6 +177,8 @@ class LoadPlan:
             for name, module in self.meta.model.named_modules()
             if isinstance(module, torch.nn.Linear)
         }
+        if len(model_classes(self.meta.model.config)) > 1:  # `AutoModelForCausalLM` builds the text part alone.
+            layers |= {name.replace("language_model.", "", 1): stored for name, stored in layers.items()}
         added_biases = {names[key] for key in names.keys() & self.meta.added_biases}
         head = find_head(self.meta.model)
         if isinstance(self.placed.get(f"{head}.weight"), LazyWeight) and not self.meta.ties:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from narrows._hf._convert import quantize_expert
 from narrows._hf._experts import ExpertStack
-from narrows._hf._select import as_rows, find_head, select_layers
+from narrows._hf._select import as_rows, column_multiple, find_head, quantizable_layers, select_layers
 from narrows._hf._ties import untied_config
 from narrows._hf.loading._load_plan import LoadPlan, expert_layer_name
 from narrows._hf.loading._meta_model import MetaModel
@@ -52,6 +52,32 @@ def quantize_lazily(
     return LoadPlan(
         plan.meta, dataclasses.replace(plan.contents, entries=quantizer.entries, unapplied=quantizer.unapplied)
     )
+
+
+def convert_other_layers(
+    plan: LoadPlan, config: QuantConfig | None, must_change: Callable[[LazyWeight], bool]
+) -> LoadPlan:
+    """For a quantized checkpoint that is to be written, what `quantize_lazily` leaves as it is stored.
+
+    A router becomes float, since other programs take none quantized. With a `config`, so does each layer that narrows
+    runs dequantized, and those that the model leaves out, such as a prediction head's, are requantized.
+    """
+    meta, names = plan.meta, plan.direct_names()
+    kept = {layer for stack in meta.stacks.values() for layer in stack.layers}
+    kept.update(meta.linear_layers if config is None else quantizable_layers(meta.model))
+    changed: Entries = {
+        names[key]: plan.as_float(key)
+        for key, entry in plan.placed.items()
+        if isinstance(entry, LazyWeight) and layer_of(key) not in kept
+    }
+    for name, entry in plan.unused.items():
+        if config and isinstance(entry, LazyWeight) and entry.shape[1] % column_multiple(config.scheme) == 0:
+            changed[name] = requantized(entry, config, layer_of(name), from_values=must_change(entry))
+    entries, unapplied = plan.contents.entries, plan.contents.unapplied
+    if not (layers := {layer_of(name) for name in changed if changed[name] is not entries[name]}):
+        return plan
+    unapplied = without_input_scales(unapplied, layers)
+    return LoadPlan(meta, dataclasses.replace(plan.contents, entries=entries | changed, unapplied=unapplied))
 
 
 def _untied(plan: LoadPlan) -> LoadPlan:

@@ -31,6 +31,8 @@ def load_tokenizer(files: Files, config: PreTrainedConfig) -> Any:
     # Older multimodal models keep their template where only the processor would look for it.
     if files.find(_PROCESSOR_TEMPLATE):
         tokenizer.chat_template = files.read_json(_PROCESSOR_TEMPLATE).get("chat_template") or tokenizer.chat_template
+    if _only_template_adds_start(tokenizer):
+        tokenizer.add_bos_token = True
     return tokenizer
 
 
@@ -61,6 +63,21 @@ def _auto_tokenizer(folder: str, config: PreTrainedConfig, name: str) -> Any:
     config = copy.copy(config)
     config.name_or_path = name
     return AutoTokenizer.from_pretrained(folder, config=config, mistral_format=False, trust_remote_code=False)
+
+
+def _only_template_adds_start(tokenizer: Any) -> bool:
+    """As in Gemma 4's chat models, which need their start token before plain text too."""
+    start = tokenizer.bos_token
+    if not start or not tokenizer.chat_template or tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]:
+        return False
+    try:
+        text = tokenizer.apply_chat_template(
+            [{"role": "user", "content": "a"}], add_generation_prompt=True, tokenize=False
+        )
+    except Exception:  # A chat template can raise anything, and plain text does not need it.
+        return False
+    # Some models name as their start token the one that starts each turn.
+    return bool(text.startswith(start) and text.count(start) == 1)
 
 
 def _drops_spaces(tokenizer: Any) -> bool:

@@ -18,6 +18,7 @@ from narrows.checkpoint._layer import ATTENTION_SCALES, ATTENTION_ZERO_POINTS, O
 from narrows.checkpoint._nibbles import join_nibbles
 
 _E8M0_BIAS = 127
+_EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj")
 _STATIC_FP8 = Arguments("float")
 
 
@@ -132,7 +133,7 @@ class CompressedTensorsWriter(Writer):
                 }
                 for index, group in enumerate(groups)
             },
-            "ignore": self._with_model_names(self._float_layers()),
+            "ignore": self._with_model_names(self._float_layers() | self._float_experts()),
         }
         return {CONFIG: self.draft.config | {"quantization_config": settings | self._kv_cache_settings()}}
 
@@ -149,6 +150,11 @@ class CompressedTensorsWriter(Writer):
         weights = {layer_of(name): entry for name, entry in self.draft.entries.items() if name.endswith(".weight")}
         layers = {*self.draft.layer_names.values(), *(layer for layer in weights if len(weights[layer].shape) == 2)}
         return {layer for layer in layers if not isinstance(weights.get(layer), LazyWeight)}
+
+    def _float_experts(self) -> set[str]:
+        """Of those that stay stacked. vLLM goes by the names that the first expert's layers would have."""
+        stacked = {layer_of(name) for name, entry in self.draft.entries.items() if len(entry.shape) == 3}
+        return {f"{name}.0.{layer}" for name in stacked if name.endswith(".experts") for layer in _EXPERT_LAYERS}
 
     def _with_model_names(self, layers: Collection[str]) -> list[str]:
         """transformers matches the names of its modules, and serving engines match those in the files."""
