@@ -17,12 +17,13 @@ def parse_skip(skip: str | Iterable[str]) -> tuple[str, ...]:
     return patterns
 
 
-def skipped_layers(patterns: Iterable[str], names: Mapping[str, Iterable[str]]) -> set[str]:
+def skipped_layers(patterns: Iterable[str], names: Mapping[str, Iterable[str]], *, warns: bool = True) -> set[str]:
     """The layers that have a name which a pattern matches, or that lie in a module which it matches.
 
     Args:
         patterns: Glob patterns. One that matches no name from its start, such as "down_proj", matches after a dot.
         names: Each layer's names, in the model and in checkpoints.
+        warns: Of a pattern that matches nothing.
     """
     layers_under: dict[str, list[str]] = {}
     for layer, aliases in names.items():
@@ -34,7 +35,7 @@ def skipped_layers(patterns: Iterable[str], names: Mapping[str, Iterable[str]]) 
     for pattern in patterns:
         glob = pattern.removesuffix(".weight")
         found = _matching(glob, layers_under) or _matching(f"*.{glob}", layers_under)
-        if not found:
+        if warns and not found:
             warnings.warn(f"the skip pattern {pattern!r} matches no layer", stacklevel=4)
         skipped.update(layer for name in found for layer in layers_under[name])
     return skipped

@@ -15,7 +15,7 @@ def has_channels(tokenizer: Any) -> bool:
 
 def reply(tokenizer: Any, tokens: list[int]) -> str:
     """The text of an answer that a chat template takes back as the assistant's message."""
-    if has_channels(tokenizer):
+    if has_channels(tokenizer) and tokenizer.convert_tokens_to_ids("<|channel|>") in tokens:
         final = tokenizer.encode(_FINAL, add_special_tokens=False)
         ends = [end for end in range(len(final), len(tokens) + 1) if tokens[end - len(final) : end] == final]
         tokens = tokens[ends[-1] :] if ends else []

@@ -104,7 +104,7 @@ def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace, text: Calibrati
             raise ValueError(
                 f"{name} is already quantized, and {arguments.scheme} needs --calibration of a float model"
             )
-        return convert_other_layers(plan, None, lambda _entry: False)
+        return convert_other_layers(plan)
 
     def must_change(entry: LazyWeight) -> bool:
         """No format that narrows writes holds an activation order."""
@@ -124,7 +124,7 @@ def _plan(checkpoint: Checkpoint, arguments: argparse.Namespace, text: Calibrati
         except UserWarning as error:
             raise ValueError(f"{error}; `narrows inspect` lists their names") from None
     if checkpoint.is_quantized:
-        return convert_other_layers(quantized, config, must_change)
+        return convert_other_layers(quantized, config, arguments.skip, must_change=must_change)
     return quantized if text is None else text.apply(plan, quantized)
 
 

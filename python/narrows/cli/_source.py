@@ -73,8 +73,9 @@ class Source:
         """On the CPU a float head can be half of what a step reads, so there it is int8 by default."""
         from narrows._hf.generation._shared_head import quantize_and_share_head
 
-        # A quantized checkpoint's head may be quantized too, and only the loader requantizes.
-        requantizes_head = self._quantize_head and self.is_quantized
+        # A quantized checkpoint's own head may be quantized too, and only the loader requantizes.
+        is_tied = getattr(self._config, "tie_word_embeddings", False)
+        requantizes_head = self._quantize_head and self.is_quantized and not is_tied
         if self.device.type != "cpu" or scheme is None or self._quantize_head is False or requantizes_head:
             return self.load(scheme)
         model = self._load(scheme, quantize_head=False)

@@ -38,6 +38,12 @@ def test_no_layer_stays_in_the_sources_scheme(run, tmp_path):
     want = narrows.load_model(source, scheme="w8a8_dynamic", device="cpu")
     assert same_weights(narrows.load_model(out, device="cpu"), want)
 
+    skips = ["--skip", "*.up_proj", "--skip", "*.kv_b_proj"]
+    assert run("quantize", source, tmp_path / "some", "--scheme", "w8a8_dynamic", *skips)[0] == 0
+    weights = narrows.load_weights(tmp_path / "some", device="cpu")
+    for layer in ("2.mlp.up_proj", "0.self_attn.kv_b_proj"):
+        assert weights[f"model.layers.{layer}.weight"].scheme == "fp8_block"
+
 
 @pytest.mark.parametrize("options", [[], ["--scheme", "w8a16"]])
 def test_a_quantized_router_is_written_float(run, tmp_path, options):

@@ -94,6 +94,7 @@ def test_a_conversation_carries_its_history(run, tmp_path, model, prompts, monke
             "Paris.",
         ),
         ("<|channel|>analysis<|message|>Cut sh", "analysis: Cut sh\n", ""),
+        ("Paris.", "Paris.\n", "Paris."),
     ],
 )
 def test_reasoning_on_a_channel_is_shown_apart_and_not_kept(run, tmp_path, model, monkeypatch, answer, shown, kept):

@@ -95,3 +95,10 @@ def test_a_quantized_copy_keeps_its_spaces_in_other_programs(run, tmp_path):
     edit_json(source / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
     assert run("quantize", source, out, "--scheme", "w8a8_dynamic", "--device", "cpu")[0] == 0
     assert transformers.AutoTokenizer.from_pretrained(out).encode("a b") == byte_tokenizer().encode("a b")
+
+
+def test_calibration_finds_a_tokenizer_above_the_models_subfolder(tmp_path):
+    tiny_model(num_hidden_layers=1).save_pretrained(tmp_path / "checkpoint-500")
+    byte_tokenizer(chat_template=TEMPLATE).save_pretrained(tmp_path)
+    model = narrows.load_model(tmp_path, subfolder="checkpoint-500", device="cpu")
+    assert _load_tokenizer(model).chat_template == TEMPLATE

@@ -115,9 +115,14 @@ def _load_tokenizer(model: Any) -> Any:
         raise ValueError("the model came with no tokenizer files, so pass a `tokenizer` for the calibration text")
     # Where transformers loaded the model, its config has the revision.
     revision = None if Path(name).is_dir() else getattr(model.config, "_commit_hash", None)
+    hub = origin_of(model).hub or HubOptions(revision)
     try:
-        return load_tokenizer(Files(name, origin_of(model).hub or HubOptions(revision)), model.config)
-    except ValueError as error:
+        files = Files(name, hub)
+        # A trainer saves its checkpoints in subfolders, and may leave the tokenizer above them.
+        if hub.subfolder and not files.matching("tokenizer*"):
+            files = Files(name, hub._replace(subfolder=""))
+        return load_tokenizer(files, model.config)
+    except (ValueError, OSError) as error:
         raise ValueError(f"{error}, so pass a `tokenizer` for the calibration text") from error
 
 

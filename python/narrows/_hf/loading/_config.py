@@ -98,12 +98,10 @@ def context_length(config: PreTrainedConfig) -> int:
     if positions <= 0:
         return sys.maxsize
     rope = getattr(config, "rope_parameters", None) or {}
-    unscaled = {"yarn": rope.get("original_max_position_embeddings"), "dynamic": positions}.get(
-        rope.get("rope_type", "")
-    )
-    factor = rope.get("factor")
-    if isinstance(unscaled, int) and isinstance(factor, int | float) and positions < factor * unscaled < sys.maxsize:
-        return int(factor * unscaled)
+    kind, factor = rope.get("rope_type"), rope.get("factor")
+    unscaled = rope.get("original_max_position_embeddings") if kind == "yarn" else positions
+    if kind in ("yarn", "dynamic") and all(isinstance(x, int | float) and 0 < x < 2**31 for x in (factor, unscaled)):
+        return max(positions, int(rope["factor"] * unscaled))
     return positions
 
 

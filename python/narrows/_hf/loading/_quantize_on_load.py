@@ -11,6 +11,7 @@ from torch import Tensor
 from narrows._hf._convert import quantize_expert
 from narrows._hf._experts import ExpertStack
 from narrows._hf._select import as_rows, column_multiple, find_head, quantizable_layers, select_layers
+from narrows._hf._skip import skipped_layers
 from narrows._hf._ties import untied_config
 from narrows._hf.loading._load_plan import LoadPlan, expert_layer_name
 from narrows._hf.loading._meta_model import MetaModel
@@ -55,23 +56,32 @@ def quantize_lazily(
 
 
 def convert_other_layers(
-    plan: LoadPlan, config: QuantConfig | None, must_change: Callable[[LazyWeight], bool]
+    plan: LoadPlan,
+    config: QuantConfig | None = None,
+    skip: Sequence[str] = (),
+    *,
+    must_change: Callable[[LazyWeight], bool] = lambda _entry: False,
 ) -> LoadPlan:
     """For a quantized checkpoint that is to be written, what `quantize_lazily` leaves as it is stored.
 
     A router becomes float, since other programs take none quantized. With a `config`, so does each layer that narrows
-    runs dequantized, and those that the model leaves out, such as a prediction head's, are requantized.
+    runs dequantized, and those that the model leaves out, such as a prediction head's, are requantized,
+    but for those in `skip`.
     """
     meta, names = plan.meta, plan.direct_names()
     kept = {layer for stack in meta.stacks.values() for layer in stack.layers}
     kept.update(meta.linear_layers if config is None else quantizable_layers(meta.model))
+    aliases = {layer: [layer, layer_of(names.get(f"{layer}.weight", ""))] for layer in meta.linear_layers}
+    kept |= skipped_layers(skip, aliases | {layer: [layer] for layer in map(layer_of, plan.unused)}, warns=False)
     changed: Entries = {
         names[key]: plan.as_float(key)
         for key, entry in plan.placed.items()
         if isinstance(entry, LazyWeight) and layer_of(key) not in kept
     }
     for name, entry in plan.unused.items():
-        if config and isinstance(entry, LazyWeight) and entry.shape[1] % column_multiple(config.scheme) == 0:
+        if config is None or not isinstance(entry, LazyWeight) or layer_of(name) in kept:
+            continue
+        if entry.shape[1] % column_multiple(config.scheme) == 0:
             changed[name] = requantized(entry, config, layer_of(name), from_values=must_change(entry))
     entries, unapplied = plan.contents.entries, plan.contents.unapplied
     if not (layers := {layer_of(name) for name in changed if changed[name] is not entries[name]}):

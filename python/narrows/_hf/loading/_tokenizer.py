@@ -52,7 +52,9 @@ def correct_tokenizer_class(files: Files, config: PreTrainedConfig, out: Path) -
     settings = files.read_json(_SETTINGS) if files.find(_SETTINGS) else {}
     if not str(settings.get("tokenizer_class")).startswith("LlamaTokenizer") or not files.find(_SERIALIZED):
         return
-    with _copies(files, config, "tokenizer") as folder:
+    is_wrong = False
+    # One that does not load here is copied as it is.
+    with contextlib.suppress(ValueError), _copies(files, config, "tokenizer") as folder:
         is_wrong = _drops_spaces(_auto_tokenizer(folder, config, ""))
     if is_wrong:
         (out / _SETTINGS).write_text(json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}, indent=2))
