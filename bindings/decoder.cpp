@@ -45,7 +45,7 @@ DecoderBlock view_block(const Fields& fields) {
           view_router(fields[6]),
           view_field("q_norm", fields[7]),
           view_field("k_norm", fields[8]),
-          fields[9].cast<std::optional<int64_t>>()};
+          fields[9] == nullptr ? std::nullopt : std::optional(fields[9].cast<int64_t>())};
 }
 
 void gqa_attention(ffi::TensorView qkv, ffi::TensorView key_cache, ffi::TensorView value_cache, int64_t position,
