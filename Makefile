@@ -57,13 +57,14 @@ test-ptx: $(VENV)/dev.installed $(VENV)/cuda.installed googletest
 	$(PYTEST) -k cuda $(PYTEST_ARGS)
 
 # The environment has the oldest supported transformers. Another release and its own dependencies go in a folder that
-# comes first on the path, so torch and the build are shared.
+# comes first on the path, so torch and the build are shared. The simulation tests the kernels, and is not run again.
 test-transformers: build
 	rm -rf "$(TRANSFORMERS_DIR)"
 	$(PIP) --quiet --no-compile --no-warn-conflicts --target "$(TRANSFORMERS_DIR)" \
 	    transformers$(if $(TRANSFORMERS),==$(TRANSFORMERS))
 	PYTHONPATH="$(TRANSFORMERS_DIR)" "$(BIN)/python" -c "import transformers; print('transformers', transformers.__version__)"
-	PYTHONPATH="$(TRANSFORMERS_DIR)" $(PYTEST) $(addprefix tests/python/,hf cli checkpoint) $(PYTEST_ARGS)
+	PYTHONPATH="$(TRANSFORMERS_DIR)" $(PYTEST) $(addprefix tests/python/,hf cli checkpoint) \
+	    -k "not torch_simulation" $(PYTEST_ARGS)
 
 # The C++ tests for AArch64, under QEMU. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: export CXX := aarch64-linux-gnu-g++
