@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
@@ -33,6 +34,7 @@ from narrows.integrations.vllm._loader import (
     LOAD_FORMAT,
     install_loader,
     open_checkpoint,
+    open_settings,
     stored_names,
     uses_fp8_scales,
 )
@@ -41,12 +43,17 @@ from narrows.integrations.vllm._stream import decode, logger
 
 # In vLLM's models, `gate` is always a router.
 _ALWAYS_FLOAT = FLOAT_NAMES | {"gate"}
+# What vLLM's models call their vision and audio towers, and the layers that connect them to the text.
+_TOWER = re.compile(r"vis(ual|ion)|audio|whisper|projector|connector|resampler|merger|\b(mlp1|vpm|apm)\b")
+# By model_type, where a module's prefix in vLLM differs from its name in a checkpoint, and no mapper says so.
+_RENAMES = {"minimax_m2": (r"\.block_sparse_moe\.", ".mlp."), "llama4": (r"^model\.", "language_model.model.")}
 
 
 class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._mappers: list[Any] = []
+        self._rename: tuple[str, str] | None = None
         # Of one of DeepSeek's sparse models: its family and its number of layers.
         self._deepseek: tuple[str, int] | None = None
         install_loader()
@@ -87,6 +94,7 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
         self._model = (model_name, revision)
         if hf_config is not None:
             add_description(hf_config, model_name)
+            self._rename = _RENAMES.get(hf_config.model_type)
             if family := family_of(hf_config):
                 self._deepseek = family, hf_config.num_hidden_layers
 
@@ -108,6 +116,8 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
             return None
         # vLLM fills a layer's padding rows by writing to its float weight, and joins an indexer's wk to a float layer.
         is_float = prefix.rpartition(".")[2] in _ALWAYS_FLOAT or prefix.endswith(".indexer.wk")
+        # Where ranks share a group of Mamba's, vLLM puts a loader for floats in the place of the layer's own.
+        is_float |= prefix.endswith(".in_proj") and type(layer) is ColumnParallelLinear and layer.tp_size > 1
         if is_float or getattr(layer, "padding_size", None):
             return UnquantizedLinearMethod()
         names = stored_names(prefix, self.packed_modules_mapping)
@@ -120,7 +130,7 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
         """What the model calls a tensor of the checkpoint, short of fusing it with others."""
         for mapper in self._mappers:
             name = next(iter(mapper.apply_list([name])), name)
-        return name
+        return re.sub(*self._rename, name) if self._rename else name
 
     def _experts_method(self, layer: Any, prefix: str) -> NarrowsMoEMethod | None:
         config, moe = get_current_vllm_config(), layer.moe_config
@@ -159,7 +169,7 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
         """How to quantize a module whose weights have these K. None leaves it as it is stored."""
         if self._options is None or self._options.skips(names):
             return None
-        in_block = any(part.isdigit() for part in names[0].split("."))
+        in_block = any(part.isdigit() for part in names[0].split(".")) and not _TOWER.search(names[0])
         if not (self._is_stored_quantized(names) if self._reads_codes else in_block):
             return None
         recipe = self._options.recipe
@@ -176,7 +186,7 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
         load_config = get_current_vllm_config().load_config
         if (chosen := load_config.load_format) == DUMMY_FORMAT:
             return False
-        is_quantized = open_checkpoint(*self._model, load_config, weights=False).is_quantized
+        is_quantized = bool((checkpoint := open_settings(*self._model, load_config)) and checkpoint.is_quantized)
         if is_quantized and chosen != LOAD_FORMAT:
             raise ValueError(f"narrows reads a quantized checkpoint itself, so leave out --load-format {chosen}")
         return is_quantized
@@ -187,8 +197,10 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
         config = get_current_vllm_config()
         options, load_config = Options.of(config), config.load_config
         if load_config.load_format == DUMMY_FORMAT:
-            checkpoint = open_checkpoint(*self._model, load_config, weights=False)
-            return Options.of(config, **_dummy_defaults(checkpoint)) if checkpoint.is_quantized else options
+            checkpoint = open_settings(*self._model, load_config)
+            return (
+                Options.of(config, **_dummy_defaults(checkpoint)) if checkpoint and checkpoint.is_quantized else options
+            )
         if options.names_a_scheme or not self._reads_codes:
             return options
         if options.are_for_blocks:
@@ -198,7 +210,7 @@ class NarrowsConfig(QuantizationConfig):  # type: ignore[misc]
     @functools.cached_property
     def _stored_modules(self) -> dict[str, bool]:
         """The checkpoint's modules, and whether each is a quantized layer or holds one."""
-        checkpoint = open_checkpoint(*self._model, get_current_vllm_config().load_config, weights=True)
+        checkpoint = open_checkpoint(*self._model, get_current_vllm_config().load_config)
         modules: dict[str, bool] = {}
         for name, entry in decode(checkpoint, checkpoint.stored_tensors()).entries.items():
             for module in _holders(self.in_model(name) if self._deepseek is None else name):

@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader.weight_utils import download_weights_from_
 from vllm.v1.kv_cache_interface import is_quantized_kv_cache
 
 from narrows.checkpoint._entries import some
-from narrows.checkpoint._files import Files
+from narrows.checkpoint._files import CONFIG, Files
 from narrows.checkpoint._format import Reader
 from narrows.checkpoint._read import Checkpoint
 from narrows.integrations.vllm._compile_key import add_layout
@@ -30,6 +30,7 @@ from narrows.integrations.vllm._source import METHOD
 from narrows.integrations.vllm._stream import WeightStream
 
 LOAD_FORMAT, DUMMY_FORMAT = "auto", "dummy"
+_MISTRAL_CONFIG = "params.json"
 # Not every model lists these in its packed_modules_mapping.
 _FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -46,15 +47,31 @@ def install_loader() -> None:
     register_model_loader(DUMMY_FORMAT)(NarrowsDummyLoader)
 
 
-def open_checkpoint(model: str, revision: str | None, load_config: Any, *, weights: bool) -> Checkpoint:
+def open_checkpoint(model: str, revision: str | None, load_config: Any) -> Checkpoint:
+    return Checkpoint(_download(model, revision, load_config, "*.json", "*.safetensors"))
+
+
+def open_settings(model: str, revision: str | None, load_config: Any) -> Checkpoint | None:
+    """The checkpoint without its weights, or None if it is only in Mistral's own format."""
+    files = _download(model, revision, load_config, "*.json")
+    return None if files.find(_MISTRAL_CONFIG) and not files.find(CONFIG) else Checkpoint(files)
+
+
+def _download(model: str, revision: str | None, load_config: Any, *patterns: str) -> Files:
     """vLLM does any downloading, so that its options and locks apply."""
     folder = model
-    if not Path(model).is_dir():
-        for pattern in ("*.json", "*.safetensors") if weights else ("*.json",):
-            folder = download_weights_from_hf(
-                model, load_config.download_dir, [pattern], revision, ignore_patterns=load_config.ignore_patterns
-            )
-    return Checkpoint(Files(folder))
+    for pattern in () if Path(model).is_dir() else patterns:
+        folder = download_weights_from_hf(
+            model, load_config.download_dir, [pattern], revision, ignore_patterns=load_config.ignore_patterns
+        )
+    return Files(folder)
+
+
+def _refuse_mistrals_model(checkpoint: Checkpoint, hf_config: Any) -> None:
+    """Where a repository has both formats, vLLM builds a model that would drop the projector of transformers' files."""
+    is_other_model = hf_config.architectures != checkpoint.config.get("architectures")
+    if checkpoint.files.find(_MISTRAL_CONFIG) and "text_config" in checkpoint.config and is_other_model:
+        raise ValueError(f"narrows reads the weights that go with {CONFIG}, so add --config-format hf")
 
 
 def stored_names(module: str, packed_modules: Mapping[str, Sequence[str]]) -> list[str]:
@@ -150,10 +167,14 @@ class NarrowsLoader(_ModelBuilder, DefaultModelLoader):  # type: ignore[misc]
         yield from super().get_all_weights(model_config, model) if self._stream is None else self._stream.from_files()
 
     def _open(self, model_config: Any) -> WeightStream | None:
-        place = (model_config.model, model_config.revision, self.load_config)
-        if open_checkpoint(*place, weights=False).format == Reader.name:
+        place, hf_config = (model_config.model, model_config.revision, self.load_config), model_config.hf_config
+        settings = open_settings(*place)
+        if settings is None and getattr(hf_config, "quantization_config", None):
+            raise ValueError(f"narrows reads no quantized weights in Mistral's own format, and there is no {CONFIG}")
+        if settings is None or settings.format == Reader.name:
             return None
-        return WeightStream(open_checkpoint(*place, weights=True), model_config.dtype, fp8_cache=self._fp8_cache)
+        _refuse_mistrals_model(settings, hf_config)
+        return WeightStream(open_checkpoint(*place), model_config.dtype, fp8_cache=self._fp8_cache)
 
     def _decode_later_weights(self, model: Any) -> None:
         """Trainers hand their weights to the model itself."""

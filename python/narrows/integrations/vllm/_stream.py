@@ -15,6 +15,7 @@ _CACHE_SCALES = (".k_scale", ".v_scale", ".q_scale")
 _INPUT_SCALES = (".input_scale", ".input_global_scale")
 # vLLM's models have no place for the rotation that msmodelslim stores for a prediction head.
 _UNUSED = ("rot.weight",)
+_LLAMA4_STACKS = (".feed_forward.experts.gate_up_proj", ".feed_forward.experts.down_proj")
 # Marks the tensors of `from_files`, which a reload also passes through `from_tensors`.
 _DECODED = "_narrows_decoded"
 # vLLM shows only the loggers below its own.
@@ -113,7 +114,8 @@ class WeightStream:
         biases = {layer_of(n): e for n, e in entries.items() if n.endswith(".bias") and isinstance(e, LazyTensor)}
         dequantized: set[str] = set()
         # In order of name, a layer's pieces follow each other even if they are in several files.
-        names = sorted(entries.keys() - _UNUSED)
+        # Llama 4's loader takes no single expert after a stack of them.
+        names = sorted(entries.keys() - _UNUSED, key=lambda name: (name.endswith(_LLAMA4_STACKS), name))
         for name in progress(names, title) if title else names:
             if isinstance(entry := entries[name], LazyWeight):
                 yield name, StoredWeight(layer_of(name), entry, biases.get(layer_of(name)), self._dtype, dequantized)
