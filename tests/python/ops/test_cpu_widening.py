@@ -49,3 +49,13 @@ def test_each_activation_keeps_its_bits_among_others_of_every_size(kind, m):
     x = torch.randn(m, parts["values"].shape[1])
     check_linear(x * 2.0 ** torch.randint(-40, 40, x.shape), parts)
     check_linear(x * (torch.rand(x.shape) < 0.03) * 2.0 ** torch.randint(-12, 0, x.shape), parts)
+
+
+@pytest.mark.parametrize("m", [1, 5])
+def test_the_largest_nvfp4_products_do_not_overflow(m):
+    """Just under the value at which a chunk takes the next power of two, times codes of 6 and -6."""
+    codes = torch.tensor([7, 15], dtype=torch.int8)[:, None].repeat(1, 64)
+    weight = narrows.pack_weight(codes, torch.ones(1), "nvfp4", group_scale=torch.ones(2, 4))
+    for value in (2 - 2**-5, 2 - 2**-6 - 2**-12, 2 - 2**-12):
+        for x in (torch.full((m, 64), value), torch.full((m, 64), -value)):
+            assert torch.equal(narrows.linear(x, weight), x[:, :2] * torch.tensor([384, -384]))

@@ -19,11 +19,13 @@ inline constexpr int kDigits = 3;
 struct FixedPointChunk {
   /// The least significant first.
   int8_t digits[kDigits][kChunk];
-  /// For each span of columns that share a group scale, the partial accumulators' start: see NibbleReader::start.
-  uint32_t offsets[2][kDigits];
+  /// Each digit's partial accumulators start from these: see NibbleReader::start.
+  uint32_t offsets[kDigits];
+  /// In their place for groups of 16 columns, a span: what takes the weights' excess out of its whole sum.
+  uint32_t span_offsets[2];
   float scale;
   /// Gives it the size of the floats that it replaces in place.
-  int32_t unused;
+  int32_t unused[2];
 };
 
 struct Remainder {
@@ -185,11 +187,13 @@ class FixedPointMicrokernel {
     // Three signed bytes end a little below 2^23, and so must the largest value.
     const int exponent = clamped(static_cast<int>((static_cast<uint32_t>(largest) + (1U << 17)) >> 23) - 127, -100, 2);
     I32 left = {};
+    int32_t fixed_values[kChunk];
     for (int64_t k = 0; k < kChunk; k += kLanes) {
       const auto value = load<F32>(values + k);
       const I32 sizes = magnitudes(value);
       const U32 size = bits_as<U32>(bits_as<F32>(sizes) * power_of_two(kFractionBits - exponent) + 0x1p23F) & 0x7FFFFFU;
       const U32 fixed = value < 0 ? -size : size;
+      store(fixed_values + k, fixed);
       const F32 remainder = value - to_floats(fixed) * power_of_two(exponent - kFractionBits);
       const F32 kept = bits_as<F32>(magnitudes(remainder)) > bits_as<F32>(sizes) * tolerance ? remainder : F32{};
       store(values + k, kept);
@@ -199,16 +203,19 @@ class FixedPointMicrokernel {
           store_bytes(to.digits[digit] + k, digits >> (8 * digit));
     }
     const int excess = is_integer(b_.type) ? 1 : NibbleReader<CodeType::kMxFp4, ScaleType::kE4M3>::kE2M1Excess;
-    for (int digit = 0; digit < kDigits; ++digit) {
-      if (b_.group_scale_type == ScaleType::kE4M3) {
-        to.offsets[0][digit] = offset_partials<kChunk / 2>(to.digits[digit], excess);
-        to.offsets[1][digit] = offset_partials<kChunk / 2>(to.digits[digit] + kChunk / 2, excess);
-      } else {
-        to.offsets[0][digit] = offset_partials<kChunk>(to.digits[digit], excess);
-      }
+    if (b_.group_scale_type == ScaleType::kE4M3) {
+      for (int span = 0; span < 2; ++span) to.span_offsets[span] = -excess * span_sum(fixed_values, span);
+    } else {
+      for (int i = 0; i < kDigits; ++i) to.offsets[i] = offset_partials<kChunk>(to.digits[i], excess);
     }
     to.scale = power_of_two(exponent);
     return largest_lane(left) != 0;
+  }
+
+  static NARROWS_INLINE int32_t span_sum(const int32_t* values, int span) {
+    int32_t sum = 0;
+    for (int k = 0; k < kChunk / 2; ++k) sum += values[span * kChunk / 2 + k];
+    return sum;
   }
 
   template <class Reader>
@@ -271,7 +278,7 @@ class FixedPointMicrokernel {
       NARROWS_UNROLL for (int v = 0; v < kNBlockVectors; ++v) {
         const U32 zeros = weights.zeros(v, chunk);
         NARROWS_UNROLL for (int i = 0; i < kTokens * kDigits; ++i) {
-          partials[i][v] = Reader::start(x[i / kDigits].offsets[span][i % kDigits], zeros);
+          partials[i][v] = Reader::kSpans == 1 ? Reader::start(x[i / kDigits].offsets[i % kDigits], zeros) : U32{};
         }
       }
       NARROWS_UNROLL for (int step = 0; step < kSpanQuads; ++step) {
@@ -291,8 +298,11 @@ class FixedPointMicrokernel {
           const auto digit = [&](int i, uint32_t factor) __attribute__((always_inline)) {
             return widen_partials(partials[token * kDigits + i][v], broadcast(factor));
           };
-          const F32 sum =
-              multiply_add(to_floats(digit(2, 1)), broadcast(0x1p16F), to_floats(digit(1, 256) + digit(0, 1)));
+          const U32 low = digit(1, 256) + digit(0, 1);
+          // Sixteen products of at most 12 · 2^23 fit in int32.
+          const F32 sum = Reader::kSpans == 2
+                              ? to_floats((digit(2, 1) << 16) + low + x[token].span_offsets[span])
+                              : multiply_add(to_floats(digit(2, 1)), broadcast(0x1p16F), to_floats(low));
           acc[token][v] = multiply_add(sum * x[token].scale, scales, acc[token][v]);
         }
       }
