@@ -367,3 +367,10 @@ def test_more_shards_load_than_the_soft_limit_of_open_files_allows(tmp_path):
         assert torch.equal(logits(load(tmp_path, None)), logits(model))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.parametrize(("family", "key"), [("mistral", "sliding_window"), ("llama4_text", "attention_chunk_size")])
+@pytest.mark.parametrize("size", [0, -1])
+def test_an_empty_window_is_refused(family, key, size):
+    with pytest.raises(ValueError, match=f"{key} must be at least 1, got {size}"):
+        parse_config({"model_type": family, key: size}, "model")

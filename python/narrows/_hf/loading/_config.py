@@ -58,6 +58,7 @@ def parse_config(settings: Mapping[str, Any], name: str) -> PreTrainedConfig:
         try:
             config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             repair_config(config)
+            _check_windows(config.get_text_config())
         except Exception as error:
             raise ValueError(f"{CONFIG} of {name} is not valid: {error}") from error
     return config
@@ -149,6 +150,14 @@ def _model_type(settings: Mapping[str, Any]) -> str | None:
     if any(each and str(each).rpartition(".")[2] not in (config_class.__name__, names[0]) for each in classes):
         return None
     return str(config_class.model_type)
+
+
+def _check_windows(config: PreTrainedConfig) -> None:
+    """transformers takes any size, and fails in the first call. Some configs have 0 or -1 where no layer uses it."""
+    for key, kind in (("sliding_window", "sliding_attention"), ("attention_chunk_size", "chunked_attention")):
+        size, kinds = getattr(config, key, None), getattr(config, "layer_types", None)
+        if isinstance(size, int) and size < 1 and (kinds is None or kind in kinds):
+            raise ValueError(f"{key} must be at least 1, got {size}")
 
 
 def _check_counts(settings: Mapping[str, Any], name: str) -> None:
