@@ -50,7 +50,7 @@ def test_quantize_writes_what_quantize_model_gives(run, tmp_path, device, family
         "quantize", tmp_path / "float", out, *options, "--skip", "*.o_proj", "--skip", "*.0.*.q_proj"
     )
     assert status == 0
-    assert all(re.match("narrows: warning: (transformers|vllm-ascend) cannot", line) for line in err.splitlines())
+    assert all(re.match("narrows: warning: (transformers|vLLM|vllm-ascend) cannot", line) for line in err.splitlines())
     assert re.fullmatch(rf"wrote .*modèle \[1\]: [\d.]+ kB of weights in the {format} format\n", text)
     narrows.quantize_model(model, scheme, group_size=32, skip=["*.o_proj", "*.0.*.q_proj"])
     assert same_weights(narrows.load_model(out, device="cpu"), model)

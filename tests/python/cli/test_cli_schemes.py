@@ -44,7 +44,8 @@ def test_quantize_writes_the_model_that_load_model_gives(run, tmp_path, family, 
     status, _, err = run(
         "quantize", source, out, "--scheme", scheme, "--device", "cpu", *["--zero-points"] * zero_points
     )
-    assert (status, "vLLM" in err) == (0, False)
+    # This Mixtral's experts are 192 wide, so their down_proj gets smaller groups.
+    assert (status, "vLLM" in err) == (0, family == "mixtral")
     assert {(w.scheme, "zero_point" in w.unpack()) for w in quantized(out).values()} == {(scheme, zero_points)}
     want = narrows.load_model(source, scheme=scheme, zero_points=zero_points, device="cpu")
     assert torch.equal(logits(narrows.load_model(out, device="cpu")), logits(want))

@@ -21,13 +21,13 @@ _PROCESSOR_TEMPLATE = "chat_template.json"
 def load_tokenizer(files: Files, config: PreTrainedConfig) -> Any:
     with _copies(files, config, "tokenizer") as folder:
         tokenizer = _auto_tokenizer(folder, config, files.name)
+        if not isinstance(limit := tokenizer.model_max_length, int | float):
+            raise ValueError(f"it must have a number as model_max_length, got {limit!r:.200}")
         if files.find(_SERIALIZED) and _drops_spaces(tokenizer):
             tokenizer = TokenizersBackend.from_pretrained(folder)
     # Without its files, transformers builds a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(f"{files.name} has no tokenizer files")
-    if not isinstance(limit := tokenizer.model_max_length, int | float):
-        raise ValueError(f"the tokenizer of {files.name} must have a number as model_max_length, got {limit!r:.200}")
     # Older multimodal models keep their template where only the processor would look for it.
     if files.find(_PROCESSOR_TEMPLATE):
         tokenizer.chat_template = files.read_json(_PROCESSOR_TEMPLATE).get("chat_template") or tokenizer.chat_template
