@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from support import packed_checkpoints as packed
-from support.checkpoints import edit_json, edit_tensors, plain, same_weights, stored_tensors, write
+from support.checkpoints import ascend_w4a8, edit_json, edit_tensors, plain, same_weights, stored_tensors, write
 from support.cli import assert_refused
 from support.multimodal import multimodal_model
 from support.tiny_models import logits, relative_error, tiny_model
@@ -68,6 +68,13 @@ def test_a_head_in_activation_order_is_quantized_anew(run, tmp_path):
 def test_a_group_size_needs_a_scheme(run, tmp_path):
     write(tmp_path / "gptq", lambda _layer: packed.gptq(symmetric=True), GPTQ)
     assert_refused(run("quantize", tmp_path / "gptq", tmp_path / "out", "--group-size", 32), "leave --group-size out")
+
+
+def test_scales_whose_product_overflows_are_not_written(run, tmp_path):
+    write(tmp_path / "slim", lambda _layer: lambda w, _bias: ascend_w4a8(w, group=64))
+    huge = {"model.layers.0.self_attn.o_proj.weight_scale": lambda scale: torch.full_like(scale, 1e38)}
+    edit_tensors(tmp_path / "slim", huge)
+    assert_refused(run("quantize", tmp_path / "slim", tmp_path / "out"), "o_proj: .* too large for float32")
 
 
 def test_the_text_model_alone_finds_its_float_layers(run, tmp_path):

@@ -72,6 +72,8 @@ class CompressedTensorsWriter(Writer):
             self._input_scales.add(f"{layer}.input_scale")
         if "group_scale" in parts:
             scale = scale[:, None] * parts["group_scale"]
+            if not scale.isfinite().all():
+                raise ValueError("its scale times its group_scale is too large for float32")
             size = weight.shape[1] // scale.shape[1]
             weights = group.weights._replace(strategy="group", group_size=size, symmetric="zero_point" not in parts)
             group = group._replace(weights=weights)
