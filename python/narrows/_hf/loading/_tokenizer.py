@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoProcessor, AutoTokenizer, PreTrainedConfig, TokenizersBackend
+from transformers import AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
 from narrows.checkpoint._companions import preprocessing_files
 from narrows.checkpoint._files import CONFIG, Files
@@ -38,6 +38,8 @@ def load_tokenizer(files: Files, config: PreTrainedConfig) -> Any:
 
 def load_processor(files: Files, config: PreTrainedConfig) -> Any:
     """What turns images and text into the model's inputs."""
+    from transformers import AutoProcessor  # Text alone need not wait for it.
+
     with _copies(files, config, "processor") as folder:
         processor = AutoProcessor.from_pretrained(folder, config=config, trust_remote_code=False)
         if files.find(_SERIALIZED) and hasattr(processor, "tokenizer") and _drops_spaces(processor.tokenizer):
