@@ -1,6 +1,7 @@
 """Each scheme in plain torch, sharing no code with narrows.
 
-`python tests/python/simulation.py MODEL TEXT_FILE TOKENS` prints the figures to set beside `narrows perplexity`'s.
+`PYTHONPATH=tests/python python -m support.simulation MODEL TEXT_FILE TOKENS` prints the figures to set beside
+`narrows perplexity`'s.
 """
 
 import copy
