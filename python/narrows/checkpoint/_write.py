@@ -172,7 +172,9 @@ def _checkpoint_files(files: Files) -> list[str]:
     names = files.matching(*_STALE_FILES)
     # A broken checkpoint names nothing, and is no reason to stop a save.
     with contextlib.suppress(ValueError):
-        names += {Checkpoint(files).weights_file} & set(files.matching(f"*{SINGLE}", f"*{INDEX}")) - set(names)
+        weights = Checkpoint(files).weights_file
+        if weights not in names and weights in files.matching(f"*{SINGLE}", f"*{INDEX}"):
+            names.append(weights)
     for index in [name for name in names if name.endswith(INDEX)]:
         with contextlib.suppress(ValueError):
             names += set(read_index(files, index).values()) & set(files.matching(f"*{SINGLE}"))

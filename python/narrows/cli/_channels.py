@@ -36,5 +36,8 @@ class ChannelLabels:
         if token == self._start:
             self._is_role = True
             return list(self._line_break)
-        self._is_role &= token not in (self._channel, self._message)
-        return [] if self._is_role else list(self._colon) if token == self._message else [token]
+        if token in (self._channel, self._message):
+            self._is_role = False
+        if token == self._message:
+            return list(self._colon)
+        return [] if self._is_role else [token]

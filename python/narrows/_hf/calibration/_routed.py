@@ -71,7 +71,7 @@ def _quantize_expert(
     for x in (part.to(device) for part in rows if len(part)):
         moments.add(*(activate(*(modules[name](x) for name in first)) for modules in (layers, floats)))
     up = layers[first[-1]]
-    # An expert's bias has no place among the results.
+    # Smoothing would have to divide the bias too, and calibration returns only an expert's weights.
     is_linear_in_up = len(first) == 2 and swiglu_limit(experts) is None and floats[first[-1]].bias is None
     quantize([down], moments, LinearSource(up) if is_linear_in_up and isinstance(up, Linear) else None)
     return layers

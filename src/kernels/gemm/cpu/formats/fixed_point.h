@@ -21,7 +21,7 @@ struct FixedPointChunk {
   int8_t digits[kDigits][kChunk];
   /// Each digit's partial accumulators start from these: see NibbleReader::start.
   uint32_t offsets[kDigits];
-  /// In their place for groups of 16 columns, a span: what takes the weights' excess out of its whole sum.
+  /// NVFP4 uses these instead, one for each 16 columns. Added to their dot product, it cancels kE2M1Excess.
   uint32_t span_offsets[2];
   float scale;
   /// Gives it the size of the floats that it replaces in place.
@@ -206,7 +206,7 @@ class FixedPointMicrokernel {
     if (b_.group_scale_type == ScaleType::kE4M3) {
       for (int span = 0; span < 2; ++span) to.span_offsets[span] = -excess * span_sum(fixed_values, span);
     } else {
-      for (int i = 0; i < kDigits; ++i) to.offsets[i] = offset_partials<kChunk>(to.digits[i], excess);
+      for (int i = 0; i < kDigits; ++i) to.offsets[i] = offset_partials(to.digits[i], excess);
     }
     to.scale = power_of_two(exponent);
     return largest_lane(left) != 0;

@@ -10,19 +10,18 @@
 
 namespace narrows::cpu::NARROWS_ISA {
 
-/// A lane of the partial accumulator that so many codes would have with weights of -excess.
-template <int kCount>
+/// A lane of the partial accumulator that a chunk's codes would have with weights of -excess.
 NARROWS_INLINE uint32_t offset_partials(const int8_t* codes, int excess) {
   // Four sums of 16 bits, one for each pair among eight codes plus 128.
   constexpr uint64_t kEvenBytes = 0x00FF00FF00FF00FF;
   uint64_t sums = 0;
-  for (int k = 0; k < kCount; k += 8) {
+  for (int k = 0; k < int{kChunk}; k += 8) {
     const uint64_t bytes = load<uint64_t>(codes + k) ^ 0x8080808080808080;
     sums += (bytes & kEvenBytes) + ((bytes >> 8) & kEvenBytes);
   }
   sums += sums >> 32;
-  const int32_t first_pairs = static_cast<uint16_t>(sums) - kCount / 2 * 128;
-  const int32_t second_pairs = static_cast<uint16_t>(sums >> 16) - kCount / 2 * 128;
+  const int32_t first_pairs = static_cast<uint16_t>(sums) - int{kChunk} / 2 * 128;
+  const int32_t second_pairs = static_cast<uint16_t>(sums >> 16) - int{kChunk} / 2 * 128;
   if (!kNarrowPartials) return -excess * (first_pairs + second_pairs);
   return static_cast<uint16_t>(-excess * first_pairs) | (static_cast<uint32_t>(-excess * second_pairs) << 16);
 }
@@ -45,7 +44,7 @@ class Int4Microkernel {
         for (int64_t chunk = first; chunk < smaller(first + span_chunks(), chunks_); ++chunk) {
           int8_t codes[kChunk];
           a_.copy_chunk(tile.first_token + token, chunk, codes);
-          start += offset_partials<kChunk>(codes, nibble_bias(CodeType::kInt4));
+          start += offset_partials(codes, nibble_bias(CodeType::kInt4));
           memcpy(tile.data + (chunk * tile.tokens + token) * kChunk, codes, kChunk);
         }
         starts(tile)[first * tile.tokens + token] = start;
