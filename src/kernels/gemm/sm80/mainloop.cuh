@@ -1,6 +1,6 @@
 // A warp's MMAs for one K block, which is four quarters of 32 columns.
 //
-// A weight format specializes Weights, in formats/<name>.cuh. It is made of (arguments, place), and has:
+// A weight format specializes Weights, in formats/<name>.cuh. It is made of (b, group_bytes, place), and has:
 //
 //   Accum, Partial        the types of the accumulator and of the MMA's. Without promotion they are one register.
 //   kOutputExponent       as in cuda/output_exponents.h
@@ -28,6 +28,15 @@ struct Operand {
   uint32_t words[4];
 };
 
+/// Where one K block lies in shared memory.
+struct Stage {
+  const uint8_t* weights;
+  /// The group scales of each 128 channels, or each channel's block scale.
+  const uint8_t* scales;
+  /// Each token's block scale.
+  const float* token_scales;
+};
+
 /// The bytes of a row that one MMA takes.
 inline constexpr int kStepBytes = 32;
 inline constexpr int kRowSteps = kRowBytes / kStepBytes;
@@ -39,7 +48,7 @@ class Mainloop {
   using Accumulators = typename Format::Accum[kConfig.accumulators()];
 
   __device__ __forceinline__ Mainloop(const Arguments& arguments, const WarpPlace<kConfig>& place)
-      : weights_(arguments, place),
+      : weights_(arguments.params.b, arguments.plan.group_bytes, place),
         // An ldmatrix loads one step of two token fragments.
         tokens_(kept<kConfig>(
             kConfig.tokens_offset() +
@@ -49,7 +58,8 @@ class Mainloop {
   template <class AfterQuarter>
   __device__ __forceinline__ void multiply(const uint8_t* stage, Accumulators& acc, AfterQuarter after_quarter) const {
     Format weights = weights_;  // So that nothing of one K block stays in registers for the next.
-    weights.read(stage);
+    const uint8_t* scales = stage + kConfig.scales_offset();
+    weights.read({stage, scales, reinterpret_cast<const float*>(scales) + kConfig.channels});
     const uint32_t tokens = cuda::shared_address(stage) + tokens_;
     [[maybe_unused]] typename Format::Partial partial[kConfig.accumulators()];
     if constexpr (Format::kPromotes) {

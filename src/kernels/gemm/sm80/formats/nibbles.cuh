@@ -13,17 +13,17 @@ namespace narrows::gemm::sm80 {
 template <KernelConfig kConfig, class Scale>
 class NibbleRows {
  public:
-  __device__ __forceinline__ NibbleRows(const Arguments& arguments, const WarpPlace<kConfig>& place)
-      : groups_(count_groups(arguments.params.b)),
+  __device__ __forceinline__ NibbleRows(const PackedMatrix& b, int group_bytes, const WarpPlace<kConfig>& place)
+      : groups_(count_groups(b)),
         first_codes_(place.first_channel() * kBlockK / 2 + place.lane * sizeof(uint4)),
-        first_scale_(kConfig.scales_offset() + place.first_channel() / kFragmentTile * arguments.plan.group_bytes +
+        first_scale_(place.first_channel() / kFragmentTile * group_bytes +
                      (place.first_channel() % kFragmentTile + place.lane / 4) * sizeof(Scale)) {}
 
-  __device__ __forceinline__ void read(const uint8_t* stage) {
-    const auto* codes = reinterpret_cast<const uint4*>(stage + first_codes_);
+  __device__ __forceinline__ void read(const Stage& stage) {
+    const auto* codes = reinterpret_cast<const uint4*>(stage.weights + first_codes_);
 #pragma unroll
     for (int i = 0; i < 2 * kConfig.channel_fragments(); ++i) codes_[i / 2][i % 2] = codes[i * cuda::kWarpSize];
-    scales_ = reinterpret_cast<const Scale*>(stage + first_scale_);
+    scales_ = reinterpret_cast<const Scale*>(stage.scales + first_scale_);
   }
 
  protected:
@@ -90,7 +90,7 @@ requires(kConfig.format == WeightFormat::kMxFp4Fp8) class Weights<kConfig, kType
  public:
   using NibbleRows<kConfig, uint32_t>::NibbleRows;
 
-  __device__ __forceinline__ void read(const uint8_t* stage) {
+  __device__ __forceinline__ void read(const Stage& stage) {
     NibbleRows<kConfig, uint32_t>::read(stage);
 #pragma unroll
     for (int row = 0; row < 2 * kConfig.channel_fragments(); ++row) shifts_[row] = this->scale(row);

@@ -9,10 +9,10 @@ namespace narrows::gemm::sm80 {
 template <KernelConfig kConfig>
 class PlainRows {
  public:
-  __device__ __forceinline__ PlainRows(const Arguments&, const WarpPlace<kConfig>& place)
+  __device__ __forceinline__ PlainRows(const PackedMatrix&, int /*group_bytes*/, const WarpPlace<kConfig>& place)
       : address_(kept<kConfig>(swizzled_offset(place.first_channel() + place.lane % 16, place.lane / 16))) {}
 
-  __device__ __forceinline__ void read(const uint8_t* stage) { address_ += cuda::shared_address(stage); }
+  __device__ __forceinline__ void read(const Stage& stage) { address_ += cuda::shared_address(stage.weights); }
 
   __device__ __forceinline__ void fragment(int quarter, int i, Operand* operands) const {
     cuda::ldmatrix_x4(operands->words, (address_ ^ quarter * kStepBytes) + i * 16 * kRowBytes);
@@ -51,12 +51,13 @@ requires(kConfig.format == WeightFormat::kFp8Block) class Weights<kConfig, kType
   static constexpr bool kPromotes = true;
   static constexpr int kOutputExponent = 0;
 
-  __device__ __forceinline__ Weights(const Arguments& arguments, const WarpPlace<kConfig>& place)
-      : PlainRows<kConfig>(arguments, place), place_(place) {}
+  __device__ __forceinline__ Weights(const PackedMatrix& b, int group_bytes, const WarpPlace<kConfig>& place)
+      : PlainRows<kConfig>(b, group_bytes, place), place_(place) {}
 
-  __device__ __forceinline__ void read(const uint8_t* stage) {
+  __device__ __forceinline__ void read(const Stage& stage) {
     PlainRows<kConfig>::read(stage);
-    scales_ = reinterpret_cast<const float*>(stage + kConfig.scales_offset());
+    scales_ = reinterpret_cast<const float*>(stage.scales);
+    token_scales_ = stage.token_scales;
   }
 
   template <int kCount>
@@ -65,13 +66,14 @@ requires(kConfig.format == WeightFormat::kFp8Block) class Weights<kConfig, kType
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const float weight_scale = scales_[place_.channel(i)] * cuda::kE4M3ProductScale;
-      acc[i] = fmaf(partial[i], weight_scale * scales_[kConfig.channels + place_.token(i)], acc[i]);
+      acc[i] = fmaf(partial[i], weight_scale * token_scales_[place_.token(i)], acc[i]);
     }
   }
 
  private:
   WarpPlace<kConfig> place_;
   const float* scales_ = nullptr;
+  const float* token_scales_ = nullptr;
 };
 
 }  // namespace narrows::gemm::sm80

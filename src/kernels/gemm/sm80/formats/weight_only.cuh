@@ -11,12 +11,10 @@ namespace narrows::gemm::sm80 {
 template <KernelConfig kConfig, DType kType, template <DType> class Widener, int kExponent = 0>
 class WidenedWeights : public F16Products<kType, kExponent> {
  public:
-  __device__ __forceinline__ WidenedWeights(const Arguments& arguments, const WarpPlace<kConfig>& place)
-      : fragments_(arguments.params.b, {place.first_channel(), place.lane, arguments.plan.group_bytes}) {}
+  __device__ __forceinline__ WidenedWeights(const PackedMatrix& b, int group_bytes, const WarpPlace<kConfig>& place)
+      : fragments_(b, {place.first_channel(), place.lane, group_bytes}) {}
 
-  __device__ __forceinline__ void read(const uint8_t* stage) {
-    fragments_.read(stage, stage + kConfig.scales_offset());
-  }
+  __device__ __forceinline__ void read(const Stage& stage) { fragments_.read(stage.weights, stage.scales); }
 
   __device__ __forceinline__ void fragment(int quarter, int i, Operand* operands) const {
     fragments_.widen(quarter, operands, i);
