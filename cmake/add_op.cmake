@@ -12,12 +12,12 @@ set(narrows_flags_NeonDot -march=armv8.2-a+dotprod)
 set(narrows_flags_NeonI8mm -march=armv8.2-a+dotprod+i8mm)
 
 # Adds one folder's files to the library. PER_DOT_ISA files are compiled once for each instruction set, and PER_ISA files
-# for all but those that add only integer dot products. CUDA files run on any GPU, and SM80 and SM90 files belong to
-# that family. Each kind is left out of a build that has no architecture for it.
+# for all but those that add only integer dot products. CUDA and MMA files run on any GPU, and SM80 and SM90 files
+# belong to that family. Each kind is left out of a build that has no architecture for it.
 function(narrows_add_op)
-  cmake_parse_arguments(PARSE_ARGV 0 files "" "" "SOURCES;PER_ISA;PER_DOT_ISA;CUDA;SM80;SM90")
+  cmake_parse_arguments(PARSE_ARGV 0 files "" "" "SOURCES;PER_ISA;PER_DOT_ISA;CUDA;MMA;SM80;SM90")
   target_sources(narrows PRIVATE ${files_SOURCES})
-  foreach(kind CUDA SM80 SM90)
+  foreach(kind CUDA MMA SM80 SM90)
     if(NARROWS_WITH_${kind} AND files_${kind})
       target_sources(narrows PRIVATE ${files_${kind}})
       list(FILTER files_${kind} INCLUDE REGEX "\\.cu$")

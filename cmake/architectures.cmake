@@ -1,6 +1,6 @@
-# Turns NARROWS_CUDA_ARCHITECTURES into nvcc's flags for the three kinds of CUDA file: narrows_gencode_CUDA for those that
-# run on any GPU, narrows_gencode_SM90 for Hopper's family and narrows_gencode_SM80 for the other. A family without flags
-# is left out of the build.
+# Turns NARROWS_CUDA_ARCHITECTURES into nvcc's flags for the kinds of CUDA file: narrows_gencode_CUDA for those that run
+# on any GPU, narrows_gencode_SM90 for Hopper's family and narrows_gencode_SM80 for the other. A family without flags is
+# left out of the build. narrows_gencode_MMA is for files that run on any GPU, and must use the sm80 family's MMAs there.
 set(narrows_cubins "")
 set(narrows_ptx "")
 if(NARROWS_WITH_CUDA)
@@ -39,10 +39,14 @@ if(NARROWS_WITH_CUDA)
       list(APPEND narrows_gencode_SM80 ${flag})
     endif()
   endforeach()
+  set(narrows_gencode_MMA ${narrows_gencode_SM80})
+  if(narrows_gencode_SM90)
+    list(APPEND narrows_gencode_MMA --generate-code=arch=compute_90,code=sm_90)
+  endif()
   message(STATUS "narrows: GPU architectures: ${entries}")
 endif()
 
-foreach(family SM80 SM90)
+foreach(family SM80 SM90 MMA)
   set(NARROWS_WITH_${family} 0)
   if(narrows_gencode_${family})
     set(NARROWS_WITH_${family} 1)

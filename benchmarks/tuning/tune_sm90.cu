@@ -3,7 +3,7 @@
 //
 // Reads lines of "scheme M N K" from standard input and writes CSV. `difference` is the largest gap between a plan's
 // result and the default plan's, relative to the largest result. The default plan's row has block_n 0. The other plans
-// overlap their neighbours as that one does.
+// overlap their neighbours as that one does. With --isolated, each call quantizes its own input outside a PDL chain.
 #include <cstdio>
 #include <iostream>
 
@@ -44,8 +44,10 @@ std::vector<sm90::TileConfig> plausible_tiles(const GemmParams& params) {
   return tiles;
 }
 
-void tune(const std::string& scheme, long m, long n, long k) {
+void tune(const std::string& scheme, long m, long n, long k, bool is_isolated) {
   ColdLayer layer(scheme, m, n, k);
+  layer.force_kernel("sm90");
+  if (is_isolated) layer.isolate();
   const Tensor wanted = random_matrix(m, n);
   const auto report = [&](const sm90::TileConfig& tile, double microseconds) {
     std::printf("%s,%ld,%ld,%ld,%d,%d,%d,%d,%d,%d,%.2f,%.2g\n", scheme.c_str(), m, n, k, tile.block_n, tile.swap_ab,
@@ -60,7 +62,7 @@ void tune(const std::string& scheme, long m, long n, long k) {
 
   GemmParams params = describe_gemm(layer.weight(), m);
   params.out_dtype = DType::kBFloat16;
-  params.has_quantized_input = accepts_quantized_input(layer.weight());
+  params.has_quantized_input = !is_isolated && accepts_quantized_input(layer.weight());
   for (const sm90::TileConfig& tile : plausible_tiles(params)) {
     sm90::force_tile_config(tile);
     report(tile, layer.microseconds(m));
@@ -70,8 +72,9 @@ void tune(const std::string& scheme, long m, long n, long k) {
 }  // namespace
 }  // namespace narrows
 
-int main() {
+int main(int count, char** arguments) {
+  const bool is_isolated = count > 1 && std::string_view(arguments[1]) == "--isolated";
   std::puts("scheme,m,n,k,block_n,swap_ab,multicast,split_k,stream_k,ctas_per_sm,us,difference");
   std::string scheme;
-  for (long m, n, k; std::cin >> scheme >> m >> n >> k;) narrows::tune(scheme, m, n, k);
+  for (long m, n, k; std::cin >> scheme >> m >> n >> k;) narrows::tune(scheme, m, n, k, is_isolated);
 }

@@ -37,6 +37,17 @@ struct SharedOperand {
   __device__ __forceinline__ uint64_t descriptor(int step) const { return packed().descriptor(step); }
 };
 
+/// An operand without a swizzle. Its rows' 16-byte chunks are interleaved, with `chunk_stride` bytes along a row.
+struct InterleavedOperand {
+  uint32_t address;
+  uint32_t chunk_stride;
+
+  __device__ __forceinline__ uint64_t descriptor(int step) const {
+    constexpr uint64_t kEightRows = uint64_t{128 >> 4} << 32;
+    return kEightRows | (chunk_stride << 12 | ((address + 2 * step * chunk_stride) & 0x3FFFFU) >> 4);
+  }
+};
+
 /// An A operand in registers. In lane 4r + q, word 2c + h holds the bytes from 16c + 4q of row r + 8h.
 struct RegisterOperand {
   uint32_t words[4];
@@ -89,8 +100,8 @@ __device__ __forceinline__ void wgmma(Accum (&acc)[kRegisters], Operand a, Opera
                            b.descriptor(step));
 }
 
-template <class Accum, int kRegisters>
-__device__ __forceinline__ void wgmma(Accum (&acc)[kRegisters], const RegisterOperand& a, SharedOperand b, int step,
+template <class Accum, int kRegisters, class Operand>
+__device__ __forceinline__ void wgmma(Accum (&acc)[kRegisters], const RegisterOperand& a, Operand b, int step,
                                       bool accumulate) {
   issue_wgmma<typename Instructions<Accum, 2 * kRegisters>::FromRegisters>(acc, std::make_index_sequence<kRegisters>(),
                                                                            accumulate, a.words[0], a.words[1],

@@ -178,6 +178,15 @@ bool is_readable_in_place(const DeviceCall& call, const Tensor& x, const GemmPar
                             stride >= params.k * size_of(x.dtype) && stride <= kMaxGemmSize);
 }
 
+bool attach_unquantized(const DeviceCall& call, const Tensor& x, GemmParams& params) {
+  if (!call.on_gpu() || params.a_is_float || params.a_zero_point != nullptr) return false;
+  params.a_dtype = x.dtype;
+  if (!is_readable_in_place(call, x, params) || overlaps_output(x, params)) return false;
+  attach_floats(x, params);
+  params.quantizes_a = true;
+  return true;
+}
+
 CodeBuffer prepare_activations(const DeviceCall& call, const Tensor& x, const QuantizedWeight& weight,
                                GemmParams& params, const WeightPrefetch& prefetch) {
   if (params.a_is_float) return arrange_floats(call, x, weight, params);

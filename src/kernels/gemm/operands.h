@@ -50,6 +50,10 @@ inline DType operand_dtype(Device device, DType input) {
 bool is_readable_in_place(const DeviceCall& call, const Tensor& x, const GemmParams& params);
 void attach_floats(const Tensor& x, GemmParams& params);
 
+/// Points `params` at the floats `x` and sets quantizes_a, if a GPU kernel can read them where they are and the scheme
+/// quantizes them dynamically. Returns whether it did.
+bool attach_unquantized(const DeviceCall& call, const Tensor& x, GemmParams& params);
+
 /// Points `params` at the activations that `weight` wants for the floats `x`, of m rows, and returns their memory.
 /// They are quantized, or with a_is_float have a_dtype and the weight's order of columns.
 CodeBuffer prepare_activations(const DeviceCall& call, const Tensor& x, const QuantizedWeight& weight,

@@ -34,6 +34,8 @@ struct GemmParams {
   bool b_is_packed = false;
   /// Whether quantized weights multiply floats of a_dtype, which have no scale. GPU kernels need 16 bits.
   bool a_is_float = false;
+  /// Whether `a` holds floats of a_dtype, which the kernel quantizes. See `attach_unquantized`.
+  bool quantizes_a = false;
   CodeType a_type = CodeType::kInt8;
   DType a_dtype = DType::kFloat32;
 

@@ -21,6 +21,8 @@ std::string format_name(const DeviceCall& /*call*/, const GemmParams& params) {
   return std::string(describe(params.b.format).name);
 }
 
+constexpr std::string_view kGemv = "cuda_gemv";
+
 constexpr GemmKernel kKernels[] = {
 #if NARROWS_WITH_SM90
     {"sm90", Arch::kSm90, gemm::sm90::run, gemm::sm90::unsupported_reason, gemm::sm90::describe_kernel},
@@ -29,6 +31,7 @@ constexpr GemmKernel kKernels[] = {
     {"sm80", Arch::kSm80, gemm::sm80::run, nullptr, gemm::sm80::describe_kernel},
 #endif
 #if NARROWS_WITH_CUDA
+    {kGemv, Arch::kCuda, gemm::gemv::run, gemm::gemv::unsupported_reason, gemm::gemv::describe_kernel},
     {"cublaslt", Arch::kCuda, gemm::cublaslt::run, gemm::cublaslt::unsupported_reason, format_name},
 #else
     {"cublaslt", Arch::kCuda, nullptr},  // So that asking for it gives the reason.
@@ -44,6 +47,17 @@ std::string_view backend_kernel(const Context& context) {
   return names_an_entry ? kBackendNames.at(static_cast<size_t>(backend)) : "";
 }
 
+bool prefers_gemv(const DeviceCall& call, const GemmParams& params) {
+  if constexpr (NARROWS_WITH_CUDA) return gemm::gemv::is_fastest(call, params);
+  return false;
+}
+
+/// The entry to take unless one is forced, or an empty view for the first that serves the call.
+std::string_view preferred_kernel(const DeviceCall& call, const GemmParams& params) {
+  const std::string_view named = backend_kernel(call.context());
+  return named.empty() && prefers_gemv(call, params) ? kGemv : named;
+}
+
 }  // namespace
 
 GemmBackend wanted_gemm_backend(const Context& context) {
@@ -55,10 +69,21 @@ GemmBackend wanted_gemm_backend(const Context& context) {
 GemmBackend parse_gemm_backend(std::string_view name) { return parse_backend("the GEMM back end", name); }
 
 void run_gemm(const Check& check, const DeviceCall& call, const GemmParams& params) {
-  run_kernel(check, kKernels, call, params, backend_kernel(call.context()));
+  run_kernel(check, kKernels, call, params, preferred_kernel(call, params));
+}
+
+bool gemm_should_quantize(const Check& check, const DeviceCall& call, const GemmParams& params) {
+  if constexpr (NARROWS_WITH_CUDA) {
+    return gemm::gemv::should_quantize(call, params) &&
+           select_kernel(check, kKernels, call, params, preferred_kernel(call, params)).name == kGemv;
+  }
+  return false;
 }
 
 WeightPrefetch plan_weight_prefetch(const DeviceCall& call, const GemmParams& params) {
+  if constexpr (NARROWS_WITH_CUDA) {
+    if (prefers_gemv(call, params)) return gemm::gemv::plan_prefetch(call, params);
+  }
   if constexpr (NARROWS_WITH_SM90) {
     if (arch_mismatch(call, Arch::kSm90).empty() && gemm::sm90::unsupported_reason(call, params).empty()) {
       return gemm::sm90::plan_prefetch(call, params);
@@ -72,7 +97,7 @@ WeightPrefetch plan_weight_prefetch(const DeviceCall& call, const GemmParams& pa
 
 const GemmKernel& select_inner_gemm(const Check& check, const DeviceCall& call, const GemmParams& params) {
   const bool is_quantized = describe(params.b.format).weight_type.has_value();
-  return find_kernel(check, kKernels, call, params, is_quantized ? backend_kernel(call.context()) : "");
+  return find_kernel(check, kKernels, call, params, is_quantized ? preferred_kernel(call, params) : "");
 }
 
 }  // namespace narrows

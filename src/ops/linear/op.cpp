@@ -134,6 +134,10 @@ void linear(const Context& context, const LinearArguments& arguments) {
   GemmParams params = make_params(arguments);
   const DeviceCall call(context, arguments.x.device);
   if (params.m == 0) return;
+  if (GemmParams fused = params; !arguments.x_scale && attach_unquantized(call, arguments.x, fused) &&
+                                 gemm_should_quantize(kLinear, call, fused)) {
+    return run(kLinear, call, arguments.bias, fused);
+  }
   const WeightPrefetch prefetch =
       arguments.x_scale || params.a_is_float ? WeightPrefetch() : plan_weight_prefetch(call, params);
   const CodeBuffer activations = arguments.x_scale

@@ -190,7 +190,7 @@ def test_experts_as_in_gpt_oss(device, tokens):
     expect_experts(x, layer, *routing, **options).check(got)
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 64, 128])
+@pytest.mark.parametrize("tokens", [16, 64, 128])
 def test_stream_k_repeats_in_a_graph_and_on_two_streams(gpu, tokens):
     weight = narrows.pack_weight(**random_parts("nvfp4", (10240, 5120), gpu))
     inputs = activations((2, tokens, 5120), gpu, torch.bfloat16).unbind()

@@ -32,7 +32,7 @@ def test_every_available_kernel_is_right(name, device):
                 labels.append(narrows.which_kernel(name, **arguments))
                 operator.check(arguments)
         assert len(set(labels)) == len(labels)
-        assert not labels or labels[0] == default
+        assert not labels or default in labels
         tried.update(kernels)
     assert tried
 

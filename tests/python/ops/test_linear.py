@@ -237,7 +237,7 @@ def test_results_past_2_to_the_31(gpu, scheme, n):
     weight = narrows.quantize_weight(torch.randn(n, 128, device=gpu), scheme)
     x = torch.randn(32800, 128, device=gpu, dtype=torch.bfloat16)
     with narrows.gemm_backend("native"):
-        assert torch.equal(narrows.linear(x, weight)[-3:], narrows.linear(x[-3:], weight))
+        assert torch.equal(narrows.linear(x, weight)[-3:], narrows.linear(x[-3:], weight, batch_invariant=True))
 
 
 @pytest.mark.parametrize("scheme", ["w8a8_dynamic", "w4a8_dynamic"])
