@@ -115,9 +115,9 @@ TEST_P(Moe, ExpertsTakeEveryTypeAlignedOrNot) {
   check_experts(kWeightKinds[0], {2, 1, 8, 8}, DType::kFloat32, {}, reference);
   for (const DType dtype : kFloatTypes) {
     for (const WeightKind& kind : {kWeightKinds[0], kWeightKinds[9], kWeightKinds[10]}) {
-      check_experts(kind, {2, 1, 64, 64}, dtype, {});
+      check_experts(kind, {9, 1, 64, 64}, dtype, {});
       check_experts(kind, {2, 1, 37, 19}, dtype, {});
-      check_experts(kind, {3, 2, 64, 64}, dtype, {}, context(), true);
+      check_experts(kind, {9, 2, 64, 64}, dtype, {}, context(), true);
       check_experts(kind, {3, 2, 37, 19}, dtype, {}, context(), true);
     }
   }
@@ -137,6 +137,20 @@ TEST_P(Moe, BatchedExpertsAgreeWithTheReference) {
 }
 
 NARROWS_TEST_ON(Moe, all_targets());
+
+using GpuMoe = Moe;
+
+TEST_P(GpuMoe, Gemv) {
+  const Forced gemv(context(), "fused_moe", "cuda_gemv");
+  for (const WeightKind& kind : kWeightKinds) {
+    if (kind.scheme == Scheme::kW8A8Static) continue;
+    check_experts(kind, {1, 3, 1168, 80}, DType::kBFloat16, {}, gemv);
+    check_experts(kind, {5, 2, 144, 64}, DType::kFloat16, {}, gemv, true);
+  }
+}
+
+NARROWS_TEST_ON(GpuMoe, gpu_targets());
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(GpuMoe);
 
 using Sm80Moe = Moe;
 
@@ -168,6 +182,11 @@ TEST_P(HopperMoe, ManyTokenTiles) {
     check_experts(kind, {400, 3, 264, 136}, DType::kBFloat16, kPlacements[1]);
     check_experts(kind, {100, 3, 200, 192}, DType::kBFloat16, kPlacements[0]);
   }
+}
+
+TEST_P(HopperMoe, SortedTokens) {
+  check_experts(kWeightKinds[2], {60, 1, 136, 512}, DType::kBFloat16, {});
+  check_experts(kWeightKinds[10], {60, 1, 136, 1024}, DType::kFloat16, {});
 }
 
 TEST_P(HopperMoe, UnswappedTiles) {

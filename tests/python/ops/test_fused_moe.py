@@ -164,6 +164,32 @@ def test_busy_experts_give_the_bits_of_idle_ones(gpu, kind, down, dtype):
     assert_same(got[1:], whole[1:])
 
 
+@pytest.mark.parametrize("kind", MAIN_KINDS)
+def test_sorted_and_batched_rows_give_the_bits_of_gathered_ones(gpu, kind):
+    """Wide experts under a heavy load get a sorted copy of their tokens. Most ids are of other ranks."""
+    layer = random_layer(kind, 3, 1280, 2048, gpu)
+    packed, x = layer.packed(), activations((3000, 1280), gpu, torch.bfloat16)
+    weights, ids = random_routing(3000, 10, 24, gpu)
+    parts = zip(x.split(30), weights.split(30), ids.split(30), strict=True)
+    want = torch.cat([narrows.fused_moe(a, *packed, w, i) for a, w, i in parts])
+    expect_experts(x[:30], layer, weights[:30], ids[:30]).check(want[:30])
+    unaligned = torch.cat([ids.flatten()[:1], ids.flatten()])[1:].view_as(ids)
+    for same_ids in (ids, unaligned, ids.long().where(ids < 3, ids.long() % 3 + 2**32)):
+        with poisoned_allocations():
+            assert_same(narrows.fused_moe(x, *packed, weights, same_ids), want)
+
+
+@pytest.mark.parametrize("kind", ["w8a8_dynamic", "fp8_block"])
+def test_a_long_prompt_gives_the_bits_of_its_parts(gpu, kind):
+    """Its tokens are quantized by a kernel of their own, several for each CTA."""
+    packed, x = random_layer(kind, 4, 2048, 128, gpu).packed(), activations((20_000, 2048), gpu, torch.float16)
+    weights, ids = random_routing(20_000, 3, 16, gpu)
+    parts = zip(x.split(1000), weights.split(1000), ids.split(1000), strict=True)
+    want = torch.cat([narrows.fused_moe(a, *packed, w, i) for a, w, i in parts])
+    with poisoned_allocations():
+        assert_same(narrows.fused_moe(x, *packed, weights, ids, out=x), want)
+
+
 @pytest.mark.parametrize(("tokens", "top_k"), [(0, 2), (3, 0), (3, 2)])
 def test_no_work(device, tokens, top_k):
     packed = random_layer("w8a8_dynamic", 2, 64, 32, device).packed()

@@ -38,6 +38,11 @@ void fused_moe_reference(const DeviceCall& call, const MoeProblem& problem);
 std::string_view fused_moe_cpu_unsupported_reason(const DeviceCall& call, const MoeProblem& problem);
 void fused_moe_cpu(const DeviceCall& call, const MoeProblem& problem);
 
+std::string_view fused_moe_gemv_unsupported_reason(const DeviceCall& call, const MoeProblem& problem);
+/// Whether it serves the call, and sooner than the grouped GEMM.
+bool fused_moe_gemv_is_fastest(const DeviceCall& call, const MoeProblem& problem);
+void fused_moe_gemv(const DeviceCall& call, const MoeProblem& problem);
+
 void fused_moe_sm80(const DeviceCall& call, const MoeProblem& problem);
 
 std::string_view fused_moe_sm90_unsupported_reason(const DeviceCall& call, const MoeProblem& problem);

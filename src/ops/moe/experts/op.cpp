@@ -18,6 +18,9 @@ constexpr Kernel<MoeProblem> kKernels[] = {
 #if NARROWS_WITH_SM80
     {"sm80", Arch::kSm80, fused_moe_sm80},
 #endif
+#if NARROWS_WITH_CUDA
+    {"cuda_gemv", Arch::kCuda, fused_moe_gemv, fused_moe_gemv_unsupported_reason},
+#endif
     {"cpu", Arch::kCpu, fused_moe_cpu, fused_moe_cpu_unsupported_reason},
     {"reference", Arch::kAny, fused_moe_reference},
 };
@@ -98,9 +101,16 @@ void attach_biases(const Arguments& arguments, Inputs& inputs, MoeParams& params
   params.down_bias = bias(arguments.down_bias);
 }
 
+std::string_view preferred_kernel(const DeviceCall& call, [[maybe_unused]] const MoeProblem& problem) {
+  if (wanted_gemm_backend(call.context()) == GemmBackend::kReference) return "reference";
+  if constexpr (NARROWS_WITH_CUDA) {
+    if (fused_moe_gemv_is_fastest(call, problem)) return "cuda_gemv";
+  }
+  return "";
+}
+
 void run(const Check& check, const DeviceCall& call, const MoeProblem& problem) {
-  const bool wants_reference = wanted_gemm_backend(call.context()) == GemmBackend::kReference;
-  run_kernel(check, kKernels, call, problem, wants_reference ? "reference" : "");
+  run_kernel(check, kKernels, call, problem, preferred_kernel(call, problem));
 }
 
 }  // namespace

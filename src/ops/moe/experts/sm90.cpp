@@ -17,7 +17,9 @@ void fused_moe_sm90(const DeviceCall& call, const MoeProblem& problem) {
                                 const GemmParams& first, const GemmParams& second) {
     return gemm::sm90::choose_tiling(tokens, expected, experts, first, second);
   };
-  run_moe_chain(call, problem, {choose_tiling, gemm::sm90::run_grouped_gemm, gemm::sm90::can_fuse_swiglu});
+  run_moe_chain(
+      call, problem,
+      {choose_tiling, gemm::sm90::run_grouped_gemm, gemm::sm90::can_fuse_swiglu, gemm::sm90::wants_sorted_tokens});
 }
 
 }  // namespace narrows

@@ -69,6 +69,16 @@ bool can_fuse_swiglu(const GemmParams& params, const ExpertTiling& tiling) {
          (params.b.group_size == 0 || params.b.group_size >= kBlockK || config.traits.group_scales_by_row);
 }
 
+bool wants_sorted_tokens(const GemmParams& params, int64_t expected, int64_t experts) {
+  constexpr int64_t kHeavyLoad = 128;
+  // Gathering costs a share of the GEMM, which grows with N, and the copy does not. That share is a quarter in W4A8,
+  // a twentieth with plain eight-bit weights, and about a tenth in the other formats.
+  const FormatTraits traits = traits_of(params.b.format);
+  const bool is_plain = !traits.converts_weights && !traits.block_scaled;
+  const int64_t least_n = is_plain ? 4096 : (traits.is_exact ? 1024 : 2048);
+  return expected >= kHeavyLoad * experts && params.n >= least_n;
+}
+
 int box_tokens(const TileScheduler& scheduler) {
   // Few copies for a full tile, and few wasted rows for a partial one.
   if (scheduler.tile_tokens % 48 == 0) return 48;

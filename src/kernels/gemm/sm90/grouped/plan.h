@@ -19,6 +19,9 @@ Plan plan_grouped(const GemmParams& params, const cuda::DeviceProps& gpu, const 
 /// Whether GroupedWork::swiglu_limit may be set. Each half of a tile's group scales must be contiguous.
 bool can_fuse_swiglu(const GemmParams& params, const ExpertTiling& tiling);
 
+/// Whether loading `expected` tokens by TMA, and not gathering them, saves more time than a sorted copy of them takes.
+bool wants_sorted_tokens(const GemmParams& params, int64_t expected, int64_t experts);
+
 /// The tokens in one TMA box. It divides the tiling's capacity.
 int box_tokens(const TileScheduler& scheduler);
 

@@ -19,7 +19,7 @@ struct ActivateParams {
   const int32_t* row_of_pair;
   FloatRows gates;
   CodeRows to;
-  int lane_shift;
+  RowBatches batches;
 };
 
 /// Applies the router's weight and the bias to the first GEMM's results. `offset` is 0 for gates, and I for ups.
@@ -38,20 +38,14 @@ __device__ __forceinline__ void scale_and_add_bias(const ActivateParams& work, c
 }
 
 template <DType kType, bool kAligned, Gating kGating>
-__global__ void __launch_bounds__(kMaxRowLanes) activate_kernel(const __grid_constant__ ActivateParams work) {
-  cuda::pdl_launch_dependents();
-  RowQuantizer quantizer(work.to, work.lane_shift);
-  const int pair_index = static_cast<int>(blockIdx.x) * quantizer.rows_per_cta() + quantizer.row_in_cta();
-  const int row = pair_index < work.params.pairs() ? __ldcg(work.row_of_pair + pair_index) : -1;
-  cuda::pdl_wait();
-  if (row < 0 && (quantizer.rows_per_cta() == 1 || (1 << work.lane_shift) == cuda::kWarpSize)) return;
-
+__device__ __forceinline__ void activate_row(const ActivateParams& work, RowQuantizer& quantizer, int pair_index,
+                                             int row) {
   quantizer.quantize<kType>(row, [&](int pass) {
     const int64_t start = row * work.gates.stride;
-    RowPass floats = quantizer.load<kType, kAligned>(work.gates, start, pass, row >= 0);
+    RowPass floats = quantizer.load<kType, kAligned>(work.gates, start, pass, true);
     if constexpr (kGating != Gating::kNone) {
-      RowPass ups = quantizer.load<kType, kAligned>(work.gates, start + work.gates.size, pass, row >= 0);
-      if (kGating == Gating::kGeneral && row >= 0) {
+      RowPass ups = quantizer.load<kType, kAligned>(work.gates, start + work.gates.size, pass, true);
+      if constexpr (kGating == Gating::kGeneral) {
         scale_and_add_bias(work, quantizer, pass, pair_index, 0, floats);
         scale_and_add_bias(work, quantizer, pass, pair_index, work.gates.size, ups);
       }
@@ -70,6 +64,25 @@ __global__ void __launch_bounds__(kMaxRowLanes) activate_kernel(const __grid_con
   });
 }
 
+template <DType kType, bool kAligned, Gating kGating>
+__global__ void __launch_bounds__(kMaxRowLanes, kGating == Gating::kNone ? 4 : 2)
+    activate_kernel(const __grid_constant__ ActivateParams work) {
+  cuda::pdl_launch_dependents();
+  RowQuantizer quantizer(work.to, work.batches.lane_shift);
+  const int first = work.batches.first();
+  const int lane = static_cast<int>(threadIdx.x % cuda::kWarpSize);
+  const bool has_pair = lane < work.batches.rows && first + lane < work.params.pairs();
+  const int own_row = has_pair ? __ldcg(work.row_of_pair + first + lane) : -1;
+  uint32_t left = __ballot_sync(cuda::kFullMask, own_row >= 0);
+  cuda::pdl_wait();
+#pragma unroll 1
+  for (; left != 0; left &= left - 1) {
+    const int place = __ffs(left) - 1;
+    activate_row<kType, kAligned, kGating>(work, quantizer, first + place,
+                                           __shfl_sync(cuda::kFullMask, own_row, place));
+  }
+}
+
 struct CombineParams {
   MoeParams params;
   const int32_t* row_of_pair;
@@ -79,6 +92,7 @@ struct CombineParams {
 
 /// A thread loads this many pairs' results at a time.
 constexpr int kBatch = 8;
+constexpr int kPassColumns = kThreads * kVector;
 
 struct PairBatch {
   int rows[kBatch];
@@ -91,7 +105,7 @@ struct PairBatch {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       rows[i] = __shfl_sync(cuda::kFullMask, row, i);
-      weights[i] = __shfl_sync(cuda::kFullMask, row < 0 ? 0 : weight, i);
+      weights[i] = __shfl_sync(cuda::kFullMask, weight, i);
     }
   }
 };
@@ -127,34 +141,50 @@ __device__ __forceinline__ void add_biases(const MoeParams& params, int token, i
 }
 
 template <DType kType, bool kAligned>
-__global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ CombineParams work) {
-  cuda::pdl_launch_dependents();
-  const int token = work.ctas_per_token.divide(static_cast<int>(blockIdx.x));
-  const int column = ((blockIdx.x - token * work.ctas_per_token.value()) * kThreads + threadIdx.x) * kVector;
-  const int top_k = static_cast<int>(work.params.top_k);
-  if (!work.params.has_output(token)) return cuda::pdl_wait();
-  float acc[kVector] = {};
-#pragma unroll 1
-  for (int first = token * top_k; first < (token + 1) * top_k; first += kBatch) {
-    const PairBatch batch(work, first, (token + 1) * top_k);
-    cuda::pdl_wait();
-    cuda::FloatVector<kType> vectors[kBatch];
+__device__ __forceinline__ void add_batch(const CombineParams& work, const PairBatch& batch, int column,
+                                          float (&acc)[kVector]) {
+  cuda::FloatVector<kType> vectors[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      vectors[i] =
-          load_vector<kType, kAligned>(work.results, batch.rows[i] * work.results.stride, column, batch.rows[i] >= 0);
-    }
+  for (int i = 0; i < kBatch; ++i) {
+    vectors[i] =
+        load_vector<kType, kAligned>(work.results, batch.rows[i] * work.results.stride, column, batch.rows[i] >= 0);
+  }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+  for (int i = 0; i < kBatch; ++i) {
+    if (batch.rows[i] < 0) continue;
 #pragma unroll
-      for (int pair = 0; pair < kVector / 2; ++pair) {
-        acc[2 * pair] = fmaf(batch.weights[i], vectors[i].pair(pair).x, acc[2 * pair]);
-        acc[2 * pair + 1] = fmaf(batch.weights[i], vectors[i].pair(pair).y, acc[2 * pair + 1]);
-      }
+    for (int pair = 0; pair < kVector / 2; ++pair) {
+      acc[2 * pair] = fmaf(batch.weights[i], vectors[i].pair(pair).x, acc[2 * pair]);
+      acc[2 * pair + 1] = fmaf(batch.weights[i], vectors[i].pair(pair).y, acc[2 * pair + 1]);
     }
   }
-  if (work.params.down_bias.data != nullptr) add_biases(work.params, token, column, acc);
-  store_result<kType, kAligned>(work.params, token, column, acc);
+}
+
+template <DType kType, bool kAligned>
+__global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ CombineParams work) {
+  cuda::pdl_launch_dependents();
+  const int ctas = work.ctas_per_token.value();
+  const int token = work.ctas_per_token.divide(static_cast<int>(blockIdx.x));
+  if (!work.params.has_output(token)) return cuda::pdl_wait();
+  const int first_pair = token * static_cast<int>(work.params.top_k);
+  const int end_pair = first_pair + static_cast<int>(work.params.top_k);
+  PairBatch batch(work, first_pair, end_pair);
+  cuda::pdl_wait();
+#pragma unroll 1
+  for (int first = (blockIdx.x - token * ctas) * kPassColumns; first < work.results.size;
+       first += ctas * kPassColumns) {
+    const int column = first + threadIdx.x * kVector;
+    float acc[kVector] = {};
+#pragma unroll 1
+    for (int pair_index = first_pair; pair_index < end_pair;) {
+      add_batch<kType, kAligned>(work, batch, column, acc);
+      pair_index += kBatch;
+      if (work.params.top_k > kBatch)
+        batch = PairBatch(work, pair_index < end_pair ? pair_index : first_pair, end_pair);
+    }
+    if (work.params.down_bias.data != nullptr) add_biases(work.params, token, column, acc);
+    store_result<kType, kAligned>(work.params, token, column, acc);
+  }
 }
 
 /// A small launch waits on the same SMs as the GEMM before it. A large one wants L1 for its loads in flight.
@@ -169,10 +199,8 @@ cuda::LaunchConfig launch_config(const DeviceCall& call, int64_t blocks, int thr
 
 void activate_and_quantize(const DeviceCall& call, const MoeParams& params, const int32_t* row_of_pair,
                            const FloatRows& gates, bool is_activated, const CodeRows& to) {
-  const int shift = lane_shift(params.pairs(), to.columns, call.gpu());
-  const int threads = larger(kThreads, 1 << shift);
-  const int64_t ctas = ceil_div(params.pairs(), threads >> shift);
-  const ActivateParams work = {params, row_of_pair, gates, to, shift};
+  const RowBatches batches(params.pairs(), to.columns, call.gpu());
+  const ActivateParams work = {params, row_of_pair, gates, to, batches};
   with_float_type(params.dtype, [&](auto type) {
     constexpr DType kType = decltype(type)::value;
     auto kernel = gates.aligned ? activate_kernel<kType, true, Gating::kGeneral>
@@ -181,12 +209,13 @@ void activate_and_quantize(const DeviceCall& call, const MoeParams& params, cons
       if (gates.aligned && params.is_plain_swiglu()) kernel = activate_kernel<kType, true, Gating::kSwiglu>;
       if (is_activated) kernel = activate_kernel<kType, true, Gating::kNone>;
     }
-    cuda::launch(kernel, launch_config(call, ctas, threads), call.stream(), work);
+    cuda::launch(kernel, launch_config(call, batches.ctas, batches.threads), call.stream(), work);
   });
 }
 
 void combine(const DeviceCall& call, const MoeParams& params, const int32_t* row_of_pair, const FloatRows& results) {
-  const int64_t ctas_per_token = ceil_div(params.hidden, kThreads * kVector);
+  // With many tokens, a CTA takes all of one's columns, and so looks up its rows once.
+  const int64_t ctas_per_token = params.tokens >= 16 * call.gpu().sm_count ? 1 : ceil_div(params.hidden, kPassColumns);
   const CombineParams work = {params, row_of_pair, results, FastDivmod(static_cast<int>(ctas_per_token))};
   const bool aligned = results.aligned && is_aligned(params.out, 16);
   with_float_type(params.dtype, [&](auto type) {

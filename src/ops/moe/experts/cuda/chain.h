@@ -15,6 +15,8 @@ struct GroupedGemm {
               const gemm::GroupedWork& work);
   /// Null if it never can.
   bool (*can_fuse_swiglu)(const GemmParams& params, const gemm::ExpertTiling& tiling) = nullptr;
+  /// Whether the first GEMM gains more from tokens that are sorted by expert than copying them costs. Null if never.
+  bool (*wants_sorted_tokens)(const GemmParams& params, int64_t expected, int64_t experts) = nullptr;
 };
 
 void run_moe_chain(const DeviceCall& call, const MoeProblem& problem, const GroupedGemm& family);

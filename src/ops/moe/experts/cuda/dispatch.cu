@@ -34,10 +34,41 @@ struct DispatchParams {
   ExpertPrefetch prefetch;
 };
 
+/// As count_pairs, 16 bytes of ids at a time and for whole rounds of all threads. Returns the first pair that is left.
+__device__ __forceinline__ int count_vectors(const MoeParams& params, int first, int last, uint32_t* counts) {
+  constexpr int kInFlight = 4;
+  const int shift = params.ids_are_int64 ? 1 : 2;
+  const int round = kInFlight * kMaxThreads << shift;
+  const auto experts = static_cast<uint32_t>(params.experts);
+  const auto count = [&](uint32_t id) {
+    if (id < experts) atomicAdd(counts + id, 1);
+  };
+#pragma unroll 2
+  for (; first + round <= last; first += round) {
+    uint4 ids[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      ids[i] = static_cast<const uint4*>(params.ids)[(first >> shift) + i * kMaxThreads + threadIdx.x];
+    }
+#pragma unroll
+    for (const uint4& words : ids) {
+      if (params.ids_are_int64) {
+        count(words.y == 0 ? words.x : experts), count(words.w == 0 ? words.z : experts);
+      } else {
+        count(words.x), count(words.y), count(words.z), count(words.w);
+      }
+    }
+  }
+  return first;
+}
+
 /// Adds the pairs `first` to last - 1 to their experts' counts.
 __device__ __forceinline__ void count_pairs(const MoeParams& params, int first, int last, uint32_t* counts) {
   constexpr int kInFlight = 16;
   const int threads = static_cast<int>(blockDim.x);
+  if (threads == kMaxThreads && params.counts == nullptr && is_aligned(params.ids, sizeof(uint4))) {
+    first = count_vectors(params, first, last, counts);
+  }
 #pragma unroll 1
   for (int pair_index = first + static_cast<int>(threadIdx.x); pair_index < last; pair_index += kInFlight * threads) {
     int experts[kInFlight];
@@ -136,6 +167,7 @@ __device__ __forceinline__ void sort_pairs(const DispatchParams& work) {
   const int last = min(first + work.pairs_per_cta, static_cast<int>(params.pairs()));
   __syncthreads();
   cuda::pdl_wait();
+  cuda::pdl_launch_dependents();
   find_rows(params, first, counts);
   if (blockIdx.x == 0) return list_tiles(work, counts, counters + 2 * experts);
   // The order of an expert's rows varies from run to run, and no result depends on it.
@@ -165,7 +197,8 @@ __device__ __forceinline__ bool is_routed(const MoeParams& params, int token) {
 
 template <DType kType, bool kAligned>
 __global__ void __launch_bounds__(kMaxThreads, 2) dispatch_kernel(const __grid_constant__ DispatchParams work) {
-  cuda::pdl_launch_dependents();
+  // scatter_tokens must not start before this kernel's pdl_wait.
+  if (gridDim.x > work.sort_ctas + 1) cuda::pdl_launch_dependents();
   if (blockIdx.x <= work.sort_ctas) return sort_pairs(work);
   if (blockIdx.x >= work.first_prefetch_cta) {
     cuda::pdl_wait();

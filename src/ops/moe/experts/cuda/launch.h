@@ -55,6 +55,16 @@ struct Dispatch {
 void dispatch_tokens(const DeviceCall& call, const MoeParams& params, const Dispatch& dispatch, const FloatRows& x,
                      const CodeRows& to, const ExpertPrefetch& prefetch);
 
+/// Whether scatter_tokens serves the call. Each of a token's pairs has a lane there.
+inline bool can_scatter(const MoeParams& params, const FloatRows& x) {
+  return x.aligned && params.dtype != DType::kFloat32 && params.top_k <= 32;
+}
+
+/// Follows a dispatch_tokens with neither `x` nor a prefetch. Quantizes each token into the rows of its pairs, or with
+/// a null `row_of_pair` into its own.
+void scatter_tokens(const DeviceCall& call, const MoeParams& params, const int32_t* row_of_pair, const FloatRows& x,
+                    const CodeRows& to);
+
 /// Quantizes the gated activation of each row, whose up projection follows its gate, or the row itself if
 /// `is_activated`.
 ///

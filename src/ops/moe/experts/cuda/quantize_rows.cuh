@@ -6,7 +6,9 @@
 
 #include "cuda/encode.cuh"
 #include "cuda/float_types.h"
+#include "cuda/global_memory.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/registers.cuh"
 #include "cuda/warp.cuh"
 #include "ops/moe/experts/cuda/launch.h"
 
@@ -50,6 +52,31 @@ inline int lane_shift(int64_t rows, int columns, const cuda::DeviceProps& gpu) {
   return std::bit_width(static_cast<unsigned>(clamped<int64_t>(lanes, cuda::kWarpSize, kMaxRowLanes)) - 1);
 }
 
+/// A launch in which the lanes of one row take several rows in turn. Under expert parallelism most rows need no work,
+/// and a CTA for each would cost more than the others' work.
+struct RowBatches {
+  int lane_shift;
+  /// At most 32, so that a warp looks at them all at once.
+  int rows;
+  int threads;
+  int64_t ctas;
+
+  RowBatches(int64_t count, int columns, const cuda::DeviceProps& gpu)
+      : lane_shift(moe::lane_shift(count, columns, gpu)) {
+    constexpr int kFewestThreads = 128;
+    const int64_t lanes_in_three_waves = int64_t{gpu.sm_count} * 1024 * 3;
+    rows = static_cast<int>(clamped<int64_t>((count << lane_shift) / lanes_in_three_waves, 1, cuda::kWarpSize));
+    // Rows with several warps use barriers, and so need a CTA of their own.
+    threads = 1 << lane_shift == cuda::kWarpSize ? kFewestThreads : 1 << lane_shift;
+    ctas = ceil_div(count, int64_t{rows} * (threads >> lane_shift));
+  }
+
+  /// The first row of this thread's batch.
+  __device__ int first() const {
+    return static_cast<int>(blockIdx.x * (blockDim.x >> lane_shift) + (threadIdx.x >> lane_shift)) * rows;
+  }
+};
+
 struct RowPass {
   float values[kHeldVectors][kVector];
 };
@@ -67,6 +94,15 @@ class RowQuantizer {
   /// Whether any lane of the row has columns there.
   __device__ bool is_used(int pass, int i) const {
     return ((pass * kHeldVectors + i) << shift_) * kVector < to_.columns;
+  }
+
+  /// Brings so many bytes of a later row into L2.
+  __device__ __forceinline__ void prefetch(const void* first, int bytes) const {
+    constexpr int kLineBytes = 128;
+#pragma unroll 1
+    for (int at = lane_ * kLineBytes; at < bytes; at += kLineBytes << shift_) {
+      cuda::prefetch_to_l2(static_cast<const char*>(first) + at);
+    }
   }
 
   /// One pass over the floats that start at element `start`, or zeros unless `live`.
@@ -88,6 +124,17 @@ class RowQuantizer {
   /// read(pass) returns a RowPass of an input of kType. A `row` of -1 stores nothing.
   template <DType kType, class Read>
   __device__ __forceinline__ void quantize(int64_t row, Read read) {
+    quantize_to_each<kType>(
+        [&](auto store) {
+          if (row >= 0) store(row);
+        },
+        read);
+  }
+
+  /// The same into several rows. for_each_row(store) calls store(row) for each, with all lanes of a warp.
+  template <DType kType, class ForEachRow, class Read>
+  __device__ __forceinline__ void quantize_to_each(ForEachRow for_each_row, Read read) {
+    cuda::make_opaque(lane_);  // Otherwise every column stays in a register from one row to the next.
     const int last_pass = (to_.columns - 1) / (kVector * kHeldVectors) >> shift_;
     const bool by_blocks = to_.block_stride != 0;
     uint32_t amax = 0;
@@ -96,7 +143,7 @@ class RowQuantizer {
     for (int step = by_blocks || to_.are_floats ? 0 : -last_pass; step <= last_pass; ++step) {
       RowPass pass = read(abs(step));
       if (to_.are_floats) {
-        store_floats<kType == DType::kFloat32 ? DType::kBFloat16 : kType>(row, step, pass);
+        store_floats<kType == DType::kFloat32 ? DType::kBFloat16 : kType>(for_each_row, step, pass);
         continue;
       }
       if (!by_blocks && step <= 0) {
@@ -112,7 +159,8 @@ class RowQuantizer {
         if (by_blocks) {
           encoder = {to_.type, cuda::max_in_lanes<kBlockLanes>(cuda::amax(pass.values[i]))};
         }
-        store(row, column(step, i), encoder.encode(to_.type, pass.values[i]), encoder.scale);
+        const uint64_t codes = encoder.encode(to_.type, pass.values[i]);
+        for_each_row([&](int64_t row) { store(row, column(step, i), codes, encoder.scale); });
       }
     }
   }
@@ -133,22 +181,25 @@ class RowQuantizer {
   }
 
   __device__ __forceinline__ void store(int64_t row, int first, uint64_t codes, float scale) const {
-    if (row < 0 || first >= to_.columns) return;
+    if (first >= to_.columns) return;
     *reinterpret_cast<uint64_t*>(to_.codes + row * to_.columns + first) = codes;
     if (to_.block_stride == 0 ? first == 0 : lane_ % kBlockLanes == 0) {
       to_.scales[row + first / kScaleBlock * to_.block_stride] = scale;
     }
   }
 
-  template <DType kType>
-  __device__ __forceinline__ void store_floats(int64_t row, int pass, const RowPass& floats) const {
+  template <DType kType, class ForEachRow>
+  __device__ __forceinline__ void store_floats(ForEachRow for_each_row, int pass, const RowPass& floats) const {
 #pragma unroll
     for (int i = 0; i < kHeldVectors; ++i) {
-      if (row < 0 || column(pass, i) >= to_.columns) return;
+      if (!is_used(pass, i)) return;
       cuda::FloatVector<kType> vector;
 #pragma unroll
       for (int j = 0; j < kVector / 2; ++j) vector.set_pair(j, floats.values[i][2 * j], floats.values[i][2 * j + 1]);
-      *reinterpret_cast<cuda::FloatVector<kType>*>(to_.codes + 2 * (row * to_.columns + column(pass, i))) = vector;
+      for_each_row([&](int64_t row) {
+        if (column(pass, i) >= to_.columns) return;
+        *reinterpret_cast<cuda::FloatVector<kType>*>(to_.codes + 2 * (row * to_.columns + column(pass, i))) = vector;
+      });
     }
   }
 
