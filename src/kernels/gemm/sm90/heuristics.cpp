@@ -103,7 +103,7 @@ double k_block_time(const Candidate& c, int multicast) {
   const int multicast_bytes = (multicast - 1) * c.config.block_n / 2 * c.config.token_row_bytes();
   const double l2 = ctas * (c.plan.shared.stage_bytes - multicast_bytes) / 9.49e6;
   // Small tiles move more bytes for each FLOP, and so reach the power limit sooner.
-  const double power = ctas * (c.area() + 0.352) * 2.43e-3;
+  const double power = ctas * (c.area() + 0.352) * 2.07e-3;
   return std::max({co_resident * std::max({mma, load, convert}), latency, l2, power});
 }
 
