@@ -172,12 +172,19 @@ inline cuda::LaunchConfig launch_config(const Plan& plan, int64_t ctas) {
   return {.blocks = ctas, .threads = kThreads, .shared_bytes = plan.shared.end, .max_shared_carveout = true};
 }
 
-/// Calls body(format, type) with two integral constants, if the format has activations of kTokenBytes.
+template <WeightFormat kFormat>
+concept IncludedFormat = requires {
+  sizeof(sm80::Weights<kKernelConfig<kFormat, kMmaTokens>, DType::kBFloat16>);
+};
+
+/// Calls body(format, type) with two integral constants, if the format has activations of kTokenBytes, and this file
+/// includes its Weights.
 template <int kTokenBytes, class Body>
 void with_operands(const GemmParams& params, const Body& body) {
   with_format(params.b.format, [&](auto format) {
     constexpr FormatTraits kTraits = traits_of(decltype(format)::value);
-    if constexpr (kTraits.token_bytes == kTokenBytes && !kTraits.is_unquantized) {
+    if constexpr (kTraits.token_bytes == kTokenBytes && !kTraits.is_unquantized &&
+                  IncludedFormat<decltype(format)::value>) {
       if constexpr (kTokenBytes == 2) {
         if (params.a_dtype == DType::kFloat16) return body(format, std::integral_constant<DType, DType::kFloat16>());
       }

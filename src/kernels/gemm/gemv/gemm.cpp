@@ -49,6 +49,7 @@ bool beats_sm90(const GemmParams& params) {
 std::string_view unsupported_reason(const DeviceCall& call, const GemmParams& params) {
   if (params.m > kMaxTokens) return "it serves at most 16 tokens";
   if (const std::string_view reason = unsupported_weight_reason(params); !reason.empty()) return reason;
+  if (!is_compiled(params)) return "it is not compiled for this weight format";
   if (params.batch_invariant && !traits_of(params.b.format).is_exact) return "its float sums are not batch-invariant";
   return arguments_for(call, params) ? "" : "the tokens do not fit in shared memory";
 }

@@ -18,4 +18,7 @@ struct Arguments {
 template <int kTokenBytes>
 void launch(const Arguments& arguments, void* stream);
 
+/// Whether there are kernels for this weight's format, here and for experts.
+bool is_compiled(const GemmParams& params);
+
 }  // namespace narrows::gemm::gemv

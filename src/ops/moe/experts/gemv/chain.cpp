@@ -5,6 +5,7 @@
 
 #include "core/views.h"
 #include "cuda/host_tasks.h"
+#include "kernels/gemm/gemv/launch.h"
 #include "kernels/gemm/sm90/grouped/plan.h"
 #include "ops/moe/experts/gemv/launch.h"
 #include "ops/moe/experts/kernels.h"
@@ -98,6 +99,7 @@ std::string_view fused_moe_gemv_unsupported_reason(const DeviceCall& call, const
   for (const QuantizedWeight* weight : {&problem.w_gate_up, &problem.w_down}) {
     const GemmParams gemm = describe_gemm(*weight, 0);
     if (const std::string_view reason = gemv::unsupported_weight_reason(gemm); !reason.empty()) return reason;
+    if (!gemv::is_compiled(gemm)) return "it is not compiled for this weight format";
     if (weight->nbytes() > gemv::kMaxWeightBytes) return "a weight may have at most 16 GiB";
     if (gemm.k != weight->shape()[2] || gemm.b.has_block_scales_by_row())
       return "a shard starts inside a block of scales";
