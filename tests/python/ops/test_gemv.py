@@ -112,7 +112,7 @@ def test_experts_take_it_while_few_are_read_twice(gpu):
         x = activations((tokens, 2048), gpu, torch.bfloat16)
         return narrows.which_kernel("fused_moe", x, *packed, *random_routing(tokens, 2, experts, gpu))
 
-    assert GEMV in kernel(1, 2, 4096)
+    assert GEMV in kernel(1, 2, 2048)
     assert GEMV in kernel(4, 64, 128)
-    assert GEMV not in kernel(2, 2, 4096)
+    assert GEMV not in kernel(2, 2, 2048)
     assert GEMV not in kernel(9, 64, 128)
