@@ -131,10 +131,10 @@ double sm_bound_time(const Candidate& c) {
 }
 
 /// Upconverting int4 bounds an SM too once it has more than its share of the tiles, and a long K then repays the
-/// fix-up. Fewer tiles than half of the SMs take split-K.
+/// fix-up. Fewer tiles than half of the SMs take split-K. In a PDL chain, idle SMs serve the next GEMM's prefetch.
 bool leaves_sms_idle(const Candidate& c) {
   constexpr int kFewestKBlocks = 24;
-  const bool can = configure({c.params.b.format}).can_stream_k() && c.params.m <= kChunkN && !c.params.is_chained;
+  const bool can = configure({c.params.b.format}).can_stream_k() && c.params.m <= kChunkN && starts_cold(c.params);
   const int64_t tiles = ceil_div(c.params.n, kBlockM);
   return can && c.plan.scheduler.k_blocks >= kFewestKBlocks && 2 * tiles > c.gpu.sm_count &&
          5 * tiles < 4 * round_up(tiles, c.gpu.sm_count) &&
