@@ -102,7 +102,9 @@ def test_an_mlp_block(device, scheme, compiled):
         x, residual = (activations((2, tokens, 512), device, torch.bfloat16) for _ in range(2))
         got, total = run(x, residual)
         normalized = narrows.rms_norm_quantize(total, weight, scheme, keep_normalized=True).normalized
-        want = narrows.linear(gated(narrows.linear(normalized, gate_up)).bfloat16(), down)
+        # Quantized apart, since floats could take another kernel, whose last bits the requantization would magnify.
+        both = narrows.linear(quantized_for(scheme, normalized), gate_up, out_dtype=x.dtype)
+        want = narrows.linear(quantized_for(scheme, gated(both).bfloat16()), down, out_dtype=x.dtype)
         assert (got - want).float().norm() < 3e-3 * want.float().norm()
 
 
