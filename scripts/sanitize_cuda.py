@@ -83,6 +83,7 @@ class Run(NamedTuple):
     tool: str
     cases: str  # As for --gtest_filter.
     shards: int
+    family: str = ""  # As for NARROWS_GPU_FAMILY.
 
 
 # initcheck's findings that docs/testing.md explains. Weight format 4 is fp8_block, and a stream-K flag has 8 bytes.
@@ -98,6 +99,8 @@ _LARGE = (
     "*SparseMla.EveryPlan*:*SparseMla.FewSplits*:*InBounds*"
 )
 RUNS = [Run("racecheck", f"*cuda:-{_LARGE}", 10), Run("initcheck", "*cuda", 3), Run("memcheck", "*cuda", 3)]
+# The experts' GEMV follows the GPU's family, so Hopper's own never launches its mma.sync kernels for FP8.
+RUNS += [Run(run.tool, "*GpuMoe.Gemv*", 1, "sm80") for run in RUNS]
 
 
 class Outcome(NamedTuple):
@@ -152,6 +155,8 @@ def run_shard(tests: Path, run: Run, shard: int, log: Path) -> Outcome:
     if run.tool == "memcheck":
         command += ["--padding", "256"]  # Or else an overrun may land in the next tensor.
     settings = {"NARROWS_LOG_LAUNCHES": "1", "GTEST_TOTAL_SHARDS": str(run.shards), "GTEST_SHARD_INDEX": str(shard)}
+    if run.family:
+        settings["NARROWS_GPU_FAMILY"] = run.family
     start = time.monotonic()
     with log.open("w") as file:
         command += [str(tests), f"--gtest_filter={run.cases}"]
