@@ -8,7 +8,7 @@ bool is_dry = false;
 
 }  // namespace
 
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
+// NOLINTBEGIN(clang-diagnostic-reserved-identifier, readability-identifier-naming)
 extern "C" {
 
 decltype(cudaLaunchKernelExC) __real_cudaLaunchKernelExC;
@@ -35,4 +35,4 @@ int __wrap_TVMFFIEnvTensorAlloc(DLTensor* prototype, TVMFFIObjectHandle* out) {
 }
 
 }  // extern "C"
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+// NOLINTEND(clang-diagnostic-reserved-identifier, readability-identifier-naming)
