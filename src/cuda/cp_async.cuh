@@ -11,18 +11,28 @@ __device__ __forceinline__ void cp_async_16(uint32_t to, const void* from, bool 
                : "memory");
 }
 
-/// Copies 16 aligned bytes, or writes nothing if `condition` is false.
+/// Copies 16 aligned bytes, or 4, or writes nothing if `condition` is false.
+template <int kBytes = 16>
 __device__ __forceinline__ void cp_async_if(bool condition, uint32_t to, const void* from) {
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p cp.async.cg.shared.global [%0], [%1], 16;\n}" ::"r"(to),
-               "l"(from), "r"(int{condition})
-               : "memory");
+#define NARROWS_CP_ASYNC(cache)                                              \
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p cp.async." cache \
+               ".shared.global [%0], [%1], %3;\n}" ::"r"(to),                \
+               "l"(from), "r"(int{condition}), "n"(kBytes)                   \
+               : "memory")
+  if constexpr (kBytes == 16) {
+    NARROWS_CP_ASYNC("cg");
+  } else {
+    NARROWS_CP_ASYNC("ca");
+  }
+#undef NARROWS_CP_ASYNC
 }
 
-/// The same, but it copies only the first `bytes`, and writes zeros for the rest.
-__device__ __forceinline__ void cp_async_if(bool condition, uint32_t to, const void* from, int bytes) {
+/// The same for 16 bytes, which become zeros unless `valid`.
+__device__ __forceinline__ void cp_async_if(bool condition, uint32_t to, const void* from, bool valid) {
   asm volatile(
-      "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %3;\n}" ::"r"(to),
-      "l"(from), "r"(int{condition}), "r"(bytes)
+      "{\n.reg .pred p, ignore;\nsetp.ne.b32 p, %2, 0;\nsetp.eq.b32 ignore, %3, 0;\n"
+      "@p cp.async.cg.shared.global [%0], [%1], 16, ignore;\n}" ::"r"(to),
+      "l"(from), "r"(int{condition}), "r"(int{valid})
       : "memory");
 }
 
@@ -42,10 +52,10 @@ __device__ __forceinline__ void cp_async_wait() {
 /// The same for a count that the plan chooses. One over 6 waits as 6 does.
 template <int kMost = 6>
 __device__ __forceinline__ void cp_async_wait(int pending) {
-  if constexpr (kMost > 0) {
-    if (pending < kMost) return cp_async_wait<kMost - 1>(pending);
-  }
   cp_async_wait<kMost>();
+  if constexpr (kMost > 0) {
+    if (__builtin_expect(pending < kMost, 0)) cp_async_wait<kMost - 1>(pending);
+  }
 }
 
 __device__ __forceinline__ void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -11,7 +11,9 @@ namespace narrows::cuda {
 namespace {
 
 constexpr int kAmpere = 80;
+constexpr int kAda = 89;
 constexpr int kHopper = 90;
+constexpr int kRtx50 = 120;
 
 std::string dotted(int compute_capability) { return concat(compute_capability / 10, ".", compute_capability % 10); }
 
@@ -41,6 +43,7 @@ DeviceProps with_limits_of(std::string_view name, DeviceProps real) {
     }
     real.sm_count = gpu.props.sm_count;
     real.shared_bytes = gpu.props.shared_bytes;
+    real.has_fp8_mma_sync = gpu.props.has_fp8_mma_sync;
     return real;
   }
   throw std::runtime_error(concat("NARROWS_GPU_PLANS must be one of ", names, ", got '", name, "'"));
@@ -71,6 +74,8 @@ DeviceProps choose_props(DeviceProps real, const BuiltCode& code, std::string_vi
   }
   if (!plans.empty() && family.empty()) family = family_name(GpuFamily::kSm80);
   real.family = choose_family(real.compute_capability, code, family);
+  // The data-centre GPUs after Ada take Hopper's PTX.
+  real.has_fp8_mma_sync = real.compute_capability == kAda || real.compute_capability / 10 == kRtx50 / 10;
   return plans.empty() ? real : with_limits_of(plans, real);
 }
 

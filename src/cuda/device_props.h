@@ -20,6 +20,8 @@ struct DeviceProps {
   /// 90 for Hopper.
   int compute_capability = 0;
   GpuFamily family = GpuFamily::kSm90;
+  /// Whether the `sm80` family's code for this GPU multiplies FP8 without widening it.
+  bool has_fp8_mma_sync = false;
 
   /// The system takes this much shared memory for each resident block.
   static constexpr int kReservedBytes = 1024;
@@ -37,10 +39,10 @@ struct NamedGpu {
 inline constexpr std::array kNamedGpus = {
     NamedGpu{"a100", {108, 163 * 1024, 80, GpuFamily::kSm80}},
     NamedGpu{"rtx3090", {82, 99 * 1024, 86, GpuFamily::kSm80}},
-    NamedGpu{"l40s", {142, 99 * 1024, 89, GpuFamily::kSm80}},
+    NamedGpu{"l40s", {142, 99 * 1024, 89, GpuFamily::kSm80, true}},
     NamedGpu{"h100", {132, 227 * 1024, 90, GpuFamily::kSm80}},
     NamedGpu{"b200", {148, 227 * 1024, 100, GpuFamily::kSm80}},
-    NamedGpu{"rtx5090", {170, 99 * 1024, 120, GpuFamily::kSm80}},
+    NamedGpu{"rtx5090", {170, 99 * 1024, 120, GpuFamily::kSm80, true}},
 };
 
 /// The compute capabilities that a build has machine code for, and those that it has PTX for.

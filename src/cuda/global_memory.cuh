@@ -120,4 +120,13 @@ __device__ __forceinline__ void load_16_prefetch_256_if(bool condition, uint32_t
 #undef NARROWS_LOAD_IF
 }
 
+/// first + row · stride as one IMAD. ptxas makes three instructions of mad.wide if `first` has other uses.
+__device__ __forceinline__ const uint8_t* row_address(const uint8_t* first, uint32_t row, uint32_t stride) {
+  asm("{\n.reg .u32 low, high;\nmov.b64 {low, high}, %0;\nmad.lo.cc.u32 low, %1, %2, low;\n"
+      "madc.hi.u32 high, %1, %2, high;\nmov.b64 %0, {low, high};\n}"
+      : "+l"(first)
+      : "r"(row), "r"(stride));
+  return first;
+}
+
 }  // namespace narrows::cuda

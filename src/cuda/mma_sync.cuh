@@ -70,10 +70,11 @@ __device__ __forceinline__ uint32_t widen_e4m3_operand(uint32_t word, int half) 
 }
 
 /// The same for E4M3. FP8 tensor cores keep only about 14 bits of an accumulator, which does for a sum of 128 products.
-/// Without them the codes are widened to float16, which the compiler does once for an operand that several calls share.
-template <bool kKeepNanInA = true>
+/// Without them, or with kWidens, the codes are widened to float16, which the compiler does once for an operand that
+/// several calls share.
+template <bool kKeepNanInA = true, bool kWidens = false>
 __device__ __forceinline__ void mma_m16n8k32(float* acc, const uint32_t* a, const uint32_t* b) {
-  if constexpr (kHasFp8MmaSync) {
+  if constexpr (kHasFp8MmaSync && !kWidens) {
     asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
         " {%0, %1, %2, %3};"
         : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])

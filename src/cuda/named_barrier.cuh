@@ -9,6 +9,9 @@ namespace narrows::cuda {
 
 inline constexpr int kNamedBarriers = 16;
 
+/// __syncthreads for warps that reach it in different branches.
+__device__ __forceinline__ void syncthreads_unaligned() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 template <auto kId>
 __device__ __forceinline__ void named_barrier_sync(int threads) {
   static_assert(std::is_enum_v<decltype(kId)>);

@@ -19,8 +19,8 @@ GemmBackend wanted_gemm_backend(const Context& context);
 /// forces, or its GEMM back end, cannot serve the call.
 void run_gemm(const Check& check, const DeviceCall& call, const GemmParams& params);
 
-/// Whether the kernel that run_gemm would choose should quantize the activations itself, as `params` asks of it.
-bool gemm_should_quantize(const Check& check, const DeviceCall& call, const GemmParams& params);
+/// As run_gemm, for params with quantizes_a. Returns false, and runs nothing, if a quantizer should come first.
+bool try_quantizing_gemm(const Check& check, const DeviceCall& call, const GemmParams& params);
 
 /// For an operator with a table of its own, in which a GEMM is one step. The GEMM back end steers the choice for
 /// quantized weights. It depends on no address in `params` but that of the output.
@@ -45,8 +45,8 @@ void run_cpu(const DeviceCall& call, const GemmParams& params);
 namespace gemv {
 /// Whether it serves the call, and sooner than the GPU's tiled GEMM.
 bool is_fastest(const DeviceCall& call, const GemmParams& params);
-/// Whether it serves a call with quantizes_a, and sooner than with a quantizer before it.
-bool should_quantize(const DeviceCall& call, const GemmParams& params);
+/// Whether it is quicker with quantizes_a than with a quantizer before it.
+bool should_quantize(const GemmParams& params);
 std::string_view unsupported_reason(const DeviceCall& call, const GemmParams& params);
 std::string describe_kernel(const DeviceCall& call, const GemmParams& params);
 void run(const DeviceCall& call, const GemmParams& params);

@@ -13,6 +13,12 @@ namespace {
 
 int64_t padded_tokens(const GemmParams& params) { return round_up(params.m, kRowAlignment / size_of(DType::kFloat32)); }
 
+/// TMA and cp.async need aligned rows, and the kernels multiply by the stride in 32 bits.
+bool suits_gpu_loads(const void* rows, int64_t stride, int64_t row_bytes) {
+  return is_aligned(rows, kRowAlignment) && stride % kRowAlignment == 0 && stride >= row_bytes &&
+         stride <= kMaxGemmSize;
+}
+
 /// The distance between dense rows.
 int64_t float_row_bytes(const Tensor& x) {
   const int64_t bytes = size_of(x.dtype);
@@ -173,9 +179,7 @@ void attach_floats(const Tensor& x, GemmParams& params) {
 
 bool is_readable_in_place(const DeviceCall& call, const Tensor& x, const GemmParams& params) {
   if (x.dtype != params.a_dtype || x.shape[-1] != params.k || !has_dense_rows(x)) return false;
-  const int64_t stride = float_row_bytes(x);
-  return !call.on_gpu() || (is_aligned(x.data, kRowAlignment) && stride % kRowAlignment == 0 &&
-                            stride >= params.k * size_of(x.dtype) && stride <= kMaxGemmSize);
+  return !call.on_gpu() || suits_gpu_loads(x.data, float_row_bytes(x), params.k * size_of(x.dtype));
 }
 
 bool attach_unquantized(const DeviceCall& call, const Tensor& x, GemmParams& params) {
@@ -234,9 +238,8 @@ bool accepts_quantized_input(const QuantizedWeight& weight) {
 Tensor readable_codes(const DeviceCall& call, const Tensor& codes) {
   const int64_t rows = count_rows(codes.shape);
   const int64_t stride = rows == 1 ? round_up(codes.shape[-1], kRowAlignment) : row_stride(codes).value_or(0);
-  const bool suits_tma =
-      is_aligned(codes.data, kRowAlignment) && stride % kRowAlignment == 0 && stride >= codes.shape[-1];
-  if (!has_dense_rows(codes) || (call.on_gpu() && !suits_tma)) return copy_codes(call, codes, codes.shape[-1], false);
+  if (!has_dense_rows(codes) || (call.on_gpu() && !suits_gpu_loads(codes.data, stride, codes.shape[-1])))
+    return copy_codes(call, codes, codes.shape[-1], false);
   Tensor matrix = codes;
   matrix.shape = {rows, codes.shape[-1]};
   matrix.strides = {stride, 1};

@@ -51,6 +51,10 @@ struct GemmParams {
   /// Whether a token's result must have the same bits for every m.
   bool batch_invariant = false;
 
+  /// Whether the kernel before it probably takes part in PDL. In an engine, a GEMM that quantizes its own input follows
+  /// another library's kernel instead, and so starts with DRAM idle.
+  [[nodiscard]] bool is_in_pdl_chain() const { return has_quantized_input || is_chained; }
+
   /// Null, or a static scheme's input scale, which the zero point follows in a packed weight.
   [[nodiscard]] const float* static_scale() const { return a_zero_point == nullptr ? nullptr : a_zero_point - 1; }
 

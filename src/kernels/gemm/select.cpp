@@ -72,10 +72,14 @@ void run_gemm(const Check& check, const DeviceCall& call, const GemmParams& para
   run_kernel(check, kKernels, call, params, preferred_kernel(call, params));
 }
 
-bool gemm_should_quantize(const Check& check, const DeviceCall& call, const GemmParams& params) {
+bool try_quantizing_gemm(const Check& check, const DeviceCall& call, const GemmParams& params) {
   if constexpr (NARROWS_WITH_CUDA) {
-    return gemm::gemv::should_quantize(call, params) &&
-           select_kernel(check, kKernels, call, params, preferred_kernel(call, params)).name == kGemv;
+    if (!gemm::gemv::should_quantize(params)) return false;
+    const std::string_view forced = forced_kernel(call.context(), check.op());
+    const bool takes_gemv = forced.empty() ? preferred_kernel(call, params) == kGemv
+                                           : forced == kGemv && gemm::gemv::unsupported_reason(call, params).empty();
+    if (takes_gemv) run_kernel(check, kKernels, call, params, kGemv);
+    return takes_gemv;
   }
   return false;
 }

@@ -100,10 +100,11 @@ GemmParams make_params(const LinearArguments& arguments) {
   return params;
 }
 
-void run(const Check& check, const DeviceCall& call, const std::optional<Tensor>& bias, GemmParams& params) {
-  const Tensor dense_bias = bias ? call.contiguous(*bias) : Tensor();
-  params.bias = dense_bias.data;
-  run_gemm(check, call, params);
+/// Returns the owner of the memory that `params` then points at.
+Tensor attach_bias(const DeviceCall& call, const std::optional<Tensor>& bias, GemmParams& params) {
+  Tensor dense = bias ? call.contiguous(*bias) : Tensor();
+  params.bias = dense.data;
+  return dense;
 }
 
 template <class Arguments>
@@ -127,23 +128,25 @@ void scaled_mm(const Context& context, const ScaledMmArguments& arguments) {
   params.b.codes = static_cast<const uint8_t*>(b.data);
   params.b.row_bytes = b.strides[0];
   params.b.scale = static_cast<const float*>(b_scale.data);
-  run(kScaledMm, call, arguments.bias, params);
+  const Tensor bias = attach_bias(call, arguments.bias, params);
+  run_gemm(kScaledMm, call, params);
 }
 
 void linear(const Context& context, const LinearArguments& arguments) {
   GemmParams params = make_params(arguments);
   const DeviceCall call(context, arguments.x.device);
   if (params.m == 0) return;
-  if (GemmParams fused = params; !arguments.x_scale && attach_unquantized(call, arguments.x, fused) &&
-                                 gemm_should_quantize(kLinear, call, fused)) {
-    return run(kLinear, call, arguments.bias, fused);
+  const Tensor bias = attach_bias(call, arguments.bias, params);
+  if (GemmParams fused = params;
+      !arguments.x_scale && attach_unquantized(call, arguments.x, fused) && try_quantizing_gemm(kLinear, call, fused)) {
+    return;
   }
   const WeightPrefetch prefetch =
       arguments.x_scale || params.a_is_float ? WeightPrefetch() : plan_weight_prefetch(call, params);
   const CodeBuffer activations = arguments.x_scale
                                      ? attach_activations(call, arguments.x, *arguments.x_scale, params)
                                      : prepare_activations(call, arguments.x, arguments.weight, params, prefetch);
-  run(kLinear, call, arguments.bias, params);
+  run_gemm(kLinear, call, params);
 }
 
 std::string which_kernel(const Context& context, const ScaledMmArguments& arguments) {

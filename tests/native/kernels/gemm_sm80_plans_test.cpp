@@ -20,7 +20,7 @@ void expect_to_fit(const GemmParams& params, const cuda::DeviceProps& gpu, const
   const auto resident = static_cast<int>(ceil_div(plan.scheduler.clusters, gpu.sm_count));
   EXPECT_TRUE(config.is_compiled());
   EXPECT_LE(resident, config.max_ctas_per_sm());
-  EXPECT_LE(plan.shared_bytes(), gpu.shared_bytes_for(resident));
+  EXPECT_LE(plan.shared_bytes, gpu.shared_bytes_for(resident));
   EXPECT_GE(plan.stages, 2);
   EXPECT_LE(plan.stages, config.max_stages());
   EXPECT_LT(plan.early_stages, plan.stages);
@@ -56,6 +56,14 @@ TEST(Sm80Plans, EveryGemmFitsEveryGpu) {
       EXPECT_TRUE(test::covers_each_k_block_once(params, plan.scheduler));
       expect_the_same_tiles_one_at_a_time(plan.scheduler);
     }
+  }
+}
+
+TEST(Sm80Plans, Fp8TensorCoresGetATileThatCanPromote) {
+  const GemmParams params = make_gemm(WeightFormat::kFp8, 4096, 8192, 8192);
+  for (const auto& [name, gpu] : cuda::kNamedGpus) {
+    const KernelConfig config = configure(params.b.format, choose_tile_config(params, gpu).shape);
+    EXPECT_EQ(config.has_room_for_partial_accumulator(), name == "l40s" || name == "rtx5090") << name;
   }
 }
 

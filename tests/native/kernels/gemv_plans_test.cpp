@@ -19,10 +19,10 @@ void expect_to_fit(const GemmParams& params, const cuda::DeviceProps& gpu, const
   EXPECT_TRUE(std::is_sorted(offsets.begin(), offsets.end()));
   EXPECT_EQ(shared.stage_bytes % 128, 0) << "the swizzle needs aligned stages";
   EXPECT_TRUE(plan.stages >= 2 && plan.stages <= kMaxStages);
-  const int64_t warps = ceil_div(work.strips * plan.k_blocks, plan.run.value());
+  const int64_t warps = ceil_div(work.strips * plan.k_blocks.value(), plan.warp_k_blocks.value());
   EXPECT_LE(warps, kWarps);
   EXPECT_LE(warps * kStripRows * kBlockK * traits_of(params.b.format).weight_bits / 8, shared.stage_scales);
-  EXPECT_TRUE(work.may_split_k || plan.run.value() % plan.k_blocks == 0);
+  EXPECT_TRUE(work.may_split_k || plan.warp_k_blocks.value() % plan.k_blocks.value() == 0);
   EXPECT_LE(work.tokens << plan.token_warp_shift, kWarps);
   EXPECT_LE(plan.group_chunks, 32U) << "each has a lane";
 }

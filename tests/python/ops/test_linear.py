@@ -57,6 +57,12 @@ def test_strides_and_bias_types(device, kind):
             check_linear(laid_out(x, layout), parts, laid_out(bias.to(FLOAT_TYPES[index % 3]), layout))
 
 
+@pytest.mark.parametrize("k", [100, 104])
+def test_what_follows_a_row_is_not_multiplied(device, k):
+    x, parts, bias = random_layer("w8a16", (20,), 40, k, device, torch.bfloat16)
+    check_linear(x.new_full((20, 128), math.nan)[:, :k].copy_(x), parts, bias)
+
+
 @pytest.mark.parametrize("kind", ["w8a8_dynamic", "w8a8_static", "fp8_block"])
 def test_offsets_past_32_bits(device, kind):
     x, parts, bias = random_layer(kind, (5,), 32, 256, device, torch.bfloat16)

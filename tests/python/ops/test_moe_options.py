@@ -63,6 +63,17 @@ def test_quantized_tokens_and_out_give_the_same_bits(device, kind):
         assert_same(x, want)
 
 
+def test_quantized_tokens_over_4_gib_apart(gpu):
+    packed, x = random_layer("w8a8_dynamic", 3, 256, 128, gpu).packed(), activations((2, 256), gpu, torch.bfloat16)
+    routing = random_routing(2, 2, 3, gpu)
+    codes, scale = quantized_for(packed[0].scheme, x)
+    apart = codes.new_zeros(2**32 + 512).as_strided(codes.shape, (2**32 + 256, 1)).copy_(codes)
+    grouped_gemm = narrows.available_kernels(narrows.fused_moe, x, *packed, *routing)[0]
+    with narrows.force_kernel("fused_moe", grouped_gemm):
+        got = narrows.fused_moe(narrows.Quantized(apart, scale), *packed, *routing, out_dtype=x.dtype)
+    assert_same(got, narrows.fused_moe(x, *packed, *routing))
+
+
 @pytest.mark.parametrize("kind", MAIN_KINDS)
 def test_a_token_has_the_same_bits_in_any_batch(device, kind):
     tokens = 2000 if device == "cuda" else 100

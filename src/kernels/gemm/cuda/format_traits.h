@@ -29,6 +29,11 @@ struct FormatTraits {
   /// Whether both operands are 16-bit floats.
   bool is_unquantized = false;
 
+  /// Whether promotion applies scales, and so is more than a remedy for FP8 tensor cores' short accumulators.
+  [[nodiscard]] NARROWS_INLINE constexpr bool promotes_with_scales() const {
+    return needs_promotion && (block_scaled || (group_scale_bytes > 0 && !group_scales_by_row));
+  }
+
   friend bool operator==(const FormatTraits&, const FormatTraits&) = default;
 };
 

@@ -11,7 +11,8 @@ namespace narrows::gemm {
 /// four: each byte ends as code · scale + 128, within 0 to 255, so no carry is left between them.
 class Int4ToInt8 {
  public:
-  __device__ __forceinline__ explicit Int4ToInt8(int scale = 1)
+  __device__ __forceinline__ Int4ToInt8() : Int4ToInt8(1) {}
+  __device__ __forceinline__ explicit Int4ToInt8(int scale)
       : scale_(scale), offset_(0x80808080U - scale_ * 0x08080808U) {}
 
   __device__ __forceinline__ uint32_t operator()(uint32_t word) const {

@@ -18,8 +18,6 @@ struct RowPlace {
   /// A thread's rows are 8 apart. With SwiGLU they are 64: a warp takes eight gate rows from the stage's first half,
   /// and their up rows from the second.
   bool gated = false;
-  /// Whether other warps refill their rows of the stage meanwhile, so that this one must read only its own.
-  bool is_alone = false;
 };
 
 /// The groups of each row in a K block, or 0 without group scales.
@@ -77,10 +75,10 @@ class WeightFragments {
     const int group = (place.first_row % kHalfRows + shape.row) * shape.count;
     scales_ = half + (group & -4) * kScaleBytes;
     next_scales_ = place.gated ? half_bytes : 8 * shape.count * kScaleBytes;
-    // Without zero points, the bytes that are read in their place are ignored.
-    zero_points_ = half + (shape.has_zero_points ? kHalfRows * shape.count * kScaleBytes : 0) + (group & -4);
+    zero_points_ = half + kHalfRows * shape.count * kScaleBytes + (group & -4);
     next_zero_points_ = place.gated ? half_bytes : 8 * shape.count;
-    if (place.is_alone && !shape.has_zero_points) zero_points_ = scales_, next_zero_points_ = next_scales_;
+    // Without zero points, the row's scales are read in their place, and ignored.
+    if (!shape.has_zero_points) zero_points_ = scales_, next_zero_points_ = next_scales_;
   }
 
   /// Byte offsets of the first row, and from each row to the next.

@@ -27,8 +27,8 @@ inline constexpr CodeType kTokenType = describe(kFormat).activation_type.value_o
 template <sm80::KernelConfig kConfig>
 using TokensOf = Tokens<kConfig.traits, kTokenType<kConfig.format>>;
 
-/// kType is that of 16-bit operands. mma_sync.cuh describes a Product.
-template <sm80::KernelConfig kConfig, DType kType, class Product = MmaSync<kConfig>>
+/// kType is that of 16-bit operands. mma_sync.cuh describes a WarpMma.
+template <sm80::KernelConfig kConfig, DType kType, class WarpMma = MmaSync<kConfig>>
 class Cta {
  public:
   using Format = sm80::Weights<kConfig, kType>;
@@ -40,13 +40,11 @@ class Cta {
       : params_(params),
         plan_(plan),
         memory_(memory),
-        // The shuffle tells the compiler that the warp index is uniform.
-        place_{__shfl_sync(cuda::kFullMask, static_cast<int>(threadIdx.x / cuda::kWarpSize), 0)},
         own_(own),
         strips_(strips),
         cursor_(first_cursor(place_.warp)),
         loader_(params, plan, cuda::shared_address(memory), place_, own, cursor_) {
-    if constexpr (Product::kWarpsInStep > 1) cursor_.left = first_cursor(place_.warp & -Product::kWarpsInStep).left;
+    if constexpr (WarpMma::kWarpsInStep > 1) cursor_.left = first_cursor(place_.warp & -WarpMma::kWarpsInStep).left;
   }
 
   /// Starts the copies of the tokens and of the first weights, some of those before its pdl_wait. Thread i names the
@@ -65,7 +63,7 @@ class Cta {
   __device__ __forceinline__ void multiply(const TokensOf<kConfig>& tokens) {
     cuda::cp_async_wait<kMaxStages>(plan_.stages - plan_.early_stages);
     tokens.finish();
-    Product::fence_tokens();
+    WarpMma::fence_tokens();
     __syncthreads();
     const Format weights(params_.b, plan_.group_bytes, place_);
     int stage = 0;
@@ -80,9 +78,9 @@ class Cta {
   template <bool kHasZeroPoint>
   __device__ __forceinline__ float result(int row, int token, ChannelScales channel, int first_token = 0) const {
     const int strip = row / kStripRows;
-    const int first = plan_.run.divide(strip * plan_.k_blocks);
-    const int last = plan_.run.divide((strip + 1) * plan_.k_blocks - 1);
-    const Accum* from = sums(strip, first) + token * kStripRows + row % kStripRows;
+    const int first = plan_.warp_k_blocks.divide(strip * plan_.k_blocks.value());
+    const int last = plan_.warp_k_blocks.divide((strip + 1) * plan_.k_blocks.value() - 1);
+    const Accum* from = accumulators(strip, first) + token * kStripRows + row % kStripRows;
     Accum sum = *from;
 #pragma unroll 4
     for (int warp = first; warp < last; ++warp) sum += *(from += plan_.strip_tokens * kStripRows);
@@ -96,9 +94,10 @@ class Cta {
 
  private:
   __device__ __forceinline__ Cursor first_cursor(int warp) const {
-    const int first = warp * plan_.run.value();
-    const int strip = plan_.strip_blocks.divide(first);
-    return {strip, first - strip * plan_.k_blocks, min(plan_.run.value(), strips_ * plan_.k_blocks - first)};
+    const int first = warp * plan_.warp_k_blocks.value();
+    const int strip = plan_.k_blocks.divide(first);
+    return {strip, first - strip * plan_.k_blocks.value(),
+            min(plan_.warp_k_blocks.value(), strips_ * plan_.k_blocks.value() - first)};
   }
 
   __device__ __forceinline__ void fill(int first, int last) {
@@ -116,18 +115,18 @@ class Cta {
     return reinterpret_cast<const float*>(memory_ + plan_.shared.token_scales);
   }
 
-  /// One warp's sums for one strip, as [token][row]. Both numbers rise along the sequence of K blocks, so their sum
-  /// tells the parts apart.
-  __device__ Accum* sums(int strip, int warp) const {
+  /// One warp's accumulators for one strip, as [token][row]. Both numbers rise along the sequence of K blocks, so their
+  /// sum tells the parts apart.
+  __device__ Accum* accumulators(int strip, int warp) const {
     return reinterpret_cast<Accum*>(memory_ + plan_.shared.scratch) + (strip + warp) * plan_.strip_tokens * kStripRows;
   }
 
   /// The warp's part of its next strip.
   __device__ __forceinline__ void multiply_strip(const Format& weights, int& stage) {
     const int first_token = own_.of_lane(cursor_.strip).token();
-    const int blocks = min(cursor_.left, plan_.k_blocks - cursor_.k_block);
-    Product product(plan_, cuda::shared_address(memory_), place_.lane, cursor_.k_block, first_token);
-    const int first_column = Product::kTakesAllTokens ? first_token : 0;
+    const int blocks = min(cursor_.left, plan_.k_blocks.value() - cursor_.k_block);
+    WarpMma mma(plan_, cuda::shared_address(memory_), place_.lane, cursor_.k_block, first_token);
+    const int first_column = WarpMma::kTakesAllTokens ? first_token : 0;
     const float* scales = token_scales() + cursor_.k_block * kMaxTokens + first_token - first_column;
     Accum acc[kConfig.accumulators()] = {};
 #pragma unroll 1
@@ -137,14 +136,14 @@ class Cta {
       __syncwarp();
       Format own = weights;
       own.read({memory_ + stage, memory_ + stage + plan_.shared.stage_scales, scales});
-      product.multiply(own, acc);
+      mma.multiply(own, acc);
       __syncwarp();
       const int step = step_after(stage);
       loader_.load(step);
       stage += step;
     }
-    Accum* to = sums(cursor_.strip, place_.warp);
-    const bool exists = Product::kWarpsInStep == 1 || cursor_.strip < strips_;
+    Accum* to = accumulators(cursor_.strip, place_.warp);
+    const bool exists = WarpMma::kWarpsInStep == 1 || cursor_.strip < strips_;
 #pragma unroll
     for (int i = 0; i < kConfig.accumulators(); ++i) {
       const unsigned token = place_.token(i) - first_column;

@@ -12,8 +12,6 @@ namespace {
 /// Every CTA quantizes all the tokens. Past this many activations, a kernel that does it once is quicker.
 constexpr int64_t kMaxQuantized = 12288;
 
-bool is_in_chain(const GemmParams& params) { return params.has_quantized_input || params.is_chained; }
-
 std::optional<Arguments> arguments_for(const DeviceCall& call, const GemmParams& params) {
   const cuda::DeviceProps& gpu = call.gpu();
   const int64_t strips = params.n / kStripRows;
@@ -21,7 +19,7 @@ std::optional<Arguments> arguments_for(const DeviceCall& call, const GemmParams&
   const CtaWork work = {.strips = static_cast<int>(ceil_div(strips, ctas)),
                         .tokens = static_cast<int>(params.m),
                         .strip_tokens = static_cast<int>(params.m),
-                        .starts_early = is_in_chain(params)};
+                        .starts_early = params.is_in_pdl_chain()};
   std::optional<Plan> plan = make_plan(params, gpu, work);
   if (!plan) return std::nullopt;
   // Under PDL, the SMs that free up first would take two CTAs each, and leave others idle.
@@ -38,7 +36,7 @@ bool beats_sm90(const GemmParams& params) {
   constexpr int64_t kMaxTokenBytes = 128 << 10;
   const FormatTraits traits = traits_of(params.b.format);
   const int64_t weight_bytes = params.n * params.b.row_bytes;
-  if (is_in_chain(params)) return false;
+  if (params.is_in_pdl_chain()) return false;
   if (!traits.converts_weights) return params.m <= kMmaTokens && weight_bytes <= kSmallWeight;
   return params.m * params.k * traits.token_bytes <= kMaxTokenBytes &&
          (params.m <= kMmaTokens || weight_bytes <= 2 * kSmallWeight);
@@ -50,7 +48,8 @@ std::string_view unsupported_reason(const DeviceCall& call, const GemmParams& pa
   if (params.m > kMaxTokens) return "it serves at most 16 tokens";
   if (const std::string_view reason = unsupported_weight_reason(params); !reason.empty()) return reason;
   if (!is_compiled(params)) return "it is not compiled for this weight format";
-  if (params.batch_invariant && !traits_of(params.b.format).is_exact) return "its float sums are not batch-invariant";
+  if (params.batch_invariant && !traits_of(params.b.format).is_exact)
+    return "its float accumulators are not batch-invariant";
   return arguments_for(call, params) ? "" : "the tokens do not fit in shared memory";
 }
 
@@ -63,9 +62,7 @@ bool is_fastest(const DeviceCall& call, const GemmParams& params) {
          unsupported_reason(call, params).empty();
 }
 
-bool should_quantize(const DeviceCall& call, const GemmParams& params) {
-  return params.m * params.k <= kMaxQuantized && unsupported_reason(call, params).empty();
-}
+bool should_quantize(const GemmParams& params) { return params.m * params.k <= kMaxQuantized; }
 
 std::string describe_kernel(const DeviceCall& /*call*/, const GemmParams& params) {
   return concat("cuda_gemv_", describe(params.b.format).name, params.quantizes_a ? "_quantizing" : "");
@@ -79,7 +76,7 @@ void run(const DeviceCall& call, const GemmParams& params) {
 
 WeightPrefetch plan_prefetch(const DeviceCall& call, const GemmParams& params) {
   constexpr int64_t kBytes = 3 << 20;
-  if (is_in_chain(params)) return {};
+  if (params.is_in_pdl_chain()) return {};
   return prefetch_first_k_blocks(params, params.n, 1, kBytes, count_prefetch_ctas(call.gpu()));
 }
 

@@ -1,6 +1,6 @@
 // A warp's MMAs for its K blocks of one strip.
 //
-// Like any Product, it is made for the run's first K block in the strip and the strip's first token, and has:
+// Like any WarpMma, it is made for the run's first K block in the strip and the strip's first token, and has:
 //
 //   kWarpsInStep          the warps that must make the same calls
 //   kTakesAllTokens       whether the accumulators' columns start with the CTA's first token, and not the strip's
@@ -34,8 +34,7 @@ class MmaSync {
   static __device__ void fence_tokens() {}
 
   template <class Format>
-  __device__ __forceinline__ void multiply(const Format& weights,
-                                           typename Format::Accum (&acc)[kConfig.accumulators()]) {
+  __device__ __forceinline__ void multiply(Format& weights, typename Format::Accum (&acc)[kConfig.accumulators()]) {
     constexpr int kQuarterSteps = kConfig.traits.token_bytes;
     [[maybe_unused]] typename Format::Partial partial[kConfig.accumulators()];
     if constexpr (Format::kPromotes) {
@@ -57,7 +56,7 @@ class MmaSync {
           Format::mma(acc + 4 * j, a[step % kQuarterSteps].words, b[j] + step % 2 * 2);
         }
       }
-      if constexpr (Format::kPromotes) weights.promote(step, partial, acc);
+      if constexpr (Format::kPromotes) weights.promotion(step)(partial, acc);
     }
 #pragma unroll
     for (uint32_t& address : tokens_) address += kSteps * sm80::kStepBytes;

@@ -18,7 +18,7 @@ int aligned(int64_t bytes) { return static_cast<int>(round_up(bytes, 128)); }
 /// For so many stages, in which `warps` warps have a K block each.
 SharedLayout arrange_shared(const GemmParams& params, const Plan& plan, const CtaWork& work, int warps, int stages) {
   const FormatTraits traits = traits_of(params.b.format);
-  const int64_t columns = int64_t{plan.k_blocks} * kBlockK;
+  const int64_t columns = int64_t{plan.k_blocks.value()} * kBlockK;
   const int rows = warps * kStripRows;
   SharedLayout layout;
   layout.stage_scales = rows * kBlockK * traits.weight_bits / 8;
@@ -29,15 +29,15 @@ SharedLayout arrange_shared(const GemmParams& params, const Plan& plan, const Ct
   // An MMA reads more tokens than there are, and their scales too.
   const int64_t first_token_bytes = columns * traits.token_bytes / kChunkBytes * plan.chunk_stride;
   const int64_t token_bytes = first_token_bytes + (work.tokens - 1) * plan.token_stride + kMaxTokens * kChunkBytes;
-  const int64_t scale_rows = (traits.block_scaled ? plan.k_blocks : 1) + 1;
+  const int64_t scale_rows = (traits.block_scaled ? plan.k_blocks.value() : 1) + 1;
   layout.token_scales = layout.tokens + aligned(token_bytes);
   layout.channel_scales = layout.token_scales + aligned(scale_rows * kMaxTokens * kFloatBytes);
   layout.strip_states = layout.channel_scales + aligned(work.strips * kStripRows * kFloatBytes);
   layout.reduction = layout.strip_states + kMaxStrips * kStripStateBytes;
   layout.scratch = layout.reduction + aligned(kThreads * kFloatBytes);
   const int64_t floats = params.quantizes_a ? work.tokens * columns * size_of(params.a_dtype) : 0;
-  const int64_t sums = int64_t{work.strips + warps} * work.strip_tokens * kStripRows * kFloatBytes;
-  layout.end = layout.scratch + aligned(std::max(floats, sums));
+  const int64_t accumulators = int64_t{work.strips + warps} * work.strip_tokens * kStripRows * kFloatBytes;
+  layout.end = layout.scratch + aligned(std::max(floats, accumulators));
   return layout;
 }
 
@@ -65,13 +65,12 @@ std::string_view unsupported_weight_reason(const GemmParams& params) {
 std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceProps& gpu, const CtaWork& work) {
   if (params.k * work.tokens > gpu.shared_bytes) return std::nullopt;
   Plan plan;
-  plan.k_blocks = static_cast<int>(ceil_div(params.k, kBlockK));
-  plan.strip_blocks = FastDivmod(plan.k_blocks);
-  const int blocks = work.strips * plan.k_blocks;
-  const int run =
-      static_cast<int>(work.may_split_k ? ceil_div(blocks, kWarps) : ceil_div(work.strips, kWarps) * plan.k_blocks);
+  plan.k_blocks = FastDivmod(static_cast<int>(ceil_div(params.k, kBlockK)));
+  const int blocks = work.strips * plan.k_blocks.value();
+  const int run = static_cast<int>(work.may_split_k ? ceil_div(blocks, kWarps)
+                                                    : ceil_div(work.strips, kWarps) * plan.k_blocks.value());
   const int warps = static_cast<int>(round_up(ceil_div(blocks, run), work.warps_in_step));
-  plan.run = FastDivmod(run);
+  plan.warp_k_blocks = FastDivmod(run);
   describe_weight(params.b, plan);
   plan.strip_tokens = work.strip_tokens;
   plan.token_warp_shift = std::countr_zero(kWarps / std::bit_ceil(static_cast<unsigned>(work.tokens)));
@@ -81,7 +80,7 @@ std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceProps&
     plan.token_stride = kChunkBytes;
   } else {
     plan.chunk_stride = kChunkBytes;
-    plan.token_stride = plan.k_blocks * kBlockK * traits_of(params.b.format).token_bytes;
+    plan.token_stride = plan.k_blocks.value() * kBlockK * traits_of(params.b.format).token_bytes;
     plan.swizzle = 7;
   }
 

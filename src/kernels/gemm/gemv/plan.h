@@ -1,7 +1,7 @@
 // The launch plan of the GEMV kernel, which multiplies a few tokens by a packed weight.
 //
 // A CTA keeps all its tokens in shared memory, and takes some strips of 16 weight rows. The strips' K blocks form one
-// sequence, of which each warp takes a run. So CTAs share nothing, and warps only their final sums.
+// sequence, of which each warp takes a run. So CTAs share nothing, and warps only their final accumulators.
 #pragma once
 
 #include <optional>
@@ -36,7 +36,7 @@ struct CtaWork {
   int tokens = 1;
   /// Those that multiply each strip.
   int strip_tokens = 1;
-  /// Whether warps may share a strip, which changes the order of float sums.
+  /// Whether warps may share a strip, which changes the order of float additions.
   bool may_split_k = true;
   /// Those that multiply together.
   int warps_in_step = 1;
@@ -56,16 +56,15 @@ struct SharedLayout {
   int strip_states = 0;
   /// A word for each thread.
   int reduction = 0;
-  /// First the floats that are to be quantized, and then the warps' sums.
+  /// First the floats that are to be quantized, and then the warps' accumulators.
   int scratch = 0;
   int end = 0;
 };
 
 struct Plan {
-  int k_blocks = 0;
-  /// The K blocks of one warp.
-  FastDivmod run{1};
-  FastDivmod strip_blocks{1};
+  /// Of one strip, and of one warp.
+  FastDivmod k_blocks{1};
+  FastDivmod warp_k_blocks{1};
   int stages = 0;
   /// Those that fill before pdl_wait.
   int early_stages = 0;

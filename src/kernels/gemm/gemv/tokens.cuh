@@ -21,7 +21,7 @@ class Tokens {
         lane_(static_cast<int>(threadIdx.x) & (lanes_ - 1)),
         token_(static_cast<int>(threadIdx.x / cuda::kWarpSize) >> plan.token_warp_shift),
         row_(first + token_),
-        columns_(token_ < count ? plan.k_blocks * kBlockK : 0) {}
+        columns_(token_ < count ? plan.k_blocks.value() * kBlockK : 0) {}
 
   /// Starts the copies, as one group. Columns past K become zeros.
   __device__ __forceinline__ void load() const {

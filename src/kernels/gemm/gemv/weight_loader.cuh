@@ -56,7 +56,7 @@ class WeightLoader {
     if (!is_done()) {
       kInFragments ? copy_fragments() : copy_rows();
       --cursor_.left;
-      if (++cursor_.k_block == plan_.k_blocks) {
+      if (++cursor_.k_block == plan_.k_blocks.value()) {
         cursor_.k_block = 0;
         ++cursor_.strip;
         start_strip();

@@ -42,17 +42,29 @@ __device__ __forceinline__ const float* channel_scales(const Arguments& argument
 /// Of a 16-byte chunk in rows of kRowBytes. The swizzle spreads the same chunk of eight rows over all the banks.
 __device__ __forceinline__ int swizzled_offset(int row, int chunk) { return row * kRowBytes + (chunk ^ row % 8) * 16; }
 
-/// Where registers allow, keeps the compiler from computing `value` again in each K block.
-template <KernelConfig kConfig, class Value>
-__device__ __forceinline__ Value kept(Value value) {
-  if constexpr (kConfig.accumulators() <= 64) cuda::make_opaque(value);
+/// Keeps the compiler from computing `value` again in each K block.
+__device__ __forceinline__ int opaque(int value) {
+  cuda::make_opaque(value);
   return value;
+}
+
+/// The same where registers allow.
+template <KernelConfig kConfig>
+__device__ __forceinline__ int kept(int value) {
+  return kConfig.accumulators() <= 64 ? opaque(value) : value;
 }
 
 template <KernelConfig kConfig>
 struct WarpPlace {
-  int warp = static_cast<int>(threadIdx.x / cuda::kWarpSize);
-  int lane = kept<kConfig>(static_cast<int>(threadIdx.x % cuda::kWarpSize));
+  int warp;
+  int lane;
+
+  /// The shuffle tells the compiler that the warp index is uniform.
+  __device__ __forceinline__ explicit WarpPlace(unsigned thread = threadIdx.x)
+      : warp(__shfl_sync(cuda::kFullMask, static_cast<int>(thread / cuda::kWarpSize), 0)),
+        lane(kept<kConfig>(static_cast<int>(thread % cuda::kWarpSize))) {}
+
+  __device__ __forceinline__ int thread() const { return warp * cuda::kWarpSize + lane; }
 
   /// In the tile. Warps with the same tokens are neighbours, and so have different schedulers.
   __device__ __forceinline__ int first_channel() const {

@@ -16,8 +16,9 @@ class Epilogue {
   __device__ __forceinline__ explicit Epilogue(const GemmParams& params) : params_(params) {}
 
   /// Each thread starts to load the scales of one channel and one token.
-  __device__ __forceinline__ void load_scales(const Arguments& arguments, const Tile& tile) {
-    const int own = static_cast<int>(threadIdx.x);
+  __device__ __forceinline__ void load_scales(const Arguments& arguments, const WarpPlace<kConfig>& place,
+                                              const Tile& tile) {
+    const int own = place.thread();
     if (own < kConfig.channels) {
       const int row = min(tile.channel + own, static_cast<int>(params_.n) - 1);
       if constexpr (!kConfig.traits.block_scaled) channel_.scale = *channel_scales(arguments, tile, own);
@@ -30,12 +31,12 @@ class Epilogue {
   }
 
   /// Hands the scales to the whole CTA, through a stage that the main loop has finished with.
-  __device__ __forceinline__ void share_scales(uint8_t* stage) {
+  __device__ __forceinline__ void share_scales(const WarpPlace<kConfig>& place, uint8_t* stage) {
+    const int own = place.thread();
     shared_ = reinterpret_cast<SharedScales*>(stage);
     if (kOutputExponent != 0) channel_.scale *= power_of_two(kOutputExponent);
-    __syncthreads();
-    if (threadIdx.x < kConfig.channels) shared_->channels[threadIdx.x] = channel_;
-    if (kHasTokenScales && threadIdx.x < kConfig.tokens) shared_->tokens[threadIdx.x] = token_scale_;
+    if (own < kConfig.channels) shared_->channels[own] = channel_;
+    if (kHasTokenScales && own < kConfig.tokens) shared_->tokens[own] = token_scale_;
     __syncthreads();
   }
 

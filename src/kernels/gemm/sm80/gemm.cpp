@@ -1,4 +1,5 @@
 // The GEMM table's entry for the mma.sync family, and its grouped GEMM.
+#include "core/views.h"
 #include "kernels/gemm/kernels.h"
 #include "kernels/gemm/operands.h"
 #include "kernels/gemm/sm80/launch.h"
@@ -15,13 +16,14 @@ Plan plan_for(const DeviceCall& call, const GemmParams& params) {
   return *plan;
 }
 
-/// cp.async reads all 16 bytes of a chunk that it copies only a part of, and the last row's may pass the end of its
-/// memory. So rows of such a length are copied. Returns the copy's owner.
+/// cp.async takes whole chunks of 16 bytes, so rows of another length are copied and padded with zeros. Returns the
+/// copy's owner.
 Tensor with_whole_chunks(const DeviceCall& call, const uint8_t*& data, int64_t& stride, int64_t rows, int64_t bytes) {
   if (bytes % kRowAlignment == 0) return {};
   Tensor from = Tensor::contiguous(data, DType::kUInt8, {rows, bytes}, call.device());
   from.strides[0] = stride;
   Tensor copy = CodeBuffer(call, DType::kUInt8, rows, bytes).codes;
+  call.fill_zero(reshape(copy, {rows, copy.strides[0]}));
   call.copy(from, copy);
   data = static_cast<const uint8_t*>(copy.data);
   stride = copy.strides[0];

@@ -1,5 +1,5 @@
 // Chooses tiles by a cost model, in SM cycles. Its rates were measured on Hopper, the only GPU that we have timed. They
-// stand for every GPU, and only the SM count and the shared memory are the device's own.
+// stand for every GPU, and only the DeviceProps are the device's own.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -12,9 +12,9 @@ namespace narrows::gemm::sm80 {
 namespace {
 
 /// For each SM and cycle. One SM can draw more than its share of DRAM.
-constexpr double kDramBytes = 13;
-constexpr double kLoadBytes = 36;
-constexpr double kMmaCycles = 7.5;
+constexpr double kDramBytes = 11.4;
+constexpr double kLoadBytes = 35;
+constexpr double kMmaCycles = 6.3;
 constexpr int kSchedulers = 4;
 
 /// A warp's cycles of issuing for one K block. An MMA holds its scheduler, so they add up.
@@ -23,9 +23,9 @@ double warp_cycles(const KernelConfig& config) {
   const bool is_fp8 = describe(config.format).activation_type == CodeType::kFp8;
   const double mmas = config.accumulators() * (is_fp8 ? 2 : traits.token_bytes);
   const double operand_words = 16.0 * config.channel_fragments() + 8.0 * config.token_fragments();
-  double others = 80 + operand_words * traits.token_bytes / 4 + (is_fp8 ? 2 * operand_words : 0);
+  double others = 84 + operand_words * traits.token_bytes / 4 + (is_fp8 ? 2 * operand_words : 0);
   if (traits.converts_weights) others += config.channel_fragments() * (traits.token_bytes == 2 ? 160 : 80);
-  if (traits.block_scaled || (traits.needs_promotion && !is_fp8)) others += 2 * config.accumulators();
+  if (traits.promotes_with_scales()) others += 2 * config.accumulators();
   return kMmaCycles * mmas + others;
 }
 
@@ -33,13 +33,13 @@ double warp_cycles(const KernelConfig& config) {
 double k_block_cycles(const KernelConfig& config, const Plan& plan, int ctas) {
   const int warps = config.warps() / kSchedulers;
   // Barriers and loads from shared memory show where a scheduler has few warps, and DRAM's latency with few stages.
-  const double exposed = 260.0 / (ctas * ctas);
+  const double exposed = 224.0 / (ctas * warps * ctas * warps);
   const double cycles = std::max(warps * warp_cycles(config) + exposed, plan.stage_bytes / kLoadBytes);
-  return std::max(cycles, 1200.0 / ((plan.stages - 1) * ctas));
+  return std::max(cycles, 1600.0 / ((plan.stages - 1) * ctas));
 }
 
 double epilogue_cycles(const KernelConfig& config, int ctas) {
-  return 600.0 / ctas + config.channels * config.tokens / 14.0;
+  return 440.0 / ctas + config.channels * config.tokens / 7.3;
 }
 
 double dense_cycles(const GemmParams& params, const cuda::DeviceProps& gpu, const TileConfig& tile, const Plan& plan) {
@@ -54,7 +54,7 @@ double dense_cycles(const GemmParams& params, const cuda::DeviceProps& gpu, cons
   if (tile.stream_k) {
     const auto others = static_cast<double>(ceil_div(scheduler.k_blocks, scheduler.stream_k));
     const auto live_tokens = static_cast<double>(std::min<int64_t>(round_up(params.m, 8), config.tokens));
-    cycles += 2500 + 300 * others + (others + ctas) * config.channels * live_tokens / 12;
+    cycles += 4700 + 90 * others + (others / 19 + ctas / 4.4) * config.channels * live_tokens;
   }
   return cycles;
 }
@@ -63,6 +63,11 @@ double dense_cycles(const GemmParams& params, const cuda::DeviceProps& gpu, cons
 bool suits_stream_k(const GemmParams& params, const cuda::DeviceProps& gpu, const Plan& plan) {
   if (params.batch_invariant && !traits_of(params.b.format).is_exact) return false;
   return plan.scheduler.token_tiles == 1 || plan.scheduler.work_tiles() <= 3 * gpu.sm_count;
+}
+
+/// Without room for promotion, a tile would leave FP8 tensor cores unused.
+bool suits_gpu(const KernelConfig& config, const cuda::DeviceProps& gpu) {
+  return !config.traits.needs_promotion || !gpu.has_fp8_mma_sync || config.has_room_for_partial_accumulator();
 }
 
 /// Keeps the value with the lowest cost.
@@ -88,7 +93,7 @@ Cheapest<Plan> best_grouped(const GemmParams& params, const cuda::DeviceProps& g
     const KernelConfig config = configure(params.b.format, shape);
     for (int ctas = 1; ctas <= config.max_ctas_per_sm(); ++ctas) {
       const std::optional<Plan> plan = make_grouped_plan(params, gpu, {.shape = shape, .ctas_per_sm = ctas}, tiling);
-      if (!plan) continue;
+      if (!plan || !suits_gpu(config, gpu)) continue;
       const TileScheduler& scheduler = plan->scheduler;
       const int sharing = static_cast<int>(ceil_div(scheduler.clusters, gpu.sm_count));
       const double k_block = four_norm(k_block_cycles(config, *plan, sharing), config.tokens_offset() / kDramBytes);
@@ -116,7 +121,9 @@ TileConfig choose_tile_config(const GemmParams& params, const cuda::DeviceProps&
       for (const bool stream_k : {false, true}) {
         const TileConfig tile = {.shape = shape, .ctas_per_sm = ctas, .stream_k = stream_k};
         const std::optional<Plan> plan = make_plan(params, gpu, tile);
-        if (!plan || (stream_k && !suits_stream_k(params, gpu, *plan))) continue;
+        if (!plan || !suits_gpu(configure(params.b.format, shape), gpu) ||
+            (stream_k && !suits_stream_k(params, gpu, *plan)))
+          continue;
         best.consider(tile, dense_cycles(params, gpu, tile, *plan));
       }
     }

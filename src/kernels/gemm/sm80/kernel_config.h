@@ -54,19 +54,27 @@ struct KernelConfig : TileShape {
     return tokens_offset() + tokens * kBlockK * traits.token_bytes;
   }
 
+  [[nodiscard]] NARROWS_INLINE constexpr bool has_room_for_partial_accumulator() const { return accumulators() <= 64; }
+
   /// Whether a K block has so few MMAs that every other instruction counts.
   [[nodiscard]] NARROWS_INLINE constexpr bool is_narrow() const { return tokens <= 32; }
-  [[nodiscard]] NARROWS_INLINE constexpr int max_stages() const { return is_narrow() ? 8 : 5; }
+  /// Stream-K's fix-up waits behind the queued loads, so only a narrow tile that DRAM alone bounds has many.
+  [[nodiscard]] NARROWS_INLINE constexpr int max_stages() const {
+    if (is_narrow() && !traits.converts_weights) return 8;
+    return tokens == 64 ? 5 : 4;
+  }
 
   /// As many as leave each thread the registers that it needs.
   [[nodiscard]] NARROWS_INLINE constexpr int max_ctas_per_sm() const { return tokens == 16 ? 3 : tokens <= 64 ? 2 : 1; }
 
   /// Only shapes that are the fastest for some GEMM, since each is compiled for three architectures.
   [[nodiscard]] constexpr bool is_compiled() const {
+    // Promotion, or widening FP8 beside converting the weights, would take too many registers.
+    const bool is_short_of_registers = traits.block_scaled || (traits.needs_promotion && traits.converts_weights);
     const bool has_room_for_256_channels =
-        !traits.needs_promotion && !traits.is_unquantized && traits.weight_bits * traits.token_bytes <= 8;
+        !is_short_of_registers && !traits.is_unquantized && traits.weight_bits * traits.token_bytes <= 8;
     if (channels == 256) return has_room_for_256_channels && (warp_channels == 32) == traits.converts_weights;
-    if (tokens == 128) return !has_room_for_256_channels && traits.token_bytes == 1;
+    if (tokens == 128) return (traits.needs_promotion || !has_room_for_256_channels) && traits.token_bytes == 1;
     return tokens != 32 || !traits.is_unquantized;
   }
 };

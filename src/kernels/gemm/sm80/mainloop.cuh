@@ -1,4 +1,4 @@
-// A warp's MMAs for one K block, which is four quarters of 32 columns.
+// A warp's MMAs for one tile. Each K block is four quarters of 32 columns.
 //
 // A weight format specializes Weights, in formats/<name>.cuh. It is made of (b, group_bytes, place), and has:
 //
@@ -9,14 +9,17 @@
 //                         channel fragment i as the A operand of each of the quarter's MMAs, one for each token byte
 //   mma(partial, a, b)
 //   kPromotes             whether the MMAs add to a second, partial accumulator
-//   kPartialStart, promote(quarter, partial, acc)
-//                         with promotion: adds `partial` to `acc` if it is time, and resets it unless the block ends
+//   kPartialStart, promotion(quarter)
+//                         with promotion: reads the scales, and returns a function of (partial, acc). That adds
+//                         `partial` to `acc` if it is time, and resets it unless the block ends.
+//   is_common_case(), assume_common_case()
+//                         optional: the scales' most common layout, for which the loop is compiled a second time
 #pragma once
 
 #include "cuda/basic_block.cuh"
 #include "cuda/mma_sync.cuh"
 #include "cuda/shared_memory.cuh"
-#include "kernels/gemm/sm80/cta.cuh"
+#include "kernels/gemm/sm80/pipeline.cuh"
 
 namespace narrows::gemm::sm80 {
 
@@ -41,6 +44,8 @@ struct Stage {
 inline constexpr int kStepBytes = 32;
 inline constexpr int kRowSteps = kRowBytes / kStepBytes;
 
+/// The loop is software-pipelined. Each batch of MMAs runs while the next batch's operands load, so a K block's barrier
+/// comes before its last batch.
 template <KernelConfig kConfig, DType kType>
 class Mainloop {
  public:
@@ -50,58 +55,116 @@ class Mainloop {
   __device__ __forceinline__ Mainloop(const Arguments& arguments, const WarpPlace<kConfig>& place)
       : weights_(arguments.params.b, arguments.plan.group_bytes, place),
         // An ldmatrix loads one step of two token fragments.
-        tokens_(kept<kConfig>(
-            kConfig.tokens_offset() +
-            swizzled_offset(place.first_token() + place.lane / 16 * 8 + place.lane % 8, place.lane / 8 % 2))) {}
+        tokens_(
+            opaque(kConfig.tokens_offset() +
+                   swizzled_offset(place.first_token() + place.lane / 16 * 8 + place.lane % 8, place.lane / 8 % 2))) {}
 
-  /// Calls after_quarter(quarter) for each, so that the caller's copies issue among the MMAs.
-  template <class AfterQuarter>
-  __device__ __forceinline__ void multiply(const uint8_t* stage, Accumulators& acc, AfterQuarter after_quarter) const {
-    Format weights = weights_;  // So that nothing of one K block stays in registers for the next.
-    const uint8_t* scales = stage + kConfig.scales_offset();
-    weights.read({stage, scales, reinterpret_cast<const float*>(scales) + kConfig.channels});
-    const uint32_t tokens = cuda::shared_address(stage) + tokens_;
-    [[maybe_unused]] typename Format::Partial partial[kConfig.accumulators()];
-    if constexpr (Format::kPromotes) {
-#pragma unroll
-      for (auto& each : partial) each = Format::kPartialStart;
-    }
-#pragma unroll
-    for (int quarter = 0; quarter < kRowSteps; ++quarter) {
-      if constexpr (Format::kPromotes) {
-        multiply_quarter(weights, tokens, quarter, partial);
-        weights.promote(quarter, partial, acc);
-      } else {
-        multiply_quarter(weights, tokens, quarter, acc);
+  __device__ __forceinline__ void run(Pipeline<kConfig>& pipeline, int k_blocks, Accumulators& acc) const {
+    if constexpr (requires { weights_.is_common_case(); } && !kConfig.is_narrow()) {
+      if (weights_.is_common_case()) {
+        Format common = weights_;
+        common.assume_common_case();
+        return run(common, pipeline, k_blocks, acc);
       }
-      after_quarter(quarter);
     }
+    run(weights_, pipeline, k_blocks, acc);
   }
 
  private:
   static constexpr int kFragments = kConfig.channel_fragments();
-  static constexpr int kSteps = kConfig.traits.token_bytes;
+  static constexpr int kQuarterSteps = kConfig.traits.token_bytes;
+  /// A batch is one step of the tokens that so many ldmatrix load.
+  static constexpr int kBatchLoads = smaller(kConfig.token_fragments() / 2, 4);
+  static constexpr int kStepBatches = kConfig.token_fragments() / 2 / kBatchLoads;
+  static constexpr int kQuarterBatches = kQuarterSteps * kStepBatches;
+  static constexpr int kBatches = kRowSteps * kQuarterBatches;
+  /// A narrow tile is bound by its loads. Another's copies, if many, would hold up its ldmatrix, so they spread over
+  /// three quarters.
+  static constexpr int kCopyParts = kConfig.is_narrow() || Producer<kConfig>::kChunks <= 8 ? 1 : 3;
 
-  static __device__ __forceinline__ void multiply_quarter(const Format& weights, uint32_t tokens, int quarter,
-                                                          typename Format::Partial* sums) {
-    Operand a[kFragments][kSteps];
+  /// The operands of this batch and of the next.
+  struct Registers {
+    Format weights;
+    uint32_t tokens = 0;
+    Operand a[2][kFragments][kQuarterSteps];
+    uint32_t b[2][kBatchLoads][4];
+
+    __device__ __forceinline__ void load_a(int quarter) {
 #pragma unroll
-    for (int i = 0; i < kFragments; ++i) weights.fragment(quarter, i, a[i]);
+      for (int i = 0; i < kFragments; ++i) weights.fragment(quarter, i, a[quarter % 2][i]);
+    }
+
+    __device__ __forceinline__ void load_b(int batch) {
+      const int step = batch / kStepBatches;
+      const uint32_t first = (tokens ^ step % kRowSteps * kStepBytes) + step / kRowSteps * kConfig.tokens * kRowBytes;
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const int in_block = quarter * kSteps + step;
-      const uint32_t first =
-          (tokens ^ in_block % kRowSteps * kStepBytes) + in_block / kRowSteps * kConfig.tokens * kRowBytes;
+      for (int j = 0; j < kBatchLoads; ++j) {
+        cuda::ldmatrix_x4(b[batch % 2][j], first + (batch % kStepBatches * kBatchLoads + j) * 16 * kRowBytes);
+      }
+    }
+
+    __device__ __forceinline__ void multiply(int batch, typename Format::Partial* acc) const {
+      acc += batch % kStepBatches * kBatchLoads * 8 * kFragments;
+      const auto& weight_operands = a[batch / kQuarterBatches % 2];
 #pragma unroll
-      for (int j = 0; j < kConfig.token_fragments(); j += 2) {
-        if (j == 8) cuda::end_basic_block();  // Only the widest warps have that many.
-        uint32_t b[4];
-        cuda::ldmatrix_x4(b, first + j * 8 * kRowBytes);
+      for (int j = 0; j < 2 * kBatchLoads; ++j) {
 #pragma unroll
-        for (int i = 0; i < 2 * kFragments; ++i) {
-          Format::mma(sums + 4 * (j * kFragments + i), a[i % kFragments][step].words, b + i / kFragments * 2);
+        for (int i = 0; i < kFragments; ++i) {
+          Format::mma(acc + 4 * (j * kFragments + i), weight_operands[i][batch / kStepBatches % kQuarterSteps].words,
+                      b[batch % 2][j / 2] + j % 2 * 2);
         }
       }
+    }
+  };
+
+  /// Weights that need converting are in registers after `read`, and so have no latency to hide.
+  __device__ __forceinline__ void start_k_block(const Format& unread, const uint8_t* stage,
+                                                Registers& registers) const {
+    const uint8_t* scales = stage + kConfig.scales_offset();
+    registers.weights = unread;
+    registers.weights.read({stage, scales, reinterpret_cast<const float*>(scales) + kConfig.channels});
+    registers.tokens = cuda::shared_address(stage) + tokens_;
+    if constexpr (!kConfig.traits.converts_weights) registers.load_a(0);
+    registers.load_b(0);
+  }
+
+  __device__ __forceinline__ void run(const Format& unread, Pipeline<kConfig>& pipeline, int k_blocks,
+                                      Accumulators& acc) const {
+    Registers registers = {unread};
+    start_k_block(unread, pipeline.stage(), registers);
+#pragma unroll 1
+    for (; k_blocks > 0; --k_blocks) {
+      [[maybe_unused]] typename Format::Partial partial[kConfig.accumulators()];
+      if constexpr (Format::kPromotes) {
+#pragma unroll
+        for (auto& each : partial) each = Format::kPartialStart;
+      }
+      if constexpr (kConfig.traits.converts_weights) registers.load_a(0);
+#pragma unroll
+      for (int batch = 0; batch < kBatches; ++batch) {
+        const int next = batch + 1;
+        const auto load_next = [&] {
+          if (next == kBatches) {
+            // After a tile's last K block this reads the next tile's first, and drops it.
+            pipeline.release();
+            return start_k_block(unread, pipeline.stage(), registers);
+          }
+          if (next % kQuarterBatches == 0) registers.load_a(next / kQuarterBatches);
+          registers.load_b(next);
+          if (batch % kQuarterBatches == 0 && batch / kQuarterBatches < kCopyParts)
+            pipeline.template refill<kCopyParts>(batch / kQuarterBatches);
+        };
+        if constexpr (Format::kPromotes) {
+          const auto promote = registers.weights.promotion(batch / kQuarterBatches);
+          load_next();
+          registers.multiply(batch, partial);
+          if (next % kQuarterBatches == 0) promote(partial, acc);
+        } else {
+          load_next();
+          registers.multiply(batch, acc);
+        }
+      }
+      pipeline.advance();
     }
   }
 

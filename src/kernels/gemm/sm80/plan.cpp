@@ -25,8 +25,8 @@ std::optional<Plan> with_stages(const GemmParams& params, const cuda::DeviceProp
       std::max(std::min(budget / plan.stage_bytes, kEnoughStages), (budget - kNeighbourBytes) / plan.stage_bytes);
   if (fitting < kMinStages) return std::nullopt;
   plan.stages = static_cast<int>(std::min<int64_t>({fitting, config.max_stages(), scheduler.cta_k_blocks() + 1}));
+  plan.shared_bytes = plan.stages * plan.stage_bytes;
   plan.early_stages = params.b_is_packed ? std::min(tile.early_stages, plan.stages - 1) : 0;
-  plan.whole_k_blocks = static_cast<int>(params.k / kBlockK);
   return plan;
 }
 

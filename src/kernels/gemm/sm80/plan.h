@@ -26,10 +26,7 @@ struct Plan {
   /// As group_bytes_in_k_block.
   int group_bytes = 0;
   int early_stages = 0;
-  /// The K blocks that end inside K.
-  int whole_k_blocks = 0;
-
-  [[nodiscard]] int shared_bytes() const { return stages * stage_bytes; }
+  int shared_bytes = 0;
 };
 
 /// Unset if that tile is not compiled for the format, or does not fit the GPU.

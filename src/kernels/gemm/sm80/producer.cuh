@@ -2,11 +2,13 @@
 // MMAs, across the ends of tiles.
 //
 // Rows past the end of an operand are not copied. Their stale data affects only results that are never stored.
+// Chunks past the end of K become zeros, and a chunk that holds the end has zeros after it already.
 #pragma once
 
 #include <type_traits>
 
 #include "cuda/cp_async.cuh"
+#include "cuda/global_memory.cuh"
 #include "cuda/launch.cuh"
 #include "kernels/gemm/sm80/cta.cuh"
 
@@ -23,20 +25,7 @@ struct RowShare {
   static __device__ __forceinline__ int first_row() { return static_cast<int>(threadIdx.x / kRowChunks); }
   static __device__ __forceinline__ int column() { return static_cast<int>(threadIdx.x % kRowChunks * kChunkBytes); }
   static __device__ __forceinline__ int offset() {
-    return kept<kConfig>(swizzled_offset(first_row(), threadIdx.x % kRowChunks));
-  }
-
-  /// Copies the chunk of box number `box`, in rows of `row_bytes`. Unless kIsWhole, what lies past them becomes zeros.
-  template <bool kIsWhole>
-  static __device__ __forceinline__ void copy_if(bool condition, uint32_t to, const uint8_t* from, int box,
-                                                 uint32_t row_bytes) {
-    if constexpr (kIsWhole) {
-      cuda::cp_async_if(condition, to, from);
-    } else {
-      const uint32_t first = static_cast<uint32_t>(box) * kRowBytes + column();
-      cuda::cp_async_if(condition, to, from,
-                        static_cast<int>(min(row_bytes - min(first, row_bytes), uint32_t{kChunkBytes})));
-    }
+    return opaque(swizzled_offset(first_row(), threadIdx.x % kRowChunks));
   }
 };
 
@@ -44,6 +33,8 @@ struct RowShare {
 template <KernelConfig kConfig>
 class RowLoader {
  public:
+  static constexpr int kChunks = kConfig.channels / RowShare<kConfig>::kRowStep;
+
   __device__ __forceinline__ explicit RowLoader(const Arguments&) {}
 
   __device__ __forceinline__ void start(const Arguments& arguments, const Tile& tile) {
@@ -57,17 +48,16 @@ class RowLoader {
     }
   }
 
-  template <bool kIsWhole>
-  __device__ __forceinline__ void copy(const Arguments& arguments, uint32_t stage, int k_block) const {
+  __device__ __forceinline__ void copy(const Arguments& arguments, int chunk, uint32_t stage, uint32_t k_block) const {
     const GemmParams& params = arguments.params;
-    const uint8_t* from = codes_ + static_cast<uint32_t>(k_block * kBlockK);
-#pragma unroll
-    for (int row = 0; row < kConfig.channels; row += Share::kRowStep, from += Share::kRowStep * params.b.row_bytes) {
-      Share::template copy_if<kIsWhole>(row < rows_, stage + offset_ + row * kRowBytes, from, k_block,
-                                        static_cast<uint32_t>(params.k));
-    }
-    if (kConfig.traits.block_scaled && scales_ != nullptr) {
-      cuda::cp_async_4(stage + kConfig.scales_offset() + threadIdx.x * sizeof(float), scales_ + k_block);
+    const int row = chunk * Share::kRowStep;
+    const uint32_t column = k_block * kBlockK;
+    cuda::cp_async_if(row < rows_, stage + offset_ + row * kRowBytes,
+                      cuda::row_address(codes_ + column, row, static_cast<uint32_t>(params.b.row_bytes)),
+                      column + Share::column() < static_cast<uint32_t>(params.k));
+    if (kConfig.traits.block_scaled && chunk == 0) {
+      cuda::cp_async_if<sizeof(float)>(
+          scales_ != nullptr, stage + kConfig.scales_offset() + threadIdx.x * sizeof(float), scales_ + k_block);
     }
   }
 
@@ -85,6 +75,8 @@ class RowLoader {
 template <KernelConfig kConfig>
 class FragmentLoader {
  public:
+  static constexpr int kChunks = kConfig.tokens_offset() / kChunkBytes / kConfig.threads();
+
   __device__ __forceinline__ explicit FragmentLoader(const Arguments& arguments)
       : group_shift_(kept<kConfig>(arguments.params.b.group_size > kBlockK ? 1 : 0)),
         scale_offset_(kept<kConfig>(kConfig.scales_offset() + scale_row() / kFragmentTile * arguments.plan.group_bytes +
@@ -98,20 +90,15 @@ class FragmentLoader {
     has_scales_ = scale_row() < rows_ && scale_byte() < arguments.plan.group_bytes;
   }
 
-  template <bool kIsWhole>
-  __device__ __forceinline__ void copy(const Arguments& arguments, uint32_t stage, int k_block) const {
+  __device__ __forceinline__ void copy(const Arguments& arguments, int chunk, uint32_t stage, uint32_t k_block) const {
     constexpr int kTileBytes = kFragmentTile * kBlockK * kConfig.traits.weight_bits / 8;
-#pragma unroll
-    for (int row = 0; row < kConfig.channels; row += kFragmentTile) {
-      const uint8_t* from = codes_ + row * arguments.params.b.row_bytes + int64_t{k_block} * kTileBytes;
-      const uint32_t to = stage + row / kFragmentTile * kTileBytes + threadIdx.x * kChunkBytes;
-#pragma unroll
-      for (int done = 0; done < kTileBytes; done += kConfig.threads() * kChunkBytes) {
-        cuda::cp_async_if(row < rows_, to + done, from + done);
-      }
-    }
+    const int offset = chunk * kConfig.threads() * kChunkBytes;
+    const int row = offset / kTileBytes * kFragmentTile;
+    const uint8_t* from = cuda::row_address(codes_, k_block, kTileBytes) + row * arguments.params.b.row_bytes;
+    cuda::cp_async_if(row < rows_, stage + threadIdx.x * kChunkBytes + offset, from + offset % kTileBytes);
+    if (chunk > 0) return;
     cuda::cp_async_if(has_scales_, stage + scale_offset_,
-                      scales_ + int64_t{k_block >> group_shift_} * arguments.plan.group_bytes);
+                      cuda::row_address(scales_, k_block >> group_shift_, arguments.plan.group_bytes));
   }
 
  private:
@@ -133,6 +120,10 @@ class FragmentLoader {
 template <KernelConfig kConfig>
 class TokenLoader {
  public:
+  static constexpr int kRows = ceil_div(kConfig.tokens, RowShare<kConfig>::kRowStep);
+  static constexpr int kBoxes = kConfig.traits.token_bytes;
+  static constexpr int kChunks = kRows * kBoxes;
+
   __device__ __forceinline__ void start(const Arguments& arguments, const Tile& tile) {
     const auto source = [&](int token) { return token < tile.tokens ? source_row(arguments, tile, token) : 0; };
     rows_ = tile.tokens - Share::first_row();
@@ -143,31 +134,23 @@ class TokenLoader {
     }
   }
 
-  template <bool kIsWhole>
-  __device__ __forceinline__ void copy(const GemmParams& params, uint32_t stage, int k_block) const {
-    constexpr int kBoxes = kConfig.traits.token_bytes;
-    const uint32_t to = stage + kConfig.tokens_offset() + offset_;
-    const uint8_t* first = params.a + (static_cast<uint32_t>(k_block) * kBoxes * kRowBytes + Share::column());
-#pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      const int row = i * Share::kRowStep;
-      const uint8_t* from = first + sources_[i] * static_cast<uint64_t>(params.a_stride);
-#pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
-        Share::template copy_if<kIsWhole>(row < rows_, to + (box * kConfig.tokens + row) * kRowBytes,
-                                          from + box * kRowBytes, k_block * kBoxes + box,
-                                          static_cast<uint32_t>(params.k) * kBoxes);
-      }
-    }
-    if (kConfig.traits.block_scaled && scales_ != nullptr) {
-      cuda::cp_async_4(stage + kConfig.scales_offset() + (kConfig.channels + threadIdx.x) * sizeof(float),
-                       scales_ + k_block * params.a_scale_block_stride);
+  __device__ __forceinline__ void copy(const GemmParams& params, int chunk, uint32_t stage, uint32_t k_block) const {
+    const int box = chunk % kBoxes;
+    const int row = chunk / kBoxes * Share::kRowStep;
+    const uint32_t column = k_block * kBoxes * kRowBytes + Share::column();
+    const uint8_t* from =
+        cuda::row_address(params.a + column, sources_[chunk / kBoxes], static_cast<uint32_t>(params.a_stride));
+    cuda::cp_async_if(row < rows_, stage + offset_ + kConfig.tokens_offset() + (box * kConfig.tokens + row) * kRowBytes,
+                      from + box * kRowBytes, column + box * kRowBytes < static_cast<uint32_t>(params.k) * kBoxes);
+    if (kConfig.traits.block_scaled && chunk == 0) {
+      cuda::cp_async_if<sizeof(float)>(
+          scales_ != nullptr, stage + kConfig.scales_offset() + (kConfig.channels + threadIdx.x) * sizeof(float),
+          scales_ + k_block * params.a_scale_block_stride);
     }
   }
 
  private:
   using Share = RowShare<kConfig>;
-  static constexpr int kRows = ceil_div(kConfig.tokens, Share::kRowStep);
 
   int offset_ = Share::offset();
   uint32_t sources_[kRows];
@@ -176,12 +159,14 @@ class TokenLoader {
   int rows_;
 };
 
-enum class Operands { kWeights, kTokens, kBoth };
-
-/// Each K block takes `copy` of the weights and of the tokens, which makes one cp.async group, and then `advance`.
+/// Each K block takes `copy` for each of its parts, which together make one cp.async group, and then `advance`.
 template <KernelConfig kConfig>
 class Producer {
  public:
+  using Loader = std::conditional_t<kConfig.traits.converts_weights, FragmentLoader<kConfig>, RowLoader<kConfig>>;
+  /// A thread's share of a K block: first of the weights, and then of the tokens.
+  static constexpr int kChunks = Loader::kChunks + TokenLoader<kConfig>::kChunks;
+
   /// Fills all the stages but the last. Calls pdl_wait, but not before the early weights are on their way.
   __device__ __forceinline__ Producer(const Arguments& arguments, uint32_t first_stage)
       : arguments_(arguments), weights_(arguments) {
@@ -192,23 +177,22 @@ class Producer {
     const int early = min(plan.early_stages, tile.k_end - tile.k_begin);
 #pragma unroll 1
     for (int i = 0; i < early; ++i)
-      weights_.template copy<false>(arguments, first_stage + i * plan.stage_bytes, tile.k_begin + i);
+      copy_chunks(0, Loader::kChunks, first_stage + i * plan.stage_bytes, tile.k_begin + i);
     cuda::pdl_wait();
     start_tokens(tile);
 #pragma unroll 1
     for (int i = 0; i < plan.stages - 1; ++i) {
-      if (i >= early) copy_k_block<Operands::kWeights, false>(first_stage + i * plan.stage_bytes);
-      copy_k_block<Operands::kTokens, false>(first_stage + i * plan.stage_bytes);
+      if (i >= early) copy_chunks(0, Loader::kChunks, first_stage + i * plan.stage_bytes, k_block_);
+      copy_chunks(Loader::kChunks, kChunks, first_stage + i * plan.stage_bytes, k_block_);
+      cuda::cp_async_commit();
       advance();
     }
   }
 
-  /// The branch spares all but the last K block the work of stopping at the end of K.
-  template <Operands kWhich>
-  __device__ __forceinline__ void copy(uint32_t stage) const {
-    const bool has_no_end = kWhich == Operands::kWeights && kConfig.traits.converts_weights;
-    has_no_end || k_block_ < arguments_.plan.whole_k_blocks ? copy_k_block<kWhich, true>(stage)
-                                                            : copy_k_block<kWhich, false>(stage);
+  template <int kParts>
+  __device__ __forceinline__ void copy(int part, uint32_t stage) const {
+    copy_chunks(part * kChunks / kParts, (part + 1) * kChunks / kParts, stage, k_block_);
+    if (part + 1 == kParts) cuda::cp_async_commit();
   }
 
   /// After the last tile it stays in an empty one, whose groups are empty.
@@ -220,12 +204,12 @@ class Producer {
   }
 
  private:
-  template <Operands kWhich, bool kIsWhole>
-  __device__ __forceinline__ void copy_k_block(uint32_t stage) const {
-    if constexpr (kWhich != Operands::kTokens) weights_.template copy<kIsWhole>(arguments_, stage, k_block_);
-    if constexpr (kWhich != Operands::kWeights) {
-      tokens_.template copy<kIsWhole>(arguments_.params, stage, k_block_);
-      cuda::cp_async_commit();
+  __device__ __forceinline__ void copy_chunks(int first, int last, uint32_t stage, int k_block) const {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (chunk < first || chunk >= last) continue;
+      chunk < Loader::kChunks ? weights_.copy(arguments_, chunk, stage, k_block)
+                              : tokens_.copy(arguments_.params, chunk - Loader::kChunks, stage, k_block);
     }
   }
 
@@ -235,7 +219,7 @@ class Producer {
   }
 
   const Arguments& arguments_;
-  std::conditional_t<kConfig.traits.converts_weights, FragmentLoader<kConfig>, RowLoader<kConfig>> weights_;
+  Loader weights_;
   TokenLoader<kConfig> tokens_;
   int tile_index_ = 0;
   int k_block_;

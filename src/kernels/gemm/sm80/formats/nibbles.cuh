@@ -43,25 +43,42 @@ class NibbleRows {
   const Scale* scales_;
 };
 
+/// For formats whose group size varies. Most have one group in a K block.
+template <KernelConfig kConfig, class Scale>
+struct GroupedNibbleRows : NibbleRows<kConfig, Scale> {
+  using NibbleRows<kConfig, Scale>::NibbleRows;
+
+  __device__ __forceinline__ bool is_common_case() const { return this->groups_ == 1; }
+  __device__ __forceinline__ void assume_common_case() { this->groups_ = 1; }
+};
+
 /// The conversion multiplies in the integer group scale, so one int32 accumulator runs over all of K.
 template <KernelConfig kConfig, DType kType>
-requires(kConfig.format == WeightFormat::kInt4) class Weights<kConfig, kType> : public NibbleRows<kConfig, int8_t>,
-                                                                                public Int8Products {
+requires(kConfig.format == WeightFormat::kInt4) class Weights<kConfig, kType>
+    : public GroupedNibbleRows<kConfig, int8_t>, public Int8Products {
  public:
-  using NibbleRows<kConfig, int8_t>::NibbleRows;
+  using Weights::GroupedNibbleRows::GroupedNibbleRows;
 
-  __device__ __forceinline__ void fragment(int quarter, int i, Operand* operands) const {
-    const auto converter = [&](int row) { return Int4ToInt8(this->groups_ == 0 ? 1 : this->scale(row, quarter)); };
-    *operands = upconvert<Operand>(this->words(quarter, i), converter(2 * i), converter(2 * i + 1));
+  /// Each fragment's quarters must come in order.
+  __device__ __forceinline__ void fragment(int quarter, int i, Operand* operands) {
+    if (quarter == 0 || this->groups_ > 1) {
+#pragma unroll
+      for (int row = 2 * i; row < 2 * i + 2; ++row)
+        converters_[row] = Int4ToInt8(this->groups_ == 0 ? 1 : this->scale(row, quarter));
+    }
+    *operands = upconvert<Operand>(this->words(quarter, i), converters_[2 * i], converters_[2 * i + 1]);
   }
+
+ private:
+  Int4ToInt8 converters_[2 * kConfig.channel_fragments()];
 };
 
 /// Each group's exact int32 accumulator is promoted to float32 with its scale.
 template <KernelConfig kConfig, DType kType>
 requires(kConfig.format == WeightFormat::kInt4FloatGroups) class Weights<kConfig, kType>
-    : public NibbleRows<kConfig, float>, public Int8Products {
+    : public GroupedNibbleRows<kConfig, float>, public Int8Products {
  public:
-  using NibbleRows<kConfig, float>::NibbleRows;
+  using Weights::GroupedNibbleRows::GroupedNibbleRows;
   using Accum = float;
   static constexpr bool kPromotes = true;
   /// The bits of 1.5 · 2^23. A sum below 2^22 that starts there reads as a float, and Ampere's I2F is slow.
@@ -71,22 +88,27 @@ requires(kConfig.format == WeightFormat::kInt4FloatGroups) class Weights<kConfig
     *operands = upconvert_times_16<Operand>(this->words(quarter, i));
   }
 
-  template <int kCount>
-  __device__ __forceinline__ void promote(int quarter, int32_t (&partial)[kCount], float (&acc)[kCount]) const {
-    if (quarter + 1 < kRowSteps && (quarter + 1) * this->groups_ % kRowSteps != 0) return;
+  __device__ __forceinline__ auto promotion(int quarter) const {
+    constexpr int kRows = 2 * kConfig.channel_fragments();
+    const bool ends_group = quarter + 1 == kRowSteps || (quarter + 1) * this->groups_ % kRowSteps == 0;
+    float scales[kRows];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float scale = this->scale(i / 2 % (2 * kConfig.channel_fragments()), quarter) / 16;
-      acc[i] = fmaf(bits_float(partial[i]) - bits_float(kPartialStart), scale, acc[i]);
-      partial[i] = kPartialStart;
-    }
+    for (int row = 0; row < kRows; ++row) scales[row] = this->scale(row, quarter) / 16;
+    return [=](int32_t* partial, float* acc) {
+      if (!ends_group) return;
+#pragma unroll
+      for (int i = 0; i < kConfig.accumulators(); ++i) {
+        acc[i] = fmaf(bits_float(partial[i]) - bits_float(kPartialStart), scales[i / 2 % kRows], acc[i]);
+        partial[i] = kPartialStart;
+      }
+    };
   }
 };
 
 /// Each group's power of two goes into the exponents of its upconverted codes. A row's four lie in one word.
 template <KernelConfig kConfig, DType kType>
 requires(kConfig.format == WeightFormat::kMxFp4Fp8) class Weights<kConfig, kType>
-    : public NibbleRows<kConfig, uint32_t>, public Fp8Products<false, kE2M1AsE4M3OutputExponent> {
+    : public NibbleRows<kConfig, uint32_t>, public Fp8Products<kConfig, false, kE2M1AsE4M3OutputExponent> {
  public:
   using NibbleRows<kConfig, uint32_t>::NibbleRows;
 

@@ -13,8 +13,8 @@ struct Int8Products {
   static constexpr bool kPromotes = false;
   static constexpr int kOutputExponent = 0;
 
-  static __device__ __forceinline__ void mma(int32_t* sums, const uint32_t* a, const uint32_t* b) {
-    cuda::mma_m16n8k32(sums, a, b);
+  static __device__ __forceinline__ void mma(int32_t* acc, const uint32_t* a, const uint32_t* b) {
+    cuda::mma_m16n8k32(acc, a, b);
   }
 };
 
@@ -25,29 +25,31 @@ struct F16Products {
   static constexpr bool kPromotes = false;
   static constexpr int kOutputExponent = kExponent;
 
-  static __device__ __forceinline__ void mma(float* sums, const uint32_t* a, const uint32_t* b) {
-    cuda::mma_m16n8k16<kType>(sums, a, b);
+  static __device__ __forceinline__ void mma(float* acc, const uint32_t* a, const uint32_t* b) {
+    cuda::mma_m16n8k16<kType>(acc, a, b);
   }
 };
 
-/// Promotes once in each K block, unless the products are widened ones that lose no bits.
-template <bool kWeightsMayBeNan, int kExponent = 0>
+/// FP8 tensor cores need a promotion in each K block, and widened products lose no bits. A tile with no registers for
+/// a partial accumulator widens them on any GPU.
+template <KernelConfig kConfig, bool kWeightsMayBeNan, int kExponent = 0>
 struct Fp8Products {
   using Accum = float;
   using Partial = float;
-  static constexpr bool kPromotes = cuda::kHasFp8MmaSync;
+  static constexpr bool kPromotes = cuda::kHasFp8MmaSync && kConfig.has_room_for_partial_accumulator();
   static constexpr float kPartialStart = 0;
   static constexpr int kOutputExponent = kExponent + std::countr_zero(static_cast<uint32_t>(cuda::kE4M3ProductScale));
 
-  static __device__ __forceinline__ void mma(float* sums, const uint32_t* a, const uint32_t* b) {
-    cuda::mma_m16n8k32<kWeightsMayBeNan>(sums, a, b);
+  static __device__ __forceinline__ void mma(float* acc, const uint32_t* a, const uint32_t* b) {
+    cuda::mma_m16n8k32<kWeightsMayBeNan, !kPromotes>(acc, a, b);
   }
 
-  template <int kCount>
-  static __device__ __forceinline__ void promote(int quarter, const float (&partial)[kCount], float (&acc)[kCount]) {
-    if (quarter + 1 < kRowSteps) return;
+  static __device__ __forceinline__ auto promotion(int quarter) {
+    return [quarter](const float* partial, float* acc) {
+      if (quarter + 1 < kRowSteps) return;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) acc[i] += partial[i];
+      for (int i = 0; i < kConfig.accumulators(); ++i) acc[i] += partial[i];
+    };
   }
 };
 

@@ -12,10 +12,7 @@ template <KernelConfig kConfig, DType kType, template <DType> class Widener, int
 class WidenedWeights : public F16Products<kType, kExponent> {
  public:
   __device__ __forceinline__ WidenedWeights(const PackedMatrix& b, int group_bytes, const WarpPlace<kConfig>& place)
-      : fragments_(b, {.first_row = place.first_channel(),
-                       .lane = place.lane,
-                       .group_bytes = group_bytes,
-                       .is_alone = kConfig.channel_fragments() == 1 /* in the GEMV */}) {}
+      : fragments_(b, {.first_row = place.first_channel(), .lane = place.lane, .group_bytes = group_bytes}) {}
 
   __device__ __forceinline__ void read(const Stage& stage) { fragments_.read(stage.weights, stage.scales); }
 

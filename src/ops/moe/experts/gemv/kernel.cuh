@@ -125,7 +125,7 @@ __device__ __forceinline__ void combine_strips(const GemvArguments& arguments, c
   store_float(moe.out, moe.dtype, place.token * moe.hidden + column, sum);
 }
 
-template <WeightFormat kFormat, DType kType, int kTokens, template <gemm::sm80::KernelConfig> class Product>
+template <WeightFormat kFormat, DType kType, int kTokens, template <gemm::sm80::KernelConfig> class WarpMma>
 __global__ void __launch_bounds__(gemv::kThreads, gemv::kCtasPerSm)
     gemv_kernel(const __grid_constant__ GemvArguments arguments) {
   constexpr gemm::sm80::KernelConfig kConfig = gemv::kKernelConfig<kFormat, kTokens>;
@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(gemv::kThreads, gemv::kCtasPerSm)
   // The second kernel launches only after this wait, so it may read the routing, and so its weights, before its own.
   if (!arguments.is_down) cuda::pdl_wait();
   const TokenWork work(arguments, place);
-  gemv::Cta<kConfig, kType, Product<kConfig>> cta(params, plan, memory, work.strips, work.strip);
+  gemv::Cta<kConfig, kType, WarpMma<kConfig>> cta(params, plan, memory, work.strips, work.strip);
   const gemv::TokensOf<kConfig> tokens(params, plan, memory,
                                        place.token * (arguments.is_down ? static_cast<int>(moe.top_k) : 1),
                                        arguments.is_down ? work.pairs : 1);

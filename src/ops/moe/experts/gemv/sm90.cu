@@ -1,4 +1,4 @@
-// The experts' GEMV for FP8 activations on Hopper. FP8 WGMMA rounds its sums in a way of its own, so only WGMMA gives a
+// The experts' GEMV for FP8 activations on Hopper. FP8 WGMMA accumulates in a way of its own, so only WGMMA gives a
 // token the bits that it gets in the grouped GEMM.
 #include "cuda/registers.cuh"
 #include "cuda/sm90/tma.cuh"
@@ -8,7 +8,7 @@
 namespace narrows::moe {
 namespace {
 
-/// A Product. The four warps of a warpgroup are at the same K block of different strips, and share all the tokens.
+/// A WarpMma. The four warps of a warpgroup are at the same K block of different strips, and share all the tokens.
 template <gemm::sm80::KernelConfig kConfig>
 class Wgmma {
  public:
@@ -40,7 +40,7 @@ class Wgmma {
     cuda::wgmma_commit();
     cuda::wgmma_wait<0>();
     cuda::fence_operand(partial);
-    weights.promote(kSteps - 1, partial, acc);
+    weights.promotion(kSteps - 1)(partial, acc);
     tokens_.address += 2 * kSteps * tokens_.chunk_stride;
   }
 
