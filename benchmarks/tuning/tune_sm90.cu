@@ -18,9 +18,9 @@ namespace sm90 = gemm::sm90;
 
 bool is_plausible(const GemmParams& params, const cuda::DeviceProps& gpu, const sm90::TileConfig& tile) {
   const std::optional<sm90::Plan> plan = sm90::make_plan(params, gpu, tile);
-  if (!plan || (tile.multicast > 1 && params.m < 256) || (params.m > 1024 && tile.block_n < 128)) return false;
+  if (!plan || (tile.multicast > 1 && params.m <= 128) || (params.m > 1024 && tile.block_n < 128)) return false;
   const int64_t tokens = plan->scheduler.tile_tokens;
-  const bool is_too_wide = tile.swap_ab && tokens > 16 && tokens >= 2 * params.m;
+  const bool is_too_wide = tile.swap_ab && tokens > 16 && tokens > 2 * params.m;
   if (4 * tokens < std::min<int64_t>(params.m, 384) || is_too_wide) return false;
   return tile.split_k == 1 ||
          plan->scheduler.clusters * plan->scheduler.cluster_size() <= gpu.sm_count * tile.ctas_per_sm;

@@ -120,6 +120,28 @@ TEST(HopperPlans, EveryLoadOfExpertsGetsASoundPlan) {
   }
 }
 
+TEST(HopperPlans, TwoTilesOfTokensShareTheirWeights) {
+  for (const int64_t m : {160, 256}) {
+    EXPECT_EQ(choose_tile_config(make_gemm(WeightFormat::kInt8, m, 5120, 8192), kH100).multicast, 2) << m;
+  }
+}
+
+TEST(HopperPlans, AFewTokensTakeOneTileWhereTheNextIsMuchWider) {
+  EXPECT_EQ(choose_tile_config(make_gemm(WeightFormat::kInt8F16, 32, 10240, 5120), kH100).block_n, 64);
+}
+
+TEST(HopperPlans, EightBitWeightsUseAllStagesOnlyInAPdlChain) {
+  GemmParams params = make_gemm(WeightFormat::kInt8, 16, 34816, 5120);
+  params.b_is_packed = true;
+  const auto shared = [&] {
+    return make_plan(params, kH100, choose_tile_config(params, kH100)).value_or(Plan()).shared;
+  };
+  EXPECT_EQ(shared().stages, kShallowStages);
+  EXPECT_GT(shared().end, kH100.shared_bytes_for(2)) << "a second CTA would land on its SM";
+  params.has_quantized_input = true;
+  EXPECT_GT(shared().stages, kShallowStages);
+}
+
 TEST(HopperPlans, NarrowLayersSplitKAndWideOnesDoNot) {
   EXPECT_GT(choose_tile_config(make_gemm(WeightFormat::kInt8, 1, 2112, 7168), kH100).split_k, 1);
   EXPECT_EQ(choose_tile_config(make_gemm(WeightFormat::kInt8, 1, 34816, 5120), kH100).split_k, 1);

@@ -33,6 +33,8 @@ struct FormatPolicy {
   std::span<const CompiledTile> grouped = {};
   /// As in cuda/output_exponents.h.
   int output_exponent = 0;
+  /// The widest tile that serves groups of less than a K block.
+  int small_groups_block_n = kMaxTileTokens;
 };
 
 /// A format that does not specialize this has no Hopper kernels.

@@ -1,4 +1,4 @@
-// Chooses a TileConfig with three cost models, whose constants are fitted to the output of
+// Chooses a TileConfig with four cost models, whose constants are fitted to the output of
 // benchmarks/tuning/tune_sm90.cu on an H100 SXM. Times are in microseconds, and leave out what every plan pays alike.
 #include <algorithm>
 #include <cmath>
@@ -17,10 +17,7 @@ constexpr int64_t kFewTokens = 256;
 constexpr int64_t kDecodeModelTokens = 288;
 constexpr int kMebibyte = 1 << 20;
 
-/// In an engine, a GEMM that quantizes its own input follows another library's kernel, and so starts with DRAM idle.
-bool starts_cold(const GemmParams& params) {
-  return params.b_is_packed && !params.has_quantized_input && !params.is_chained;
-}
+bool starts_cold(const GemmParams& params) { return params.b_is_packed && !params.is_in_pdl_chain(); }
 
 /// One candidate for one problem.
 struct Candidate {
@@ -42,6 +39,17 @@ struct Candidate {
   [[nodiscard]] double token_bytes() const { return config.traits.token_bytes; }
   /// Swapped, a thread's promotion multiplies by many tokens' block scales.
   [[nodiscard]] bool has_slow_promotion() const { return config.traits.block_scaled && config.swap_ab; }
+  /// The accumulator columns that split-K or stream-K moves.
+  [[nodiscard]] double reduced_n() const {
+    return static_cast<double>(tile.swap_ab ? std::min<int64_t>(tile.block_n, round_up(params.m, 8)) : tile.block_n);
+  }
+  /// Of split-K. It was fitted apart for activations with a zero point.
+  [[nodiscard]] double reduce_time(double per_column) const {
+    return (tile.split_k - 1) * reduced_n() * (params.a_zero_point == nullptr ? per_column : 0.0154);
+  }
+  [[nodiscard]] bool is_cold_decode() const {
+    return starts_cold(params) && params.m <= kFewTokens && !config.traits.converts_weights;
+  }
 
   /// The CTAs on the fullest SM, if all run at once. A cluster must fit in one GPC, so those of more than two CTAs
   /// cannot use every SM. Most GPCs have 16 SMs, but they differ.
@@ -72,10 +80,7 @@ double critical_path(const Candidate& c) {
   const double k_block = co_residency_slowdown(c) * std::max({mma, load, convert});
   const double one_tile = c.k_blocks() * k_block + 0.023 * tile.block_n;
   const double quantize = 1.03 + 3.82e-6 * static_cast<double>(params.m * params.k);
-  const int64_t reduced_n = tile.swap_ab ? std::min<int64_t>(tile.block_n, round_up(params.m, 8)) : tile.block_n;
-  const double reduce =
-      static_cast<double>((tile.split_k - 1) * reduced_n) * (params.a_zero_point == nullptr ? 0.00104 : 0.0154);
-  return quantize + c.waves() * one_tile + reduce;
+  return quantize + c.waves() * one_tile + c.reduce_time(0.00104);
 }
 
 double decode_time(const Candidate& c) {
@@ -88,6 +93,20 @@ double decode_time(const Candidate& c) {
   const double dram = c.weight_bytes() / 1e6 * per_megabyte + late * (c.tile.ctas_per_sm > 1 ? 2.02 : 1.17);
   // The two overlap, but far from perfectly.
   return std::hypot(critical_path(c), dram);
+}
+
+/// For eight-bit weights that start cold, with one CTA on an SM. Nothing overlaps its end, so that counts in full.
+double cold_decode_time(const Candidate& c, int multicast) {
+  const TileConfig& tile = c.tile;
+  const FormatTraits& traits = c.config.traits;
+  const double promote = (traits.needs_promotion ? 0.033 : 0) + (traits.block_scaled ? 0.047 : 0);
+  const double mma = (c.has_slow_promotion() ? 0.483 : 0.258) * c.area() + promote;
+  const auto tokens = static_cast<double>(std::min<int64_t>(c.config.tokens(), c.params.m));
+  const double load = 1.11e-3 * c.config.channels() + 7.7e-4 * tokens;
+  const double readers = static_cast<double>(c.plan.scheduler.token_tiles) / multicast;
+  const double dram = c.weight_bytes() / 3e6 * (0.868 + 0.132 * readers);
+  const double reduce = tile.split_k == 1 ? 0 : 0.347 + c.reduce_time(0.00386);
+  return four_norm(dram, c.waves() * c.k_blocks() * std::max(mma, load)) + 0.00737 * tile.block_n + reduce;
 }
 
 /// One CTA's time for one K block: the slowest of its tensor cores, its loads, their latency, L2 and the power limit.
@@ -121,12 +140,14 @@ double sm_bound_time(const Candidate& c) {
   const TileScheduler& scheduler = c.plan.scheduler;
   const double n = tile.block_n;
   const double widen = (c.config.traits.weight_bits == 8 ? 0.49 : 0.337) + 0.00257 * n;
-  const double alone = c.config.traits.needs_promotion ? 0.162 + 0.00215 * n : std::max(widen, 0.00451 * n);
+  // Wide tiles have no registers to convert ahead in, which shows where promotion multiplies too.
+  const bool stalls = c.config.traits.promotes_with_scales() && n > 144;
+  const double promote = (stalls ? 0.24 : 0.162) + 0.00215 * n;
+  const double alone = c.config.traits.needs_promotion ? promote : std::max(widen, 0.00451 * n);
   const double k_block = alone * (c.ctas_on_an_sm() > 1 ? 1.85 : 1);
   const double compute = static_cast<double>(scheduler.cta_k_blocks()) * k_block + c.waves() * 0.00784 * n;
   const int64_t others = tile.stream_k ? ceil_div(scheduler.k_blocks, scheduler.stream_k) : tile.split_k - 1;
-  const int64_t reduced_n = std::min<int64_t>(tile.block_n, round_up(c.params.m, 8));
-  const double reduce = (tile.stream_k ? 1.25 : 0) + 0.0039 * static_cast<double>(others * reduced_n);
+  const double reduce = (tile.stream_k ? 1.25 : 0) + 0.0039 * static_cast<double>(others) * c.reduced_n();
   return four_norm(compute, c.weight_bytes() / 3e6) + reduce;
 }
 
@@ -172,12 +193,25 @@ bool keeps_batch_invariance(const Candidate& c) {
 }
 
 bool is_eligible(const Candidate& c) {
+  if (c.is_cold_decode() && c.tile.ctas_per_sm > 1) return false;
   return split_k_pays(c) && stream_k_pays(c) && suits_a_chain(c) && keeps_batch_invariance(c);
+}
+
+/// DRAM delivers less when far more reads are queued than its latency needs, and stream-K's fix-up waits behind them.
+/// But with a quantized input, the stages fill while the kernels before it run.
+std::optional<int> limit_stages(const Candidate& c) {
+  const int64_t m = c.params.m;
+  if (!starts_cold(c.params) || m > kBlockM) return std::nullopt;
+  if (!c.config.traits.converts_weights) return c.tile.swap_ab ? kShallowStages : kShallowStages + 2;
+  if (c.config.traits.token_bytes == 2 && m <= kChunkN) return kShallowStages - 2;
+  const bool pays = c.config.has_large_operands() ? m <= 64 : m <= 32 && c.waves() == 1;
+  return pays ? std::optional(kShallowStages - 1) : std::nullopt;
 }
 
 /// Sets how the GEMM overlaps its neighbours under PDL, which the cost models do not weigh.
 TileConfig with_overlap(const Candidate& c) {
   TileConfig tile = c.tile;
+  tile.max_stages = limit_stages(c);
   if (c.params.m <= kFewTokens) {
     if (!starts_cold(c.params)) tile.prefetch_bytes = 3 * kMebibyte;
     // In a chain, CTAs that launch early would pile up on the few SMs that this GEMM leaves free.
@@ -195,9 +229,9 @@ int choose_multicast(const Candidate& c) {
   TileConfig tile = c.tile;
   const bool one_wave = scheduler.waves() == 1;
   // Promotion with block scales leaves a narrow tile no slack to wait for the other CTA.
-  const bool has_slack = !c.config.traits.block_scaled || tile.block_n > 128;
+  const bool has_slack = !c.config.traits.block_scaled || tile.block_n > 128 || c.params.m <= kFewTokens;
   // In a single wave, all CTAs load at the same moment, and L2 is the limit.
-  const bool is_l2_bound = !tile.swap_ab && one_wave && c.params.m > kFewTokens && has_slack;
+  const bool is_l2_bound = !tile.swap_ab && one_wave && scheduler.token_tiles > 1 && has_slack;
   const bool has_partners =
       tile.swap_ab ? !one_wave && c.params.m >= 1024 : scheduler.token_tiles % 2 == 0 || scheduler.token_tiles >= 16;
   if (tile.split_k > 1 || tile.stream_k || !(is_l2_bound || (tile.block_n > 128 && has_partners))) return 1;
@@ -208,6 +242,7 @@ int choose_multicast(const Candidate& c) {
 
 double estimated_time(const Candidate& c, int multicast) {
   if (c.config.has_large_operands()) return sm_bound_time(c);
+  if (c.is_cold_decode()) return cold_decode_time(c, multicast);
   return c.params.m <= kDecodeModelTokens ? decode_time(c) : prefill_time(c, multicast);
 }
 
@@ -215,9 +250,10 @@ double estimated_time(const Candidate& c, int multicast) {
 std::vector<TileConfig> unsplit_tiles(const GemmParams& params) {
   std::vector<TileConfig> tiles;
   for (const bool swap_ab : {false, true}) {
+    bool holds_all_tokens = false;
     for (const CompiledTile& tile : policy_of(params.b.format).dense) {
-      const bool is_half_empty = swap_ab && tile.block_n > kChunkN && tile.block_n >= 2 * params.m;
-      if (tile.swap_ab != swap_ab || is_half_empty) continue;
+      if (tile.swap_ab != swap_ab || (holds_all_tokens && tile.block_n >= 2 * params.m)) continue;
+      holds_all_tokens = swap_ab && tile.block_n >= params.m;
       for (const bool stream_k : {false, true}) {
         tiles.push_back({.block_n = tile.block_n, .swap_ab = swap_ab, .stream_k = stream_k});
         if (swap_ab) tiles.push_back({.block_n = tile.block_n, .stream_k = stream_k, .ctas_per_sm = 2});
@@ -231,7 +267,8 @@ std::vector<TileConfig> unsplit_tiles(const GemmParams& params) {
 
 int64_t choose_l2_prefetch_bytes(const GemmParams& params) {
   // The GEMM gets its tokens only once the prefetch has finished, and more tokens leave it less time to catch up.
-  if (params.m <= 32) return int64_t{4} * kMebibyte;
+  if (params.m <= 32 && (traits_of(params.b.format).converts_weights || !starts_cold(params)))
+    return int64_t{4} * kMebibyte;
   return params.m <= kFewTokens && starts_cold(params) ? 2 * kMebibyte : 0;
 }
 

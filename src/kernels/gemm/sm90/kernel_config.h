@@ -61,10 +61,7 @@ struct KernelConfig : KernelId {
   /// Whether the epilogue can apply SwiGLU. Swapped, that interleaves gate and up rows in A, which a promotion that
   /// applies scales does not allow for.
   [[nodiscard]] NARROWS_INLINE constexpr bool can_fuse_swiglu() const {
-    const bool promotes_with_scales =
-        traits.needs_promotion &&
-        (traits.block_scaled || (traits.group_scale_bytes > 0 && !traits.group_scales_by_row));
-    return grouped && (!swap_ab || !promotes_with_scales);
+    return grouped && (!swap_ab || !traits.promotes_with_scales());
   }
 
   /// gcd(channels, 128): the longest run of output channels that always shares one weight block scale.

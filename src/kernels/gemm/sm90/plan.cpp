@@ -47,9 +47,10 @@ void plan_overlap(const GemmParams& params, const KernelConfig& config, const Ti
   plan.pdl_trigger = static_cast<int>(std::clamp<int64_t>(k_blocks, 1, INT32_MAX));
 }
 
-bool is_compiled(WeightFormat format, const TileConfig& tile) {
-  const std::span<const CompiledTile> tiles = policy_of(format).dense;
-  return std::any_of(tiles.begin(), tiles.end(), [&](const CompiledTile& compiled) {
+bool is_compiled(const PackedMatrix& b, const TileConfig& tile) {
+  const FormatPolicy& policy = policy_of(b.format);
+  if (b.group_size < kBlockK && tile.block_n > policy.small_groups_block_n) return false;
+  return std::any_of(policy.dense.begin(), policy.dense.end(), [&](const CompiledTile& compiled) {
     return compiled.block_n == tile.block_n && compiled.swap_ab == tile.swap_ab;
   });
 }
@@ -97,6 +98,7 @@ SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceProps& g
   shared.epilogue_scales = shared.scales + shared.stages * shared.scale_bytes;
   shared.barriers = shared.epilogue_scales + epilogue_scale_bytes;
   shared.end = shared.barriers + (shared.stages + 2) * kBarrierPairBytes;
+  shared.stages = std::min(shared.stages, tile.max_stages.value_or(kMaxStages));
   return shared;
 }
 
@@ -104,7 +106,7 @@ std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceProps&
   Plan plan;
   plan.kernel = {params.b.format, tile.block_n, tile.swap_ab};
   const KernelConfig config = configure(plan.kernel);
-  if (!is_compiled(params.b.format, tile) || (tile.ctas_per_sm > 1 && !config.fits_two_ctas()) ||
+  if (!is_compiled(params.b, tile) || (tile.ctas_per_sm > 1 && !config.fits_two_ctas()) ||
       (!tile.swap_ab && !allows_unswapped(params)) || (tile.split_k > 1 && !config.can_split_k()) ||
       tile.multicast * tile.split_k > kMaxClusterSize || tile.split_k > count(params.k, kBlockK) ||
       (tile.stream_k && !allows_stream_k(params, config, tile))) {

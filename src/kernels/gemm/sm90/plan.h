@@ -37,6 +37,9 @@ inline constexpr int kGroupedStoreTokens = 128;
 /// A stage's block scales are one for each token, and then up to this many for the weights.
 inline constexpr int kMaxWeightScales = 8;
 
+/// Enough for DRAM's latency, where it alone bounds a swapped tile.
+inline constexpr int kShallowStages = 6;
+
 /// What the heuristics choose.
 struct TileConfig {
   /// As in CompiledTile. Unswapped kernels have only the TMA epilogue.
@@ -55,6 +58,8 @@ struct TileConfig {
   std::optional<int> pdl_lead_bytes = std::nullopt;
   /// If not zero, about this many bytes of weights are in flight over the whole GPU until the activations arrive.
   int prefetch_bytes = 0;
+  /// Unset uses as many as fit. Unused ones keep their memory, so that no more CTAs land on an SM.
+  std::optional<int> max_stages = std::nullopt;
 };
 
 /// Byte offsets into dynamic shared memory. The stages start at 0, each with its weights and then its tokens.

@@ -23,9 +23,12 @@ template <KernelConfig kConfig, class Converter>
 __device__ __forceinline__ void run_converting_loop(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
                                                     const Tile& tile, const Converter& converter,
                                                     float (&acc)[kConfig.block_n / 2]) {
+  // A wide tile has registers for only half of the partial accumulator, and so is split along N.
+  constexpr int kParts = kConfig.block_n > 176 ? 2 : 1;
+  constexpr int kRegisters = kConfig.block_n / 2 / kParts;
   constexpr bool kConvertsAhead = (!kConfig.fits_two_ctas() || kConfig.block_n == 16) && kConfig.block_n <= 144;
   const PingPongBarrier<(kConfig.block_n > 64)> ping_pong(cta.warp);
-  typename Converter::Partial partial_acc[kConfig.block_n / 2] = {};
+  typename Converter::Partial partial_acc[kRegisters] = {};
   int remaining = tile.k_end - tile.k_begin;
   int stage;
   const auto convert_next = [&](ConvertedKBlock & to) __attribute__((always_inline)) {
@@ -36,23 +39,28 @@ __device__ __forceinline__ void run_converting_loop(const Cta<kConfig>& cta, Pip
   };
   const auto multiply = [&](ConvertedKBlock & now, ConvertedKBlock & next) __attribute__((always_inline)) {
     const int own_stage = stage;
-    ping_pong.wait();
-    cuda::fence_operand(partial_acc);
-    cuda::wgmma_fence();
+    --remaining;
 #pragma unroll
-    for (int step = 0; step < kStepsPerKBlock; ++step) {
-      cuda::wgmma(partial_acc, now.operands[step], pipeline.b(own_stage), step, step > 0);
+    for (int part = 0; part < kParts; ++part) {
+      ping_pong.wait();
+      cuda::fence_operand(partial_acc);
+      cuda::wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < kStepsPerKBlock; ++step) {
+        cuda::wgmma(partial_acc, now.operands[step], pipeline.b(own_stage, part * 2 * kRegisters), step, step > 0);
+      }
+      cuda::wgmma_commit();
+      ping_pong.arrive();
+      if (kConvertsAhead && part + 1 == kParts && remaining > 0) convert_next(next);
+      cuda::wgmma_wait<0>();
+      cuda::fence_operand(partial_acc);
+      if (part + 1 == kParts) pipeline.release(own_stage);
+      auto& own = reinterpret_cast<float(&)[kRegisters]>(acc[part * kRegisters]);
+#pragma unroll
+      for (int i = 0; i < kRegisters; ++i)
+        own[i] = Converter::promote(partial_acc[i], now.row_scales[i / 2 % 2], own[i]);
+      cuda::fence_operand(own);
     }
-    cuda::wgmma_commit();
-    ping_pong.arrive();
-    if (--remaining > 0 && kConvertsAhead) convert_next(next);
-    cuda::wgmma_wait<0>();
-    cuda::fence_operand(partial_acc);
-    pipeline.release(own_stage);
-#pragma unroll
-    for (int i = 0; i < kConfig.block_n / 2; ++i)
-      acc[i] = Converter::promote(partial_acc[i], now.row_scales[i / 2 % 2], acc[i]);
-    cuda::fence_operand(acc);
   };
   ConvertedKBlock even;
   ConvertedKBlock odd;

@@ -36,7 +36,11 @@ requires(kConfig.format == WeightFormat::kInt4FloatGroups) struct Mainloop<kConf
 
   static __device__ __forceinline__ void run_k_loop(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
                                                     const Tile& tile, Accum (&acc)[kConfig.block_n / 2]) {
-    dispatch_group_size<Mainloop>(cta, pipeline, tile, acc);
+    if constexpr (kConfig.block_n <= kPolicy<kConfig.format>.small_groups_block_n) {
+      dispatch_group_size<Mainloop>(cta, pipeline, tile, acc);
+    } else {
+      run<kStepsPerKBlock>(cta, pipeline, tile, acc);
+    }
   }
 
   template <int kGroupSteps>

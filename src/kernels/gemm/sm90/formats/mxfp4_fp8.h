@@ -6,8 +6,13 @@
 
 namespace narrows::gemm::sm90 {
 
-inline constexpr CompiledTile kMxFp4Fp8Tiles[] = {
-    {16, true, kTwoCtaRegisters}, {32, true, kTwoCtaRegisters}, {64, true}, {96, true}, {128, true}, {176, true}};
+inline constexpr CompiledTile kMxFp4Fp8Tiles[] = {{16, true, kTwoCtaRegisters},
+                                                  {32, true, kTwoCtaRegisters},
+                                                  {64, true},
+                                                  {96, true},
+                                                  {128, true},
+                                                  {176, true},
+                                                  {256, true}};
 inline constexpr CompiledTile kMxFp4Fp8GroupedTiles[] = {{32, true, kTwoCtaRegisters}, {144, true}};
 
 template <>

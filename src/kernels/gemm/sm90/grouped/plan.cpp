@@ -54,9 +54,11 @@ Plan plan_grouped(const GemmParams& params, const cuda::DeviceProps& gpu, const 
   const KernelConfig config = configure(plan.kernel);
   // Converting weights is a long dependent chain in each K block, which a second CTA on the SM hides.
   const bool two_ctas = config.fits_two_ctas() && config.traits.converts_weights;
+  const bool is_shallow = two_ctas || (config.fits_two_ctas() && config.traits.block_scaled);
   const TileConfig tile = {.block_n = tiling.swap_ab ? std::min(tiling.capacity, kGroupedStoreTokens) : config.block_n,
                            .swap_ab = tiling.swap_ab,
-                           .ctas_per_sm = two_ctas ? 2 : 1};
+                           .ctas_per_sm = two_ctas ? 2 : 1,
+                           .max_stages = is_shallow ? std::optional(kShallowStages) : std::nullopt};
   plan.scheduler =
       schedule_grouped(config.channels(), tiling, {params.m, params.n, params.k}, gpu.sm_count * tile.ctas_per_sm);
   plan.shared = arrange_shared(params, gpu, tile, plan.scheduler, config);
