@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from support.tiny_models import logits, relative_error, tiny_model, with_varied_
 
 import narrows
 from narrows._hf._fusion_table import DIRECT_STEP_MODELS
+from narrows._hf.generation import _direct_step
 from narrows._hf.generation._cuda_graph import capture
 from narrows._hf.generation._direct_step import has_direct_step
 from narrows._hf.generation._graph_decoder import GraphDecoder
@@ -87,6 +89,15 @@ def test_scaled_rotations(rope, graphs):
 def test_a_dense_quantized_model_compiles_nothing(family, quantize_head, device, graphs):
     check_steps(narrows.quantize_model(build(family, device), "w8a8_dynamic", quantize_head=quantize_head), 0.04)
     assert not graphs
+
+
+@pytest.mark.parametrize("scheme", ["w4a8_dynamic", "mxfp4_fp8"])
+def test_four_bit_weights_get_the_attention_quantized(scheme):
+    layer = narrows.quantize_model(build("qwen2", "cpu"), scheme).model.layers[0].self_attn.o_proj
+    attended = torch.randn(2, 1, layer.in_features)
+    with torch.inference_mode(), mock.patch.object(_direct_step, "linear", wraps=narrows.linear) as linear:
+        assert torch.equal(_direct_step._project_out(layer, attended), layer(attended))
+    assert isinstance(linear.call_args.args[0], narrows.Quantized)
 
 
 def test_a_model_with_16_bit_activations_compiles_nothing(device, graphs):

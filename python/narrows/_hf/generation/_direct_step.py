@@ -18,7 +18,10 @@ from narrows._hf.generation._cuda_graph import time_steps
 from narrows._hf.generation._plain_decoder import head_norms, head_width, is_plain_decoder
 from narrows._hf.generation._static_cache import StaticLayer
 from narrows._ops.linear import accepts_quantized, linear
+from narrows._ops.quantize import quantize
+from narrows._ops.schemes import SCHEMES
 from narrows.nn._fused_linear import fused_bias
+from narrows.nn._linear import Linear
 
 _HEAD_WIDTHS = (16, 32, 64, 128)
 
@@ -93,7 +96,16 @@ def _project_plainly(norm: Any, layer: Any, bias: Tensor | None, x: Tensor, resi
 
 
 def _finish(block: Any, attended: Tensor, residual: Tensor) -> Any:
-    return block._feed_forward(block.self_attn.o_proj(attended), residual, _gated_down)
+    return block._feed_forward(_project_out(block.self_attn.o_proj, attended), residual, _gated_down)
+
+
+def _project_out(layer: Any, attended: Tensor) -> Tensor:
+    """Given floats, four-bit weights would take the GEMV, which cannot prefetch them while the attention runs."""
+    scheme = SCHEMES[layer.weight.scheme] if type(layer) is Linear and accepts_quantized(layer.weight) else None
+    if scheme is None or scheme.weight_bits != 4 or scheme.activation_type is None:
+        projected: Tensor = layer(attended)
+        return projected
+    return linear(quantize(attended, scheme.activation_type), layer.weight, layer.bias, out_dtype=attended.dtype)
 
 
 def _gated_down(mlp: Any, gate_up: Tensor) -> Tensor:
