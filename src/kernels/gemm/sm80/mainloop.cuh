@@ -16,7 +16,6 @@
 //                         optional: the scales' most common layout, for which the loop is compiled a second time
 #pragma once
 
-#include "cuda/basic_block.cuh"
 #include "cuda/mma_sync.cuh"
 #include "cuda/shared_memory.cuh"
 #include "kernels/gemm/sm80/pipeline.cuh"
@@ -73,13 +72,13 @@ class Mainloop {
  private:
   static constexpr int kFragments = kConfig.channel_fragments();
   static constexpr int kQuarterSteps = kConfig.traits.token_bytes;
-  /// A batch is one step of the tokens that so many ldmatrix load.
+  /// A batch is a warp's MMAs for one K step of up to 64 tokens. Their B operands take so many ldmatrix.
   static constexpr int kBatchLoads = smaller(kConfig.token_fragments() / 2, 4);
   static constexpr int kStepBatches = kConfig.token_fragments() / 2 / kBatchLoads;
   static constexpr int kQuarterBatches = kQuarterSteps * kStepBatches;
   static constexpr int kBatches = kRowSteps * kQuarterBatches;
-  /// A narrow tile is bound by its loads. Another's copies, if many, would hold up its ldmatrix, so they spread over
-  /// three quarters.
+  /// A burst of many cp.async would delay the ldmatrix behind it, so they are spread over a K block's first three
+  /// quarters. A narrow tile is bound by its loads, and issues them all at once.
   static constexpr int kCopyParts = kConfig.is_narrow() || Producer<kConfig>::kChunks <= 8 ? 1 : 3;
 
   /// The operands of this batch and of the next.

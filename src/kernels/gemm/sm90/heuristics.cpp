@@ -43,7 +43,7 @@ struct Candidate {
   [[nodiscard]] double reduced_n() const {
     return static_cast<double>(tile.swap_ab ? std::min<int64_t>(tile.block_n, round_up(params.m, 8)) : tile.block_n);
   }
-  /// Of split-K. It was fitted apart for activations with a zero point.
+  /// The time of the split-K reduction. Activations with a zero point have a constant of their own.
   [[nodiscard]] double reduce_time(double per_column) const {
     return (tile.split_k - 1) * reduced_n() * (params.a_zero_point == nullptr ? per_column : 0.0154);
   }
@@ -140,7 +140,7 @@ double sm_bound_time(const Candidate& c) {
   const TileScheduler& scheduler = c.plan.scheduler;
   const double n = tile.block_n;
   const double widen = (c.config.traits.weight_bits == 8 ? 0.49 : 0.337) + 0.00257 * n;
-  // Wide tiles have no registers to convert ahead in, which shows where promotion multiplies too.
+  // A wide tile has no registers to upconvert the next K block during its WGMMAs. A scaled promotion exposes that.
   const bool stalls = c.config.traits.promotes_with_scales() && n > 144;
   const double promote = (stalls ? 0.24 : 0.162) + 0.00215 * n;
   const double alone = c.config.traits.needs_promotion ? promote : std::max(widen, 0.00451 * n);
@@ -198,14 +198,14 @@ bool is_eligible(const Candidate& c) {
 }
 
 /// DRAM delivers less when far more reads are queued than its latency needs, and stream-K's fix-up waits behind them.
-/// But with a quantized input, the stages fill while the kernels before it run.
+/// But with a quantized input, the stages fill while the kernels before it run. The counts are the fastest measured.
 std::optional<int> limit_stages(const Candidate& c) {
   const int64_t m = c.params.m;
   if (!starts_cold(c.params) || m > kBlockM) return std::nullopt;
-  if (!c.config.traits.converts_weights) return c.tile.swap_ab ? kShallowStages : kShallowStages + 2;
-  if (c.config.traits.token_bytes == 2 && m <= kChunkN) return kShallowStages - 2;
+  if (!c.config.traits.converts_weights) return c.tile.swap_ab ? kShallowStages : 8;
+  if (c.config.traits.token_bytes == 2 && m <= kChunkN) return 4;
   const bool pays = c.config.has_large_operands() ? m <= 64 : m <= 32 && c.waves() == 1;
-  return pays ? std::optional(kShallowStages - 1) : std::nullopt;
+  return pays ? std::optional(5) : std::nullopt;
 }
 
 /// Sets how the GEMM overlaps its neighbours under PDL, which the cost models do not weigh.
@@ -228,7 +228,7 @@ int choose_multicast(const Candidate& c) {
   const TileScheduler& scheduler = c.plan.scheduler;
   TileConfig tile = c.tile;
   const bool one_wave = scheduler.waves() == 1;
-  // Promotion with block scales leaves a narrow tile no slack to wait for the other CTA.
+  // In a prompt, promotion with block scales leaves a narrow tile no slack to wait for the other CTA.
   const bool has_slack = !c.config.traits.block_scaled || tile.block_n > 128 || c.params.m <= kFewTokens;
   // In a single wave, all CTAs load at the same moment, and L2 is the limit.
   const bool is_l2_bound = !tile.swap_ab && one_wave && scheduler.token_tiles > 1 && has_slack;
