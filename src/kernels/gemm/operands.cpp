@@ -63,14 +63,6 @@ Tensor with_leading_axes(Tensor matrix, const Shape& shape) {
   return matrix;
 }
 
-/// A copy of `codes` that ends at column `end`, with zeros in the rest of each row if `zero_padded`.
-Tensor copy_codes(const DeviceCall& call, const Tensor& codes, int64_t end, bool zero_padded) {
-  Tensor rows = CodeBuffer(call, codes.dtype, count_rows(codes.shape), end).codes;
-  if (zero_padded) call.fill_zero(reshape(rows, {rows.shape[0], rows.strides[0]}));
-  call.copy(codes, with_leading_axes(narrow(rows, 1, end - codes.shape[-1], codes.shape[-1]), codes.shape));
-  return rows;
-}
-
 Tensor readable_block_scales(const DeviceCall& call, const Tensor& scale, GemmParams& params) {
   // A bulk copy may read the padding after the last token, which shares 16 aligned bytes with it.
   const bool is_in_place = (params.m == 1 || row_stride(scale) == 1) && scale.strides[-1] == padded_tokens(params) &&
@@ -233,6 +225,13 @@ bool accepts_quantized_input(const QuantizedWeight& weight) {
   const ActivationSpec& spec = describe(layout.scheme).activation;
   return layout.activation_type() && !spec.is_static &&
          (spec.block.kind == Granularity::Kind::kRow || layout.columns.first == 0);
+}
+
+Tensor copy_codes(const DeviceCall& call, const Tensor& codes, int64_t end, bool zero_padded) {
+  Tensor rows = CodeBuffer(call, codes.dtype, count_rows(codes.shape), end).codes;
+  if (zero_padded) call.fill_zero(reshape(rows, {rows.shape[0], rows.strides[0]}));
+  call.copy(codes, with_leading_axes(narrow(rows, 1, end - codes.shape[-1], codes.shape[-1]), codes.shape));
+  return rows;
 }
 
 Tensor readable_codes(const DeviceCall& call, const Tensor& codes) {

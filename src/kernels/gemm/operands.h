@@ -68,6 +68,9 @@ void check_quantized_input(const Check& check, const QuantizedWeight& weight, co
 /// `codes` as a matrix that the kernels can read: in place if possible, and otherwise a copy.
 Tensor readable_codes(const DeviceCall& call, const Tensor& codes);
 
+/// A copy of `codes` that ends at column `end`, with zeros in the rest of each row if `zero_padded`.
+Tensor copy_codes(const DeviceCall& call, const Tensor& codes, int64_t end, bool zero_padded);
+
 /// Points `params` at activations that are quantized already, or at the copies that it returns. With `whole_k_blocks`,
 /// each row is followed by zeros up to a multiple of 128 columns.
 CodeBuffer attach_activations(const DeviceCall& call, const Tensor& codes, const Tensor& scale, GemmParams& params,

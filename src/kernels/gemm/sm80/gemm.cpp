@@ -1,5 +1,4 @@
 // The GEMM table's entry for the mma.sync family, and its grouped GEMM.
-#include "core/views.h"
 #include "kernels/gemm/kernels.h"
 #include "kernels/gemm/operands.h"
 #include "kernels/gemm/sm80/launch.h"
@@ -22,9 +21,7 @@ Tensor with_whole_chunks(const DeviceCall& call, const uint8_t*& data, int64_t& 
   if (bytes % kRowAlignment == 0) return {};
   Tensor from = Tensor::contiguous(data, DType::kUInt8, {rows, bytes}, call.device());
   from.strides[0] = stride;
-  Tensor copy = CodeBuffer(call, DType::kUInt8, rows, bytes).codes;
-  call.fill_zero(reshape(copy, {rows, copy.strides[0]}));
-  call.copy(from, copy);
+  Tensor copy = copy_codes(call, from, bytes, true);
   data = static_cast<const uint8_t*>(copy.data);
   stride = copy.strides[0];
   return copy;
