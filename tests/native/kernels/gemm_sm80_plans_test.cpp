@@ -63,7 +63,7 @@ TEST(Sm80Plans, Fp8TensorCoresGetATileThatCanPromote) {
   const GemmParams params = make_gemm(WeightFormat::kFp8, 4096, 8192, 8192);
   for (const auto& [name, gpu] : cuda::kNamedGpus) {
     const KernelConfig config = configure(params.b.format, choose_tile_config(params, gpu).shape);
-    EXPECT_EQ(config.has_room_for_partial_accumulator(), name == "l40s" || name == "rtx5090") << name;
+    EXPECT_EQ(config.has_spare_registers(), name == "l40s" || name == "rtx5090") << name;
   }
 }
 

@@ -51,7 +51,7 @@ __device__ __forceinline__ int opaque(int value) {
 /// The same where registers allow.
 template <KernelConfig kConfig>
 __device__ __forceinline__ int kept(int value) {
-  return kConfig.accumulators() <= 64 ? opaque(value) : value;
+  return kConfig.has_spare_registers() ? opaque(value) : value;
 }
 
 template <KernelConfig kConfig>

@@ -67,7 +67,7 @@ bool suits_stream_k(const GemmParams& params, const cuda::DeviceProps& gpu, cons
 
 /// Without room for promotion, a tile would leave FP8 tensor cores unused.
 bool suits_gpu(const KernelConfig& config, const cuda::DeviceProps& gpu) {
-  return !config.traits.needs_promotion || !gpu.has_fp8_mma_sync || config.has_room_for_partial_accumulator();
+  return !config.traits.needs_promotion || !gpu.has_fp8_mma_sync || config.has_spare_registers();
 }
 
 /// Keeps the value with the lowest cost.

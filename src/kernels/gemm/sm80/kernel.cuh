@@ -13,7 +13,7 @@ __device__ __forceinline__ void run_cta(const Arguments& arguments, uint8_t* mem
   using Loop = Mainloop<kConfig, kType>;
   using Slot = StreamKSlot<kConfig.warps(), kConfig.accumulators() / 4, typename Loop::Format::Accum>;
   // The epilogue's scales arrive during the main loop, if it leaves registers for them.
-  constexpr bool kLoadsScalesFirst = kConfig.accumulators() <= 64;
+  constexpr bool kLoadsScalesFirst = kConfig.has_spare_registers();
   const Plan& plan = arguments.plan;
   Pipeline<kConfig> pipeline(arguments, memory);
   // Only now, since the kernels after a grouped GEMM count on the list of tiles being complete.

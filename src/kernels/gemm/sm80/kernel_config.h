@@ -54,7 +54,8 @@ struct KernelConfig : TileShape {
     return tokens_offset() + tokens * kBlockK * traits.token_bytes;
   }
 
-  [[nodiscard]] NARROWS_INLINE constexpr bool has_room_for_partial_accumulator() const { return accumulators() <= 64; }
+  /// As many again as the accumulators take, which a partial accumulator needs.
+  [[nodiscard]] NARROWS_INLINE constexpr bool has_spare_registers() const { return accumulators() <= 64; }
 
   /// Whether a K block has so few MMAs that every other instruction counts.
   [[nodiscard]] NARROWS_INLINE constexpr bool is_narrow() const { return tokens <= 32; }

@@ -12,8 +12,8 @@
 //   kPartialStart, promotion(quarter)
 //                         with promotion: reads the scales, and returns a function of (partial, acc). That adds
 //                         `partial` to `acc` if it is time, and resets it unless the block ends.
-//   is_common_case(), assume_common_case()
-//                         optional: the scales' most common layout, for which the loop is compiled a second time
+//   has_usual_scales(), assume_usual_scales()
+//                         optional: the scales' usual layout, for which the loop is compiled a second time
 #pragma once
 
 #include "cuda/mma_sync.cuh"
@@ -59,11 +59,11 @@ class Mainloop {
                    swizzled_offset(place.first_token() + place.lane / 16 * 8 + place.lane % 8, place.lane / 8 % 2))) {}
 
   __device__ __forceinline__ void run(Pipeline<kConfig>& pipeline, int k_blocks, Accumulators& acc) const {
-    if constexpr (requires { weights_.is_common_case(); } && !kConfig.is_narrow()) {
-      if (weights_.is_common_case()) {
-        Format common = weights_;
-        common.assume_common_case();
-        return run(common, pipeline, k_blocks, acc);
+    if constexpr (requires { weights_.has_usual_scales(); } && !kConfig.is_narrow()) {
+      if (weights_.has_usual_scales()) {
+        Format usual = weights_;
+        usual.assume_usual_scales();
+        return run(usual, pipeline, k_blocks, acc);
       }
     }
     run(weights_, pipeline, k_blocks, acc);

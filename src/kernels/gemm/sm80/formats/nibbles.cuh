@@ -48,8 +48,8 @@ template <KernelConfig kConfig, class Scale>
 struct GroupedNibbleRows : NibbleRows<kConfig, Scale> {
   using NibbleRows<kConfig, Scale>::NibbleRows;
 
-  __device__ __forceinline__ bool is_common_case() const { return this->groups_ == 1; }
-  __device__ __forceinline__ void assume_common_case() { this->groups_ = 1; }
+  __device__ __forceinline__ bool has_usual_scales() const { return this->groups_ == 1; }
+  __device__ __forceinline__ void assume_usual_scales() { this->groups_ = 1; }
 };
 
 /// The conversion multiplies in the integer group scale, so one int32 accumulator runs over all of K.

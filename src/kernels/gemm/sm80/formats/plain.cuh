@@ -54,8 +54,8 @@ requires(kConfig.format == WeightFormat::kFp8Block) class Weights<kConfig, kType
   __device__ __forceinline__ Weights(const PackedMatrix& b, int group_bytes, const WarpPlace<kConfig>& place)
       : PlainRows<kConfig>(b, group_bytes, place), place_(place), row_stride_(b.has_block_scales_by_row() ? 1 : 0) {}
 
-  __device__ __forceinline__ bool is_common_case() const { return row_stride_ == 0; }
-  __device__ __forceinline__ void assume_common_case() { row_stride_ = 0; }
+  __device__ __forceinline__ bool has_usual_scales() const { return row_stride_ == 0; }
+  __device__ __forceinline__ void assume_usual_scales() { row_stride_ = 0; }
 
   __device__ __forceinline__ void read(const Stage& stage) {
     PlainRows<kConfig>::read(stage);

@@ -36,7 +36,7 @@ template <KernelConfig kConfig, bool kWeightsMayBeNan, int kExponent = 0>
 struct Fp8Products {
   using Accum = float;
   using Partial = float;
-  static constexpr bool kPromotes = cuda::kHasFp8MmaSync && kConfig.has_room_for_partial_accumulator();
+  static constexpr bool kPromotes = cuda::kHasFp8MmaSync && kConfig.has_spare_registers();
   static constexpr float kPartialStart = 0;
   static constexpr int kOutputExponent = kExponent + std::countr_zero(static_cast<uint32_t>(cuda::kE4M3ProductScale));
 
