@@ -16,6 +16,9 @@ __device__ __forceinline__ void make_opaque(T& value) {
   }
 }
 
+/// `value` itself, which not even ptxas can compute again, and so keeps in a register. The whole warp calls this.
+__device__ __forceinline__ uint32_t pin(uint32_t value) { return __shfl_xor_sync(0xFFFFFFFFU, value, 0); }
+
 /// An addition that stays where it is written. With an addend of zero that ptxas cannot know, it is a register copy at
 /// a fixed point of the instruction schedule.
 __device__ __forceinline__ void add_volatile(uint32_t& word, uint32_t addend) {

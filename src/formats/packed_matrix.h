@@ -85,18 +85,15 @@ struct PackedMatrix {
     }
     const int64_t tile_bytes = has_nibbles() ? 8192 : 16384;
     const int64_t tile = n / kFragmentTile * kFragmentTile * row_bytes + k / kFragmentTile * tile_bytes;
-    if (layout == CodeLayout::kF16Fragments) {
-      // In each eight rows, lane 4r + q holds the pair of columns 2q and 2q + 1 of every eight in row r, and reads 16
-      // bytes at a time. With nibbles, a pair lies in the same bits of a word's two halves.
-      const int64_t own = tile + n % kFragmentTile / 8 * (tile_bytes / 16) + (n % 8 * 4 + k % 8 / 2) * 16;
-      if (has_nibbles()) return own + k % kFragmentTile / 32 * 4 + k % 32 / 16 + k % 2 * 2;
-      return own + k % kFragmentTile / 64 * 512 + k % 64 / 8 * 2 + k % 2;
-    }
-    // A warp owns 16 rows. Lane 4r + q holds quad q of every 16 columns for the rows r and r + 8, and reads 16 bytes
-    // for each 64 columns.
-    const int64_t lane = n % 8 * 4 + k % 16 / 4;
-    const int64_t word = k % 64 / 32 * 2 + n % 16 / 8;
-    return tile + n % kFragmentTile / 16 * 1024 + k % kFragmentTile / 64 * 512 + lane * 16 + word * 4 + k % 4;
+    // In each eight rows, lane 4r + q reads 16 bytes of row r at a time.
+    const int64_t row = tile + n % kFragmentTile / 8 * (tile_bytes / 16) + n % 8 * 64;
+    // It holds quad q of every 16 columns.
+    if (layout == CodeLayout::kFragments) return row + k % 16 / 4 * 16 + k % kFragmentTile / 32 * 4 + k % 4;
+    // It holds the pair of columns 2q and 2q + 1 of every eight. With nibbles, a pair lies in the same bits of a word's
+    // two halves.
+    const int64_t own = row + k % 8 / 2 * 16;
+    if (has_nibbles()) return own + k % kFragmentTile / 32 * 4 + k % 32 / 16 + k % 2 * 2;
+    return own + k % kFragmentTile / 64 * 512 + k % 64 / 8 * 2 + k % 2;
   }
 
   /// The code at row n and column k as a byte of WeightParts::values, in which int4 is sign-extended.

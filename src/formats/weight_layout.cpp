@@ -10,7 +10,7 @@ namespace narrows {
 namespace {
 
 /// Raise it with any change to a packed layout, so that bytes which were stored against advice are refused.
-constexpr int32_t kPackingVersion = 3;
+constexpr int32_t kPackingVersion = 4;
 
 struct DescriptorFields {
   WeightLayout layout;

@@ -17,26 +17,25 @@ NARROWS_INLINE U32 zip(U32 a, U32 b, std::index_sequence<kLane...> /*lanes*/) {
   return __builtin_shufflevector(a, b, (kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...);
 }
 
-/// Transposes kRows rows of 16 words. Each eight rows are contiguous, and `stride` bytes from the next eight. Column j
-/// goes to to(j), and where a vector holds two columns, the odd one follows the even one.
-template <int kRows, class To>
+/// Transposes 16 rows of 16 words. Each eight rows are contiguous, and `stride` bytes from the next eight. Column j
+/// goes to to(j).
+template <class To>
 NARROWS_INLINE void transpose_words(const uint8_t* from, int64_t stride, const To& to) {
-  constexpr int kCount = kRows < kLanes ? kRows : kLanes;
-  NARROWS_UNROLL for (int64_t row = 0; row < kRows; row += kCount) {
+  NARROWS_UNROLL for (int64_t row = 0; row < kPanelRows; row += kLanes) {
     NARROWS_UNROLL for (int64_t column = 0; column < 16; column += kLanes) {
-      U32 words[kCount];
-      NARROWS_UNROLL for (int i = 0; i < kCount; ++i) {
+      U32 words[kLanes];
+      NARROWS_UNROLL for (int i = 0; i < kLanes; ++i) {
         words[i] = load<U32>(from + (row + i) / 8 * stride + (row + i) % 8 * kCacheLine + column * 4);
       }
-      NARROWS_UNROLL for (int round = 0; round < __builtin_ctz(kCount); ++round) {
-        U32 zipped[kCount];
-        NARROWS_UNROLL for (int i = 0; i < kCount; i += 2) {
-          zipped[i] = zip<0>(words[i / 2], words[(i + kCount) / 2], std::make_index_sequence<kLanes>());
-          zipped[i + 1] = zip<1>(words[i / 2], words[(i + kCount) / 2], std::make_index_sequence<kLanes>());
+      NARROWS_UNROLL for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+        U32 zipped[kLanes];
+        NARROWS_UNROLL for (int i = 0; i < kLanes; i += 2) {
+          zipped[i] = zip<0>(words[i / 2], words[(i + kLanes) / 2], std::make_index_sequence<kLanes>());
+          zipped[i + 1] = zip<1>(words[i / 2], words[(i + kLanes) / 2], std::make_index_sequence<kLanes>());
         }
-        NARROWS_UNROLL for (int i = 0; i < kCount; ++i) words[i] = zipped[i];
+        NARROWS_UNROLL for (int i = 0; i < kLanes; ++i) words[i] = zipped[i];
       }
-      NARROWS_UNROLL for (int i = 0; i < kCount; ++i) store(to(column + i * kLanes / kCount) + row * 4, words[i]);
+      NARROWS_UNROLL for (int i = 0; i < kLanes; ++i) store(to(column + i) + row * 4, words[i]);
     }
   }
 }
@@ -73,21 +72,13 @@ NARROWS_KERNEL inline void codes_from_fragments(const PackedMatrix b, int64_t ro
   const int64_t tile_row_bytes = kFragmentTile / codes_per_byte(b.type);
   const uint8_t* tile = b.codes + b.code_offset(row, 0);
   for (int64_t done = 0; done < b.row_bytes; done += tile_row_bytes, tile += kFragmentTile * tile_row_bytes) {
-    if (b.layout == CodeLayout::kFragments) {
-      for (int64_t half = 0; half < 2; ++half, panel += kEightRows) {
-        transpose_words<8>(
-            tile + half * kEightRows, 0, [&](int64_t word) __attribute__((always_inline)) {
-              return panel + (word / 2 % 2 * 4 + word / 4) * kQuadStride + word % 2 * (kQuadStride / 2);
-            });
-      }
-      continue;
-    }
-    for (int64_t line = 0; line < tile_row_bytes / kCacheLine; ++line) {
-      transpose_words<16>(
+    for (int64_t line = 0; line < tile_row_bytes / kCacheLine; ++line, panel += 16 * kQuadStride) {
+      transpose_words(
           tile + line * kEightRows, 8 * tile_row_bytes, [&](int64_t word) __attribute__((always_inline)) {
             return panel + (word % 4 * 4 + word / 4) * kQuadStride;
           });
-      for (int i = 0; i < 4; ++i, panel += 4 * kQuadStride) pairs_to_quads(panel, b.has_nibbles());
+      if (b.layout == CodeLayout::kFragments) continue;
+      for (int64_t i = 0; i < 4; ++i) pairs_to_quads(panel + i * 4 * kQuadStride, b.has_nibbles());
     }
   }
 }

@@ -32,8 +32,8 @@ __device__ __forceinline__ uint32_t int4_times_16(uint32_t word) {
 
 /// The words of a thread's two rows for one of a K block's four steps, in CodeLayout::kFragments.
 __device__ __forceinline__ uint2 words_of_step(const uint4 (&codes)[2], int step) {
-  const uint4& half = codes[step / 2];
-  return step % 2 == 0 ? uint2{half.x, half.y} : uint2{half.z, half.w};
+  const auto word = [&](const uint4& row) { return step == 0 ? row.x : step == 1 ? row.y : step == 2 ? row.z : row.w; };
+  return {word(codes[0]), word(codes[1])};
 }
 
 /// The A fragment of those words. `upper` and `lower` convert the two rows.

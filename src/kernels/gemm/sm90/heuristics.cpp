@@ -142,7 +142,7 @@ double sm_bound_time(const Candidate& c) {
   const double widen = (c.config.traits.weight_bits == 8 ? 0.49 : 0.337) + 0.00257 * n;
   // A wide tile has no registers to upconvert the next K block during its WGMMAs. A scaled promotion exposes that.
   const bool stalls = c.config.traits.promotes_with_scales() && n > 144;
-  const double promote = (stalls ? 0.24 : 0.162) + 0.00215 * n;
+  const double promote = (stalls ? 0.175 : 0.162) + 0.00215 * n;
   const double alone = c.config.traits.needs_promotion ? promote : std::max(widen, 0.00451 * n);
   const double k_block = alone * (c.ctas_on_an_sm() > 1 ? 1.85 : 1);
   const double compute = static_cast<double>(scheduler.cta_k_blocks()) * k_block + c.waves() * 0.00784 * n;

@@ -3,42 +3,58 @@
 
 #include "cuda/registers.cuh"
 #include "cuda/sm90/wgmma.cuh"
+#include "kernels/gemm/sm90/formats/thread_rows.cuh"
 #include "kernels/gemm/sm90/ping_pong.cuh"
 #include "kernels/gemm/sm90/pipeline.cuh"
 
 namespace narrows::gemm::sm90 {
 
+/// A thread's two rows of one K block, each with a word of group scales.
+struct PackedKBlock {
+  uint4 codes[2];
+  uint32_t scales[2];
+  int stage;
+};
+
 /// A thread's weights of one K block, and the factors of its two rows' promotion.
 struct ConvertedKBlock {
   cuda::RegisterOperand operands[kStepsPerKBlock];
   float row_scales[2] = {1, 1};
+  int stage;
 };
 
-/// A `Converter` has the type `Partial` of the WGMMA's accumulator, `convert(stage, k_block)`, and
+/// A `Converter` has the type `Partial` of the WGMMA's accumulator, `convert(packed, converted)`, and
 /// `promote(partial, row_scale, acc)`, which returns the new accumulator.
 ///
 /// Where registers allow, a warpgroup converts the next K block while its own WGMMAs run. It then promotes while the
-/// other warpgroup's do.
-template <KernelConfig kConfig, class Converter>
+/// other warpgroup's do. Wide dense tiles also read the codes of the one after that.
+template <class Converter, KernelConfig kConfig>
 __device__ __forceinline__ void run_converting_loop(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
-                                                    const Tile& tile, const Converter& converter,
-                                                    float (&acc)[kConfig.block_n / 2]) {
+                                                    const Tile& tile, float (&acc)[kConfig.block_n / 2]) {
   // A wide tile has registers for only half of the partial accumulator, and so is split along N.
   constexpr int kParts = kConfig.block_n > 176 ? 2 : 1;
   constexpr int kRegisters = kConfig.block_n / 2 / kParts;
   constexpr bool kConvertsAhead = (!kConfig.fits_two_ctas() || kConfig.block_n == 16) && kConfig.block_n <= 144;
+  // Shared memory answers late beside WGMMA. But reading ahead holds one more stage, and a grouped GEMM has few.
+  constexpr bool kReadsAhead = kConfig.block_n > 64 && !kConfig.grouped;
+  const ThreadRows<kConfig, uint32_t> rows(cta);
   const PingPongBarrier<(kConfig.block_n > 64)> ping_pong(cta.warp);
   typename Converter::Partial partial_acc[kRegisters] = {};
   int remaining = tile.k_end - tile.k_begin;
-  int stage;
+  PackedKBlock packed;
+  const auto read_next = [&]() __attribute__((always_inline)) {
+    packed.stage = pipeline.wait();
+    packed.scales[0] = rows.scale(packed.stage, 0), packed.scales[1] = rows.scale(packed.stage, 1);
+    rows.read(packed.stage, packed.codes);
+  };
   const auto convert_next = [&](ConvertedKBlock & to) __attribute__((always_inline)) {
-    stage = pipeline.wait();
-    converter.convert(stage, to);
+    if constexpr (!kReadsAhead) read_next();
+    Converter::convert(packed, to);
+    to.stage = packed.stage;
 #pragma unroll
     for (cuda::RegisterOperand& operand : to.operands) cuda::fence_operand(operand.words);
   };
   const auto multiply = [&](ConvertedKBlock & now, ConvertedKBlock & next) __attribute__((always_inline)) {
-    const int own_stage = stage;
     --remaining;
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
@@ -47,14 +63,15 @@ __device__ __forceinline__ void run_converting_loop(const Cta<kConfig>& cta, Pip
       cuda::wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kStepsPerKBlock; ++step) {
-        cuda::wgmma(partial_acc, now.operands[step], pipeline.b(own_stage, part * 2 * kRegisters), step, step > 0);
+        cuda::wgmma(partial_acc, now.operands[step], pipeline.b(now.stage, part * 2 * kRegisters), step, step > 0);
       }
       cuda::wgmma_commit();
       ping_pong.arrive();
       if (kConvertsAhead && part + 1 == kParts && remaining > 0) convert_next(next);
+      if (kReadsAhead && part + 1 == kParts && remaining > (kConvertsAhead ? 1 : 0)) read_next();
       cuda::wgmma_wait<0>();
       cuda::fence_operand(partial_acc);
-      if (part + 1 == kParts) pipeline.release(own_stage);
+      if (part + 1 == kParts) pipeline.release(now.stage);
       auto& own = reinterpret_cast<float(&)[kRegisters]>(acc[part * kRegisters]);
 #pragma unroll
       for (int i = 0; i < kRegisters; ++i)
@@ -63,8 +80,13 @@ __device__ __forceinline__ void run_converting_loop(const Cta<kConfig>& cta, Pip
     }
   };
   ConvertedKBlock even;
-  ConvertedKBlock odd;
-  if constexpr (kConvertsAhead) convert_next(even);
+  // Left undefined where it is skipped, it would count as live in all the other loops of a dynamic N.
+  ConvertedKBlock odd = {};
+  if constexpr (kReadsAhead) read_next();
+  if constexpr (kConvertsAhead) {
+    convert_next(even);
+    if (kReadsAhead && remaining > 1) read_next();
+  }
 #pragma unroll 1
   while (remaining > 0) {
     if constexpr (!kConvertsAhead) convert_next(even);

@@ -4,36 +4,11 @@
 
 #include "cuda/registers.cuh"
 #include "cuda/sm90/wgmma.cuh"
-#include "cuda/warp.cuh"
 #include "kernels/gemm/cuda/int4_convert.cuh"
+#include "kernels/gemm/sm90/formats/thread_rows.cuh"
 #include "kernels/gemm/sm90/pipeline.cuh"
 
 namespace narrows::gemm::sm90 {
-
-/// A thread's codes for the K steps 2 · half and 2 · half + 1.
-template <KernelConfig kConfig>
-__device__ __forceinline__ uint4 read_codes(const Cta<kConfig>& cta, int stage, int half) {
-  return reinterpret_cast<const uint4*>(cta.weights(stage))[(cta.warp * 2 + half) * cuda::kWarpSize + cta.lane];
-}
-
-/// The same with SwiGLU: a warp takes eight gate rows from the stage's first half, and their up rows from the second.
-template <KernelConfig kConfig>
-__device__ __forceinline__ uint4 read_gated_codes(const Cta<kConfig>& cta, int stage, int half) {
-  const auto* codes = reinterpret_cast<const uint4*>(cta.weights(stage));
-  const int index = (cta.warp / 2 * 2 + half) * cuda::kWarpSize + cta.lane;
-  const uint4 gates = codes[index];
-  const uint4 ups = codes[index + Cta<kConfig>::kWeightBytes / 2 / sizeof(uint4)];
-  return cta.warp % 2 == 0 ? uint4{gates.x, ups.x, gates.z, ups.z} : uint4{gates.y, ups.y, gates.w, ups.w};
-}
-
-template <KernelConfig kConfig>
-__device__ __forceinline__ void read_k_block(const Cta<kConfig>& cta, int stage, bool gated, uint4 (&codes)[2]) {
-  if (gated) {
-    codes[0] = read_gated_codes(cta, stage, 0), codes[1] = read_gated_codes(cta, stage, 1);
-  } else {
-    codes[0] = read_codes(cta, stage, 0), codes[1] = read_codes(cta, stage, 1);
-  }
-}
 
 /// The A fragment of one of a K block's four steps. `upper` and `lower` convert the thread's two rows.
 __device__ __forceinline__ cuda::RegisterOperand upconvert_step(const uint4 (&codes)[2], int step,
@@ -77,10 +52,7 @@ requires(kConfig.format == WeightFormat::kInt4) struct Mainloop<kConfig> {
                                              const Tile& tile, Accum (&acc)[kConfig.block_n / 2]) {
     const int groups = kGroupSteps == 0 ? cta.layout().scale_bytes / kBlockM : kStepsPerKBlock / larger(kGroupSteps, 1);
     const bool per_channel = groups <= 1 && cta.layout().scale_bytes == 0;
-    const bool gated = cta.is_gated();
-    const auto* scales =
-        reinterpret_cast<const int8_t*>(cta.scales(0)) + (gated ? cta.warp * 8 + cta.lane / 4 : cta.acc_row());
-    const int lower_row = gated ? kWarpgroupM : 8;
+    const ThreadRows<kConfig, int8_t> rows(cta);
     cuda::RegisterOperand operands[kStepsPerKBlock];
     int previous = 0;
     cuda::fence_operand(acc);
@@ -88,9 +60,9 @@ requires(kConfig.format == WeightFormat::kInt4) struct Mainloop<kConfig> {
     for (int k_block = tile.k_begin; k_block < tile.k_end; ++k_block) {
       const int stage = pipeline.wait();
       uint4 codes[2];
-      read_k_block(cta, stage, gated, codes);
+      rows.read(stage, codes);
       const auto converter = [&](int step, int row) {
-        return Int4ToInt8(per_channel ? 1 : scales[(stage * groups + step * groups / kStepsPerKBlock) * kBlockM + row]);
+        return Int4ToInt8(per_channel ? 1 : rows.scale(stage, row, step * groups / kStepsPerKBlock, groups));
       };
       Int4ToInt8 upper;
       Int4ToInt8 lower;
@@ -100,7 +72,7 @@ requires(kConfig.format == WeightFormat::kInt4) struct Mainloop<kConfig> {
 #pragma unroll
         for (int step = 2 * half; step < 2 * half + 2; ++step) {
           if (step == 0 || groups >= (step == 2 ? 2 : kStepsPerKBlock)) {  // A scale group starts.
-            upper = converter(step, 0), lower = converter(step, lower_row);
+            upper = converter(step, 0), lower = converter(step, 1);
           }
           operands[step] = upconvert_step(codes, step, upper, lower);
         }

@@ -9,19 +9,15 @@
 namespace narrows::gemm::sm90 {
 
 /// For run_converting_loop, with one group in a K block.
-template <KernelConfig kConfig>
 struct Int4GroupConverter {
   using Partial = uint32_t;
 
-  const Cta<kConfig>& cta;
-
-  __device__ __forceinline__ void convert(int stage, ConvertedKBlock& to) const {
-    const float* scales = reinterpret_cast<const float*>(cta.scales(stage)) + cta.acc_row();
-    to.row_scales[0] = scales[0] / 16, to.row_scales[1] = scales[8] / 16;
-    const uint4 codes[2] = {read_codes(cta, stage, 0), read_codes(cta, stage, 1)};
+  static __device__ __forceinline__ void convert(const PackedKBlock& from, ConvertedKBlock& to) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) to.row_scales[i] = bits_float(from.scales[i]) / 16;
 #pragma unroll
     for (int step = 0; step < kStepsPerKBlock; ++step) {
-      to.operands[step] = upconvert_times_16<cuda::RegisterOperand>(words_of_step(codes, step));
+      to.operands[step] = upconvert_times_16<cuda::RegisterOperand>(words_of_step(from.codes, step));
     }
   }
 
@@ -48,7 +44,7 @@ requires(kConfig.format == WeightFormat::kInt4FloatGroups) struct Mainloop<kConf
                                              const Tile& tile, Accum (&acc)[kConfig.block_n / 2]) {
     // With a dynamic N, the loops of all the sizes together would leave that loop too few registers.
     if constexpr (kGroupSteps == kStepsPerKBlock && !kConfig.grouped) {
-      run_converting_loop(cta, pipeline, tile, Int4GroupConverter<kConfig>{cta}, acc);
+      run_converting_loop<Int4GroupConverter>(cta, pipeline, tile, acc);
     } else {
       run_group_by_group<kGroupSteps>(cta, pipeline, tile, acc);
     }
@@ -58,13 +54,15 @@ requires(kConfig.format == WeightFormat::kInt4FloatGroups) struct Mainloop<kConf
   static __device__ __forceinline__ void run_group_by_group(const Cta<kConfig>& cta,
                                                             PipelineConsumer<kConfig>& pipeline, const Tile& tile,
                                                             Accum (&acc)[kConfig.block_n / 2]) {
+    constexpr int kGroups = kStepsPerKBlock / kGroupSteps;
+    const ThreadRows<kConfig, float> rows(cta);
     uint32_t partial_acc[kConfig.block_n / 2] = {};
     for (int k_block = tile.k_begin; k_block < tile.k_end; ++k_block) {
       const int stage = pipeline.wait();
-      const float* scales = reinterpret_cast<const float*>(cta.scales(stage)) + cta.acc_row();
-      const uint4 codes[2] = {read_codes(cta, stage, 0), read_codes(cta, stage, 1)};
+      uint4 codes[2];
+      rows.read(stage, codes);
 #pragma unroll
-      for (int group = 0; group < kStepsPerKBlock / kGroupSteps; ++group) {
+      for (int group = 0; group < kGroups; ++group) {
         cuda::RegisterOperand operands[kGroupSteps];
 #pragma unroll
         for (int i = 0; i < kGroupSteps; ++i) {
@@ -77,7 +75,7 @@ requires(kConfig.format == WeightFormat::kInt4FloatGroups) struct Mainloop<kConf
           cuda::wgmma(partial_acc, operands[i], pipeline.b(stage), group * kGroupSteps + i, i > 0);
         }
         cuda::wgmma_commit();
-        const float row_scales[2] = {scales[group * kBlockM], scales[group * kBlockM + 8]};
+        const float row_scales[2] = {rows.scale(stage, 0, group, kGroups), rows.scale(stage, 1, group, kGroups)};
         cuda::wgmma_wait<0>();
         cuda::fence_operand(partial_acc);
 #pragma unroll

@@ -2,27 +2,18 @@
 #pragma once
 
 #include "kernels/gemm/cuda/e2m1_convert.cuh"
+#include "kernels/gemm/cuda/int4_convert.cuh"
 #include "kernels/gemm/sm90/formats/converting_loop.cuh"
-#include "kernels/gemm/sm90/formats/int4.cuh"
 
 namespace narrows::gemm::sm90 {
 
-template <KernelConfig kConfig>
 struct MxFp4Converter {
   using Partial = float;
 
-  const Cta<kConfig>& cta;
-
-  __device__ __forceinline__ void convert(int stage, ConvertedKBlock& to) const {
-    const bool gated = cta.is_gated();
-    const auto* rows =
-        reinterpret_cast<const uint32_t*>(cta.scales(stage)) + (gated ? cta.warp * 8 + cta.lane / 4 : cta.acc_row());
-    const uint32_t shifts[2] = {rows[0], rows[gated ? kWarpgroupM : 8]};
-    uint4 codes[2];
-    read_k_block(cta, stage, gated, codes);
+  static __device__ __forceinline__ void convert(const PackedKBlock& from, ConvertedKBlock& to) {
 #pragma unroll
     for (int step = 0; step < kStepsPerKBlock; ++step) {
-      to.operands[step] = e2m1_step_to_e4m3<cuda::RegisterOperand>(words_of_step(codes, step), shifts, step);
+      to.operands[step] = e2m1_step_to_e4m3<cuda::RegisterOperand>(words_of_step(from.codes, step), from.scales, step);
     }
   }
 
@@ -35,7 +26,7 @@ requires(kConfig.format == WeightFormat::kMxFp4Fp8) struct Mainloop<kConfig> {
 
   static __device__ __forceinline__ void run_k_loop(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
                                                     const Tile& tile, float (&acc)[kConfig.block_n / 2]) {
-    run_converting_loop(cta, pipeline, tile, MxFp4Converter<kConfig>{cta}, acc);
+    run_converting_loop<MxFp4Converter>(cta, pipeline, tile, acc);
   }
 };
 

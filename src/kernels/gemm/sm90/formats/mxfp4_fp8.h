@@ -13,7 +13,7 @@ inline constexpr CompiledTile kMxFp4Fp8Tiles[] = {{16, true, kTwoCtaRegisters},
                                                   {128, true},
                                                   {176, true},
                                                   {256, true}};
-inline constexpr CompiledTile kMxFp4Fp8GroupedTiles[] = {{32, true, kTwoCtaRegisters}, {144, true}};
+inline constexpr CompiledTile kMxFp4Fp8GroupedTiles[] = {{32, true, kTwoCtaRegisters}, {256, true}};
 
 template <>
 inline constexpr FormatPolicy kPolicy<WeightFormat::kMxFp4Fp8> = {kMxFp4Fp8Tiles, kMxFp4Fp8GroupedTiles,
