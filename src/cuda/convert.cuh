@@ -104,6 +104,13 @@ __device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return product;
 }
 template <DType kType>
+__device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (kType == DType::kBFloat16) return multiply_add_bfloat16(a, b, c);
+  uint32_t result;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+template <DType kType>
 __device__ __forceinline__ uint32_t subtract_pairs(uint32_t a, uint32_t b) {
   uint32_t difference;
   if constexpr (kType == DType::kBFloat16 && kArch < 90) {

@@ -26,6 +26,8 @@ __device__ __forceinline__ void cp_async_evict_first(uint32_t to, const void* fr
 
 /// Waits for the oldest of 2 to 8 groups. With 5 or 7, it waits for one more.
 __device__ __forceinline__ void cp_async_wait_for_stage(int stages) {
+  // The usual depth is spared the other tests.
+  if (__builtin_expect(stages == 4, 1)) return cp_async_wait<3>();
   cp_async_wait<7>();
   if (stages < 8) cp_async_wait<5>();
   if (stages < 6) cp_async_wait<3>();

@@ -127,9 +127,9 @@ GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(HopperKernels);
 /// The same kernels on a few tiles, for racecheck, whose time grows with the traffic in shared memory.
 class FewTiles : public HopperKernels {
  protected:
-  /// With one kind of weight for each weight format.
+  /// With one kind of weight for each weight format, and one more for int4's faster widener.
   static void check_kernels(const Shape& mnk, const TileConfig& tile, DType out_dtype) {
-    for (const int kind : {1, 3, 5, 6, 8, 9, 11, 13, 14, 15, 17, 18}) {
+    for (const int kind : {1, 3, 5, 6, 8, 9, 11, 13, 14, 15, 17, 18, 19}) {
       if (!tile.swap_ab && !kWeightKinds[kind].has_plain_codes()) continue;
       if (tile.stream_k && !can_stream_k(kWeightKinds[kind])) continue;
       SCOPED_TRACE(kWeightKinds[kind].name);

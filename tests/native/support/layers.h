@@ -41,6 +41,7 @@ inline constexpr WeightKind kWeightKinds[] = {
     {"fp8_block32", Scheme::kFp8Block32, 32},
     {"fp8_block32 with scales far apart", Scheme::kFp8Block32, 32, true},
     {"mxfp4", Scheme::kMxFp4, 32},
+    {"w4a16 in groups of 128 with zero points", Scheme::kW4A16, 128, false, true},
 };
 
 /// On the host. `k` is rounded up to a whole number of groups.

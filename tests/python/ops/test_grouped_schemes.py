@@ -86,6 +86,29 @@ def test_every_code_less_every_zero_point_is_exact(device, dtype, scheme, limit)
     assert torch.equal(multiplied_weights(parts, dtype), real_weight(parts, torch.float32))
 
 
+@HALF_TYPES
+@pytest.mark.parametrize("has_zero_points", [False, True])
+@pytest.mark.parametrize("size", [128, 256])
+def test_large_groups_are_widened_as_small_ones_are(gpu, dtype, has_zero_points, size):
+    """They have loops of their own. The scales have either sign, or none, and span all that a row can hold."""
+    parts = random_parts(f"w4a16-zeros-{size}", (272, 2048), gpu)
+    exponents = torch.randint(-28, 1, parts["group_scale"].shape, device=gpu)
+    parts["group_scale"] = torch.randn(exponents.shape, device=gpu).half().float() * 2.0**exponents
+    parts["group_scale"][:, :2] = torch.tensor([0, 8 - 2**-8])
+    if not has_zero_points:
+        del parts["zero_point"]
+    small = {
+        name: parts[name].repeat_interleave(size // 32, 1) for name in parts.keys() & {"group_scale", "zero_point"}
+    }
+    large, small = narrows.pack_weight(**parts), narrows.pack_weight(**parts | small)
+    columns = torch.eye(2048, dtype=dtype, device=gpu)[torch.randperm(2048)]
+    for tokens in (1, 8, 16, 64, 96):
+        for x in columns[: 16 * tokens].split(tokens):
+            want = narrows.linear(x, small, out_dtype="float32")
+            for batch_invariant in (False, True):
+                assert torch.equal(narrows.linear(x, large, out_dtype="float32", batch_invariant=batch_invariant), want)
+
+
 @pytest.mark.parametrize("scheme", ["mxfp4", "mxfp4_fp8", "fp8_block32"])
 def test_the_smallest_scale_on_a_group_of_zeros_costs_nothing(device, scheme):
     parts = random_parts(scheme, (20, 128), device)

@@ -5,7 +5,7 @@
 
 #include "cuda/warp.cuh"
 #include "kernels/gemm/cuda/format_traits.h"
-#include "kernels/gemm/cuda/widen.cuh"
+#include "kernels/gemm/cuda/widen_int4.cuh"
 
 namespace narrows::gemm {
 
@@ -31,7 +31,7 @@ template <class Widener, int kScaleBytes, int kFragments = 1>
 class WeightFragments {
  public:
   __device__ __forceinline__ WeightFragments(const PackedMatrix& b, const RowPlace& place)
-      : WeightFragments(place, {count_groups(b), b.has_zero_points, place.lane / 4},
+      : WeightFragments(place, {Widener::kGroupAlignment == 1 ? 1 : count_groups(b), b.has_zero_points, place.lane / 4},
                         std::make_integer_sequence<int, kRows>()) {}
 
   __device__ __forceinline__ void read(const uint8_t* weights, const uint8_t* scales) {
@@ -59,6 +59,15 @@ class WeightFragments {
     operands[1] = {{pairs[0][2], pairs[1][2], pairs[0][3], pairs[1][3]}};
   }
 
+  /// For the accumulators at the end of a K loop.
+  template <int kCount>
+  static __device__ __forceinline__ void finish(float (&acc)[kCount]) {
+    if constexpr (Widener::kWeightExponent != 0) {
+#pragma unroll
+      for (float& each : acc) each *= power_of_two(-Widener::kWeightExponent);
+    }
+  }
+
  private:
   static constexpr int kRows = 2 * kFragments;
   static constexpr int kHalfRows = kFragmentTile / 2;
@@ -73,9 +82,9 @@ class WeightFragments {
     const int half_bytes = place.group_bytes / 2;
     const int half = place.first_row / kHalfRows * half_bytes;
     const int group = (place.first_row % kHalfRows + shape.row) * shape.count;
-    scales_ = half + (group & -4) * kScaleBytes;
+    scales_ = half + (group & -Widener::kGroupAlignment) * kScaleBytes;
     next_scales_ = place.gated ? half_bytes : 8 * shape.count * kScaleBytes;
-    zero_points_ = half + kHalfRows * shape.count * kScaleBytes + (group & -4);
+    zero_points_ = half + kHalfRows * shape.count * kScaleBytes + (group & -Widener::kGroupAlignment);
     next_zero_points_ = place.gated ? half_bytes : 8 * shape.count;
     // Without zero points, the row's scales are read in their place, and ignored.
     if (!shape.has_zero_points) zero_points_ = scales_, next_zero_points_ = next_scales_;

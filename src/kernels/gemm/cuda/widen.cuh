@@ -22,11 +22,17 @@ struct GroupShape {
   int row;
 };
 
-/// The aligned 8 bytes of shared memory that hold a row's scales, or 4 if they take no more, and the aligned 4 that
-/// hold its zero points.
+/// The shared memory that holds a row's scales and its zero points, from the last multiple of kGroupAlignment groups.
 struct RowGroups {
   const uint8_t* scales;
   const uint8_t* zero_points;
+};
+
+/// A widener's base, with what most of them declare.
+struct WidenerDefaults {
+  static constexpr int kGroupAlignment = 4;
+  /// Its weights come times 2 to this power, which the main loop undoes in its accumulators.
+  static constexpr int kWeightExponent = 0;
 };
 
 inline constexpr uint32_t kBothHalves = 0x00010001U;
@@ -53,7 +59,7 @@ __device__ __forceinline__ uint32_t repeat_half(const uint32_t* words, int index
 ///
 /// PRMT gives each quarter its own group's scale and zero point, so that one loop without branches serves all sizes.
 template <DType kType, int kBits>
-class IntegerWidener {
+class IntegerWidener : public WidenerDefaults {
  public:
   static constexpr int kWords = kBits;
 
@@ -133,7 +139,7 @@ __device__ __forceinline__ uint32_t tiny_e2m1_pair(uint32_t word, int j) {
 
 /// Exact, times 2^-8.
 template <DType kType>
-class NvFp4Widener {
+class NvFp4Widener : public WidenerDefaults {
  public:
   static constexpr int kWords = 4;
 
@@ -164,7 +170,7 @@ class NvFp4Widener {
 
 /// A K block's four ScaleType::kRightShift scales, each times 2^kExponent. Those below the type's normal range are 0.
 template <DType kType, int kExponent>
-class ShiftScales {
+class ShiftScales : public WidenerDefaults {
  public:
   __device__ explicit ShiftScales(const GroupShape&) {}
 

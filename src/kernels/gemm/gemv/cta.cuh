@@ -1,6 +1,7 @@
 // One CTA's products of its strips and its tokens. A kernel says which strips those are, and stores the results.
 #pragma once
 
+#include "cuda/basic_block.cuh"
 #include "cuda/launch.cuh"
 #include "kernels/gemm/cuda/scale_result.cuh"
 #include "kernels/gemm/gemv/mma_sync.cuh"
@@ -65,10 +66,16 @@ class Cta {
     tokens.finish();
     WarpMma::fence_tokens();
     __syncthreads();
-    const Format weights(params_.b, plan_.group_bytes, place_);
-    int stage = 0;
+    const auto multiply_strips = [&](const auto& weights) __attribute__((always_inline)) {
+      int stage = 0;
 #pragma unroll 1
-    while (cursor_.left > 0) multiply_strip(weights, stage);
+      while (cursor_.left > 0) multiply_strip(weights, stage);
+    };
+    if constexpr (kWidens) {
+      Format::with_fastest(params_.b, plan_.group_bytes, place_, multiply_strips);
+    } else {
+      multiply_strips(Format(params_.b, plan_.group_bytes, place_));
+    }
     cuda::cp_async_wait_all();
     __syncthreads();
   }
@@ -93,6 +100,8 @@ class Cta {
   }
 
  private:
+  static constexpr bool kWidens = kConfig.traits.token_bytes == 2;
+
   __device__ __forceinline__ Cursor first_cursor(int warp) const {
     const int first = warp * plan_.warp_k_blocks.value();
     const int strip = plan_.k_blocks.divide(first);
@@ -122,7 +131,8 @@ class Cta {
   }
 
   /// The warp's part of its next strip.
-  __device__ __forceinline__ void multiply_strip(const Format& weights, int& stage) {
+  template <class Weights>
+  __device__ __forceinline__ void multiply_strip(const Weights& weights, int& stage) {
     const int first_token = own_.of_lane(cursor_.strip).token();
     const int blocks = min(cursor_.left, plan_.k_blocks.value() - cursor_.k_block);
     WarpMma mma(plan_, cuda::shared_address(memory_), place_.lane, cursor_.k_block, first_token);
@@ -134,14 +144,16 @@ class Cta {
       if (loader_.is_done()) cuda::pdl_launch_dependents();
       cuda::cp_async_wait_for_stage(plan_.stages);
       __syncwarp();
-      Format own = weights;
+      Weights own = weights;
       own.read({memory_ + stage, memory_ + stage + plan_.shared.stage_scales, scales});
+      if constexpr (requires { requires Weights::kIsShortOfRegisters; }) cuda::end_basic_block();
       mma.multiply(own, acc);
       __syncwarp();
       const int step = step_after(stage);
       loader_.load(step);
       stage += step;
     }
+    if constexpr (kWidens) weights.finish(acc);
     Accum* to = accumulators(cursor_.strip, place_.warp);
     const bool exists = WarpMma::kWarpsInStep == 1 || cursor_.strip < strips_;
 #pragma unroll

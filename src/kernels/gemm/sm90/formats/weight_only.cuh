@@ -11,7 +11,7 @@
 
 namespace narrows::gemm::sm90 {
 
-template <KernelConfig kConfig, template <DType> class Widener>
+template <KernelConfig kConfig, template <DType> class GeneralWidener>
 struct WeightOnlyMainloop {
   using Accum = float;
 
@@ -28,31 +28,47 @@ struct WeightOnlyMainloop {
   /// The quarters of a K block in one WGMMA group. Each group is widened while the one before it runs.
   static constexpr int kBatch = kConfig.grouped ? 1 : 2;
 
-  template <DType kType>
-  static __device__ __forceinline__ auto fragments(const Cta<kConfig>& cta) {
+  /// Whether faster wideners get loops of their own. Wider tiles gain little, and the others have no registers for
+  /// them.
+  static constexpr bool kSpecializes =
+      kConfig.block_n == 16 || (!kConfig.grouped && !kConfig.fits_two_ctas() && kConfig.block_n <= 96);
+
+  template <class Widener>
+  using Fragments = WeightFragments<Widener, kConfig.traits.group_scale_bytes>;
+
+  template <class Widener>
+  static __device__ __forceinline__ Fragments<Widener> fragments(const Cta<kConfig>& cta) {
     const bool gated = cta.is_gated();
-    return WeightFragments<Widener<kType>, kConfig.traits.group_scale_bytes>(
-        cta.params().b, {(gated ? 8 : 16) * cta.warp, cta.lane, cta.layout().scale_bytes, gated});
+    return {cta.params().b, {(gated ? 8 : 16) * cta.warp, cta.lane, cta.layout().scale_bytes, gated}};
   }
 
   template <DType kType>
   static __device__ __forceinline__ void run(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
                                              const Tile& tile, float (&acc)[kConfig.block_n / 2]) {
-    if constexpr (kConfig.block_n > 16) {
-      run_wgmma<kType>(cta, pipeline, tile, acc);
-    } else if (cta.token_end(tile) - tile.token > 8) {
-      run_mma_sync<kType, 2>(cta, pipeline, tile, acc);
+    const auto run_with = [&](auto widener) __attribute__((always_inline)) {
+      using Widener = typename decltype(widener)::type;
+      if constexpr (kConfig.block_n > 16) {
+        run_wgmma<kType, Widener>(cta, pipeline, tile, acc);
+      } else if (cta.token_end(tile) - tile.token > 8) {
+        run_mma_sync<kType, Widener, 2>(cta, pipeline, tile, acc);
+      } else {
+        run_mma_sync<kType, Widener, 1>(cta, pipeline, tile, acc);
+      }
+      Fragments<Widener>::finish(acc);
+    };
+    if constexpr (kSpecializes) {
+      with_fastest_widener<GeneralWidener<kType>>(cta.params().b, run_with);
     } else {
-      run_mma_sync<kType, 1>(cta, pipeline, tile, acc);
+      run_with(std::type_identity<GeneralWidener<kType>>());
     }
   }
 
   /// A WGMMA with A in registers takes about 16 issue slots however small its N, which is more than mma.sync and
   /// ldmatrix take for kFragments times eight tokens. The results have the same bits.
-  template <DType kType, int kFragments>
+  template <DType kType, class Widener, int kFragments>
   static __device__ __forceinline__ void run_mma_sync(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
                                                       const Tile& tile, float (&acc)[kConfig.block_n / 2]) {
-    auto weights = fragments<kType>(cta);
+    auto weights = fragments<Widener>(cta);
     // This lane's row of ldmatrix in TMA's swizzle, for the even and the odd quarters.
     int even = cta.lane % 8 * cuda::kSwizzleBytes + (cta.lane / 8 ^ cta.lane % 8) * 16;
     int odd = even ^ 64;
@@ -83,10 +99,10 @@ struct WeightOnlyMainloop {
     }
   }
 
-  template <DType kType>
+  template <DType kType, class Widener>
   static __device__ __forceinline__ void run_wgmma(const Cta<kConfig>& cta, PipelineConsumer<kConfig>& pipeline,
                                                    const Tile& tile, float (&acc)[kConfig.block_n / 2]) {
-    const auto unread = fragments<kType>(cta);
+    const auto unread = fragments<Widener>(cta);
     cuda::RegisterOperand operands[2][2 * kBatch];
     int previous = -1;
     cuda::fence_operand(acc);

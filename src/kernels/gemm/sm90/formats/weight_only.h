@@ -12,6 +12,7 @@ inline constexpr CompiledTile kWeightOnly4BitTiles[] = {{16, true, kTwoCtaRegist
                                                         {96, true},
                                                         {128, true},
                                                         {176, true},
+                                                        {192, true},
                                                         {256, true}};
 /// A wider tile would leave room for only two stages.
 inline constexpr CompiledTile kWeightOnly8BitTiles[] = {
