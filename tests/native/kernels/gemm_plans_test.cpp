@@ -1,6 +1,7 @@
 // The arithmetic that divides a GEMM among the GPU's CTAs and threads. None of it needs a GPU.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <numeric>
 #include <random>
 #include <set>
@@ -118,6 +119,21 @@ TEST(HopperPlans, EveryLoadOfExpertsGetsASoundPlan) {
     EXPECT_LE(tiling.capacity, configure(plan.kernel).tokens()) << draw;
     EXPECT_EQ(tiling.capacity % box_tokens(plan.scheduler), 0) << draw;
   }
+}
+
+TEST(Interleaving, FillsEachPlaceOnceAndSpreadsTheLightTiles) {
+  for (const uint32_t heavy : {0, 1, 7, 100, UINT16_MAX, UINT16_MAX + 1}) {
+    for (const uint32_t light : {0, 1, 7, 33, 4096, UINT16_MAX}) {
+      const Interleaving interleaving = {heavy, light};
+      std::vector<uint32_t> places(heavy + light);
+      for (uint32_t tile = 0; tile < places.size(); ++tile) places[tile] = interleaving(tile);
+      EXPECT_TRUE(std::is_sorted(places.begin(), places.begin() + heavy));
+      std::sort(places.begin(), places.end());
+      for (uint32_t place = 0; place < places.size(); ++place) ASSERT_EQ(places[place], place) << heavy << " " << light;
+    }
+  }
+  const Interleaving two_to_one = {6, 3};
+  EXPECT_EQ((std::vector{two_to_one(6), two_to_one(7), two_to_one(8)}), (std::vector<uint32_t>{2, 5, 8}));
 }
 
 TEST(HopperPlans, TwoTilesOfTokensShareTheirWeights) {

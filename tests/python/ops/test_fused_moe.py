@@ -179,6 +179,20 @@ def test_sorted_and_batched_rows_give_the_bits_of_gathered_ones(gpu, kind):
             assert_same(narrows.fused_moe(x, *packed, weights, same_ids), want)
 
 
+@pytest.mark.parametrize(("hidden", "intermediate"), [(128, 128), (512, 256)])
+@pytest.mark.parametrize("kind", ["w8a8_dynamic", "fp8_block", "w4a8_dynamic-int-128", "mxfp4_fp8", "w4a16-float-128"])
+def test_a_skewed_load_gives_the_bits_of_its_parts(gpu, kind, hidden, intermediate):
+    """Busy and nearly idle experts take turns in the tile list, and each CTA claims many tiles, some of one K block."""
+    packed = random_layer(kind, 300, hidden, intermediate, gpu).packed()
+    x = activations((15_000, hidden), gpu, torch.bfloat16)
+    ids = torch.multinomial((1 / torch.arange(1, 301, device=gpu)).expand(len(x), -1), 4)
+    weights = torch.rand(ids.shape, device=gpu)
+    parts = zip(x.split(100), weights.split(100), ids.split(100), strict=True)
+    want = torch.cat([narrows.fused_moe(a, *packed, w, i) for a, w, i in parts])
+    with poisoned_allocations():
+        assert_same(narrows.fused_moe(x, *packed, weights, ids), want)
+
+
 @pytest.mark.parametrize("kind", ["w8a8_dynamic", "fp8_block"])
 def test_a_long_prompt_gives_the_bits_of_its_parts(gpu, kind):
     """Its tokens are quantized by a kernel of their own, several for each CTA."""

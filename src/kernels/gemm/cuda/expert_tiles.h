@@ -28,14 +28,33 @@ struct ExpertTiling {
   int capacity = 0;
   /// A tile takes as long as if its tokens were rounded up to a multiple of this.
   int step = 0;
+  /// Whether CTAs claim tiles one at a time, so that the list need not balance them.
+  bool is_dynamic = false;
   /// Upper bounds: the length of the list, and the rows that it spans, alignment gaps included.
   int tiles = 0;
   int tokens = 0;
 };
 
+/// Spreads a list's light tiles evenly among its heavy ones, so that DRAM and the tensor cores work at the same time.
+/// Only a dynamic scheduler can balance such a list.
+struct Interleaving {
+  uint32_t heavy;
+  uint32_t light;
+
+  /// A tile's place, from the one that it has with all the heavy tiles first. A list too long for 32-bit products
+  /// stays as it is.
+  NARROWS_INLINE uint32_t operator()(uint32_t place) const {
+    if (heavy == 0 || light == 0 || larger(heavy, light) > UINT16_MAX) return place;
+    if (place < heavy) return place + place * light / heavy;
+    return place - heavy + ((place - heavy + 1) * heavy + light - 1) / light;
+  }
+};
+
 /// A grouped GEMM's work list, and what is fused into its loads and its epilogue.
 struct GroupedWork {
   const ExpertTile* tiles = nullptr;
+  /// With ExpertTiling::is_dynamic, a counter of this GEMM's own, which is zeroed along with the list.
+  int32_t* claimed = nullptr;
   /// Whether the list is complete before this kernel can start, so that weights may load before pdl_wait. That holds
   /// after another grouped GEMM, which launches its dependents only once it has seen the list itself.
   bool is_ready = false;

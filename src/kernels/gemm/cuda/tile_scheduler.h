@@ -28,7 +28,8 @@ struct Tile {
 
 /// A cluster has multicast × split_k CTAs. Its work tile is `multicast` neighbouring output tiles, and cluster c takes
 /// the work tiles c, c + clusters, and so on. Work tiles are swizzled: they sweep all channels for one swizzle group of
-/// token tiles at a time, so that a wave shares most of its operands in L2.
+/// token tiles at a time, so that a wave shares most of its operands in L2. In Hopper's grouped GEMM, a CTA claims
+/// each work tile after its first from a counter.
 ///
 /// With stream-K (Osama et al., 2023), the work tiles' K blocks form one sequence, and each CTA takes an equal run of
 /// it, which may start and end inside tiles. It takes its work tiles last to first.

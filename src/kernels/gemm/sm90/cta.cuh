@@ -9,6 +9,7 @@
 #include "cuda/warp.cuh"
 #include "kernels/gemm/cuda/stream_k.h"
 #include "kernels/gemm/grouped_params.h"
+#include "kernels/gemm/sm90/grouped/tile_queue.cuh"
 #include "kernels/gemm/sm90/plan.h"
 
 namespace narrows::gemm::sm90 {
@@ -89,30 +90,17 @@ struct Cta {
     return copy;
   }
 
-  /// The persistent loop. In a grouped GEMM, whole warps must call it.
+  /// The persistent loop. In a grouped GEMM, every warp but the weight warp must call it, with all its lanes.
   template <class Body>
   __device__ __forceinline__ void for_each_tile(Body body) const {
     if constexpr (kConfig.grouped) {
-      // The warp fetches the list entries of its next 32 work tiles at once, one in each lane.
-      uint2 fetched = {};
-      for (int work = cluster, from = 0;; work += scheduler().clusters, from = (from + 1) & (cuda::kWarpSize - 1)) {
-        if (from == 0) fetched = fetch_expert_tile(work + lane * scheduler().clusters);
-        const uint2 words = {__shfl_sync(cuda::kFullMask, fetched.x, from),
-                             __shfl_sync(cuda::kFullMask, fetched.y, from)};
-        const Tile tile = scheduler().tile(work, bits_as<ExpertTile>(words));
-        if (tile.tokens == 0) break;
-        __builtin_assume(tile.k_end > 0);
-        body(tile);
-      }
+      tile_queue().read_each(body);
     } else {
       scheduler().template for_each_tile<kConfig.can_stream_k()>(cluster, rank, body);
     }
   }
 
-  __device__ __forceinline__ uint2 fetch_expert_tile(int work) const {
-    const auto* tiles = reinterpret_cast<const uint2*>(arguments.grouped.work.tiles);
-    return work < scheduler().work_tiles() ? __ldcg(tiles + scheduler().expert_tile_of(work)) : uint2{};
-  }
+  __device__ TileQueue tile_queue() const { return {scheduler(), memory + layout().tile_queue, lane}; }
 
   __device__ __forceinline__ decltype(auto) matrix(const Tile& tile) const {
     if constexpr (kConfig.grouped) {

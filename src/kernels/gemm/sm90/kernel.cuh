@@ -57,6 +57,7 @@ __device__ __forceinline__ void prologue(const Cta<kConfig>& cta) {
       cta.epilogue_scales_empty().init(kConsumerWarps);
       cta.partials_full().init(kConsumerWarps);
       if constexpr (kConfig.has_store_warp()) cta.staging_empty().init(1);
+      if constexpr (kConfig.grouped) cta.tile_queue().init(kThreads<kConfig> / cuda::kWarpSize - 1);
       cuda::fence_barrier_init();
     } else if (cta.warp < kConsumerWarps) {
       // mbarrier.init serializes across a warp's lanes, so the stages are divided among warps.

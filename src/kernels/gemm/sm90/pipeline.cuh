@@ -110,12 +110,17 @@ class PipelineCursor {
   Addresses now_;
 };
 
-/// The plain K loop: both operands come from shared memory, and one WGMMA group stays in flight. `mma` takes the
-/// arguments that follow the accumulator in cuda::wgmma.
+/// Whether a K loop with eight-bit weights releases a stage before it waits for the next. Experts' weights come from
+/// DRAM, whose latency takes every stage.
+template <KernelConfig kConfig>
+inline constexpr bool kReleasesEarly = kConfig.grouped;
+
+/// The plain K loop: both operands come from shared memory, and one WGMMA group stays in flight unless kReleasesEarly.
+/// `mma` takes the arguments that follow the accumulator in cuda::wgmma.
 template <KernelConfig kConfig, class Accumulators, class Mma>
 __device__ __forceinline__ void run_plain_k_loop(PipelineConsumer<kConfig>& pipeline, const Tile& tile,
                                                  Accumulators& acc, Mma mma) {
-  int previous = 0;
+  [[maybe_unused]] int previous = 0;
   cuda::fence_operand(acc);
   for (int k_block = tile.k_begin; k_block < tile.k_end; ++k_block) {
     const int stage = pipeline.wait();
@@ -125,13 +130,18 @@ __device__ __forceinline__ void run_plain_k_loop(PipelineConsumer<kConfig>& pipe
       mma(pipeline.a(stage), pipeline.b(stage), step, true);
     }
     cuda::wgmma_commit();
-    cuda::wgmma_wait<1>();
-    if (k_block > tile.k_begin) pipeline.release(previous);
-    previous = stage;
+    if constexpr (kReleasesEarly<kConfig>) {
+      cuda::wgmma_wait<0>();
+      pipeline.release(stage);
+    } else {
+      cuda::wgmma_wait<1>();
+      if (k_block > tile.k_begin) pipeline.release(previous);
+      previous = stage;
+    }
   }
   cuda::wgmma_wait<0>();
   cuda::fence_operand(acc);
-  pipeline.release(previous);
+  if constexpr (!kReleasesEarly<kConfig>) pipeline.release(previous);
 }
 
 /// Each weight format specializes this with a type `Accum`, float or uint32_t (for int32), and with

@@ -89,7 +89,9 @@ SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceProps& g
   }
   const int epilogue_scale_bytes = (3 * scheduler.tile_channels + scheduler.tile_tokens) * 4;
   constexpr int kBarrierPairBytes = 16;
-  const int room = shared_budget(gpu, tile) - staging_bytes - epilogue_scale_bytes - 2 * kBarrierPairBytes;
+  const int queue_bytes = config.grouped ? kTileQueueBytes : 0;
+  const int room =
+      shared_budget(gpu, tile) - staging_bytes - epilogue_scale_bytes - 2 * kBarrierPairBytes - queue_bytes;
   shared.stages = std::min(room / (shared.stage_bytes + shared.scale_bytes + kBarrierPairBytes),
                            static_cast<int>(std::clamp<int64_t>(scheduler.cta_k_blocks(), 2, kMaxStages)));
   const int pipeline_bytes = shared.stages * shared.stage_bytes;
@@ -97,7 +99,8 @@ SharedLayout arrange_shared(const GemmParams& params, const cuda::DeviceProps& g
   shared.scales = std::max(pipeline_bytes, shared.staging + (tile.split_k > 1 ? output_bytes : staging_bytes));
   shared.epilogue_scales = shared.scales + shared.stages * shared.scale_bytes;
   shared.barriers = shared.epilogue_scales + epilogue_scale_bytes;
-  shared.end = shared.barriers + (shared.stages + 2) * kBarrierPairBytes;
+  shared.tile_queue = shared.barriers + (shared.stages + 2) * kBarrierPairBytes;
+  shared.end = shared.tile_queue + queue_bytes;
   shared.stages = std::min(shared.stages, tile.max_stages.value_or(kMaxStages));
   return shared;
 }
@@ -115,8 +118,10 @@ std::optional<Plan> make_plan(const GemmParams& params, const cuda::DeviceProps&
   plan.scheduler = schedule(params, gpu, config, tile);
   plan.shared = arrange_shared(params, gpu, tile, plan.scheduler, config);
   plan_overlap(params, config, tile, plan);
-  // A consumer holds one stage while it waits for the next.
-  if (plan.shared.stages < 2 || plan.shared.end > shared_budget(gpu, tile)) return std::nullopt;
+  // A consumer holds one stage while it waits for the next, or two in run_converting_loop.
+  const bool holds_two = config.traits.converts_weights && config.traits.needs_promotion;
+  const int fewest_stages = holds_two && plan.scheduler.cta_k_blocks() > 2 ? 3 : 2;
+  if (plan.shared.stages < fewest_stages || plan.shared.end > shared_budget(gpu, tile)) return std::nullopt;
   return plan;
 }
 

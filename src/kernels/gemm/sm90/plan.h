@@ -34,6 +34,9 @@ NARROWS_INLINE constexpr int partial_tile_bytes(int block_n) { return block_n * 
 /// The swapped grouped epilogue stores this many tokens at a time, or twice as many with SwiGLU.
 inline constexpr int kGroupedStoreTokens = 128;
 
+/// See grouped/tile_queue.cuh.
+inline constexpr int kTileQueueBytes = 64;
+
 /// A stage's block scales are one for each token, and then up to this many for the weights.
 inline constexpr int kMaxWeightScales = 8;
 
@@ -72,6 +75,7 @@ struct SharedLayout {
   int scale_bytes = 0;
   int epilogue_scales = 0;
   int barriers = 0;
+  int tile_queue = 0;  // Only in a grouped GEMM.
   int end = 0;
 };
 

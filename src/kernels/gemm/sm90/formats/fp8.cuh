@@ -39,8 +39,9 @@ struct PromotingMainloop {
     constexpr int kParts = kNParts<kConfig>;
     constexpr int kRegisters = kPartialRegisters<kConfig>;
     // Small tiles are bound by memory, and so should release a stage before they wait for the next.
-    constexpr bool kWaitsAhead = kConfig.block_n > 80;
-    constexpr int kUnroll = !kConfig.swap_ab && kWaitsAhead ? 4 : kConfig.block_n <= 80 && !kConfig.grouped ? 2 : 1;
+    constexpr bool kIsSmall = kConfig.block_n <= 80;
+    constexpr bool kWaitsAhead = !kIsSmall && !kReleasesEarly<kConfig>;
+    constexpr int kUnroll = !kConfig.swap_ab && !kIsSmall ? 4 : kIsSmall && !kConfig.grouped ? 2 : 1;
     Promotion promotion(cta, tile);
     PipelineCursor cursor(cta, pipeline);
     float partial_acc[kRegisters] = {};

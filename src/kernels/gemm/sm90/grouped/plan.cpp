@@ -45,6 +45,7 @@ ExpertTiling choose_tiling(int64_t tokens, int64_t expected, int64_t experts, co
     const int64_t wanted = std::clamp<int64_t>(ceil_div(2 * expected, experts), kDynamicNs.front(), largest);
     tiling = {.capacity = *std::lower_bound(kDynamicNs.begin(), kDynamicNs.end(), wanted), .step = kChunkN};
   }
+  tiling.is_dynamic = true;
   return with_bounds(tiling, tokens, experts);
 }
 
@@ -73,11 +74,11 @@ bool can_fuse_swiglu(const GemmParams& params, const ExpertTiling& tiling) {
 
 bool wants_sorted_tokens(const GemmParams& params, int64_t expected, int64_t experts) {
   constexpr int64_t kHeavyLoad = 128;
-  // Gathering costs a share of the GEMM, which grows with N, and the copy does not. That share is a quarter in W4A8,
-  // a twentieth with plain eight-bit weights, and about a tenth in the other formats.
+  // Gathering costs a share of the GEMM, which grows with N, and the copy does not. That share is largest where
+  // four-bit weights are upconverted to eight, and smallest with plain eight-bit weights.
   const FormatTraits traits = traits_of(params.b.format);
   const bool is_plain = !traits.converts_weights && !traits.block_scaled;
-  const int64_t least_n = is_plain ? 4096 : (traits.is_exact ? 1024 : 2048);
+  const int64_t least_n = is_plain ? 4096 : (traits.converts_weights && traits.token_bytes == 1 ? 1024 : 2048);
   return expected >= kHeavyLoad * experts && params.n >= least_n;
 }
 

@@ -1,7 +1,6 @@
 // The producers of a grouped GEMM. Whole warps run the tile loop, and elect_one picks the same lane for every tile.
 #pragma once
 
-#include "cuda/cp_async.cuh"
 #include "cuda/global_memory.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/registers.cuh"
@@ -9,6 +8,7 @@
 #include "cuda/sm90/tma.cuh"
 #include "cuda/sm90/warp_specialization.cuh"
 #include "cuda/warp.cuh"
+#include "kernels/gemm/sm90/grouped/gather.cuh"
 #include "kernels/gemm/sm90/kernel.cuh"
 
 namespace narrows::gemm::sm90 {
@@ -65,7 +65,7 @@ __device__ __forceinline__ void load_unswapped_weights(const Cta<kConfig>& cta, 
 template <KernelConfig kConfig>
 __device__ void load_grouped_weights(const Cta<kConfig>& cta) {
   PipelineProducer pipeline(cta, cta.weights(0));
-  cta.for_each_tile([&](const Tile& tile) {
+  cta.tile_queue().claim_each(cta.arguments.grouped.work, cta.cluster, [&](const Tile& tile) {
     if (!cuda::elect_one()) return;
     // With the largest tiles, evict-first is slower even for weights that are read once.
     const cuda::CacheHint hint =
@@ -119,59 +119,6 @@ __device__ void load_sorted_tokens(const Cta<kConfig>& cta) {
     }
     if (cta.stages_output_in_pipeline()) pipeline.acquire_and_expect_tx(0);
   });
-}
-
-/// Gathers tokens with cp.async, into the swizzle that TMA would give. Eight lanes copy one token's K block, so the
-/// gathering warps copy four rows each in a step. For each batch of eight steps, each of the eight lanes holds one
-/// step's source row, and shuffles it to the others.
-template <KernelConfig kConfig>
-__device__ void gather_tokens(const Cta<kConfig>& cta, int warp) {
-  constexpr int kStepRows = 4 * kGatherWarps<kConfig>;
-  constexpr int kBatchRows = 8 * kStepRows;
-  constexpr int kBatches = ceil_div(kConfig.tokens(), kBatchRows);
-  const GemmParams& params = cta.params();
-  const int chunk = cta.lane & 7;
-  const int first_row = 4 * warp + (cta.lane >> 3);
-  const int own_row = chunk * kStepRows + first_row;
-  PipelineProducer pipeline(cta, cta.tokens(0));
-  cuda::pdl_wait();
-  cta.for_each_tile([&](const Tile& tile) {
-    uint32_t sources[kBatches];
-#pragma unroll
-    for (int batch = 0; batch < kBatches; ++batch) {
-      sources[batch] = cta.source_of(tile.token + smaller(batch * kBatchRows + own_row, tile.tokens - 1));
-    }
-    const uint8_t* codes = params.a + chunk * 16;
-#pragma unroll 1
-    for (int k_block = 0; k_block < tile.k_end; ++k_block, codes += kConfig.token_row_bytes()) {
-      const StageTarget to = pipeline.acquire();
-#pragma unroll
-      for (int batch = 0; batch < kBatches; ++batch) {
-        if (batch > 0 && batch * kBatchRows >= tile.tokens) break;
-        uint32_t source_rows[8];
-#pragma unroll
-        for (int step = 0; step < 8; ++step) source_rows[step] = __shfl_sync(cuda::kFullMask, sources[batch], step, 8);
-#pragma unroll
-        for (int step = 0; step < 8; ++step) {
-          const int row = batch * kBatchRows + step * kStepRows;
-          const int swizzled = chunk ^ first_row ^ step * kStepRows % 8;
-          const uint8_t* from = codes + uint64_t{source_rows[step]} * static_cast<uint32_t>(params.a_stride);
-          const uint32_t own = to.operand + (row + first_row) * kBlockK + swizzled * 16;
-#pragma unroll
-          for (int i = 0; i < kConfig.traits.token_bytes; ++i) {
-            if (row < tile.tokens) cuda::cp_async_16(own + i * cta.token_box_bytes(), from + i * kBlockK, true);
-          }
-        }
-        if (kConfig.traits.block_scaled && batch * kBatchRows + own_row < tile.tokens) {
-          cuda::cp_async_4(to.scales + (batch * kBatchRows + own_row) * 4,
-                           params.a_scale + k_block * params.a_scale_block_stride + sources[batch]);
-        }
-      }
-      cuda::cp_async_mbarrier_arrive(to.full);
-    }
-    if (cta.stages_output_in_pipeline()) pipeline.acquire().full.arrive();
-  });
-  cuda::cp_async_wait_all();
 }
 
 /// Loads a tile's scales into registers before their buffer is empty, since with a short K the main loop would
@@ -229,12 +176,14 @@ __device__ __forceinline__ void produce_grouped(const Cta<kConfig>& cta) {
     load_grouped_epilogue_scales(cta);
   } else if (cta.warp == kWeightWarp) {
     load_grouped_weights(cta);
-  } else if (kConfig.has_store_warp() && cta.warp == kStoreWarp) {
-    if (cta.stages_output_in_pipeline()) run_store_warp(cta);
-  } else if (cta.gathers()) {
+  } else if (cta.warp == kStoreWarp && cta.stages_output_in_pipeline()) {
+    run_store_warp(cta);
+  } else if (cta.gathers() && (cta.warp == kTokenWarp || kGatherWarps<kConfig> == 2)) {
     gather_tokens<kConfig>(cta, cta.warp == kTokenWarp ? 0 : 1);
   } else if (cta.warp == kTokenWarp) {
     load_sorted_tokens(cta);
+  } else {
+    cta.for_each_tile([](const Tile&) {});
   }
 }
 

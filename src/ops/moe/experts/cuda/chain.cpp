@@ -56,9 +56,11 @@ class Chain {
         down_(describe(problem.w_down)),
         tiling_(family.choose_tiling(call.gpu(), params_.pairs(), problem.expected_pairs, params_.experts,
                                      gate_up_.gemm, down_.gemm)),
-        lists_(call.scratch(DType::kInt32, {2 * int64_t{tiling_.tiles} + params_.pairs() + tiling_.tokens})),
+        lists_(
+            call.scratch(DType::kInt32, {2 * int64_t{tiling_.tiles} + moe::kGemms + params_.pairs() + tiling_.tokens})),
         dispatch_{tiling_, static_cast<gemm::ExpertTile*>(lists_.data)} {
-    dispatch_.row_of_pair = reinterpret_cast<int32_t*>(dispatch_.tiles + tiling_.tiles);
+    dispatch_.claimed = reinterpret_cast<int32_t*>(dispatch_.tiles + tiling_.tiles);
+    dispatch_.row_of_pair = dispatch_.claimed + moe::kGemms;
     dispatch_.token_of_row = dispatch_.row_of_pair + params_.pairs();
   }
 
@@ -67,7 +69,7 @@ class Chain {
     const CodeBuffer activations = allocate_activations(call_, down_.gemm);
     project_up(code_rows(activations, down_.gemm));
     const Tensor results = allocate_results(params_.hidden, down_.gemm);
-    family_.run(call_, down_, tiling_, {.tiles = dispatch_.tiles, .is_ready = true});
+    family_.run(call_, down_, tiling_, {.tiles = dispatch_.tiles, .claimed = dispatch_.claimed + 1, .is_ready = true});
     moe::combine(call_, params_, dispatch_.row_of_pair, float_rows(results, params_.hidden, params_.hidden));
   }
 
@@ -123,7 +125,8 @@ class Chain {
 
   /// Everything up to the second GEMM's activations.
   void project_up(const CodeRows& activations) {
-    gemm::GroupedWork work = {.tiles = dispatch_.tiles, .swiglu_limit = params_.activation.limit};
+    gemm::GroupedWork work = {
+        .tiles = dispatch_.tiles, .claimed = dispatch_.claimed, .swiglu_limit = params_.activation.limit};
     const CodeBuffer tokens = dispatch(work);
     const int64_t columns = params_.intermediate;
     GemmParams& second = down_.gemm;

@@ -6,6 +6,7 @@
 #include "cuda/scan.cuh"
 #include "cuda/warp.cuh"
 #include "cuda/weight_prefetch.cuh"
+#include "ops/moe/experts/cuda/list_tiles.cuh"
 #include "ops/moe/experts/cuda/quantize_rows.cuh"
 
 namespace narrows::moe {
@@ -17,9 +18,6 @@ constexpr int kMaxThreads = 512;
 constexpr int kMaxSortCtas = 32;
 /// Up to this many tokens, quantizing all is quicker than first reading which have an expert.
 constexpr int kFewTokens = 1024;
-/// Tiles are listed by size, in buckets of this many tokens.
-constexpr int kSizeStep = 16;
-static_assert(gemm::kMaxTileTokens / kSizeStep < cuda::kWarpSize);
 
 struct DispatchParams {
   MoeParams params;
@@ -110,53 +108,6 @@ __device__ __forceinline__ void find_rows(const MoeParams& params, int first_pai
   __syncthreads();
 }
 
-/// An expert's tokens in the fewest tiles, of about the same size.
-struct ExpertSplit {
-  uint32_t tiles = 1;
-  uint32_t size;
-  uint32_t size_class;
-
-  __device__ __forceinline__ ExpertSplit(uint32_t count, const ExpertTiling& tiling) : size(count) {
-    if (count > tiling.capacity) {
-      tiles = (count + tiling.capacity - 1) / tiling.capacity;
-      size = (count + tiles - 1) / tiles;
-    }
-    const auto padded = [&](uint32_t tokens) { return (tokens + tiling.step - 1) & -tiling.step; };
-    size = padded(size);
-    // Unswapped, only an expert's last tile can be short.
-    size_class = (tiling.swap_ab ? size : padded(count - (tiles - 1) * size)) / kSizeStep;
-  }
-};
-
-/// The largest tiles come first, so that the persistent CTAs finish together. An expert's tiles stay adjacent, and
-/// share its weights in L2. `counts` are those from the first pair on.
-__device__ __forceinline__ void list_tiles(const DispatchParams& work, const Counters& counts, uint32_t* by_size) {
-  const ExpertTiling& tiling = work.dispatch.tiling;
-  const auto for_each_expert = [&](auto body) {
-    for (unsigned expert = threadIdx.x; expert < work.params.experts; expert += blockDim.x) {
-      if (counts.later[expert] > 0) body(expert, ExpertSplit(counts.later[expert], tiling));
-    }
-  };
-  // by_size[s] first counts the tiles that are larger than s, and then hands out list positions.
-  for_each_expert([&](unsigned, ExpertSplit split) { atomicAdd(by_size + split.size_class, split.tiles); });
-  __syncthreads();
-  uint32_t larger = 0;
-  if (threadIdx.x < cuda::kWarpSize) {
-    for (unsigned size = threadIdx.x + 1; size <= tiling.capacity / kSizeStep; ++size) larger += by_size[size];
-    __syncwarp();
-    by_size[threadIdx.x] = larger;
-  }
-  __syncthreads();
-  for_each_expert([&](unsigned expert, ExpertSplit split) {
-    ExpertTile* tile = work.dispatch.tiles + atomicAdd(by_size + split.size_class, split.tiles);
-    for (uint32_t done = 0; done < counts.later[expert]; done += split.size) {
-      *tile++ = {static_cast<int32_t>(counts.next_row[expert] + done), min(split.size, counts.later[expert] - done),
-                 expert, split.tiles > 1};
-    }
-  });
-  for (int tile = by_size[0] + threadIdx.x; tile < tiling.tiles; tile += blockDim.x) work.dispatch.tiles[tile] = {};
-}
-
 __device__ __forceinline__ void sort_pairs(const DispatchParams& work) {
   const MoeParams& params = work.params;
   const int experts = static_cast<int>(params.experts);
@@ -169,7 +120,8 @@ __device__ __forceinline__ void sort_pairs(const DispatchParams& work) {
   cuda::pdl_wait();
   cuda::pdl_launch_dependents();
   find_rows(params, first, counts);
-  if (blockIdx.x == 0) return list_tiles(work, counts, counters + 2 * experts);
+  if (blockIdx.x == 0)
+    return list_tiles(work.dispatch, {experts, counts.next_row, counts.later}, counters + 2 * experts);
   // The order of an expert's rows varies from run to run, and no result depends on it.
   for (int pair_index = first + threadIdx.x; pair_index < last; pair_index += blockDim.x) {
     const int expert = params.expert(pair_index);

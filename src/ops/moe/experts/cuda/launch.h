@@ -43,9 +43,12 @@ struct ExpertPrefetch {
   [[nodiscard]] int ctas() const { return pairs * first_expert.ctas; }
 };
 
+inline constexpr int kGemms = 2;
+
 struct Dispatch {
   ExpertTiling tiling;
   ExpertTile* tiles = nullptr;
+  int32_t* claimed = nullptr;      // For each GEMM, its GroupedWork::claimed.
   int32_t* row_of_pair = nullptr;  // Or -1.
   int32_t* token_of_row = nullptr;
 };
