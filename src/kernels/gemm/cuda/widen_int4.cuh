@@ -15,7 +15,7 @@ namespace narrows::gemm {
 template <DType kType, bool kHasZeroPoints>
 class OneGroupInt4Widener {
   static constexpr bool kIsBFloat16 = kType == DType::kBFloat16;
-  /// Eight times a scale is exact, so one FMA then does it all.
+  /// With the fixed zero point of 8, -8 · scale is exact, so one FMA gives (code - 8) · scale.
   static constexpr bool kIsFused = kIsBFloat16 && !kHasZeroPoints;
 
  public:

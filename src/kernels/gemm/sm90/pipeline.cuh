@@ -111,7 +111,7 @@ class PipelineCursor {
 };
 
 /// Whether a K loop with eight-bit weights releases a stage before it waits for the next. Experts' weights come from
-/// DRAM, whose latency takes every stage.
+/// DRAM, and hiding its latency needs a load in flight for every stage.
 template <KernelConfig kConfig>
 inline constexpr bool kReleasesEarly = kConfig.grouped;
 

@@ -13,7 +13,7 @@ namespace narrows::gemm::sm80 {
 template <KernelConfig kConfig, DType kType, class Widener, int kExponent = 0>
 class WidenedWeights : public F16Products<kType, kExponent> {
  public:
-  /// In the GEMV, which has 64.
+  /// Whether the GEMV, with 64 registers a thread, would spill unless it ends the basic block after `read`.
   static constexpr bool kIsShortOfRegisters = std::is_same_v<Widener, Int4Widener<DType::kBFloat16>>;
 
   __device__ __forceinline__ WidenedWeights(const PackedMatrix& b, int group_bytes, const WarpPlace<kConfig>& place)

@@ -35,7 +35,7 @@ __device__ __forceinline__ void run_converting_loop(const Cta<kConfig>& cta, Pip
   constexpr int kParts = kConfig.block_n > 176 ? 2 : 1;
   constexpr int kRegisters = kConfig.block_n / 2 / kParts;
   constexpr bool kConvertsAhead = (!kConfig.fits_two_ctas() || kConfig.block_n == 16) && kConfig.block_n <= 144;
-  // Shared memory answers late beside WGMMA. But reading ahead holds one more stage, and a grouped GEMM has few.
+  // Reading ahead hides the latency of shared loads, but holds one more stage, and a grouped GEMM has few.
   constexpr bool kReadsAhead = kConfig.block_n > 64 && !kConfig.grouped;
   const ThreadRows<kConfig, uint32_t> rows(cta);
   const PingPongBarrier<(kConfig.block_n > 64)> ping_pong(cta.warp);
@@ -80,7 +80,7 @@ __device__ __forceinline__ void run_converting_loop(const Cta<kConfig>& cta, Pip
     }
   };
   ConvertedKBlock even;
-  // Left undefined where it is skipped, it would count as live in all the other loops of a dynamic N.
+  // If it were undefined on some path, ptxas would keep its registers live through the loops of every other N.
   ConvertedKBlock odd = {};
   if constexpr (kReadsAhead) read_next();
   if constexpr (kConvertsAhead) {

@@ -10,7 +10,7 @@ namespace narrows::gemm::sm90 {
 /// A thread's two rows of a stage's weights. They are 8 apart. With SwiGLU they are 64: a warp takes eight gate rows
 /// from the stage's first half, and their up rows from the second.
 ///
-/// The tensor cores wait for whatever lies between a stage's barrier and its first WGMMA, so the offsets are pinned.
+/// Address arithmetic after a stage's barrier would delay its first WGMMA, so the offsets stay in registers.
 template <KernelConfig kConfig, class Scale>
 class ThreadRows {
  public:

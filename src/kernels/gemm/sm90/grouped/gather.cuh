@@ -14,8 +14,8 @@ namespace narrows::gemm::sm90 {
 /// in a step. For each batch of eight steps, each of the eight lanes holds one step's source row, and shuffles it to
 /// the others.
 ///
-/// Beside WGMMA, each arithmetic instruction waits several cycles, and a stage is refilled only after all of them. So
-/// a copy has only one, and whole batches have no predicates.
+/// Arithmetic instructions issue slowly while WGMMAs run, which delays the refill of a stage. So each cp.async takes
+/// one IMAD for its address, and whole batches have no predicates.
 template <KernelConfig kConfig>
 class TokenGather {
  public:
@@ -93,7 +93,7 @@ class TokenGather {
   uint32_t last_sources_;
 };
 
-/// `warp` counts among the gathering ones.
+/// `warp` is this warp's index among the kGatherWarps.
 template <KernelConfig kConfig>
 __device__ void gather_tokens(const Cta<kConfig>& cta, int warp) {
   PipelineProducer pipeline(cta, cta.tokens(0));

@@ -43,6 +43,7 @@ struct ExpertPrefetch {
   [[nodiscard]] int ctas() const { return pairs * first_expert.ctas; }
 };
 
+/// The gate and up projection, and the down projection.
 inline constexpr int kGemms = 2;
 
 struct Dispatch {
